@@ -1,0 +1,45 @@
+# Every target builds or reuses .venv. In an active conda environment, add VENV=$CONDA_PREFIX.
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ulpscope-ready
+NOTEBOOK ?= notebooks/01_matrix_exp.ipynb
+ROOT_FLAG := $(if $(filter 0,$(shell id -u)),--allow-root)
+
+.PHONY: lab test lint env browser notebooks data screenshot
+
+lab: $(READY)
+	$(BIN)/jupyter lab $(ROOT_FLAG) --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/$(NOTEBOOK) $(LAB_ARGS)
+
+test: browser
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+env: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@test -x $(BIN)/python || test -n "$(PYTHON)" || \
+		{ echo "ulpscope needs Python 3.11 or newer. Name one: make PYTHON=/path/to/python"; exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[lab,torch,dev]"
+	@$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[paddle]" || \
+		echo "Paddle could not be installed for this Python and platform. The notebooks will use torch instead."
+	touch $@
+
+browser: $(READY)
+	@$(BIN)/python tests/chromium.py
+
+notebooks: $(READY)
+	$(BIN)/python tests/execution.py $(NOTEBOOKS)
+
+data: $(READY)
+	$(BIN)/python data/remake.py
+
+screenshot: browser
+	ULPSCOPE_SCREENSHOTS=docs $(BIN)/python -m pytest -m browser

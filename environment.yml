@@ -1,0 +1,24 @@
+# micromamba create -f environment.yml && micromamba activate ulpscope
+# jupyter lab notebooks/01_matrix_exp.ipynb
+name: ulpscope
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - ipywidgets>=8.1
+  - jupyterlab>=4.2
+  - matplotlib-base>=3.8
+  - ml_dtypes>=0.5
+  - numpy>=1.26
+  - paddlepaddle>=3.0
+  - pandas>=2.2
+  - pyarrow>=15
+  - python-flint>=0.7
+  - pytorch-cpu>=2.3
+  - scipy>=1.11
+  - setuptools
+  - tqdm>=4.66
+  - pip
+  - pip:
+      - -e .

@@ -1,0 +1,35 @@
+"""The package's one error type and one warning type, and argument checks that raise the former."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class UlpscopeError(ValueError):
+    """A bad argument or an unreadable file. The message names the cause."""
+
+
+class UlpscopeWarning(UserWarning):
+    """A check passed, but would have passed a wrong result too."""
+
+
+def unknown(what: str, name: object, choices: Iterable[str]) -> UlpscopeError:
+    """The error for a name that is not among `choices`."""
+    choices = list(choices)
+    close = difflib.get_close_matches(str(name), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return UlpscopeError(f"Unknown {what} {name!r:.80}.{hint} Choose from: {', '.join(choices) or 'none'}.")
+
+
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise UlpscopeError(f"{name} must be a whole number of at least {least}, not {value!r:.80}.")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise UlpscopeError(f"{name} must be a finite number of at least 0, not {value!r:.80}.")
+    return float(value)

@@ -1,0 +1,63 @@
+"""The entry to the explorer. It loads widgets and plotting only when called."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ._calibrate import MIN_DRAWS, check_rate
+from ._cases import Cell, as_shapes
+from ._errors import UlpscopeError, non_negative, whole_number
+from ._operators import find
+from ._sweep import Sweep, several
+
+
+def explore(
+    op: str | Sweep = "matrix_exp",
+    *,
+    sides: Sequence[Any] | None = None,
+    shapes: Any = None,
+    dtypes: Any = None,
+    distribution: str | None = None,
+    scale: float | None = None,
+    draws: int = 15,
+    false_alarm: float = 1e-3,
+    seed: int = 0,
+    current: tuple[float, float] | None = None,
+    **params: Any,
+) -> Any:
+    """A widget that gives the verdict and a tolerance for the case chosen in it.
+
+    `op` is an operator's name, or a sweep to show. `sides` is (actual, expected): backends' names,
+    "exact" or functions. `current` is the (rtol, atol) that the test has now, drawn for comparison.
+    Other keywords are the operator's parameters.
+    """
+    from ._widgets.explorer import Explorer, usable_sides
+
+    saved = op if isinstance(op, Sweep) else None
+    plan: dict[str, Any] = saved.plan if saved else {"op": op}
+    operator = find(plan.get("op"), plan.get("params", {}) | params)
+    if sides is None:
+        usable = usable_sides(operator)
+        sides = [
+            *dict.fromkeys([*(name for name in plan.get("sides", ()) if name in usable), *usable]),
+            "exact",
+        ][:2]
+    if len(sides := several("sides", sides)) != 2:
+        raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
+    if current is not None:
+        if not isinstance(current, tuple | list) or len(current) != 2:
+            raise UlpscopeError("current is a pair, (rtol, atol).")
+        current = non_negative("rtol", current[0]), non_negative("atol", current[1])
+    distribution = plan.get("distributions", ["uniform"])[0] if distribution is None else distribution
+    scale = plan.get("scales", [1.0])[0] if scale is None else scale
+    cells = [
+        Cell.of(shape, dtype, distribution, scale)
+        for shape in as_shapes(plan.get("shapes", list(operator.shapes)) if shapes is None else shapes)
+        for dtype in several("dtypes", plan.get("dtypes", "float64") if dtypes is None else dtypes)
+    ]
+    draws, seed = whole_number("draws", draws, MIN_DRAWS), whole_number("seed", seed)
+    panel = Explorer(operator, sides, cells, draws, check_rate(false_alarm), seed, current)
+    if saved:
+        panel._show_saved(saved)
+    else:
+        panel._run()
+    return panel

@@ -1,0 +1,173 @@
+"""A tolerance as text to paste: code, data or a paragraph."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ._errors import UlpscopeError, unknown
+from ._export_test import whole_test
+from ._store import as_path, write_file
+from ._tolerance import Tolerance
+
+Tolerances = Sequence[Tolerance]
+_NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+def _one_line(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def markdown_text(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", _one_line(text))
+
+
+def csv_text(value: Any) -> Any:
+    """A cell that no spreadsheet runs as a formula."""
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    )
+
+
+def _comment(tolerances: Tolerances, extra: str = "") -> str:
+    parts = []
+    for t in tolerances:
+        label = f"STOP-GAP, {t._blame()}; " if t.stopgap else ""
+        parts.append(f"{label}{t._subject()} on {t._where()}; {t._origin()}; {t._check()}")
+        parts[-1] += "".join(
+            f"; {note}" for note in t.notes if note.startswith(("it fails", "this tolerance"))
+        )
+    # Python would read "coding:" in a first line as the file's encoding.
+    return re.sub(r"coding(?=[:=])", "coding ", _one_line(f"# ulpscope: {' | '.join(parts)}{extra}")) + "\n"
+
+
+def _limits(t: Tolerance) -> str:
+    return f"rtol={t.rtol!r}, atol={t.atol!r}"
+
+
+def _numpy(t: Tolerance) -> str:
+    # NumPy and torch would evaluate the tolerance in the narrow format, and round it.
+    cast = '.astype("float64")' if t.dtype in _NARROW else ""
+    call = f"assert_allclose(actual{cast}, expected{cast}, {_limits(t)})"
+    return f"{_comment([t])}from numpy.testing import assert_allclose\n{call}\n"
+
+
+def _torch(t: Tolerance) -> str:
+    mixed = any(note.startswith("actual is") for note in t.notes)
+    cast = ".double()" if t.dtype in _NARROW else ""
+    call = f"assert_close(actual{cast}, expected{cast}, {_limits(t)}{', check_dtype=False' if mixed else ''})"
+    return f"{_comment([t])}from torch.testing import assert_close\n{call}\n"
+
+
+def _paddle(t: Tolerance) -> str:
+    return (
+        _comment([t], "; some OpTest versions replace rtol with their own")
+        + f"self.check_output({_limits(t)})\n"
+    )
+
+
+def _by_dtype(tolerances: Tolerances) -> dict[str, Tolerance]:
+    table = {t.dtype: t for t in tolerances}
+    if len(table) < len(tolerances):
+        raise UlpscopeError("This format holds one tolerance per dtype, but a dtype is given twice.")
+    return dict(sorted(table.items()))
+
+
+def _opinfo(tolerances: Tolerances) -> str:
+    entries = (
+        f"torch.{dtype}: tol(atol={t.atol!r}, rtol={t.rtol!r})" for dtype, t in _by_dtype(tolerances).items()
+    )
+    return f"{_comment(tolerances)}toleranceOverride({{{', '.join(entries)}}})\n"
+
+
+def _paddle_dicts(tolerances: Tolerances) -> str:
+    platforms = sorted({t.machine["platform"] for t in tolerances})
+
+    def branch(chosen: Tolerances) -> str:
+        lines = []
+        for name in ("rtol", "atol"):
+            table = {}
+            for dtype in sorted({t.dtype for t in tolerances}):
+                own = [t for t in chosen if t.dtype == dtype] or [t for t in tolerances if t.dtype == dtype]
+                table[dtype] = max(getattr(t, name) for t in own)
+            lines.append(f"    {name.upper()} = {table!r}\n")
+        return "".join(lines)
+
+    branches = [
+        f"if sys.platform == {platform!r}:\n"
+        + branch([t for t in tolerances if t.machine["platform"] == platform])
+        for platform in platforms
+    ]
+    comment = _comment(tolerances, "; other platforms were not measured and get the widest values")
+    return f"{comment}import sys\n\n{'el'.join(branches)}else:\n{branch(tolerances)}"
+
+
+def _json(tolerances: Tolerances) -> str:
+    records = [t.to_dict() for t in tolerances]
+    return json.dumps(records if len(records) > 1 else records[0], indent=2, allow_nan=False) + "\n"
+
+
+def _csv(tolerances: Tolerances) -> str:
+    rows = []
+    for t in tolerances:
+        row = {name: value for name, value in t.to_dict().items() if not isinstance(value, dict)}
+        row = {name: "; ".join(value) if isinstance(value, list) else value for name, value in row.items()}
+        rows.append({name: csv_text(value) for name, value in (row | {"measured_on": t._where()}).items()})
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _paragraph(t: Tolerance) -> str:
+    sentences = [
+        f"Measured with ulpscope for {t._subject()} on {t._where()}: {t._origin()}; {t._check()}.",
+        f"Against the exact result, {t._blame()}." if t.judged else "",
+        t._fix() if t.stopgap else "",
+        f"Of the planted bugs it catches: {'; '.join(t.caught) or 'none'}.",
+        f"It hides: {'; '.join(t._hides()) or 'none'}.",
+        *(f"Note: {note}." for note in t.notes),
+    ]
+    lead = "**Stop-gap:**" if t.stopgap else "**Tolerance:**"
+    return f"{lead} `{_limits(t)}`. {markdown_text(' '.join(filter(None, sentences)))}\n"
+
+
+_SINGLE: dict[str, Callable[[Tolerance], str]] = {
+    "numpy": _numpy,
+    "torch": _torch,
+    "paddle": _paddle,
+    "pytest": lambda t: _comment([t]) + whole_test(t),
+}
+_SEVERAL: dict[str, Callable[[Tolerances], str]] = {
+    "opinfo": _opinfo,
+    "paddle-dicts": _paddle_dicts,
+    "json": _json,
+    "csv": _csv,
+    "markdown": lambda tolerances: "\n".join(map(_paragraph, tolerances)),
+}
+FORMATS = (*_SINGLE, *_SEVERAL)
+HOLD_SEVERAL = tuple(_SEVERAL)
+
+
+def write_text(path: Any, text: str, overwrite: bool) -> None:
+    write_file(as_path(path), lambda to: to.write_text(text, encoding="utf-8"), overwrite)
+
+
+def export(tolerance: Tolerance, format: str, path: Any, also: Any, overwrite: bool) -> str:
+    others = list(also) if isinstance(also, list | tuple) else [also]
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if not all(isinstance(other, Tolerance) for other in others):
+        raise UlpscopeError("also= takes tolerances from calibrate().")
+    if others and format in _SINGLE:
+        raise UlpscopeError(
+            f"The {format} format holds one tolerance. These hold several: {', '.join(_SEVERAL)}."
+        )
+    text = _SINGLE[format](tolerance) if format in _SINGLE else _SEVERAL[format]([tolerance, *others])
+    if path is not None:
+        write_text(path, text, overwrite)
+    return text

@@ -1,0 +1,142 @@
+"""Matrix operators."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._formats import Array
+from .base import ORDERS, Operator, Shape, signs_only, summed
+
+
+def _matrix(x: Array) -> Any:
+    import flint
+
+    is_complex = x.size and isinstance(x.flat[0], flint.acb)
+    return (flint.acb_mat if is_complex else flint.arb_mat)(*x.shape, x.ravel().tolist())
+
+
+def _per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> Array:
+    """Apply a function of Arb matrices across broadcast stacks. Each result has `shape`."""
+    batch = np.broadcast_shapes(*(stack.shape[:-2] for stack in stacks))
+    stacks = tuple(np.broadcast_to(stack, batch + stack.shape[-2:]) for stack in stacks)
+    out = np.zeros((*batch, math.prod(shape)), object)
+    if all(stack.size for stack in stacks):
+        for index in np.ndindex(batch):
+            out[index] = function(*(_matrix(stack[index]) for stack in stacks)).entries()
+    return out.reshape(batch + shape)
+
+
+def _square(x: Array) -> None:
+    if x.ndim == 1 or (x.ndim and x.shape[-1] != x.shape[-2]):
+        raise ValueError("the last two axes must have the same length")
+
+
+def _as_stack(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """A 0-d input counts as a 1x1 matrix, as in Paddle and SciPy."""
+    return lambda x: function(np.atleast_2d(x)).reshape(x.shape)
+
+
+def _by_squaring(x: Array, approximate: Callable[[Array], Array], radius: float) -> Array:
+    norms = np.abs(x).sum(-2).max(-1, initial=0)[..., None, None]
+    halvings = np.maximum(np.frexp(norms / radius)[1], 0)
+    result = approximate(x * np.ldexp(np.ones_like(norms), -halvings))
+    for done in range(halvings.max(initial=0)):
+        result = np.where(halvings > done, result @ result, result)
+    return result
+
+
+def _taylor(x: Array) -> Array:
+    result = identity = np.eye(x.shape[-1], dtype=x.dtype)
+    for k in range(19, 0, -1):
+        result = identity + x @ result / k
+    return result
+
+
+def _pade(x: Array, degree: int = 9) -> Array:
+    identity, square = np.eye(x.shape[-1], dtype=x.dtype), x @ x
+    halves = [0 * identity, 0 * identity]
+    for k in range(degree, -1, -1):
+        halves[k % 2] = square @ halves[k % 2] + math.comb(degree, k) / math.perm(2 * degree, k) * identity
+    even, odd = halves[0], x @ halves[1]
+    return np.linalg.solve(even - odd, even + odd)
+
+
+def _exp_special(x: Array) -> Array:
+    """Only a 1x1 matrix has a defined exponential at infinity; NaN spoils any."""
+    if x.shape[-1] == 1:
+        return np.exp(x)
+    return np.where(np.isnan(x).any((-2, -1), keepdims=True), x * np.nan, np.ones_like(x))
+
+
+def _as_matrices(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Extend a product of matrix stacks to vectors, by matmul's rules."""
+
+    def product(x: Array, y: Array, **options: Any) -> Array:
+        result = function(x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y, **options)
+        return result.squeeze(tuple(axis for axis, side in ((-2, x), (-1, y)) if side.ndim == 1))
+
+    return product
+
+
+def _product_domain(x: Array, y: Array) -> None:
+    if not (x.ndim and y.ndim):
+        raise ValueError("both inputs need at least one axis")
+    if x.shape[-1] != y.shape[-min(y.ndim, 2)]:
+        raise ValueError("the inner lengths differ")
+    np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+
+
+@_as_matrices
+def _product(x: Array, y: Array, order: str = "forward") -> Array:
+    columns = y.swapaxes(-1, -2)[..., None, :, :]
+    rows = max(1, 2**20 // max(y.size, 1))
+    blocks = (x[..., start : start + rows, None, :] for start in range(0, x.shape[-2] or 1, rows))
+    return np.concatenate([summed(block * columns, order) for block in blocks], axis=-2)
+
+
+def _product_work(x: Shape, y: Shape) -> float:
+    outputs = math.prod(np.broadcast_shapes(x[:-2], y[:-2])) * math.prod(x[-2:-1]) * math.prod(y[1:][-1:])
+    return math.prod(x) + math.prod(y) + outputs * (2 + x[-1] / 100)
+
+
+OPERATORS = (
+    Operator(
+        "matrix_exp",
+        exact=_as_stack(lambda x: _per_matrix(lambda m: m.exp(), x.shape[-2:], x)),
+        spellings={
+            "scipy": "scipy.linalg.expm(x)",
+            "torch": "torch.linalg.matrix_exp(x)",
+            "paddle": "paddle.linalg.matrix_exp(x)",
+        },
+        domain=_square,
+        special=_as_stack(_exp_special),
+        orders=[
+            _as_stack(partial(_by_squaring, approximate=_taylor, radius=1.0)),
+            _as_stack(partial(_by_squaring, approximate=_pade, radius=2.0)),
+            _as_stack(partial(_by_squaring, approximate=partial(_pade, degree=13), radius=4.0)),
+        ],
+        normwise_axes=2,
+        work=lambda shape: math.prod(shape) * (6 + math.prod(shape[-1:]) / 3),
+        shapes=((2, 2), (5, 5)),
+    ),
+    Operator(
+        "matmul",
+        inputs=("x", "y"),
+        exact=_as_matrices(lambda x, y: _per_matrix(lambda a, b: a * b, (x.shape[-2], y.shape[-1]), x, y)),
+        spellings={
+            "numpy": "numpy.matmul(x, y)",
+            "torch": "torch.matmul(x, y)",
+            "paddle": "paddle.matmul(x, y)",
+        },
+        domain=_product_domain,
+        special=lambda x, y: _product(signs_only(x), signs_only(y)),
+        orders=[partial(_product, order=order) for order in ORDERS],
+        integer_result="int",
+        input_shapes=lambda shape: (shape, (*shape[:-2], *shape[-2:][::-1])),
+        work=_product_work,
+        shapes=((4, 4), (4, 32)),
+    ),
+)

@@ -1,0 +1,251 @@
+"""The truth: an operator's exact result, enclosed by Arb and rounded once."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._arrays import to_inputs
+from ._errors import UlpscopeError
+from ._formats import FLOATS, Array, Format, as_dtype, format_of, is_integer, join_parts, widen
+from ._ieee import ieee
+from ._operators import Operator, find
+from ._operators.base import Shape
+from ._result import Message, Result
+
+# An exact sum of float64 products can span 4,200 bits; the last step leaves room for that.
+PRECISIONS = (128, 320, 1280, 5120)
+MAX_WORK = 3e7
+# A ball decides an element once it is this many bits narrower than the element's ULP.
+_GUARD_BITS = 12
+# Arb's working precision is one global.
+_LOCK = threading.RLock()
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Reference(Result):
+    """The result of `exact`. If `certified`, every element of `value` is proven correctly rounded."""
+
+    op: str
+    value: Array
+    certified: bool
+    bits: int
+    undecided: int
+    # Per element: the ULP at the exact value, exact - value in those ULPs, and whether both are proven.
+    _unit: Array
+    _offset: Array
+    _decided: Array
+
+    @property
+    def method(self) -> str:
+        if self.certified:
+            return f"certified (Arb, {self.bits} bits)"
+        return f"not certified for {self.undecided:,} of {self.value.size:,} elements (Arb, {self.bits} bits)"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.value, dtype)
+
+    def _message(self) -> Message:
+        answer = f"{self.op}, shape {self.value.shape}, rounded once to {self.value.dtype}: {self.method}"
+        return Message(answer, remarks=np.array2string(self.value, threshold=60).splitlines())
+
+
+@contextlib.contextmanager
+def _precision(bits: int) -> Iterator[None]:
+    import flint
+
+    with _LOCK:
+        before, flint.ctx.prec = flint.ctx.prec, bits
+        try:
+            yield
+        finally:
+            flint.ctx.prec = before
+
+
+def _objects(items: Sequence[Any], shape: Shape) -> Array:
+    return np.fromiter(items, object, len(items)).reshape(shape)
+
+
+def _balls(inputs: Sequence[Array]) -> list[Array]:
+    import flint
+
+    ball = flint.acb if any(x.dtype.kind == "c" for x in inputs) else flint.arb
+    numbers = (
+        x.astype(np.uint8) if x.dtype == bool else x if is_integer(x.dtype) else widen(x) for x in inputs
+    )
+    return [_objects(list(map(ball, x.ravel().tolist())), x.shape) for x in numbers]
+
+
+def _evaluate(op: Operator, balls: Sequence[Array]) -> Array:
+    return np.asarray(op.exact(*balls, **op.params), object)
+
+
+def _dyadic(number: Any) -> tuple[int, int]:
+    """An exact Arb number as a ratio. Past any format's range it is pulled in, to keep the integers short."""
+    mantissa, exponent = map(int, number.man_exp())
+    if abs(size := mantissa.bit_length() + exponent) > 1200:
+        mantissa, exponent = (1 if mantissa > 0 else -1), (1200 if size > 0 else -1200)
+    return mantissa << max(exponent, 0), 1 << max(-exponent, 0)
+
+
+def _round_ball(ball: Any, form: Format) -> tuple[float, int, float, bool]:
+    """As `Format.round_ratio`, and whether every number in the ball rounds alike."""
+    if not ball.is_finite():
+        return math.nan, 0, 0.0, False
+    value, unit, offset = form.round_ratio(*_dyadic(ball.mid()))
+    if ball.is_exact():
+        return value, unit, offset, True
+    mantissa, exponent = ball.rad().man_exp()
+    narrow = int(mantissa).bit_length() + int(exponent) <= unit - _GUARD_BITS
+    if narrow and abs(offset) < 0.499 and math.isfinite(value):
+        decided = True
+    else:
+        ends = (form.round_ratio(*_dyadic(end))[0] for end in (ball.lower(), ball.upper()))
+        decided = all(end == value for end in ends) and (narrow or math.isinf(value))
+    return (0.0 if value == 0 and ball.contains(0) else value), unit, offset, decided
+
+
+class Truth:
+    """One operator at one input: its exact result in any format, and how that moves with the input."""
+
+    def __init__(self, op: Operator, inputs: Sequence[Array]) -> None:
+        check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
+        self.op, self.inputs = op, inputs
+        self.dtype = op.result_dtype([x.dtype for x in inputs])
+        self.float_dtype = FLOATS["float64"].dtype if is_integer(self.dtype) else self.dtype
+        with ieee():
+            self._balls = _balls(inputs)
+        self._results: dict[int, Array] = {}
+        self._references: dict[np.dtype, Reference] = {}
+        self._moves: list[Array] = []
+        self.shape = self._at(PRECISIONS[0]).shape
+
+    def _at(self, bits: int) -> Array:
+        if bits not in self._results:
+            with _precision(bits), ieee():
+                self._results[bits] = _evaluate(self.op, self._balls)
+        return self._results[bits]
+
+    def _parts(self, bits: int) -> list[Any]:
+        """The result as real balls; a complex element gives two in a row."""
+        import flint
+
+        results = self._at(bits).ravel().tolist()
+        if self.dtype.kind == "c":
+            return [part for z in map(flint.acb, results) for part in (z.real, z.imag)]
+        return list(map(flint.arb, results))
+
+    def _special(self) -> Array:
+        assert self.op.special
+        values = np.asarray(self.op.special(*map(widen, self.inputs), **self.op.params))
+        return values.astype(np.complex128 if self.dtype.kind == "c" else np.float64).ravel().view(np.float64)
+
+    def integers(self) -> list[int | None]:
+        """The exact result as Python integers, flat; None for an element that is not provably one."""
+        wholes = (ball.unique_fmpz() if ball.is_exact() else None for ball in self._parts(PRECISIONS[1]))
+        return [None if whole is None else int(whole) for whole in wholes]
+
+    def rounded(self, dtype: np.dtype | None = None) -> Reference:
+        dtype = self.dtype if dtype is None else dtype
+        if dtype not in self._references:
+            with ieee():
+                self._references[dtype] = self._whole(dtype) if is_integer(dtype) else self._round(dtype)
+        return self._references[dtype]
+
+    def _whole(self, dtype: np.dtype) -> Reference:
+        limits, wholes = np.iinfo(dtype), self.integers()
+        for whole in wholes:
+            if whole is None or not limits.min <= whole <= limits.max:
+                raise UlpscopeError(f"The exact {self.op.name}, {whole}, does not fit {dtype}.")
+        value, ones = np.array(wholes, dtype).reshape(self.shape), np.ones(self.shape)
+        return Reference(self.op.name, value, True, PRECISIONS[1], 0, ones, 0 * ones, ones > 0)
+
+    def _round(self, dtype: np.dtype) -> Reference:
+        form = format_of(dtype)
+        table = np.zeros((math.prod(self.shape) * (2 if self.dtype.kind == "c" else 1), 4))
+        value, unit, offset, decided = table.T
+        hopeless = np.zeros(len(table), bool)
+        for bits in PRECISIONS:
+            todo, parts = np.flatnonzero((decided == 0) & ~hopeless), self._parts(bits)
+            with _precision(bits):
+                table[todo] = np.reshape([_round_ball(parts[i], form) for i in todo], (-1, 4))
+            if bits == PRECISIONS[0] and self.op.special and (np.isnan(value) | (value == 0)).any():
+                special = self._special()
+                exactly_zero = np.array([part.is_zero() for part in parts], bool)
+                value[exactly_zero & (special == 0)] = special[exactly_zero & (special == 0)]
+                if not all(x.size and np.isfinite(widen(x)).all() for x in self.inputs):
+                    # More bits cannot help an element that a NaN or infinity has reached.
+                    hopeless = np.isnan(value)
+                    ruled = hopeless & (~np.isfinite(special) | (special == 0))
+                    value[ruled], unit[ruled], decided[ruled] = special[ruled], form.least, 1
+            work = self.op.work(*(x.shape for x in self.inputs))
+            if ((decided == 1) | hopeless).all() or work * bits / PRECISIONS[0] > MAX_WORK:
+                break
+        value, unit, proven = value.copy(), np.ldexp(1.0, unit.astype(int)), decided == 1
+        if self.dtype.kind == "c":
+            # Both parts are measured in the ULP of the larger.
+            larger = np.maximum(unit[::2], unit[1::2])
+            offset = (offset * (unit / np.repeat(larger, 2))).view(np.complex128)
+            value, unit, proven = (
+                join_parts(value[::2], value[1::2], dtype),
+                larger,
+                proven[::2] & proven[1::2],
+            )
+        arrays = (array.reshape(self.shape) for array in (unit, offset, proven))
+        rounded = value.astype(dtype).reshape(self.shape)
+        return Reference(self.op.name, rounded, bool(proven.all()), bits, int((~proven).sum()), *arrays)
+
+    def sensitivity(self, probes: int) -> Array:
+        """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
+        forms = [None if is_integer(x.dtype) else format_of(x.dtype) for x in self.inputs]
+        if all(form is None for form in forms):
+            forms = [FLOATS["float64"]] * len(forms)
+        base = self._at(PRECISIONS[0])
+        with _precision(PRECISIONS[0]), ieee():
+            while len(self._moves) < probes:
+                rng = np.random.default_rng(len(self._moves))
+                nudges = _balls([_nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)])
+                nudged = [np.asarray(x + nudge, object) for x, nudge in zip(self._balls, nudges, strict=True)]
+                change = np.asarray(_evaluate(self.op, nudged) - base, object)
+                self._moves.append(np.abs(change.astype(complex if self.dtype.kind == "c" else float)))
+            moves = np.array(self._moves[:probes])
+            peak = moves.max(axis=0)
+            return np.where(peak > 0, peak * np.sqrt(np.mean((moves / peak) ** 2, axis=0)), peak)
+
+
+def _nudge(x: Array, form: Format | None, rng: np.random.Generator) -> Array:
+    """A random change of one unit roundoff, root mean square. Signs alone could cancel exactly."""
+    wide = widen(x)
+    if form is None:
+        return np.zeros_like(wide)
+    size = rng.uniform(0.5, 1.45, x.shape) * rng.choice([-1, 1], x.shape)
+    turn = np.exp(2j * np.pi * rng.random(x.shape)) if x.dtype.kind == "c" else 1
+    return np.where(np.isfinite(wide), wide * (form.eps / 2 * size * turn), 0)
+
+
+def check_work(
+    op: Operator, shapes: Sequence[Shape], dtypes: Sequence[np.dtype], limit: float = MAX_WORK
+) -> None:
+    """Refuse inputs outside the operator's domain, or too large for an exact result."""
+    op.check(shapes, dtypes)
+    if (work := op.work(*shapes)) > limit:
+        raise UlpscopeError(
+            f"An exact {op.name} of shape {', '.join(map(str, shapes))} needs about {work:.1e} operations; "
+            f"the limit here is {limit:.0e}. Use a smaller input."
+        )
+
+
+def exact(op: str, *inputs: Any, dtype: Any = None, **params: Any) -> Reference:
+    """The exact result of `op` on `inputs` as they are stored, correctly rounded to their format.
+
+    `dtype` says how to read raw bits. Other keywords are the operator's parameters, such as `axis`.
+    """
+    if len(inputs) == 1 and isinstance(inputs[0], tuple) and all(hasattr(x, "shape") for x in inputs[0]):
+        inputs = inputs[0]
+    with ieee():
+        arrays = to_inputs(inputs, None if dtype is None else as_dtype(dtype))
+    return Truth(find(op, params), arrays).rounded()

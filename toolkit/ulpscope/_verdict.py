@@ -1,0 +1,237 @@
+"""Which side is wrong, and why."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ._accuracy import Accuracy, measure, signed_ulps
+from ._arrays import working_dtype
+from ._backends import Inputs, Outcome, Side, resolve
+from ._errors import UlpscopeError
+from ._formats import DTYPES, Array, coarsest, format_of, is_integer, round_to, widen
+from ._ieee import ieee
+from ._operators import Operator, find
+from ._references import Truth
+from ._result import Message, Result, figure
+
+ROLES = ("actual", "expected")
+_ADVICE = {
+    "rounding": "Both are as good as the format allows. Set the tolerance that calibrate() measures.",
+    "ill_conditioned": "This input amplifies any rounding. Change the input, or test a residual.",
+    "different_formula": "Align the definitions, and check that op= and its parameters say what is meant.",
+    "range": "The answer is representable, but a step overflows or underflows. Rescale, or widen that step.",
+    "type_semantics": "Align the dtypes and the rules for integers; no tolerance settles this.",
+    "empty_input": "The sides treat 0-size inputs differently. Align the behaviour.",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Verdict(Result):
+    """The result of `diagnose`. `actual` and `expected` hold each side's measured error."""
+
+    culprit: str
+    cause: str
+    advice: str
+    op: str | None
+    actual: Accuracy
+    expected: Accuracy
+    reference: str
+    notes: tuple[str, ...]
+
+    def _headline(self) -> str:
+        cause = "the cause is undecided" if self.cause == "undecided" else self.cause.replace("_", " ")
+        if self.culprit in ROLES:
+            return f"{self.culprit} ({getattr(self, self.culprit).side}) is at fault: {cause}"
+        if self.culprit == "undecided":
+            return "undecided: the evidence neither blames a side nor clears both"
+        return f"{'both sides are' if self.culprit == 'both' else 'neither side is'} at fault: {cause}"
+
+    def _message(self) -> Message:
+        sides = (self.actual, self.expected)
+        rows = [(role, side.side, side._evidence()) for role, side in zip(ROLES, sides, strict=True)]
+        remarks = []
+        if scored := [side for side in sides if side.score > 0]:
+            worse = max(scored, key=lambda side: side.score)
+            if math.isfinite(worse.sound_ulp):
+                where = f"at {list(worse.worst)}" if worse.worst else "on this input"
+                remarks.append(f"a sound algorithm stays within about {figure(worse.sound_ulp)} ULP {where}")
+        remarks += [f"note: {note}" for note in self.notes]
+        return Message(self._headline(), rows, [*remarks, f"reference: {self.reference}"], self.advice)
+
+
+def _error(value: Array | None, truth: Truth) -> Array | None:
+    if value is None or value.size != math.prod(truth.shape):
+        return None
+    with ieee():
+        reference = truth.rounded()
+        return signed_ulps(value.reshape(truth.shape), reference) * reference._unit
+
+
+def _is_another_function(side: Side, inputs: Inputs, truth: Truth, value: Array, size: float) -> bool:
+    """Rounding errors change with the precision and with the inputs' low bits. A formula's error does not."""
+    dtype = working_dtype(inputs.arrays)
+    if is_integer(dtype) or (error := _error(value, truth)) is None:
+        return False
+    rng, other = np.random.default_rng(0), 4 if format_of(dtype).precision == 53 else 8
+    shake = max(min(size, 2.0**-7), format_of(dtype).eps)
+    with ieee():
+        recast = [
+            x
+            if is_integer(x.dtype)
+            else round_to(x, np.dtype(f"c{2 * other}" if x.dtype.kind == "c" else f"f{other}"))
+            for x in inputs.arrays
+        ]
+        shaken = [
+            x
+            if is_integer(x.dtype)
+            else round_to(widen(x) * (1 + shake * rng.uniform(-1, 1, x.shape)), x.dtype)
+            for x in inputs.arrays
+        ]
+    for arrays in (recast, shaken):
+        again = _error(side.run(inputs.replaced(arrays)).value, Truth(truth.op, arrays))
+        with ieee():
+            if again is None or not np.abs(again - error).max() <= np.abs(error).max() / 4:
+                return False
+    return True
+
+
+def _fault_cause(side: Side, outcome: Outcome, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> str:
+    assert outcome.value is not None
+    if any(x.size == 0 for x in inputs.arrays):
+        return "empty_input"
+    if accuracy._kind:
+        return accuracy._kind
+    form = format_of(coarsest(outcome.value.dtype, working_dtype(inputs.arrays)) or truth.dtype)
+    size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
+    if side.result is not None:
+        # Without a rerun, only an error confined to the low digits can be put down to precision.
+        return "precision_loss" if size < max(1e-3, 64 * form.eps) and size < 0.1 else "undecided"
+    return (
+        "different_formula"
+        if _is_another_function(side, inputs, truth, outcome.value, size)
+        else "precision_loss"
+    )
+
+
+def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
+    dtypes = [DTYPES[side.dtype] for side in sides]
+    if any(side._kind for side in sides) or (
+        dtypes[0] != dtypes[1] and is_integer(working_dtype(inputs.arrays))
+    ):
+        return "type_semantics"
+    if (dtype := coarsest(*dtypes)) is None:
+        return "rounding"
+    much = min(1000, 2 ** (format_of(dtype).precision / 2))
+    amplified = any(side.amplification > much and side.scale_ulp > much / 10 for side in sides)
+    return "ill_conditioned" if amplified else "rounding"
+
+
+def _advice(culprit: str, cause: str, sides: Sequence[Accuracy]) -> str:
+    if culprit == "undecided":
+        if any(side._ulps is None for side in sides):
+            return "Both sides have to give a result of the operator's shape on this input."
+        if any(side.score > side.sound_score for side in sides):
+            return "sweep() over more inputs shows whether the error grows into a fault."
+        return "Use finite inputs whose exact result fits the format."
+    if cause == "undecided":
+        return "Give that side as a function, so that it can be rerun to find the cause."
+    if cause != "precision_loss":
+        return _ADVICE[cause]
+    if culprit == "expected":
+        return "Compare against the exact values instead of loosening the tolerance."
+    who = "both sides" if culprit == "both" else "actual"
+    return f"Fix {who}; a wider tolerance would only hide the lost digits."
+
+
+def run(side: Side, inputs: Inputs, truth: Truth | None) -> Outcome:
+    """Run any side, "exact" included."""
+    if not side.is_exact:
+        return side.run(inputs)
+    assert truth is not None
+    reference = truth.rounded()
+    if not reference.certified:
+        return Outcome(None, "raised", f"the exact result is {reference.method}")
+    return Outcome(reference.value)
+
+
+def culprit_of(accuracies: Sequence[Accuracy]) -> str:
+    faulty = [role for role, side in zip(ROLES, accuracies, strict=True) if side.grade == "faulty"]
+    if any(side._ulps is None for side in accuracies):
+        return "undecided"
+    if faulty:
+        return "both" if len(faulty) == 2 else faulty[0]
+    return "neither" if all(side.grade == "sound" for side in accuracies) else "undecided"
+
+
+def judge(
+    sides: Sequence[Side],
+    outcomes: Sequence[Outcome],
+    accuracies: Sequence[Accuracy],
+    inputs: Inputs,
+    truth: Truth,
+) -> Verdict:
+    """The verdict on two measured sides."""
+    culprit, notes = culprit_of(accuracies), []
+    for role, accuracy in zip(ROLES, accuracies, strict=True):
+        notes += [f"{role}: {note}" for note in accuracy.notes]
+        if accuracy.grade == "faulty" and culprit == "undecided":
+            notes.append(f"{role} is further from exact than rounding explains")
+        if accuracy.grade == "unclear" and culprit in ROLES:
+            notes.append(f"{role} is not cleared either")
+        if accuracy.dtype and accuracy.dtype != truth.dtype.name:
+            notes.append(f"{role} returns {accuracy.dtype} for {working_dtype(inputs.arrays)} inputs")
+    cause = _sound_cause(accuracies, inputs) if culprit == "neither" else "undecided"
+    if culprit in (*ROLES, "both"):
+        found = sorted(
+            (-accuracy.score, _fault_cause(side, outcome, accuracy, inputs, truth), role)
+            for role, side, outcome, accuracy in zip(ROLES, sides, outcomes, accuracies, strict=True)
+            if accuracy.grade == "faulty"
+        )
+        cause = found[0][1]
+        notes += [
+            f"for {role} the cause is {own.replace('_', ' ')}" for _, own, role in found if own != cause
+        ]
+    if cause == "rounding" and len({accuracy.dtype for accuracy in accuracies}) > 1:
+        narrowest = coarsest(*(DTYPES[accuracy.dtype] for accuracy in accuracies))
+        cause = "rounding" if narrowest == working_dtype(inputs.arrays) else "type_semantics"
+    method = "exact integers" if is_integer(truth.dtype) else truth.rounded().method
+    actual, expected = accuracies
+    return Verdict(
+        culprit,
+        cause,
+        _advice(culprit, cause, accuracies),
+        truth.op.name,
+        actual,
+        expected,
+        method,
+        tuple(notes),
+    )
+
+
+def operator_for(op: Any, params: dict[str, Any]) -> Operator | None:
+    if op is None and params:
+        raise UlpscopeError(f"Unknown argument {next(iter(params))!r}. An operator's parameters need op=.")
+    return None if op is None else find(op, params)
+
+
+def diagnose(
+    actual: Any, expected: Any, inputs: Any, op: str | None = None, *, dtype: Any = None, **params: Any
+) -> Verdict:
+    """Say which side is wrong on `inputs`, and why, by measuring both against the exact result of `op`.
+
+    A side is a backend's name, "exact", a function, `on(backend, fn)`, or a result computed
+    elsewhere. `dtype` says how to read raw bits. Other keywords are the operator's parameters.
+    """
+    operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
+    sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
+    if operator is None:
+        advice = "Name what the sides compute with op=, so that an exact result can be found."
+        unmeasured = (Accuracy(side.label) for side in sides)
+        return Verdict("undecided", "undecided", advice, None, next(unmeasured), next(unmeasured), "none", ())
+    truth = Truth(operator, case.arrays)
+    outcomes = [run(side, case, truth) for side in sides]
+    accuracies = [measure(side.label, outcome, truth) for side, outcome in zip(sides, outcomes, strict=True)]
+    return judge(sides, outcomes, accuracies, case, truth)

@@ -1,0 +1,255 @@
+"""The panel that `explore` returns."""
+
+import importlib.util
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import ipywidgets as w
+
+from .._backends import IMPORTS, resolve
+from .._calibrate import MIN_DRAWS, Track
+from .._canvas import Overview
+from .._cases import DISTRIBUTIONS, Cell, as_shapes, shape_text
+from .._errors import UlpscopeError, whole_number
+from .._exploration import Exploration
+from .._formats import DTYPES
+from .._operators import CATALOGUE, Operator
+from .._result import percent
+from .._sweep import Sweep, as_frame, side_names
+from .jobs import Jobs, notice
+from .limits import LimitsPane
+
+MAX_DRAWS = 100_000
+_STYLE = (
+    "<style>.ulpscope-export textarea {font-family:var(--jp-code-font-family, monospace);font-size:12px}"
+    ".ulpscope .widget-html-content {line-height:1.5} .ulpscope .widget-image {object-fit:contain}</style>"
+)
+
+
+def usable_sides(op: Operator) -> list[str]:
+    """The installed backends that have `op`, those usually under test first, and then "exact"."""
+    return [name for name in reversed(IMPORTS) if name in op.spellings and importlib.util.find_spec(name)] + [
+        "exact"
+    ]
+
+
+def _heading(text: str) -> w.HTML:
+    return w.HTML(f'<div style="font-size:1.15em;font-weight:600;margin-top:8px">{text}</div>')
+
+
+class Explorer(w.VBox):
+    """Pick a case at the top; read the verdict in the middle; take a tolerance at the bottom."""
+
+    def __init__(
+        self,
+        op: Operator,
+        sides: Sequence[Any],
+        cells: Sequence[Cell],
+        draws: int,
+        false_alarm: float,
+        seed: int,
+        current: tuple[float, float] | None,
+    ) -> None:
+        self._op, self._seed, self._quiet = op, seed, False
+        self._results: dict[str, Exploration] = {}
+        self._saved: Sweep | None = None
+        self._drawing, self._canvas = threading.Lock(), Overview()
+        names = side_names([resolve(side, op) for side in sides])
+        self._own = {
+            f"{name} (yours)": side
+            for name, side in zip(names, sides, strict=True)
+            if not isinstance(side, str)
+        }
+        self._build(cells, draws, false_alarm, current)
+        own = iter(self._own)
+        self._offer([side if isinstance(side, str) else next(own) for side in sides])
+        self._operator.observe(self._switch, "value")
+        for control in self._controls[1:]:
+            control.observe(lambda _: self._run(), "value")
+        for view in (self._dtype, self._against, self._mapped):
+            view.observe(self._look, "value")
+        self._again.on_click(lambda _: self._run())
+        self._limits.check.on_click(lambda _: self._jobs.start(self._check))
+
+    def _build(self, cells: Sequence[Cell], draws: int, false_alarm: float, current: Any) -> None:
+        def field(kind: type, name: str, tip: str, **options: Any) -> Any:
+            return kind(description=name, tooltip=tip, layout={"width": "250px"}, **options)
+
+        shapes = ", ".join(dict.fromkeys(shape_text(cell.shape) for cell in cells))
+        dtypes = tuple(dict.fromkeys(cell.dtype for cell in cells))
+        rates = [
+            (percent(rate), rate) for rate in sorted({0.05, 0.01, 1e-3, 1e-4, false_alarm}, reverse=True)
+        ]
+        self._operator = field(
+            w.Dropdown, "Operator", "What both sides compute", options=list(CATALOGUE), value=self._op.name
+        )
+        self._actual = field(w.Dropdown, "Actual", "The side under test")
+        self._expected = field(w.Dropdown, "Expected", "What the test compares it with")
+        self._shapes = field(
+            w.Text, "Shapes", "Such as 5x5, 2x5x5. Press Enter.", value=shapes, continuous_update=False
+        )
+        self._distribution = field(
+            w.Dropdown,
+            "Distribution",
+            "Of the input values",
+            options=list(DISTRIBUTIONS),
+            value=cells[0].distribution,
+        )
+        self._scale = field(
+            w.FloatText, "Scale", "Multiplies the input values", value=cells[0].scale, step=None
+        )
+        self._draws = field(w.IntText, "Draws", "Random inputs per shape and dtype", value=draws)
+        self._rate = field(
+            w.Dropdown,
+            "False alarms",
+            "The share of sound runs that may fail",
+            options=rates,
+            value=false_alarm,
+        )
+        self._portable = field(
+            w.Checkbox, "Portable", "Leave room for other sound evaluation orders", value=True
+        )
+        self._dtypes = field(
+            w.SelectMultiple, "Dtypes", "Ctrl-click for several", options=list(DTYPES), value=dtypes, rows=5
+        )
+        columns = [
+            [self._operator, self._actual, self._expected],
+            [self._shapes, self._distribution, self._scale],
+            [self._dtypes],
+            [self._draws, self._rate, self._portable],
+        ]
+        self._controls = [control for column in columns for control in column]
+        self._again = w.Button(description="Run", layout={"width": "80px", "flex": "none"})
+        self._jobs, self._limits = Jobs(), LimitsPane(current)
+        self._dtype = w.ToggleButtons(layout={"display": "none"})
+        small = {"style": {"button_width": "auto", "description_width": "initial"}}
+        self._against = w.ToggleButtons(
+            description="Error against", options=["size", "norm", "magnitude"], value="norm", **small
+        )
+        self._mapped = w.ToggleButtons(
+            description="Map of", options=["worse side", "actual", "expected"], **small
+        )
+        views = w.Box([self._against, self._mapped], layout={"flex_flow": "row wrap", "grid_gap": "0 30px"})
+        self._verdict, self._problem = w.HTML(), w.HTML()
+        self._figure = w.Image(layout={"width": "100%", "max_width": "1150px", "height": "auto"})
+        self._body = w.VBox(
+            [
+                self._dtype,
+                _heading("Which side is wrong?"),
+                self._verdict,
+                self._figure,
+                views,
+                _heading("Which tolerance?"),
+                self._problem,
+                self._limits,
+            ],
+            layout={"display": "none"},
+        )
+        top = w.Box([w.VBox(column) for column in columns], layout={"flex_flow": "row wrap"})
+        super().__init__([top, w.HBox([self._again, self._jobs]), self._body, w.HTML(_STYLE)])
+        self.add_class("ulpscope")
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        text = "The explorer is interactive: run this notebook in JupyterLab to use it."
+        return {**super()._repr_mimebundle_(**options), "text/plain": text}
+
+    def __repr__(self) -> str:
+        return f"<ulpscope explorer: {self._operator.value}>"
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until the work in the background has ended."""
+        self._jobs.wait(timeout)
+
+    def _chosen_operator(self) -> Operator:
+        return self._op if self._operator.value == self._op.name else CATALOGUE[self._operator.value]
+
+    def _offer(self, wanted: Sequence[str]) -> None:
+        op = self._chosen_operator()
+        options = [*(self._own if op is self._op else ()), *usable_sides(op)]
+        spare = (name for name in options if name not in wanted)
+        for control, name in zip((self._actual, self._expected), wanted, strict=True):
+            control.options = options
+            control.value = name if name in options else next(spare, "exact")
+
+    def _switch(self, _: Any) -> None:
+        self._quiet = True
+        try:
+            self._offer([self._actual.value, self._expected.value])
+            self._shapes.value = ", ".join(map(shape_text, self._chosen_operator().shapes))
+        finally:
+            self._quiet = False
+        self._run()
+
+    def _run(self) -> None:
+        """Measure what the controls say."""
+        if not self._quiet:
+            self._jobs.start(self._measure, failed=self._clear)
+
+    def _clear(self) -> None:
+        """Results of other settings would pass for the answer to these."""
+        self._results, self._body.layout.display = {}, "none"
+        self._limits.show(None)
+
+    def _measure(self, track: Track) -> None:
+        op, shapes = self._chosen_operator(), as_shapes(self._shapes.value)
+        sides = [resolve(self._own.get(box.value, box.value), op) for box in (self._actual, self._expected)]
+        if (draws := whole_number("Draws", self._draws.value, MIN_DRAWS)) * len(shapes) > MAX_DRAWS:
+            raise UlpscopeError(
+                f"The explorer takes up to {MAX_DRAWS:,} draws per dtype. Use sweep() for more."
+            )
+        if not self._dtypes.value:
+            raise UlpscopeError("Choose at least one dtype.")
+        results = {}
+        for dtype in self._dtypes.value:
+            cells = [Cell.of(shape, dtype, self._distribution.value, self._scale.value) for shape in shapes]
+            results[dtype] = Exploration(op, sides, cells, self._rate.value, self._portable.value, self._seed)
+        for result in results.values():
+            result.run(draws, track)
+        self._results, self._saved = results, None
+        self._list_dtypes(list(results))
+
+    def _show_saved(self, saved: Sweep) -> None:
+        self._saved = saved
+        self._list_dtypes(list(saved.frame["dtype"].unique()))
+
+    def _list_dtypes(self, dtypes: list[str]) -> None:
+        before, self._quiet = self._dtype.value, True
+        self._dtype.options = dtypes
+        self._dtype.value = before if before in dtypes else next(iter(dtypes), None)
+        self._dtype.layout.display, self._quiet = None if len(dtypes) > 1 else "none", False
+        self._show()
+
+    def _look(self, _: Any) -> None:
+        if not self._quiet and (self._saved or self._results):
+            self._show()
+
+    def _show(self) -> None:
+        with self._drawing:
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._saved:
+            frame = self._saved.frame
+            self._verdict.value = "<i>Recorded earlier; not run here.</i>" + self._saved._repr_html_()
+            self._figure.value = self._canvas.draw(
+                frame[frame["dtype"] == self._dtype.value], self._against.value, None
+            )
+            self._problem.value = notice(
+                "A sweep stores errors, not results. Press Run to measure a tolerance here."
+            )
+            self._limits.show(None)
+        elif result := self._results.get(self._dtype.value):
+            self._verdict.value = result.summary()
+            self._figure.value = self._canvas.draw(
+                as_frame(result.rows), self._against.value, result.verdict, self._mapped.value
+            )
+            self._problem.value = notice(result.problem, error=True)
+            self._limits.show(result, list(self._results.values()))
+        self._body.layout.display = None
+
+    def _check(self, track: Track) -> None:
+        for result in self._results.values():
+            if result.proposed:
+                result.check(track)
+        self._limits.show(self._results.get(self._dtype.value), list(self._results.values()))

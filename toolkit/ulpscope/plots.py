@@ -1,0 +1,281 @@
+"""Pictures of sweeps, verdicts and tolerances. Each draws on `ax` or a new figure, and returns the axes."""
+
+import math
+import textwrap
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
+from matplotlib.ticker import MaxNLocator, NullLocator
+
+from ._errors import UlpscopeError, unknown
+from ._result import figure, percent
+from ._tolerance import Tolerance
+from ._verdict import ROLES, Verdict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+__all__ = ["error_against", "error_distribution", "error_map", "tolerance_lines"]
+
+# Okabe and Ito's palette, which stays distinct under colour blindness.
+_COLOURS = {
+    "paddle": "#0072B2",
+    "torch": "#D55E00",
+    "scipy": "#009E73",
+    "numpy": "#E69F00",
+    "exact": "#000000",
+}
+_SPARE = ("#CC79A7", "#56B4E9", "#882255", "#999933", "#332288", "#777777")
+_METRICS = {"scale_ulp": "error (ULP at the output's scale)", "max_ulp": "largest error (ULP)"}
+_AXES = {
+    "size": "input size (elements)",
+    "norm": "input 1-norm",
+    "magnitude": "largest |exact result|",
+    "scale": "input scale",
+}
+_MAP_CELLS = 96
+_MAP_COLOURS = colormaps["cividis"].with_extremes(bad="#CC79A7")
+_MAX_POINTS = 4000
+
+
+def _plain(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _colours(sides: Iterable[str]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for side in sides:
+        start = zlib.crc32(side.encode())
+        spare = [_SPARE[(start + n) % len(_SPARE)] for n in range(len(_SPARE))]
+        chosen[side] = _COLOURS.get(side) or next((c for c in spare if c not in chosen.values()), spare[0])
+    return chosen
+
+
+def _axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
+    if ax is None:
+        import matplotlib.pyplot as plt
+
+        ax = plt.subplots(figsize=size, layout="constrained")[1]
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _title(ax: Axes, text: str) -> None:
+    width = max(24, int(ax.bbox.width / ax.figure.dpi * 13))
+    # A fixed height spares matplotlib a slow search for one.
+    ax.set_title(_plain(textwrap.fill(text, width)), loc="left", fontsize=10, y=1.0)
+
+
+def _ticks(ax: Axes, which: str, ticks: list[float]) -> None:
+    axis = ax.xaxis if which == "x" else ax.yaxis
+    axis.set_minor_locator(NullLocator())
+    axis.set_ticks(
+        ticks, [f"{tick:,.10g}" if 0.001 <= tick < 1e5 or not tick else f"{tick:.0e}" for tick in ticks]
+    )
+
+
+def _decades(low: int, high: int) -> list[float]:
+    return [10.0**n for n in range(low, high + 1, math.ceil((high - low + 1) / 6))]
+
+
+def _error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
+    """Linear from 0 to 1 and logarithmic beyond, so that an exact result has a place."""
+    top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), 1.0)
+    (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=1, linscale=0.5)
+    _ticks(ax, which, [0.0, *_decades(0, min(math.ceil(math.log10(top)), 307))])
+    ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
+
+
+def _log_axis(ax: Axes, which: str, values: Any, label: str) -> tuple[float, float]:
+    values = np.clip(values[np.isfinite(values) & (values > 0)], 1e-305, 1e305)
+    low, high = (values.min() / 1.5, values.max() * 1.5) if values.size else (0.5, 2.0)
+    ticks = _decades(
+        math.ceil(math.log10(low)), max(math.floor(math.log10(high)), math.ceil(math.log10(low)))
+    )
+    if high < low * 100:
+        ticks = [
+            m * 10.0**n
+            for n in range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+            for m in (1, 2, 5)
+        ]
+    ax.set(**{f"{which}lim": (low, high), f"{which}label": label})
+    (ax.set_xscale if which == "x" else ax.set_yscale)("log")
+    _ticks(ax, which, [tick for tick in ticks if low <= tick <= high])
+    return low, high
+
+
+def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.DataFrame"]]:
+    """Each measured side's label, colour and rows."""
+    if metric not in _METRICS:
+        raise unknown("metric", metric, _METRICS)
+    if not {"side", "build", metric} <= set(getattr(frame, "columns", ())):
+        raise UlpscopeError("This plot takes a sweep's table, as in sweep(...).frame.")
+    groups = list(frame[frame[metric].notna()].groupby(["side", "build"], sort=False))
+    builds = [build for (_, build), _ in groups]
+    sides = [side for (side, _), _ in groups]
+    keys = [
+        side if sides.index(side) == i else build
+        for i, (side, build) in enumerate(zip(sides, builds, strict=True))
+    ]
+    colours = _colours(keys)
+    return [
+        (build if builds.count(build) == 1 else side, colours[key], rows)
+        for key, ((side, build), rows) in zip(keys, groups, strict=True)
+    ]
+
+
+def _legend(ax: Axes, place: Any = "best") -> None:
+    handles = [*ax.get_lines()]
+    if handles := [line for line in handles if not str(line.get_label()).startswith("_child")]:
+        labels = [_plain(str(line.get_label())) for line in handles]
+        ax.legend(handles, labels, loc=place, fontsize=8.5, framealpha=0.7, edgecolor="none")
+
+
+def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: str = "scale_ulp") -> Axes:
+    """Per side, the share of a sweep's cases whose error is at most each value."""
+    sides, worst = _by_side(frame, metric), {}
+    ax = _axes(ax)
+    for label, colour, rows in sides:
+        errors = np.sort(rows[metric].to_numpy())
+        broken = int((rows["nonfinite_mismatches"] > 0).sum())
+        worst[label] = math.inf if broken else float(errors[-1])
+        label += f", NaN or inf in {broken:,}" if broken else f", median {figure(np.median(errors))}"
+        ax.step(
+            [errors[0], *errors],
+            np.linspace(0, 100, errors.size + 1),
+            where="post",
+            color=colour,
+            label=label,
+        )
+    _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
+    ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
+    ranked = sorted(worst, key=lambda label: -worst[label])
+    found = ", ".join(f"{figure(worst[label])} for {label}".replace(" ", "\xa0") for label in ranked)
+    _title(ax, f"Worst error in ULP: {found}" if found else "No side gave a result")
+    _legend(ax, "lower right" if len(sides) < 3 else "best")
+    return ax
+
+
+def _trend(sides: list[tuple[str, str, "pd.DataFrame"]], x: str, metric: str) -> str:
+    """The steepest change in median error between the lowest and the highest quarter of `x`."""
+    changes = {}
+    for label, _, rows in sides:
+        rows = rows[np.isfinite(rows[x]) & np.isfinite(rows[metric])]
+        low, high = rows[x].quantile([0.25, 0.75])
+        if low < high:
+            ends = (rows[metric][part].median() for part in (rows[x] >= high, rows[x] <= low))
+            changes[label] = max(next(ends), 0.5) / max(next(ends), 0.5)
+    if not changes:
+        return f"Too little spread in {x} to show a trend"
+    label = max(changes, key=lambda each: abs(math.log(changes[each])))
+    if 0.5 < changes[label] < 2:
+        return f"Typical error changes less than 2× with {x}"
+    change = (
+        f"grows {figure(changes[label])}" if changes[label] > 1 else f"falls {figure(1 / changes[label])}"
+    )
+    return f"{label}: typical error {change}× from low to high {x}"
+
+
+def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric: str = "scale_ulp") -> Axes:
+    """Each case's error against its "size", "norm", "magnitude" or "scale"."""
+    if x not in _AXES:
+        raise unknown("axis", x, _AXES)
+    sides = _by_side(frame, metric)
+    ax = _axes(ax)
+    _log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
+    _error_axis(ax, "y", frame[metric].to_numpy(), _METRICS[metric])
+    for i, (label, colour, rows) in enumerate(sides):
+        if len(rows) > _MAX_POINTS:
+            rows = rows.iloc[
+                np.argsort(rows[metric].to_numpy())[np.linspace(0, len(rows) - 1, _MAX_POINTS, dtype=int)]
+            ]
+        # Sizes and scales repeat, so the sides stand next to each other.
+        dodge = 1.06 ** (i - (len(sides) - 1) / 2) if x in ("size", "scale") else 1
+        ax.plot(
+            rows[x] * dodge, rows[metric], "o^sDv"[i % 5], ms=4, alpha=0.65, mew=0, color=colour, label=label
+        )
+    _title(ax, _trend(sides, x, metric))
+    _legend(ax)
+    return ax
+
+
+def _pooled(grid: Any) -> Any:
+    """At most `_MAP_CELLS` a side. Each cell shows its block's largest value, so no bad element is lost."""
+    for axis, length in enumerate(grid.shape):
+        grid = np.maximum.reduceat(grid, np.arange(0, length, math.ceil(length / _MAP_CELLS)), axis)
+    return grid
+
+
+def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
+    """Where the errors of "actual" or "expected" sit in the result. Both sides share one colour scale."""
+    if side not in ROLES:
+        raise unknown("side", side, ROLES)
+    ax, accuracy = _axes(ax, (4.4, 3.4)), getattr(verdict, side)
+    # Mapping onto the same axes again replaces the map, and keeps its colour bar.
+    image = (
+        ax.images[0]
+        if ax.images
+        else ax.imshow([[0]], cmap=_MAP_COLOURS, aspect="auto", interpolation="nearest")
+    )
+    bar = image.colorbar or ax.figure.colorbar(image, ax=ax, ticks=[])
+    empty = accuracy._ulps is None or not accuracy._ulps.size
+    for part in (image, bar.ax, ax.xaxis, ax.yaxis):
+        part.set_visible(not empty)
+    if empty:
+        _title(ax, f"{accuracy.side}: nothing to map")
+        return ax
+    ulps = np.atleast_2d(accuracy._ulps)
+    grid = ulps.reshape(-1, ulps.shape[-1])
+    largest = (each.max_ulp for each in (verdict.actual, verdict.expected))
+    top = min(max([10.0, *filter(math.isfinite, largest)]), 1e300)
+    image.set_data(_pooled(grid))
+    image.set_extent((-0.5, grid.shape[1] - 0.5, grid.shape[0] - 0.5, -0.5))
+    image.set_norm(SymLogNorm(1, 0.5, vmin=0, vmax=top))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    ax.set(xlabel="column", ylabel="row" if ulps.ndim == 2 else "row (matrices stacked)")
+    where = list(map(int, np.unravel_index(accuracy._ulps.argmax(), accuracy._ulps.shape)))
+    finding = f"{figure(accuracy.max_ulp)} ULP at {where}" if grid.any() else "exact everywhere"
+    if accuracy.nonfinite_mismatches:
+        finding = f"{accuracy.nonfinite_mismatches:,} NaN or inf (pink)"
+    _title(ax, f"{accuracy.side}: {finding}")
+    bar.set_label("error (ULP)")
+    _ticks(bar.ax, "y", [0.0, *_decades(0, math.floor(math.log10(top)))])
+    return ax
+
+
+def tolerance_lines(
+    tolerance: Tolerance, others: Mapping[str, tuple[float, float]] | None = None, ax: Axes | None = None
+) -> Axes:
+    """The gaps behind a tolerance, under its limit. `others` adds labelled (rtol, atol) pairs."""
+    ax, evidence = _axes(ax, (7.4, 3.6)), tolerance._evidence
+    lines = {"proposed": (tolerance.rtol, tolerance.atol), **(others or {})}
+    sizes = np.geomspace(
+        *_log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|"), 60
+    )
+    with np.errstate(over="ignore"):
+        limits = {name: atol + rtol * sizes for name, (rtol, atol) in lines.items()}
+    _log_axis(ax, "y", np.concatenate([evidence.gaps, *limits.values()]), "|actual − expected|")
+    shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
+    points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
+    ax.plot(*points, ".", ms=3, color="#777777", alpha=0.5, mew=0, label="each draw's largest gaps")
+    shares = {}
+    for i, (name, (rtol, atol)) in enumerate(lines.items()):
+        shares[name] = percent(evidence.failures(rtol, atol) / evidence.count)
+        style: dict[str, Any] = {
+            "color": ("#000000", *_SPARE)[i % 7],
+            "linestyle": ("-", "--", "-.", ":")[i % 4],
+        }
+        ax.plot(sizes, limits[name], label=f"{name}: rtol={rtol:.2g}, atol={atol:.2g}", **style)
+    _title(
+        ax,
+        f"Of {evidence.count:,} draws, "
+        + ", ".join(f"{name} fails {share}" for name, share in shares.items()),
+    )
+    _legend(ax)
+    return ax
