@@ -11,7 +11,12 @@ HELP = """No Chromium was found, and Playwright could not download one. Do one o
   brew install --cask google-chrome         (macOS)
   make test CHROMIUM=/path/to/chrome
   .venv/bin/python -m pytest -m "not browser"     (all other tests)"""
-NAMES = ("chromium", "chromium-browser", "google-chrome", "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome")
+NAMES = (
+    "chromium",
+    "chromium-browser",
+    "google-chrome",
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+)
 
 
 def find():

@@ -99,7 +99,9 @@ class Inputs:
     def replaced(self, arrays: Sequence[Array]) -> "Inputs":
         """Other values, in the same kinds of container."""
         given = (
-            x.view(old.dtype) if isinstance(old, np.ndarray) and x.dtype == self.bits else _like(old, x)
+            x.view(old.dtype)
+            if isinstance(old, np.ndarray) and self.bits is not None and x.dtype == self.bits
+            else _like(old, x)
             for old, x in zip(self.given, arrays, strict=True)
         )
         return Inputs(tuple(given), tuple(arrays), self.bits)

@@ -35,9 +35,8 @@ class _Canvas:
         for ax in self.figure.axes:
             # Placing a label by hand spares matplotlib measuring every tick label twice.
             width, height = ax.bbox.size
-            on_right = ax.yaxis.get_label_position() == "right"
             ax.xaxis.set_label_coords(0.5, -26 / height)
-            ax.yaxis.set_label_coords(1 + 44 / width if on_right else -52 / width, 0.5)
+            ax.yaxis.set_label_coords(-54 / width, 0.5)
         data = io.BytesIO()
         self.canvas.print_png(data, pil_kwargs={"compress_level": 1})
         return data.getvalue()
@@ -47,7 +46,7 @@ class Overview(_Canvas):
     """Each side's errors, their trend and, given a verdict, the map of one side."""
 
     def __init__(self) -> None:
-        super().__init__(11.5, 3, left=0.065, right=0.955)
+        super().__init__(11.5, 3, left=0.065, right=0.97)
 
     def draw(self, frame: "pd.DataFrame", against: str, verdict: Verdict | None, side: str = "") -> bytes:
         with self.lock:

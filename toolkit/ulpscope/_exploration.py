@@ -96,6 +96,6 @@ class Exploration:
             tally = ", ".join(f"{state} on {n:,}" for state, n in states.most_common())
             tallies.append(f"{getattr(self.verdict, role).side} is {tally}")
         overall = (
-            f"that is the worst of {count(len(self.rows) // 2, 'draw')} ({self.worst}); {'; '.join(tallies)}"
+            f"this was the worst of {count(len(self.rows) // 2, 'draw')} ({self.worst}); {'; '.join(tallies)}"
         )
         return Message(message.answer, message.rows, [*message.remarks, overall], message.advice).html()

@@ -136,6 +136,18 @@ def _legend(ax: Axes, place: Any = "best") -> None:
         ax.legend(handles, labels, loc=place, fontsize=8.5, framealpha=0.7, edgecolor="none")
 
 
+def _ranking(worst: dict[str, float]) -> str:
+    if not worst:
+        return "No side gave a result"
+    high, low = max(worst, key=worst.__getitem__), min(worst, key=worst.__getitem__)
+    if math.isinf(worst[high]):
+        return f"{high} has unmatched NaN or infinity"
+    if worst[high] < 2 * worst[low] or worst[low] <= 0.5:
+        who = high if worst[high] >= 2 * worst[low] or high == low else "Every side"
+        return f"{who} stays within {figure(worst[high])} ULP"
+    return f"At worst, {high} errs {figure(worst[high] / worst[low])}× as much as {low}"
+
+
 def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: str = "scale_ulp") -> Axes:
     """Per side, the share of a sweep's cases whose error is at most each value."""
     sides, worst = _by_side(frame, metric), {}
@@ -154,9 +166,7 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         )
     _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
-    ranked = sorted(worst, key=lambda label: -worst[label])
-    found = ", ".join(f"{figure(worst[label])} for {label}".replace(" ", "\xa0") for label in ranked)
-    _title(ax, f"Worst error in ULP: {found}" if found else "No side gave a result")
+    _title(ax, _ranking(worst))
     _legend(ax, "lower right" if len(sides) < 3 else "best")
     return ax
 
@@ -240,11 +250,15 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
         axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     ax.set(xlabel="column", ylabel="row" if ulps.ndim == 2 else "row (matrices stacked)")
     where = list(map(int, np.unravel_index(accuracy._ulps.argmax(), accuracy._ulps.shape)))
-    finding = f"{figure(accuracy.max_ulp)} ULP at {where}" if grid.any() else "exact everywhere"
+    finding = (
+        f"{figure(accuracy.max_ulp)} ULP " + f"at {where}".replace(" ", "\xa0")
+        if grid.any()
+        else "exact everywhere"
+    )
     if accuracy.nonfinite_mismatches:
         finding = f"{accuracy.nonfinite_mismatches:,} NaN or inf (pink)"
     _title(ax, f"{accuracy.side}: {finding}")
-    bar.set_label("error (ULP)")
+    bar.ax.set_xlabel("ULP")
     _ticks(bar.ax, "y", [0.0, *_decades(0, math.floor(math.log10(top)))])
     return ax
 

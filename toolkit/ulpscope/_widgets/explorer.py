@@ -21,6 +21,7 @@ from .jobs import Jobs, notice
 from .limits import LimitsPane
 
 MAX_DRAWS = 100_000
+_LABEL = {"description_width": "90px"}
 _STYLE = (
     "<style>.ulpscope-export textarea {font-family:var(--jp-code-font-family, monospace);font-size:12px}"
     ".ulpscope .widget-html-content {line-height:1.5} .ulpscope .widget-image {object-fit:contain}</style>"
@@ -74,7 +75,7 @@ class Explorer(w.VBox):
 
     def _build(self, cells: Sequence[Cell], draws: int, false_alarm: float, current: Any) -> None:
         def field(kind: type, name: str, tip: str, **options: Any) -> Any:
-            return kind(description=name, tooltip=tip, layout={"width": "250px"}, **options)
+            return kind(description=name, tooltip=tip, layout={"width": "260px"}, style=_LABEL, **options)
 
         shapes = ", ".join(dict.fromkeys(shape_text(cell.shape) for cell in cells))
         dtypes = tuple(dict.fromkeys(cell.dtype for cell in cells))

@@ -46,16 +46,19 @@ class _Limit(w.HBox):
     def show(self, value: float, span: tuple[float, float] | None = None) -> None:
         self._quiet = True
         try:
-            if span:
-                self.slider.min, self.slider.max = -307, 308
-                self.slider.max, self.slider.min = span[1], span[0]
+            with self.slider.hold_sync():
+                if span:
+                    self.slider.min, self.slider.max = -307, 308
+                    self.slider.max, self.slider.min = span[1], span[0]
+                # The browser moves the handle to the nearest step and reports that as a move.
+                position = round(math.log10(value), 1) if 0 < value < math.inf else self.slider.min
+                self.slider.value = 10.0 ** min(position, self.slider.max)
             self.box.value = value
-            self.slider.value = value if 0 < value < math.inf else 10.0**self.slider.min
         finally:
             self._quiet = False
 
     def _slid(self, change: Any) -> None:
-        if not self._quiet:
+        if not self._quiet and not math.isclose(change.new, change.old, rel_tol=0.01):
             self._quiet = True
             self.box.value = (
                 0.0 if math.log10(change.new) < self.slider.min + 0.05 else float(f"{change.new:.2g}")
@@ -140,7 +143,7 @@ class LimitsPane(w.VBox):
         t = self._shown.tolerance()
         failed, total = t._evidence.failures(t.rtol, t.atol), t._evidence.count
         rows = [
-            ("slips through", "; ".join(t._hides()) or "none of the planted bugs"),
+            ("slips\xa0through", "; ".join(t._hides()) or "none of the planted bugs"),
             ("caught", f"{len(t.caught)} of {count(len(t.bugs), 'planted bug')}"),
             ("evidence", f"{t._origin()}; {t._check()}"),
         ]

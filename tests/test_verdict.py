@@ -1,0 +1,193 @@
+import json
+
+import ml_dtypes
+import mpmath
+import numpy as np
+import pytest
+import scipy
+import scipy.linalg
+import torch
+from oracle import to_mp
+
+import ulpscope as us
+
+RNG = np.random.default_rng
+
+
+def answer(*arguments, **options):
+    verdict = us.diagnose(*arguments, **options)
+    return verdict.culprit, verdict.cause
+
+
+@pytest.mark.skipif(not scipy.__version__.startswith("1.17"), reason="this is a fault of SciPy 1.17")
+def test_scipy_is_blamed_on_the_original_input(original, paddle):
+    assert answer("paddle", "scipy", (original,), op="matrix_exp") == ("expected", "precision_loss")
+    assert answer("scipy", "torch", (original,), op="matrix_exp") == ("actual", "precision_loss")
+    assert answer("scipy", "scipy", (original,), op="matrix_exp")[0] == "both"
+    assert answer(scipy.linalg.expm(original), "exact", (original,), op="matrix_exp") == (
+        "actual",
+        "precision_loss",
+    )
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="this is a fault of torch 2.13")
+def test_torch_is_blamed_on_the_small_rotation():
+    verdict = us.diagnose("torch", "scipy", (np.array([[0, 0.01], [-0.01, 0]]),), op="matrix_exp")
+    assert (verdict.culprit, verdict.cause) == ("actual", "precision_loss")
+    assert verdict.actual.max_abs == pytest.approx(8.1e-14, rel=0.02)
+
+
+def test_the_measured_error_matches_mpmath(original):
+    result = scipy.linalg.expm(original)
+    with mpmath.workprec(300):
+        truth = np.array(mpmath.expm(mpmath.matrix(original.tolist())).tolist(), object)
+        ulps = (abs(to_mp(result) - truth) / np.spacing(truth.astype(float))).astype(float)
+    measured = us.diagnose(result, "exact", (original,), op="matrix_exp").actual
+    assert measured.max_ulp == pytest.approx(ulps.max(), abs=1e-6)
+    assert measured.misrounded == np.mean(ulps > 0.5)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("distribution", ["uniform", "normal", "wide"])
+@pytest.mark.parametrize(
+    ("op", "shape"), [("matmul", (6, 200)), ("sum", (3000,)), ("mean", (40, 9)), ("softmax", (4, 50))]
+)
+def test_sound_sides_are_cleared(op, shape, distribution, dtype, paddle):
+    sweep = us.sweep(op, ["numpy", "torch", "paddle"], [shape], dtype, distributions=distribution, draws=3)
+    assert set(sweep.frame["grade"]) == {"sound"}
+
+
+def test_nobody_is_blamed_where_both_are_sound(original, paddle):
+    assert answer("paddle", "torch", (original,), op="matrix_exp") == ("neither", "rounding")
+
+
+@pytest.mark.parametrize(("ulps", "culprit"), [(3, "neither"), (22, "undecided"), (2000, "actual")])
+def test_the_verdict_follows_the_size_of_the_error(ulps, culprit):
+    x = np.linspace(1, 2, 10)
+
+    def torch(x):  # the name means nothing
+        return np.sum(x) + ulps * np.spacing(15.0)
+
+    assert answer(torch, "numpy", (x,), op="sum")[0] == culprit
+
+
+def test_a_plain_loop_is_not_blamed_for_a_moderate_length():
+    for seed in range(5):
+        x = RNG(seed).random(20_000, dtype=np.float32)
+        assert answer(lambda x: np.cumsum(x)[-1], "numpy", (x,), op="sum")[0] in ("neither", "undecided")
+
+
+def test_a_narrow_accumulator_is_precision_loss():
+    x = RNG(0).random((6000, 2)).astype(np.float16)
+    assert answer("torch", "numpy", (x,), op="sum", axis=0) == ("expected", "precision_loss")
+
+
+def test_a_stray_cast_is_precision_loss_not_another_formula():
+    x = RNG(0).standard_normal((4, 30)).astype(np.float32)
+    side = us.on("torch", lambda t: t.bfloat16().softmax(-1).to(t.dtype))
+    assert answer(side, "scipy", (x,), op="softmax") == ("actual", "precision_loss")
+
+
+def test_another_formula(original):
+    assert answer(np.exp, "torch", (original,), op="matrix_exp") == ("actual", "different_formula")
+    assert answer(np.exp(original), "torch", (original,), op="matrix_exp") == ("actual", "undecided")
+    x = RNG(0).random(500, dtype=np.float32)
+    assert answer("numpy", lambda x: x.sum() / (x.size - 1), (x,), op="mean") == (
+        "expected",
+        "different_formula",
+    )
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_zeros_are_not_sound_in_narrow_formats(dtype):
+    x = RNG(0).uniform(1, 2, 50).astype(dtype)
+    assert answer(np.zeros((), dtype), "exact", (x,), op="mean")[0] == "actual"
+
+
+def test_overflow_on_the_way():
+    x = np.float32([100, 101, 99])
+    assert answer(lambda x: np.exp(x) / np.exp(x).sum(), "torch", (x,), op="softmax") == ("actual", "range")
+
+
+def test_cancellation_is_ill_conditioned():
+    x = RNG(0).standard_normal(1000)
+    x = np.append(x, -x.sum())
+    assert answer(lambda x: np.cumsum(x)[-1], "numpy", (x,), op="sum") == ("neither", "ill_conditioned")
+
+
+def test_integer_conventions():
+    x = np.int32([2**31 - 1, 2])
+    assert answer(lambda x: x.sum(dtype=np.int32), "numpy", (x,), op="sum") == ("neither", "type_semantics")
+    assert answer(np.int64(2**31), "numpy", (x,), op="sum") == ("actual", "type_semantics")
+
+
+@pytest.mark.parametrize(
+    ("sides", "options", "why"),
+    [
+        ((np.sum, np.sum), {}, "op="),
+        ((lambda x: 1 / 0, "numpy"), {"op": "sum"}, "ZeroDivisionError"),
+        ((lambda x: x.sum(0), "numpy"), {"op": "sum"}, "has shape (5,)"),
+        ((lambda x: None, "numpy"), {"op": "sum"}, "not one array"),
+    ],
+)
+def test_missing_evidence_is_undecided_with_a_reason(sides, options, why, original):
+    verdict = us.diagnose(*sides, (original,), **options)
+    assert (verdict.culprit, verdict.cause) == ("undecided", "undecided")
+    assert why in str(verdict)
+
+
+def test_a_missing_kernel_is_undecided(paddle):
+    verdict = us.diagnose("paddle", "torch", (torch.ones(4).bfloat16(),), op="softmax")
+    assert (verdict.culprit, verdict.actual.status) == ("undecided", "unsupported")
+
+
+def test_no_one_is_blamed_where_the_exact_result_overflows():
+    verdict = us.diagnose(np.full((2, 2), np.nan), "exact", (np.full((2, 2), 1e3),), op="matrix_exp")
+    assert verdict.culprit == "undecided"
+    assert "out of range" in str(verdict)
+
+
+def test_functions_get_copies_of_the_inputs_as_given():
+    x = torch.arange(4.0)
+    assert answer(lambda t: t.cumsum_(0)[-1], torch.sum, (x,), op="sum") == ("neither", "rounding")
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_raw_bits():
+    x = RNG(0).random(64).astype(ml_dtypes.bfloat16)
+    result = us.exact("sum", x).value.view(np.uint16)
+    assert answer(result, "torch", (x.view(np.uint16),), op="sum", dtype="bfloat16") == (
+        "neither",
+        "rounding",
+    )
+
+
+def test_paddle_left_in_static_mode(original, paddle):
+    paddle.enable_static()
+    try:
+        assert answer("paddle", "exact", (original,), op="matrix_exp")[0] == "neither"
+        assert not paddle.in_dynamic_mode()
+    finally:
+        paddle.disable_static()
+
+
+@pytest.mark.parametrize(
+    ("side", "op", "cause"),
+    [
+        ("numpy", "matrix_exp", "numpy has no matrix_exp"),
+        ("pytorch", "sum", "Did you mean 'torch'"),
+        ("torch", None, "needs op="),
+    ],
+)
+def test_bad_sides_name_their_cause(side, op, cause, original):
+    with pytest.raises(us.UlpscopeError, match=cause):
+        us.diagnose(side, "scipy", (original,), op=op)
+
+
+def test_forms_of_the_verdict(original):
+    def side(x):
+        raise ValueError("<script>")
+
+    verdict = us.diagnose(side, "torch", (original,), op="matrix_exp")
+    assert "<script>" not in verdict._repr_html_()
+    assert json.loads(json.dumps(verdict.to_dict(), allow_nan=False))["expected"]["grade"] == "sound"
