@@ -1,0 +1,75 @@
+"""Prints the tables of docs/figures.md. Name sections to run only those."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import ulpscope as us
+from ulpscope._cases import Cell
+from ulpscope._operators import find
+
+
+def row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def scores() -> None:
+    """How real libraries are graded."""
+    for op, sides, shapes in (
+        ("sum", ["numpy", "torch", "paddle"], [(10,), (1000,)]),
+        ("mean", ["numpy", "torch", "paddle"], [(10,), (1000,)]),
+        ("matmul", ["numpy", "torch", "paddle"], [(4, 4), (6, 256)]),
+        ("softmax", ["numpy", "scipy", "torch", "paddle"], [(8,), (2, 100)]),
+    ):
+        kinds = ["uniform", "normal", "wide"]
+        frame = us.sweep(op, sides, shapes, ["float64", "float32"], distributions=kinds, draws=50).frame
+        row(op, len(frame), f"{frame['score'].max():.1f}", (frame["grade"] != "sound").sum())
+
+
+def false_alarms() -> None:
+    """Tolerances fitted for 0.1%, tried on 2,000 draws that calibrate never saw."""
+    for op, actual, expected, shape, dtype, distribution in (
+        ("matrix_exp", "paddle", "exact", (5, 5), "float64", "uniform"),
+        ("matrix_exp", "paddle", "scipy", (5, 5), "float64", "uniform"),
+        ("matrix_exp", "torch", "scipy", (5, 5), "float32", "normal"),
+        ("matmul", "torch", "exact", (8, 64), "float32", "normal"),
+        ("sum", "torch", "numpy", (1000,), "float32", "normal"),
+        ("mean", "paddle", "numpy", (1000,), "float64", "uniform"),
+        ("softmax", "torch", "exact", (32,), "bfloat16", "normal"),
+        ("softmax", "torch", "numpy", (32,), "float16", "normal"),
+    ):
+        cell = Cell.of(shape, dtype, distribution, 1.0)
+        draw: Callable = lambda rng, cell=cell, op=op: cell.inputs(find(op), rng)  # noqa: E731
+        cells = []
+        for portable in (False, True):
+            t = us.calibrate(actual, expected, draw, op, portable=portable, progress=False)
+            rng, failed = np.random.default_rng(12345), 0
+            for _ in range(2000):
+                inputs = draw(rng)
+                a, e = (us.exact(op, *inputs) if side.is_exact else side(*inputs) for side in t._sides)
+                failed += not us.compare(a, e, t).ok
+            cells += [f"{t.rtol:g}, {t.atol:g}", failed]
+        row(f"{op} {dtype} {t.shapes[0]}", f"{actual}, {expected}", *cells)
+
+
+def explorer() -> None:
+    """Seconds from a change of a control to finished pictures: the median and the slowest of ten."""
+    for op in ("matrix_exp", "matmul", "sum", "softmax"):
+        panel, times = us.explore(op), []
+        panel.wait()
+        for distribution in ("normal", "uniform") * 5:
+            start = time.perf_counter()
+            panel._distribution.value = distribution
+            panel.wait()
+            times.append(time.perf_counter() - start)
+        row(op, f"{statistics.median(times):.2f}", f"{max(times):.2f}")
+
+
+if __name__ == "__main__":
+    for section in (scores, false_alarms, explorer):
+        if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            print(f"\n{section.__doc__}")
+            section()
