@@ -11,7 +11,6 @@ dependencies:
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - numpy>=1.26
-  - paddlepaddle>=3.0
   - pandas>=2.2
   - pyarrow>=15
   - python-flint>=0.7
@@ -21,4 +20,5 @@ dependencies:
   - tqdm>=4.66
   - pip
   - pip:
-      - -e .
+      # Paddle is not on conda-forge, so pip brings it.
+      - -e .[paddle]

@@ -1,6 +1,7 @@
 """JupyterLab in a real Chromium: run the notebook, change a widget, export."""
 
 import os
+import re
 import secrets
 import shutil
 import socket
@@ -80,6 +81,15 @@ def test_from_run_all_to_an_exported_file(lab, page, tmp_path):
     if folder := os.environ.get("ULPSCOPE_SCREENSHOTS"):
         page.evaluate("() => document.querySelector('.jp-toastContainer, .Toastify')?.remove()")
         panel.screenshot(path=Path(folder) / "explorer.png")
+
+    # The browser must not take a new proposal, far from the last one, for a move of the sliders.
+    proposed = panel.locator("textarea").input_value()
+    for dtype in ("float32", "float64"):
+        panel.get_by_label("Dtypes").select_option(dtype)
+        expect(panel.locator("textarea")).to_have_value(re.compile(dtype))
+        page.wait_for_timeout(1500)
+        expect(panel).to_contain_text("fitted on")
+    assert panel.locator("textarea").input_value() == proposed
 
     figure, text = panel.locator("img").first, panel.locator("textarea")
     before, shapes = figure.screenshot(), panel.get_by_label("Shapes")

@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ulpscope as us
+from ulpscope._backends import Inputs
+from ulpscope._bugs import plant
 from ulpscope._fit import Evidence, Gaps, rate_bound, round_up
 
 
@@ -142,3 +144,41 @@ def test_no_tolerance_is_made_up(options, cause):
         us.calibrate(
             **{"actual": "numpy", "expected": "torch", "draw": matrices, "op": "sum", "draws": 10, **options}
         )
+
+
+@pytest.mark.parametrize("factor", [1.01, np.nan])
+def test_a_rare_bug_that_only_the_fresh_draws_show_is_blamed(factor):
+    def rare(x):
+        return x.sum() * (factor if x[0] < 0.002 else 1)
+
+    t = us.calibrate(rare, "numpy", lambda rng: (rng.random(16),), "sum", false_alarm=0.01, draws=10)
+    assert (t.culprit, t.stopgap) == ("actual", True)
+
+
+def test_a_tolerance_around_zeros_says_so():
+    t = us.calibrate(np.zeros_like, "exact", normal("f8", 8), "softmax", draws=20, fresh_draws=0)
+    assert (t.stopgap, "all zeros" in t.hidden) == (True, True)
+    assert "pass all zeros" in t.export("numpy")
+
+
+def test_portable_leaves_no_room_for_a_faulty_order():
+    t = us.calibrate(
+        "torch", "numpy", lambda rng: np.full(50_000, rng.random(), "f4"), "sum", draws=20, fresh_draws=0
+    )
+    assert t.rtol + t.atol / 25_000 < 2e-5
+    assert "themselves faulty" in str(t)
+
+
+def test_a_narrowed_result_is_named_and_keyed_by_its_inputs():
+    t = us.calibrate(lambda x: x.sum().astype("f2"), "exact", normal("f4", 8), "sum", draws=20, fresh_draws=0)
+    assert t.dtype == "float32"
+    assert "returns float16 for float32 inputs" in t.export("opinfo")
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c8", "f2", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
+def test_planted_ulps_are_real_steps(dtype):
+    x = np.random.default_rng(0).uniform(1, 4, 50).astype(dtype)
+    planted = {name: y for name, y in plant(x, Inputs.of(x), lambda inputs: None) if name.endswith("ULP")}
+    assert "off by 1 ULP" in planted
+    for name, y in planted.items():
+        assert set(us.ulp_distance(x, y).tolist()) == {int(name.split()[2].replace(",", ""))}

@@ -136,7 +136,7 @@ def test_flush_to_zero_does_not_blind_the_checker(name, flush_to_zero):
     ("a", "e", "note"),
     [
         (np.full(3, np.nan), np.full(3, np.nan), "3 of 3 are NaN"),
-        (np.ma.masked_all(3), np.ones(3), "3 of 3 are masked"),
+        (np.ma.masked_all(3), np.ma.masked_all(3), "3 of 3 are masked"),
         (np.ones(3, np.float16), np.ones(3), "actual is float16 but expected is float64"),
         (1e8 + 1j, 1e8 - 1j, "imaginary parts"),
         (np.ones((0, 2)), np.ones((0, 2)), "empty"),
@@ -227,3 +227,15 @@ def test_import_is_light():
     heavy = {"torch", "paddle", "pandas", "matplotlib", "scipy", "flint"}
     code = f"import sys, ulpscope; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@quiet
+def test_masks_must_agree():
+    a, e = np.ma.array([1.0, 2], mask=[0, 1]), np.ma.array([1.0, 5], mask=[0, 1])
+    assert us.compare(a, e).ok
+    assert not us.compare(a, np.ma.array([1.0, 5], mask=[1, 0])).ok
+    assert not us.compare(np.ma.masked_all(2), np.ones(2)).ok
+
+
+def test_a_mixed_list_keeps_its_values():
+    assert us.compare([ml_dtypes.float8_e4m3fn(1), np.int8(101)], [1.0, 101.0]).ok

@@ -174,3 +174,57 @@ def test_files_are_never_overwritten_unasked(tmp_path):
     assert tolerance().export("torch", path, overwrite=True) == path.read_text()
     with pytest.raises(us.UlpscopeError, match="Did you mean 'paddle-dicts'"):
         tolerance().export("paddle_dicts")
+
+
+def test_raw_bits_are_compared_as_values():
+    def bits(x):
+        return np.asarray(x).astype(dtype_of("bfloat16")).view("u2")
+
+    def total(x):
+        return x.view("bfloat16").astype("f4").sum(keepdims=True).astype("bfloat16").view("u2")
+
+    t = us.calibrate(
+        total, total, lambda rng: bits(rng.random(16)), dtype="bfloat16", draws=20, fresh_draws=0
+    )
+    exec(t.export("numpy"), {"actual": bits([8.0]), "expected": np.float32([8.0])})
+    with pytest.raises(AssertionError):
+        exec(t.export("numpy"), {"actual": bits([8.0]), "expected": bits([9.5])})
+    run_test_file(t.export("pytest"))
+
+
+def test_whole_test_gives_a_function_the_tensors_it_was_calibrated_on():
+    def draw(rng):
+        return torch.from_numpy(rng.random(9)).bfloat16()
+
+    run_test_file(
+        us.calibrate(lambda x: torch.sum(x), "exact", draw, "sum", draws=10, fresh_draws=0).export("pytest")
+    )
+
+
+def test_large_integers_are_asserted_equal():
+    t = us.calibrate(
+        "numpy", "exact", lambda rng: rng.integers(2**57, size=4), "sum", draws=10, fresh_draws=0
+    )
+    run_test_file(t.export("pytest"))
+    for name, array in (("numpy", np.array), ("torch", torch.tensor)):
+        with pytest.raises(AssertionError):
+            exec(t.export(name), {"actual": array([2**57 + 1]), "expected": array([2**57])})
+
+
+def test_nan_on_both_sides_passes_as_it_did_when_measured():
+    def draw(rng):
+        return np.stack([rng.random(3), np.full(3, -np.inf)])
+
+    t = us.calibrate("torch", "exact", draw, "softmax", draws=10, fresh_draws=0)
+    result = torch.from_numpy(draw(np.random.default_rng(0))).softmax(-1)
+    exec(t.export("torch"), {"actual": result, "expected": result})
+    run_test_file(t.export("pytest"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_torch_assertion_takes_exact_values_as_they_come(dtype):
+    def run(actual, expected):
+        array = expected.double().numpy().astype(dtype_of(dtype))
+        exec(tolerance(dtype).export("torch"), {"actual": actual, "expected": array})
+
+    check(run, dtype)

@@ -191,3 +191,87 @@ def test_forms_of_the_verdict(original):
     verdict = us.diagnose(side, "torch", (original,), op="matrix_exp")
     assert "<script>" not in verdict._repr_html_()
     assert json.loads(json.dumps(verdict.to_dict(), allow_nan=False))["expected"]["grade"] == "sound"
+
+
+def truncated(x):
+    return (x.astype("f4").view("u4") & 0xFFFFE000).view("f4").astype(x.dtype)
+
+
+def one_short(x):
+    return x.sum() / (x.size - 1)
+
+
+def taylor(x):
+    return sum(np.linalg.matrix_power(x, k) / float(scipy.special.factorial(k)) for k in range(150))
+
+
+UNIFORM = RNG(0).random(5000, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("op", "side", "inputs", "cause"),
+    [
+        ("mean", one_short, [np.arange(10)], "different_formula"),
+        ("mean", one_short, [UNIFORM[:10].astype(float) * 1e60], "different_formula"),
+        ("mean", one_short, [np.array([1, -1, 0.003])], "different_formula"),
+        ("mean", us.on("torch", lambda x: x @ (torch.ones(10) / 9)), [UNIFORM[:10]], "different_formula"),
+        ("matrix_exp", np.exp, [np.array([[1, 2], [3, 4]])], "different_formula"),
+        (
+            "softmax",
+            lambda x: scipy.special.softmax(x / 2),
+            [np.array([100.0, 101, 102])],
+            "different_formula",
+        ),
+        (
+            "softmax",
+            lambda x: scipy.special.softmax(x, 0),
+            [RNG(0).normal(50, 1, (4, 4))],
+            "different_formula",
+        ),
+        ("sum", lambda x: x[:-1].sum(), [UNIFORM[:100]], "different_formula"),
+        (
+            "matmul",
+            lambda x, y: truncated(x) @ truncated(y),
+            [UNIFORM.reshape(10, -1), UNIFORM.reshape(-1, 10)],
+            "precision_loss",
+        ),
+        ("sum", lambda x: truncated(x).sum(), [UNIFORM], "precision_loss"),
+        ("matrix_exp", taylor, [np.array([[-30.0, 1], [2, -25]]) / 1.7], "precision_loss"),
+        ("mean", lambda x: np.cumsum(x.astype("f2"))[-1].astype(x.dtype) / x.size, [UNIFORM], "undecided"),
+        ("sum", lambda x: x.astype("f2").sum().astype(x.dtype), [UNIFORM * 1e-12], "undecided"),
+        ("softmax", lambda x: np.ones(x.shape, int), [UNIFORM[:4]], "type_semantics"),
+        ("mean", lambda x: 5, [np.array([4, 4, 4, 5])], "type_semantics"),
+    ],
+)
+def test_causes_come_from_reruns(op, side, inputs, cause):
+    assert answer(side, "exact", tuple(inputs), op=op) == ("actual", cause)
+
+
+@pytest.mark.parametrize(
+    ("op", "side", "x"),
+    [
+        ("softmax", np.zeros_like, np.full(8, -1e9, "f4")),
+        ("softmax", np.zeros_like, np.array([300, 302, 304], ml_dtypes.bfloat16)),
+        ("softmax", lambda x: x.softmax(-1) * 1.1, torch.tensor([20, 21, 22]).bfloat16()),
+        ("matrix_exp", "scipy", np.full((1, 1), 1e3)),
+        ("matrix_exp", lambda x: np.diag([np.exp(40), -5]), np.diag([40.0, 1])),
+        (
+            "matrix_exp",
+            lambda x: us.exact("matrix_exp", x).value.T,
+            (RNG(2).normal(size=(4, 4)) * 10).astype("f2"),
+        ),
+    ],
+)
+def test_a_wide_allowance_clears_no_impossible_result(op, side, x):
+    assert answer(side, "exact", (x,), op=op)[0] == "undecided"
+
+
+def test_integer_inputs_may_be_computed_in_float32():
+    side = us.on("torch", lambda x: torch.matrix_exp(x.float()))
+    assert answer(side, "exact", (np.array([[-49, 24], [-64, 31]]),), op="matrix_exp")[0] == "neither"
+
+
+def test_ulps_of_different_formats_are_labelled():
+    text = str(us.diagnose(lambda x: x.astype("f2").sum(), "numpy", (UNIFORM[:9],), op="sum"))
+    assert "float16 ULP from exact" in text
+    assert "float32 ULP from exact" in text

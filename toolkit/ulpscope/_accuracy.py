@@ -1,5 +1,6 @@
 """How far one result is from the truth, and whether rounding can account for that."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from ._arrays import working_dtype
 from ._backends import Outcome
-from ._formats import DTYPES, Array, Format, coarsest, format_of, is_integer, round_to, widen
+from ._formats import Array, Format, coarsest, format_of, is_integer, round_to, widen
 from ._ieee import ieee
 from ._operators import Operator
 from ._references import Reference, Truth
@@ -49,15 +50,17 @@ class Accuracy(Result):
     _ulps: Array | None = None
     # Set where the result is wrong in a way that already names the cause.
     _kind: str = ""
+    # The format whose ULPs are counted; none for integers.
+    _format: str = ""
 
-    def _evidence(self) -> str:
+    def _evidence(self, name_format: bool = False) -> str:
         if self._ulps is None:
             return self.reason or "not measured"
         parts = []
         if self.nonfinite_mismatches:
             parts.append(f"{self.nonfinite_mismatches:,} unmatched NaN or infinity")
         if math.isfinite(self.max_ulp) or not parts:
-            unit = "" if is_integer(DTYPES[self.dtype]) else " ULP"
+            unit = f"{f' {self._format}' * name_format} ULP" if self._format else ""
             parts.append(f"{figure(self.max_ulp)}{unit} from exact")
             if self.max_ulp > 8 * max(self.scale_ulp, 1):
                 parts[-1] += f" ({figure(self.scale_ulp)} at the output's scale)"
@@ -71,9 +74,9 @@ class Accuracy(Result):
         return Message(f"{self.side} is {self.grade}: {self._evidence()}", remarks=self.notes)
 
 
-def other_orders(op: Operator, inputs: tuple[Array, ...]) -> list[Array]:
+def other_orders(op: Operator, inputs: tuple[Array, ...], dtype: np.dtype | None = None) -> list[Array]:
     """The operator's sound NumPy implementations. Narrow formats accumulate in float32, as kernels do."""
-    dtype = op.result_dtype([x.dtype for x in inputs])
+    dtype = op.result_dtype([x.dtype for x in inputs]) if dtype is None else dtype
     if is_integer(dtype):
         return []
     inner = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
@@ -119,7 +122,10 @@ class _Scale:
     def __init__(self, truth: Truth, reference: Reference, probes: int) -> None:
         self.reference, self.form = reference, format_of(reference.value.dtype)
         size = np.abs(widen(reference.value))
-        self.sensitivity = truth.sensitivity(probes)
+        self.truth = truth
+        # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
+        given = format_of(coarsest(*(x.dtype for x in truth.inputs)) or np.dtype(float))
+        self.sensitivity = truth.sensitivity(probes) * (self.form.eps / given.eps)
         # In ULPs, so that nothing underflows beside the subnormals.
         self.own = self.sensitivity / reference._unit + np.maximum(
             size / reference._unit * self.form.eps / 2, 0.5
@@ -132,6 +138,10 @@ class _Scale:
         if axes:
             self.judged = self.judged & np.isfinite(largest)
 
+    @functools.cached_property
+    def others(self) -> list[Array]:
+        return other_orders(self.truth.op, tuple(self.truth.inputs), self.reference.value.dtype)
+
     def scores(self, value: Array, noise: Array | None = None) -> Array:
         errors = np.abs(signed_ulps(value, self.reference))
         y, rounded = widen(value), widen(self.reference.value)
@@ -143,13 +153,44 @@ class _Scale:
         return np.where(self.judged & (errors != 0), scores, 0.0)
 
 
-def _limit(truth: Truth, scale: _Scale, score: float) -> float:
+def _limit(scale: _Scale, score: float) -> float:
     """The highest sound score: more than the base where other sound orders need more on this input."""
     base = _base_limit(scale.form)
     if score <= base:
         return base
-    others = (scale.scores(other).max(initial=0) for other in other_orders(truth.op, tuple(truth.inputs)))
+    others = (scale.scores(other).max(initial=0) for other in scale.others)
     return float(np.clip(3 * max(filter(math.isfinite, others), default=0), base, MOST_SOUND_SCORE))
+
+
+def _stands_out(value: Array, scale: _Scale, noise: Array, factor: float) -> bool:
+    """Whether, measured against `noise`, this result is far worse than every other sound order."""
+    if (own := scale.scores(value, noise).max(initial=0)) <= factor:
+        return False
+    others = [scale.scores(other, noise).max() for other in scale.others]
+    return bool(others) and own > factor * max(others)
+
+
+def _doubt(value: Array, scale: _Scale, unmatched: Array, ulps: Array, limit: float) -> str:
+    """Why a low score still does not clear a side, or "" if it does."""
+    reference = scale.reference
+    size = np.abs(widen(reference.value))
+    if not reference.certified:
+        return f"the exact result is not known for {count(reference.undecided, 'element')}"
+    overflowed = (
+        size.size
+        and not scale.judged.any()
+        and all(np.isfinite(widen(x)).all() and x.size for x in scale.truth.inputs)
+    )
+    if overflowed or (~scale.judged & (unmatched | np.isfinite(size) | (ulps > limit))).any():
+        return "the exact result is itself NaN or out of range, so the error cannot be judged"
+    largest = scale.form.ulp(size.max(initial=0, where=scale.judged))
+    if _stands_out(value, scale, largest / reference._unit, 2 * _base_limit(scale.form)):
+        return "the input amplifies rounding enough to excuse its error, but other algorithms lose far less"
+    if scale.truth.op.normwise_axes:
+        hundredth = np.where(size > 0, np.maximum(size / reference._unit / 100, scale.own * limit), np.inf)
+        if _stands_out(value, scale, hundredth, 1):
+            return "it is accurate in norm, but gets small elements wrong that other algorithms get right"
+    return ""
 
 
 def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
@@ -162,7 +203,7 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         score, base = float(scores.max(initial=0)), _base_limit(scale.form)
         if score <= base / 2:
             break
-    limit = _limit(truth, scale, score)
+    limit = _limit(scale, score)
 
     y, rounded, unit = widen(value), widen(reference.value), reference._unit
     unmatched = nonfinite_mismatch(y, rounded) & reference._decided
@@ -176,7 +217,6 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     worst = np.unravel_index(np.where(scores > bar, ulps, -1).argmax(), value.shape) if value.size else None
 
     grade, reason, kind = "sound", "", ""
-    beyond = ~scale.judged & (unmatched | (ulps > limit))
     if score > limit * FAULT_FACTOR:
         grade = "faulty"
         flushed = (y == 0) & (size < 2.0**scale.form.emin / scale.form.eps)
@@ -188,18 +228,12 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
             "unclear",
             "its error is more than sound algorithms show, but too small to prove a fault",
         )
-    elif not reference.certified:
-        grade, reason = (
-            "unclear",
-            f"the exact result is not known for {count(reference.undecided, 'element')}",
-        )
-    elif beyond.any():
-        grade, reason = (
-            "unclear",
-            "the exact result is itself NaN or out of range, and this side differs from it",
-        )
+    elif reason := _doubt(value, scale, unmatched, ulps, limit):
+        grade = "unclear"
     elif truth.op.normwise_axes and scale.scores(value, scale.own).max(initial=0) > 10 * limit:
         notes.append("its small elements are accurate only relative to the largest of their matrix")
+    elif score > base:
+        notes.append("its error is large, but a plain evaluation order loses about as much here")
     return Accuracy(
         name,
         grade=grade,
@@ -220,6 +254,7 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         notes=tuple(notes),
         _ulps=ulps,
         _kind=kind,
+        _format=scale.form.name,
     )
 
 
@@ -234,6 +269,7 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
     wholes = [None] * value.size if truth.dtype.kind == "c" else truth.integers()
     gaps: list[float] = []
     conventions = set()
+    cuts = truth.op.truncates and all(is_integer(x.dtype) for x in truth.inputs)
     for got, whole, near, offset in zip(results, wholes, nearest, offsets, strict=True):
         if whole is not None:
             gaps.append(abs(got - whole))
@@ -241,7 +277,9 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
             conventions.add("" if got == whole else f"it wraps around in {value.dtype}" if wraps else "wrong")
         elif isinstance(near, float) and math.isfinite(near):
             gaps.append(abs(got - int(near) - (near - int(near)) - offset))
-            conventions.add("it cuts the result to an integer" if gaps[-1] < 1 else "wrong")
+            below = got - int(near) - (near - int(near)) < offset
+            cut = gaps[-1] <= 0.5 or (gaps[-1] < 1 and (below or near < 0))
+            conventions.add("it cuts the result to an integer" if cut and cuts else "wrong")
         else:
             gaps.append(math.inf)
             conventions.add("unknown")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._errors import UlpscopeError
-from ._formats import DTYPES, Array, as_dtype, coarsest, is_integer, round_to
+from ._formats import DTYPES, Array, as_dtype, coarsest, is_integer, is_storage_only, round_to
 
 MAX_NESTING = 32
 
@@ -27,7 +27,7 @@ def _from_torch(tensor: Any) -> Array:
         raise UlpscopeError("A meta or nested torch tensor has no regular array of values to compare.")
     tensor = tensor.detach().cpu()
     tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).resolve_conj().resolve_neg()
-    if dtype.name.startswith(("bfloat", "float8")):
+    if is_storage_only(dtype):
         return tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy().view(dtype)
     return tensor.numpy()
 
@@ -65,6 +65,8 @@ def _from_sequence(value: list | tuple) -> Array:
         array = np.array(value)
     except (ValueError, TypeError) as error:
         raise UlpscopeError("A list is ragged or mixes incompatible types, so it is no array.") from error
+    if is_storage_only(array.dtype) and len({str(getattr(leaf, "dtype", "")) for leaf in _leaves(value)}) > 1:
+        array = np.array(value, np.float64)  # ml_dtypes would round the others to its format
     # NumPy turns [2**63, 1] and [2**53 + 1, 0.5] into float64 without a word.
     wholes = [int(leaf) for leaf in leaves if isinstance(leaf, numbers.Integral)]
     if array.dtype.kind in "fc" and wholes:

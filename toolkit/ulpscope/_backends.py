@@ -15,7 +15,7 @@ import numpy as np
 
 from ._arrays import framework_of, to_array, to_inputs
 from ._errors import UlpscopeError, unknown
-from ._formats import Array, as_dtype
+from ._formats import Array, as_dtype, is_storage_only
 from ._ieee import ieee
 from ._operators import Operator
 
@@ -25,6 +25,7 @@ IMPORTS = {
     "torch": ("torch",),
     "paddle": ("paddle",),
 }
+GIVEN = "given result"
 _PACKAGES = {"paddle": "paddlepaddle setuptools"}
 _UNSUPPORTED = re.compile(
     r"not (implemented|registered|supported)|dtype must be|doesn't support|Input dtype", re.I
@@ -53,7 +54,7 @@ def convert(x: Array, backend: str) -> Any:
     if backend not in ("torch", "paddle"):
         return x
     framework, name = library(backend), x.dtype.name
-    raw = name.startswith(("bfloat", "float8"))
+    raw = is_storage_only(x.dtype)
     if backend == "torch":
         if raw:
             return framework.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(framework, name))
@@ -95,6 +96,10 @@ class Inputs:
             raise UlpscopeError("There are no inputs. Give a tuple of arrays, such as (x,).")
         with ieee():
             return cls(given, to_inputs(given, bits), bits)
+
+    def copy(self) -> "Inputs":
+        """A snapshot, since a draw function may refill one buffer."""
+        return Inputs(tuple(map(_copy, self.given)), tuple(x.copy() for x in self.arrays), self.bits)
 
     def replaced(self, arrays: Sequence[Array]) -> "Inputs":
         """Other values, in the same kinds of container."""
@@ -146,13 +151,18 @@ class Side:
         assert self.function and self.backend
         return self.function(*(convert(x, self.backend) for x in to_inputs(inputs)))
 
+    def call(self, inputs: Inputs) -> Any:
+        """The function's own result, on copies of the inputs."""
+        assert self.function
+        with np.errstate(all="ignore"), _eager(self.backend):
+            return self(*inputs.arrays) if self.backend else self.function(*map(_copy, inputs.given))
+
     def run(self, inputs: Inputs) -> Outcome:
-        """Run on copies of the inputs. Whatever the side raises becomes the outcome."""
+        """Whatever the side raises becomes the outcome."""
         if self.function is None:
             return Outcome(self.result)
         try:
-            with np.errstate(all="ignore"), _eager(self.backend):
-                result = self(*inputs.arrays) if self.backend else self.function(*map(_copy, inputs.given))
+            result = self.call(inputs)
         except Exception as error:
             first_line = (str(error).strip().splitlines() or [""])[0]
             missing = isinstance(error, NotImplementedError) or _UNSUPPORTED.search(first_line)
@@ -219,4 +229,4 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
         return Side(_name(side), side)
     if not results:
         raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
-    return Side("given result", result=_read(side, bits))
+    return Side(GIVEN, result=_read(side, bits))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ._backends import Inputs
-from ._formats import DTYPES, FLOATS, Array, format_of, is_integer, round_to, widen
+from ._formats import DTYPES, FLOATS, Array, format_of, is_integer, keep_bits, round_to, widen
 from ._ieee import ieee
 
 # A bug counts as caught if the test fails on at least this share of the draws it changes.
@@ -23,10 +23,16 @@ def _narrowed(x: Array) -> Array:
     """Keep only the narrower format's digits. The range stays, so that precision is the only fault."""
     if is_integer(x.dtype) or format_of(x.dtype).name not in _NARROWER:
         return x
-    bits = FLOATS[_NARROWER[format_of(x.dtype).name]].precision
-    fraction, exponent = np.frexp(np.ascontiguousarray(widen(x)).view(np.float64))
-    cut = np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)
-    return round_to(cut.view(widen(x).dtype).reshape(x.shape), x.dtype)
+    return keep_bits(x, FLOATS[_NARROWER[format_of(x.dtype).name]].precision)
+
+
+def _moved(x: Array, steps: int) -> Array:
+    """Each finite element, or part of one, that many representable steps towards zero."""
+    parts = np.ascontiguousarray(x).view(format_of(x.dtype).dtype)
+    bits = parts.view(f"u{parts.itemsize}")
+    size = bits & (np.iinfo(bits.dtype).max >> 1)
+    moved = np.where(np.isfinite(parts), bits - np.minimum(size, steps), bits)
+    return moved.view(x.dtype).reshape(x.shape)
 
 
 def _last_zero(x: Array) -> Array:
@@ -38,10 +44,9 @@ def _last_zero(x: Array) -> Array:
 def plant(
     value: Array, inputs: Inputs, rerun: Callable[[Inputs], Array | None]
 ) -> Iterator[tuple[str, Array]]:
-    """Each bug that changes `value`, by name, with the result it gives."""
+    """Zeros, and each other bug that changes `value`, by name, with the result it gives."""
     with ieee():
         results: dict[str, Array | None] = {
-            "all zeros": np.zeros_like(value),
             "shifted by one place": np.roll(value, 1),
             "last element unwritten": _last_zero(value),
         }
@@ -49,9 +54,11 @@ def plant(
         if not is_integer(value.dtype):
             form = format_of(value.dtype)
             errors = {"off by 1%": 0.01, "off by 0.1%": 0.001} if form.precision > 11 else {"off by 5%": 0.05}
-            errors |= {f"off by {n:,} ULP": n * form.eps for n in (1000, 100, 10, 1) if n * form.eps < 0.2}
             results |= {
                 name: round_to(widen(value) * (1 - error), value.dtype) for name, error in errors.items()
+            }
+            results |= {
+                f"off by {n:,} ULP": _moved(value, n) for n in (1000, 100, 10, 1) if n * form.eps < 0.2
             }
             if form.name in _NARROWER:
                 narrower = DTYPES[_NARROWER[form.name]]
@@ -60,6 +67,7 @@ def plant(
         elif value.dtype != bool:
             results["off by 1"] = value ^ value.dtype.type(1)
     results |= {name: rerun(inputs.replaced(arrays)) for name, arrays in changed.items()}
+    yield "all zeros", np.zeros_like(value)
     for name, result in results.items():
         if result is not None and result.shape == value.shape and result.tobytes() != value.tobytes():
             yield name, result

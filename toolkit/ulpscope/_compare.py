@@ -120,14 +120,16 @@ class _Tally:
             self.note(
                 path, f"{a.size - index.size:,} of {a.size:,} are masked and not compared", not index.size
             )
-            if index.size and (masks[0] != masks[1]).any():
+            if (masks[0] != masks[1]).any():
                 self.problems.append(f"the masks differ{where}")
             a, e = a[index], e[index]
         self.total += a.size
 
         def describe(i: int) -> str:
             place = [int(n) for n in np.unravel_index(index[i], shape)] or ""
-            x, y = (side[i].item() if side.dtype.itemsize < 4 else str(side[i]) for side in (a, e))
+            # Short forms of different dtypes would look alike, as 0.1 against 0.1.
+            in_full = a.dtype != e.dtype or a.itemsize < 4
+            x, y = (side[i].item() if in_full else str(side[i]) for side in (a, e))
             return f"{x} against {y}" + (f" at {path}{place}" if path or place else "")
 
         wide_a, wide_e = widen(a), widen(e)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._backends import Inputs, Side
-from ._calibrate import FIT_DRAWS, FRESH_DRAWS, Study, Track
+from ._calibrate import FIT_DRAWS, FRESH_DRAWS
 from ._cases import Cell, shape_text
 from ._errors import UlpscopeError
 from ._operators import Operator
 from ._result import Message, count
+from ._study import Study, Track
 from ._sweep import Trial, check_cells, side_names
 from ._tolerance import Tolerance
 from ._verdict import ROLES, Verdict, judge
@@ -56,7 +57,7 @@ class Exploration:
             trial = Trial.run(self.op, self.sides, self._case(index))
             draw, position = divmod(index, len(self.cells))
             self.rows += trial.rows(names, self.cells[position], self.seed, draw)
-            self.study.judge(trial.accuracies)
+            self.study.record(trial.accuracies, trial.truth)
             score = max(0 if math.isnan(side.score) else side.score for side in trial.accuracies)
             if score > highest:
                 highest, worst = score, trial
@@ -76,8 +77,7 @@ class Exploration:
         study = self.study.fork()
         more = range(len(study.seen), FIT_DRAWS)
         for index in track(more, len(more), "fitting"):
-            inputs = self._case(index)
-            study.add(inputs, *study.results(inputs), with_bugs=False)
+            study.draw(self._case(index), with_bugs=False)
         proposed = study.check(lambda stream, i: self._case(i, stream), FRESH_DRAWS, self.false_alarm, track)
         self.study, self.chosen = study, proposed if self.chosen == self.proposed else self.chosen
         self.proposed = proposed
@@ -95,7 +95,6 @@ class Exploration:
             states = Counter(row["grade"] if row["status"] == "ok" else row["status"] for row in rows)
             tally = ", ".join(f"{state} on {n:,}" for state, n in states.most_common())
             tallies.append(f"{getattr(self.verdict, role).side} is {tally}")
-        overall = (
-            f"this was the worst of {count(len(self.rows) // 2, 'draw')} ({self.worst}); {'; '.join(tallies)}"
-        )
+        draws = count(len(self.rows) // len(ROLES), "draw")
+        overall = f"this is the most suspect of {draws} ({self.worst}); {'; '.join(tallies)}"
         return Message(message.answer, message.rows, [*message.remarks, overall], message.advice).html()

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._errors import UlpscopeError, unknown
-from ._export_test import whole_test
+from ._export_test import numpy_assertion, whole_test
+from ._formats import is_integer, is_storage_only
 from ._store import as_path, write_file
 from ._tolerance import Tolerance
 
 Tolerances = Sequence[Tolerance]
-_NARROW = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
 
 def _one_line(text: str) -> str:
@@ -37,9 +37,7 @@ def _comment(tolerances: Tolerances, extra: str = "") -> str:
     for t in tolerances:
         label = f"STOP-GAP, {t._blame()}; " if t.stopgap else ""
         parts.append(f"{label}{t._subject()} on {t._where()}; {t._origin()}; {t._check()}")
-        parts[-1] += "".join(
-            f"; {note}" for note in t.notes if note.startswith(("it fails", "this tolerance"))
-        )
+        parts[-1] += "".join(f"; {note}" for note in t.notes)
     # Python would read "coding:" in a first line as the file's encoding.
     return re.sub(r"coding(?=[:=])", "coding ", _one_line(f"# ulpscope: {' | '.join(parts)}{extra}")) + "\n"
 
@@ -48,17 +46,37 @@ def _limits(t: Tolerance) -> str:
     return f"rtol={t.rtol!r}, atol={t.atol!r}"
 
 
+def _narrow(t: Tolerance) -> bool:
+    """NumPy and torch would evaluate the tolerance in such a format, and round it."""
+    return any(dtype.itemsize < 4 and not is_integer(dtype) for dtype in t._result_dtypes)
+
+
 def _numpy(t: Tolerance) -> str:
-    # NumPy and torch would evaluate the tolerance in the narrow format, and round it.
-    cast = '.astype("float64")' if t.dtype in _NARROW else ""
-    call = f"assert_allclose(actual{cast}, expected{cast}, {_limits(t)})"
-    return f"{_comment([t])}from numpy.testing import assert_allclose\n{call}\n"
+    name, arguments = numpy_assertion(t)
+    lines, sides = [f"from numpy.testing import {name}"], "actual, expected"
+    if stored := next(filter(is_storage_only, t._result_dtypes), None):
+        # Paddle and many dumps hold these formats as integers.
+        read = f'(x.view("{stored}") if x.dtype.kind in "iu" else x).astype("float64")'
+        lines, sides = (
+            ["import ml_dtypes", *lines, f"values = [{read} for x in (actual, expected)]"],
+            "*values",
+        )
+    elif _narrow(t):
+        sides = 'actual.astype("float64"), expected.astype("float64")'
+    return _comment([t]) + "\n".join([*lines, f"{name}({sides}{arguments})\n"])
 
 
 def _torch(t: Tolerance) -> str:
-    mixed = any(note.startswith("actual is") for note in t.notes)
-    cast = ".double()" if t.dtype in _NARROW else ""
-    call = f"assert_close(actual{cast}, expected{cast}, {_limits(t)}{', check_dtype=False' if mixed else ''})"
+    actual, expected = "actual", "expected"
+    if _narrow(t) or (len(t._result_dtypes) > 1 and not all(map(is_integer, t._result_dtypes))):
+        cast = ".cdouble()" if any(dtype.kind == "c" for dtype in t._result_dtypes) else ".double()"
+        actual, expected = actual + cast, expected + cast
+    elif len(t._result_dtypes) > 1:
+        actual, expected = "actual.long()", "expected.long()"
+    if t._sides[1].backend != "torch":
+        # Takes a tensor or an array, in formats that torch cannot read from NumPy too.
+        expected = f"{actual}.new_tensor(expected.tolist())"
+    call = f"assert_close({actual}, {expected}, {_limits(t)}{', equal_nan=True' * t._has_nan})"
     return f"{_comment([t])}from torch.testing import assert_close\n{call}\n"
 
 

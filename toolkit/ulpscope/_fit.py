@@ -28,6 +28,14 @@ class Gaps:
     # A NaN or an infinity is unmatched, which no tolerance passes.
     hopeless: bool
 
+    @property
+    def severity(self) -> float:
+        """The largest gap, relative to its element or a typical one. It ranks draws before any fit."""
+        if self.hopeless or not self.gaps.size:
+            return math.inf if self.hopeless else 0.0
+        with ieee():
+            return float((self.gaps / (self.sizes + self.sample[self.sample.size // 2])).max())
+
     @classmethod
     def between(cls, actual: Array, expected: Array) -> "Gaps":
         with ieee():

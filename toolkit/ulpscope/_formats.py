@@ -139,3 +139,18 @@ def round_to(x: Array, dtype: np.dtype) -> Array:
     if dtype.kind == "c":
         return join_parts(form.round(x.real), form.round(x.imag), dtype)
     return form.round(x)
+
+
+def keep_bits(x: Array, bits: int) -> Array:
+    """Round to `bits` significant bits, in the same dtype and range. Integers stay as they are."""
+    if is_integer(x.dtype):
+        return x
+    wide = np.ascontiguousarray(widen(x))
+    fraction, exponent = np.frexp(wide.view(np.float64))
+    cut = np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)
+    return round_to(cut.view(wide.dtype).reshape(x.shape), x.dtype)
+
+
+def is_storage_only(dtype: np.dtype) -> bool:
+    """True for the formats that NumPy has only through ml_dtypes, and that frameworks pass as bits."""
+    return dtype.name.startswith(("bfloat", "float8"))

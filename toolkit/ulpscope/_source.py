@@ -92,14 +92,16 @@ class Script:
         if side.source and side.backend:
             self.imports += [f"import {module}" for module in IMPORTS[side.backend]]
             self.statements.append(side.source.replace("def run", f"def {name}", 1).rstrip())
-        else:
+        elif isinstance(side.function, types.FunctionType) or _library_path(side.function):
             self.bind(name, side.function, side.function)
+        else:
+            raise _refusal(side.function, "it is a callable object")
 
     def bind(self, name: str, value: Any, owner: Any) -> None:
         """Add statements after which `name` means `value`."""
         if name in self.bound:
             if self.bound[name] is not value:
-                raise _refusal(owner, f"{name} means two things in it")
+                raise _refusal(owner, f"the two sides give the name {name} different values")
             return
         self.bound[name] = value
         if isinstance(value, types.ModuleType):

@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._backends import Side
+import numpy as np
+
+from ._backends import Inputs, Side
 from ._bugs import CAUGHT
 from ._fit import Evidence, round_up
 from ._formats import Array
@@ -45,7 +47,9 @@ class Tolerance(Result):
     _evidence: Evidence
     # For the runnable test: both sides, and a few (inputs, expected result) pairs.
     _sides: tuple[Side, Side]
-    _samples: Sequence[tuple[tuple[Array, ...], Array]]
+    _samples: Sequence[tuple[Inputs, Array]]
+    _result_dtypes: frozenset[np.dtype]
+    _has_nan: bool
 
     def export(self, format: str, path: Any = None, *, also: Any = (), overwrite: bool = False) -> str:
         """The tolerance as text to paste, also written to `path` if one is given.
@@ -68,7 +72,8 @@ class Tolerance(Result):
 
     def _origin(self) -> str:
         if self.false_alarm is None:
-            return "set by hand"
+            failed = self._evidence.failures(self.rtol, self.atol)
+            return f"set by hand, and fails {failed:,} of {count(self.draws, 'explored draw')}"
         scope = "other sound evaluation orders included" if self.portable else "these builds only"
         return f"fitted on {count(self.draws, 'draw')} for {percent(self.false_alarm)} false alarms, {scope}"
 
@@ -91,7 +96,7 @@ class Tolerance(Result):
             return " and ".join(faults)
         if self.culprit == "neither":
             return f"neither side is at fault on {count(self.judged, 'judged draw')}"
-        return "whether a side is at fault is undecided"
+        return "it is undecided whether a side is at fault"
 
     def _fix(self) -> str:
         if self.culprit == "expected":

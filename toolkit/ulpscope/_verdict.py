@@ -5,24 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ._accuracy import Accuracy, measure, signed_ulps
+from ._accuracy import Accuracy, measure
 from ._arrays import working_dtype
-from ._backends import Inputs, Outcome, Side, resolve
+from ._backends import GIVEN, Inputs, Outcome, Side, resolve
+from ._causes import fault_cause
 from ._errors import UlpscopeError
-from ._formats import DTYPES, Array, coarsest, format_of, is_integer, round_to, widen
-from ._ieee import ieee
+from ._formats import DTYPES, coarsest, format_of, is_integer
 from ._operators import Operator, find
 from ._references import Truth
 from ._result import Message, Result, figure
 
 ROLES = ("actual", "expected")
 _ADVICE = {
-    "rounding": "Both are as good as the format allows. Set the tolerance that calibrate() measures.",
+    "rounding": "Rounding explains both errors on this input. Set the tolerance that calibrate() measures.",
     "ill_conditioned": "This input amplifies any rounding. Change the input, or test a residual.",
     "different_formula": "Align the definitions, and check that op= and its parameters say what is meant.",
-    "range": "The answer is representable, but a step overflows or underflows. Rescale, or widen that step.",
+    "range": "The answer fits the format, but a step gives infinity, NaN or zero. Widen it, or rescale.",
     "type_semantics": "Align the dtypes and the rules for integers; no tolerance settles this.",
     "empty_input": "The sides treat 0-size inputs differently. Align the behaviour.",
 }
@@ -51,69 +49,19 @@ class Verdict(Result):
 
     def _message(self) -> Message:
         sides = (self.actual, self.expected)
-        rows = [(role, side.side, side._evidence()) for role, side in zip(ROLES, sides, strict=True)]
+        mixed = len({side._format for side in sides} - {""}) > 1
+        rows = [(role, side.side, side._evidence(mixed)) for role, side in zip(ROLES, sides, strict=True)]
         remarks = []
         if scored := [side for side in sides if side.score > 0]:
             worse = max(scored, key=lambda side: side.score)
             if math.isfinite(worse.sound_ulp):
+                unit = f"{worse._format} ULP" if mixed else "ULP"
                 where = f"at {list(worse.worst)}" if worse.worst else "on this input"
-                remarks.append(f"a sound algorithm stays within about {figure(worse.sound_ulp)} ULP {where}")
+                remarks.append(
+                    f"a sound algorithm stays within about {figure(worse.sound_ulp)} {unit} {where}"
+                )
         remarks += [f"note: {note}" for note in self.notes]
         return Message(self._headline(), rows, [*remarks, f"reference: {self.reference}"], self.advice)
-
-
-def _error(value: Array | None, truth: Truth) -> Array | None:
-    if value is None or value.size != math.prod(truth.shape):
-        return None
-    with ieee():
-        reference = truth.rounded()
-        return signed_ulps(value.reshape(truth.shape), reference) * reference._unit
-
-
-def _is_another_function(side: Side, inputs: Inputs, truth: Truth, value: Array, size: float) -> bool:
-    """Rounding errors change with the precision and with the inputs' low bits. A formula's error does not."""
-    dtype = working_dtype(inputs.arrays)
-    if is_integer(dtype) or (error := _error(value, truth)) is None:
-        return False
-    rng, other = np.random.default_rng(0), 4 if format_of(dtype).precision == 53 else 8
-    shake = max(min(size, 2.0**-7), format_of(dtype).eps)
-    with ieee():
-        recast = [
-            x
-            if is_integer(x.dtype)
-            else round_to(x, np.dtype(f"c{2 * other}" if x.dtype.kind == "c" else f"f{other}"))
-            for x in inputs.arrays
-        ]
-        shaken = [
-            x
-            if is_integer(x.dtype)
-            else round_to(widen(x) * (1 + shake * rng.uniform(-1, 1, x.shape)), x.dtype)
-            for x in inputs.arrays
-        ]
-    for arrays in (recast, shaken):
-        again = _error(side.run(inputs.replaced(arrays)).value, Truth(truth.op, arrays))
-        with ieee():
-            if again is None or not np.abs(again - error).max() <= np.abs(error).max() / 4:
-                return False
-    return True
-
-
-def _fault_cause(side: Side, outcome: Outcome, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> str:
-    assert outcome.value is not None
-    if any(x.size == 0 for x in inputs.arrays):
-        return "empty_input"
-    if accuracy._kind:
-        return accuracy._kind
-    form = format_of(coarsest(outcome.value.dtype, working_dtype(inputs.arrays)) or truth.dtype)
-    size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
-    if side.result is not None:
-        # Without a rerun, only an error confined to the low digits can be put down to precision.
-        return "precision_loss" if size < max(1e-3, 64 * form.eps) and size < 0.1 else "undecided"
-    return (
-        "different_formula"
-        if _is_another_function(side, inputs, truth, outcome.value, size)
-        else "precision_loss"
-    )
 
 
 def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
@@ -131,13 +79,19 @@ def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
 
 def _advice(culprit: str, cause: str, sides: Sequence[Accuracy]) -> str:
     if culprit == "undecided":
+        if any(side.status == "raised" for side in sides):
+            return "Make that side run. A function gets the inputs as given; on('torch', fn) converts them first."
+        if any(side.status == "unsupported" for side in sides):
+            return "Choose a dtype that both sides support, or judge the other side against 'exact'."
         if any(side._ulps is None for side in sides):
             return "Both sides have to give a result of the operator's shape on this input."
         if any(side.score > side.sound_score for side in sides):
             return "sweep() over more inputs shows whether the error grows into a fault."
-        return "Use finite inputs whose exact result fits the format."
+        return "Try an input that is finite, of moderate size, and amplifies rounding less."
     if cause == "undecided":
-        return "Give that side as a function, so that it can be rerun to find the cause."
+        if any(side.grade == "faulty" and side.side == GIVEN for side in sides):
+            return "Give that side as a function, so that it can be rerun to find the cause."
+        return "Reruns did not tell lost digits from another formula. Look at where the errors sit."
     if cause != "precision_loss":
         return _ADVICE[cause]
     if culprit == "expected":
@@ -181,14 +135,14 @@ def judge(
             notes.append(f"{role} is further from exact than rounding explains")
         if accuracy.grade == "unclear" and culprit in ROLES:
             notes.append(f"{role} is not cleared either")
-        if accuracy.dtype and accuracy.dtype != truth.dtype.name:
+        if accuracy.dtype not in ("", working_dtype(inputs.arrays).name):
             notes.append(f"{role} returns {accuracy.dtype} for {working_dtype(inputs.arrays)} inputs")
     cause = _sound_cause(accuracies, inputs) if culprit == "neither" else "undecided"
     if culprit in (*ROLES, "both"):
         found = sorted(
-            (-accuracy.score, _fault_cause(side, outcome, accuracy, inputs, truth), role)
+            (-accuracy.score, fault_cause(side, outcome.value, accuracy, inputs, truth), role)
             for role, side, outcome, accuracy in zip(ROLES, sides, outcomes, accuracies, strict=True)
-            if accuracy.grade == "faulty"
+            if accuracy.grade == "faulty" and outcome.value is not None
         )
         cause = found[0][1]
         notes += [

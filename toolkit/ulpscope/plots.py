@@ -136,7 +136,7 @@ def _legend(ax: Axes, place: Any = "best") -> None:
         ax.legend(handles, labels, loc=place, fontsize=8.5, framealpha=0.7, edgecolor="none")
 
 
-def _ranking(worst: dict[str, float]) -> str:
+def _ranking(worst: dict[str, float], unit: str) -> str:
     if not worst:
         return "No side gave a result"
     high, low = max(worst, key=worst.__getitem__), min(worst, key=worst.__getitem__)
@@ -144,7 +144,7 @@ def _ranking(worst: dict[str, float]) -> str:
         return f"{high} has unmatched NaN or infinity"
     if worst[high] < 2 * worst[low] or worst[low] <= 0.5:
         who = high if worst[high] >= 2 * worst[low] or high == low else "Every side"
-        return f"{who} stays within {figure(worst[high])} ULP"
+        return f"{who} stays within {figure(worst[high])} {unit}"
     return f"At worst, {high} errs {figure(worst[high] / worst[low])}× as much as {low}"
 
 
@@ -166,7 +166,7 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         )
     _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
-    _title(ax, _ranking(worst))
+    _title(ax, _ranking(worst, "ULP" if metric == "max_ulp" else "ULP at the output's scale"))
     _legend(ax, "lower right" if len(sides) < 3 else "best")
     return ax
 
@@ -251,7 +251,7 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     ax.set(xlabel="column", ylabel="row" if ulps.ndim == 2 else "row (matrices stacked)")
     where = list(map(int, np.unravel_index(accuracy._ulps.argmax(), accuracy._ulps.shape)))
     finding = (
-        f"{figure(accuracy.max_ulp)} ULP " + f"at {where}".replace(" ", "\xa0")
+        f"{figure(accuracy.max_ulp)} ULP " + f"at {where}".replace(" ", "\xa0") * bool(where)
         if grid.any()
         else "exact everywhere"
     )
@@ -274,7 +274,11 @@ def tolerance_lines(
     )
     with np.errstate(over="ignore"):
         limits = {name: atol + rtol * sizes for name, (rtol, atol) in lines.items()}
-    _log_axis(ax, "y", np.concatenate([evidence.gaps, *limits.values()]), "|actual − expected|")
+    heights = np.concatenate([evidence.gaps, *limits.values()])
+    if (heights := np.log(heights[np.isfinite(heights) & (heights > 0)])).size:
+        # Room for the legend, below everything else.
+        heights = np.append(heights, heights.min() - (np.ptp(heights) + 1) * 0.13 * (len(lines) + 1))
+    _log_axis(ax, "y", np.exp(heights), "|actual − expected|")
     shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
     points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
     ax.plot(*points, ".", ms=3, color="#777777", alpha=0.5, mew=0, label="each draw's largest gaps")
@@ -291,5 +295,5 @@ def tolerance_lines(
         f"Of {evidence.count:,} draws, "
         + ", ".join(f"{name} fails {share}" for name, share in shares.items()),
     )
-    _legend(ax)
+    _legend(ax, "lower right")
     return ax

@@ -50,6 +50,8 @@ class Operator:
     normwise_axes: int = 0
     # The result dtype for integer inputs. "int" is int64, or uint64 for unsigned inputs.
     integer_result: str = "float64"
+    # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.
+    truncates: bool = False
     complex_inputs: bool = True
     # One shape in a sweep stands for these input shapes.
     input_shapes: Callable[[Shape], tuple[Shape, ...]] | None = None

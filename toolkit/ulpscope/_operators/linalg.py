@@ -65,7 +65,7 @@ def _pade(x: Array, degree: int = 9) -> Array:
 
 
 def _exp_special(x: Array) -> Array:
-    """Only a 1x1 matrix has a defined exponential at infinity; NaN spoils any."""
+    """Where Arb has no answer, a NaN among the inputs gives NaN; an infinity only has a rule in 1x1."""
     if x.shape[-1] == 1:
         return np.exp(x)
     return np.where(np.isnan(x).any((-2, -1), keepdims=True), x * np.nan, np.ones_like(x))

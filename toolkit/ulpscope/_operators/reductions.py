@@ -76,6 +76,7 @@ def _reduction(name: str, function: Any, integer_result: str) -> Operator:
         special=lambda x, **params: function(signs_only(x), **params, order="forward"),
         orders=[partial(function, order=order) for order in ORDERS],
         integer_result=integer_result,
+        truncates=True,
     )
 
 

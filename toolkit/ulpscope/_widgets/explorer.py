@@ -8,7 +8,7 @@ from typing import Any
 import ipywidgets as w
 
 from .._backends import IMPORTS, resolve
-from .._calibrate import MIN_DRAWS, Track
+from .._calibrate import MIN_DRAWS
 from .._canvas import Overview
 from .._cases import DISTRIBUTIONS, Cell, as_shapes, shape_text
 from .._errors import UlpscopeError, whole_number
@@ -16,6 +16,7 @@ from .._exploration import Exploration
 from .._formats import DTYPES
 from .._operators import CATALOGUE, Operator
 from .._result import percent
+from .._study import Track
 from .._sweep import Sweep, as_frame, side_names
 from .jobs import Jobs, notice
 from .limits import LimitsPane
@@ -168,10 +169,17 @@ class Explorer(w.VBox):
     def _offer(self, wanted: Sequence[str]) -> None:
         op = self._chosen_operator()
         options = [*(self._own if op is self._op else ()), *usable_sides(op)]
-        spare = (name for name in options if name not in wanted)
+        # Actual falls back on a framework, and Expected on a reference library.
+        free = [name for name in options if name not in (*wanted, "exact")]
         for control, name in zip((self._actual, self._expected), wanted, strict=True):
             control.options = options
-            control.value = name if name in options else next(spare, "exact")
+            control.value = (
+                name
+                if name in options
+                else free.pop(0 if control is self._actual else -1)
+                if free
+                else "exact"
+            )
 
     def _switch(self, _: Any) -> None:
         self._quiet = True

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import ipywidgets as w
 
-from .._calibrate import Track
 from .._errors import UlpscopeError
+from .._study import Track
 
 # Quick work is waited for, so that it looks immediate; longer work leaves the kernel free to cancel it.
 _PATIENCE = 1.5

@@ -12,7 +12,6 @@ from .._canvas import Limits
 from .._errors import UlpscopeError, non_negative
 from .._exploration import Exploration
 from .._export import FORMATS, HOLD_SEVERAL, write_text
-from .._formats import DTYPES, format_of, is_integer
 from .._result import Message, count, percent
 from .._store import as_path
 from .jobs import notice
@@ -36,23 +35,20 @@ class _Limit(w.HBox):
 
     def __init__(self, name: str, changed: Callable[[], None]) -> None:
         style = {"description_width": "40px"}
-        self.slider = w.FloatLogSlider(description=name, min=-20, max=0, step=0.1, readout=False, style=style)
+        # The range never changes: a browser would clamp a new value to the old range, and send that back.
+        self.slider = w.FloatLogSlider(description=name, min=-19, max=2, step=0.1, readout=False, style=style)
         self.box = w.FloatText(step=None, layout={"width": "110px"})
         super().__init__([self.slider, self.box])
         self._changed, self._quiet = changed, False
         self.slider.observe(self._slid, "value")
         self.box.observe(self._typed, "value")
 
-    def show(self, value: float, span: tuple[float, float] | None = None) -> None:
+    def show(self, value: float) -> None:
         self._quiet = True
         try:
-            with self.slider.hold_sync():
-                if span:
-                    self.slider.min, self.slider.max = -307, 308
-                    self.slider.max, self.slider.min = span[1], span[0]
-                # The browser moves the handle to the nearest step and reports that as a move.
-                position = round(math.log10(value), 1) if 0 < value < math.inf else self.slider.min
-                self.slider.value = 10.0 ** min(position, self.slider.max)
+            # The browser moves the handle to the nearest step in range, and reports that as a move.
+            position = round(math.log10(value), 1) if 0 < value < math.inf else self.slider.min
+            self.slider.value = 10.0 ** min(position, self.slider.max)
             self.box.value = value
         finally:
             self._quiet = False
@@ -112,11 +108,8 @@ class LimitsPane(w.VBox):
                 self.text.value = ""
                 return
             assert self._shown.chosen
-            dtype = DTYPES[self._shown.cells[0].dtype]
-            eps = 1e-6 if is_integer(dtype) else format_of(dtype).eps
             for limit, value in zip((self.rtol, self.atol), self._shown.chosen, strict=True):
-                low = max(math.floor(math.log10(min(value or eps, eps))) - 2, -306)
-                limit.show(value, (low, min(max(0, math.ceil(math.log10(value or 1)) + 2), 307)))
+                limit.show(value)
             self._redraw()
 
     def _reset(self, _: Any) -> None:
@@ -148,7 +141,7 @@ class LimitsPane(w.VBox):
             ("evidence", f"{t._origin()}; {t._check()}"),
         ]
         answer = f"{percent(failed / total)} of draws fail ({failed:,} of {total:,})"
-        remarks = [f"note: {note}" for note in t.notes if not note.startswith("it fails")]
+        remarks = [f"note: {note}" for note in t.notes]
         advice = f"This is only a stop-gap. {t._fix()}" if t.stopgap else ""
         advice += " Choose exact as Expected." if t.culprit == "expected" else ""
         self.effect.value = Message(answer, rows, remarks, advice).html()

@@ -1,0 +1,280 @@
+"""What two sides did on a series of draws. Tolerances are fitted to it and reported from it."""
+
+import copy
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from ._accuracy import Accuracy, measure, other_orders
+from ._arrays import working_dtype
+from ._backends import Inputs, Outcome, Side
+from ._bugs import plant
+from ._cases import shape_text
+from ._difference import gap
+from ._errors import UlpscopeError
+from ._fit import Evidence, Gaps, fit, rate_bound
+from ._formats import Array, coarsest, format_of, widen
+from ._ieee import ieee
+from ._machine import machine, versions
+from ._operators import Operator
+from ._references import MAX_WORK, Truth
+from ._result import count, figure, percent
+from ._tolerance import Tolerance, split_bugs
+from ._verdict import ROLES, run
+
+_SAMPLES = 3
+_ROUNDS = 3
+_SUSPECTS = 10
+_JUDGED_DRAWS = 30
+_JUDGED_WORK = 1e6
+
+Track = Callable[[Iterable[int], int, str], Iterable[int]]
+
+
+def _misses(failures: int, draws: int, rate: float) -> bool:
+    """More failures than the rate gives, by over one standard deviation."""
+    return failures > rate * draws + math.sqrt(rate * draws)
+
+
+class Study:
+    """With several `kinds` of draw in equal shares, each is held to the target rate on its own."""
+
+    def __init__(
+        self, op: Operator | None, sides: Sequence[Side], portable: bool, seed: int, kinds: int = 1
+    ) -> None:
+        self.op, self.sides, self.portable, self.seed = op, (sides[0], sides[1]), portable, seed
+        self.kinds = kinds
+        self.seen: list[Gaps] = []
+        # As `seen`, widened to what other sound implementations do if the tolerance is to be portable.
+        self.envelope: list[Gaps] = []
+        self.fresh: list[Gaps] = []
+        self.planted: dict[str, list[Gaps]] = defaultdict(list)
+        self.grades: list[tuple[str, ...]] = []
+        # The draws with the largest gaps that are not judged yet. They set the tolerance.
+        self.suspects: list[tuple[float, Inputs, Array, Array]] = []
+        self.samples: list[tuple[Inputs, Array]] = []
+        self.shapes: dict[str, None] = {}
+        self.dtypes: dict[str, None] = {}
+        self.result_dtypes: set[np.dtype] = set()
+        self.notes: dict[str, None] = {}
+        self.faulty_orders: set[int] = set()
+        self.orders_missing = self.has_nan = False
+
+    def fork(self) -> "Study":
+        """A copy to add draws to, so that work cancelled halfway changes nothing."""
+        twin = copy.copy(self)
+        for name in ("seen", "envelope", "grades", "suspects", "notes"):
+            setattr(twin, name, copy.copy(getattr(self, name)))
+        return twin
+
+    def results(self, inputs: Inputs) -> tuple[Array, Array]:
+        needs_truth = any(side.is_exact for side in self.sides)
+        truth = Truth(self.op, inputs.arrays) if self.op and needs_truth else None
+        return self.values([run(side, inputs, truth) for side in self.sides])
+
+    def values(self, outcomes: Sequence[Outcome]) -> tuple[Array, Array]:
+        """Both results, or the reason why no tolerance can compare them."""
+        for role, side, outcome in zip(ROLES, self.sides, outcomes, strict=True):
+            if outcome.value is None:
+                raise UlpscopeError(
+                    f"{role} ({side.label}) gave no result; {outcome.status}: {outcome.reason}"
+                )
+        a, e = (outcome.value for outcome in outcomes)
+        assert a is not None and e is not None
+        if a.shape != e.shape:
+            raise UlpscopeError(f"The results' shapes differ: {a.shape} against {e.shape}.")
+        return a, e
+
+    def draw(self, inputs: Inputs, with_bugs: bool) -> None:
+        """Run one fitting draw. The first ones are judged at once; of the rest, only the worst will be."""
+        a, e = self.results(inputs)
+        judged = len(self.grades) < min(self._budget(inputs), _JUDGED_DRAWS)
+        if judged:
+            self._judge(inputs, a, e)
+        self.add(inputs, a, e, with_bugs)
+        if not judged:
+            self._suspect(self.seen[-1], inputs, a, e)
+
+    def add(self, inputs: Inputs, a: Array, e: Array, with_bugs: bool) -> None:
+        shape = " and ".join(shape_text(x.shape) for x in inputs.arrays)
+        if len(self.samples) < _SAMPLES or (shape not in self.shapes and len(self.samples) < 4 * _SAMPLES):
+            self.samples.append((inputs.copy(), e))
+        dtype = working_dtype(inputs.arrays)
+        self.shapes[shape] = self.dtypes[dtype.name] = None
+        self.result_dtypes |= {a.dtype, e.dtype}
+        self.has_nan |= bool(np.isnan(widen(e)).any())
+        for role, value in zip(ROLES, (a, e), strict=True):
+            if value.dtype != dtype:
+                self.notes[f"{role} returns {value.dtype} for {dtype} inputs"] = None
+        self.seen.append(Gaps.between(a, e))
+        self.envelope.append(self._widened(inputs, a, e) if self.portable else self.seen[-1])
+        if with_bugs:
+            side = self.sides[0]
+            for name, result in plant(a, inputs, lambda changed: side.run(changed).value):
+                self.planted[name].append(Gaps.between(result, e))
+
+    def _widened(self, inputs: Inputs, a: Array, e: Array) -> Gaps:
+        """Either side may be another sound implementation on the next machine, and round one step away."""
+        if (dtype := coarsest(a.dtype, e.dtype)) is None:
+            return self.seen[-1]
+        orders = enumerate(other_orders(self.op, inputs.arrays) if self.op else [])
+        others = [y.ravel() for i, y in orders if y.shape == e.shape and i not in self.faulty_orders]
+        self.orders_missing |= not others
+        lefts, rights = (
+            [value.ravel(), *(() if side.is_exact else others)]
+            for side, value in zip(self.sides, (a, e), strict=True)
+        )
+        with ieee():
+            sizes = np.abs(widen(e.ravel()))
+            gaps = np.where(sizes > 0, format_of(dtype).ulp(sizes), 0.0)
+            for left, right in itertools.product(lefts, rights):
+                gaps = np.maximum(gaps, np.nan_to_num(gap(left, right), posinf=0))
+            return Gaps.of(gaps, sizes, self.seen[-1].hopeless)
+
+    def _budget(self, inputs: Inputs) -> int:
+        """How many draws of this size can be judged in reasonable time."""
+        if self.op is None:
+            self.notes["without op= there is no exact result to judge the sides by"] = None
+        elif (work := self.op.work(*(x.shape for x in inputs.arrays))) > MAX_WORK:
+            self.notes["the inputs are too large for an exact result to judge the sides by"] = None
+        else:
+            return max(int(_JUDGED_WORK // max(work, 1)), 1)
+        return 0
+
+    def _suspect(self, gaps: Gaps, inputs: Inputs, a: Array, e: Array) -> None:
+        room = min(self._budget(inputs), _SUSPECTS)
+        if room and (len(self.suspects) < room or gaps.severity > self.suspects[-1][0]):
+            ranked = sorted([*self.suspects, (gaps.severity, inputs.copy(), a, e)], key=lambda item: -item[0])
+            self.suspects = ranked[:room]
+
+    def _judge(self, inputs: Inputs, a: Array, e: Array) -> None:
+        assert self.op
+        truth = Truth(self.op, inputs.arrays)
+        sides = zip(self.sides, (a, e), strict=True)
+        self.record([measure(side.label, Outcome(value), truth) for side, value in sides], truth)
+
+    def record(self, accuracies: Sequence[Accuracy], truth: Truth) -> None:
+        """Count one judged draw. The first also shows which evaluation orders do not deserve room."""
+        if self.portable and not self.grades:
+            for i, value in enumerate(other_orders(truth.op, tuple(truth.inputs))):
+                if measure("", Outcome(value), truth).grade == "faulty":
+                    self.faulty_orders.add(i)
+                    self.notes["plain evaluation orders that are themselves faulty here get no room"] = None
+        self.grades.append(tuple(accuracy.grade for accuracy in accuracies))
+        for role, accuracy in zip(ROLES, accuracies, strict=True):
+            if accuracy._ulps is None:
+                self.notes[f"{role} could not be judged: {accuracy.reason}"] = None
+
+    def fit(self, false_alarm: float) -> tuple[float, float]:
+        if len(self.dtypes) > 1:
+            raise UlpscopeError(
+                f"The draws mix {' and '.join(self.dtypes)}. Calibrate each dtype on its own."
+            )
+        evidence = Evidence(self.envelope)
+        if (hopeless := int(evidence.hopeless.sum())) > false_alarm * evidence.count:
+            raise UlpscopeError(
+                f"On {hopeless} of {evidence.count} draws one side has a NaN or infinity that the other "
+                "lacks. "
+                "No tolerance passes that: diagnose() such an input, or draw smaller values."
+            )
+        if not evidence.sample.size:
+            raise UlpscopeError(
+                "The results hold no finite values, so there is nothing to fit a tolerance to."
+            )
+        return fit(evidence, false_alarm / self.kinds)
+
+    def check(
+        self, case: Callable[[int, int], Inputs], fresh: int, false_alarm: float, track: Track
+    ) -> tuple[float, float]:
+        """Fit, and try the fit on fresh draws. Draws that refute it join the fit, and new ones are drawn."""
+        for stream in range(1, _ROUNDS + 1):
+            rtol, atol = self.fit(false_alarm)
+            self.fresh = []
+            for index in track(range(fresh), fresh, "checking"):
+                inputs = case(stream, index)
+                a, e = self.results(inputs)
+                self.fresh.append(Gaps.between(a, e))
+                self._suspect(self.fresh[-1], inputs, a, e)
+            if stream == _ROUNDS or not _misses(
+                Evidence(self.fresh).failures(rtol, atol), fresh, false_alarm
+            ):
+                break
+            self.seen += self.fresh
+            self.envelope += self.fresh
+        for index in track(range(len(self.suspects)), len(self.suspects), "judging"):
+            self._judge(*self.suspects[index][1:])
+        self.suspects = []
+        return rtol, atol
+
+    def _culprit(self) -> tuple[str, dict[str, int]]:
+        faults = {role: sum(grades[i] == "faulty" for grades in self.grades) for i, role in enumerate(ROLES)}
+        if blamed := [role for role in ROLES if faults[role]]:
+            return ("both" if len(blamed) == 2 else blamed[0]), faults
+        cleared = self.grades and all(grades == ("sound", "sound") for grades in self.grades)
+        return ("neither" if cleared else "undecided"), faults
+
+    def _remarks(self, rtol: float, atol: float, false_alarm: float | None, culprit: str) -> list[str]:
+        notes, fresh = list(self.notes), Evidence(self.fresh)
+        if self.portable and self.orders_missing:
+            notes.append("no other evaluation order is known, so this covers only the measured builds")
+        if culprit == "undecided" and self.grades:
+            unclear = sum("unclear" in grades for grades in self.grades)
+            notes.append(
+                f"no side is blamed, but {unclear} of {count(len(self.grades), 'judged draw')} cleared no "
+                "one either"
+            )
+        if false_alarm and _misses(fresh.failures(rtol, atol), fresh.count, false_alarm):
+            notes.append(f"the fresh draws miss the target of {percent(false_alarm)}")
+        if hopeless := int(fresh.hopeless.sum()):
+            notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
+        used = float(Evidence(self.seen + self.fresh).needed(rtol, atol).max())
+        if false_alarm and 0 < used < 1 / 30:
+            notes.append(
+                f"it is {figure(1 / used)} times the largest gap measured; more draws or portable=False "
+                "may tighten it"
+            )
+        return notes
+
+    def tolerance(self, rtol: float, atol: float, false_alarm: float | None) -> Tolerance:
+        """Report on any rtol and atol. `false_alarm` is their target, or None if they were not fitted."""
+        bugs = {
+            name: Evidence(draws).failures(rtol, atol) / len(draws) for name, draws in self.planted.items()
+        }
+        (culprit, faults), (caught, hidden) = self._culprit(), split_bugs(bugs)
+        failures, fresh = Evidence(self.fresh).failures(rtol, atol), len(self.fresh)
+        zeros = ["this tolerance would also pass all zeros"] if "all zeros" in hidden else []
+        return Tolerance(
+            rtol=rtol,
+            atol=atol,
+            op=self.op.name if self.op else None,
+            actual=self.sides[0].label,
+            expected=self.sides[1].label,
+            dtype=next(iter(self.dtypes)),
+            shapes=tuple(self.shapes),
+            portable=self.portable and not self.orders_missing and false_alarm is not None,
+            false_alarm=false_alarm,
+            draws=len(self.seen),
+            fresh_draws=fresh,
+            fresh_failures=failures,
+            false_alarm_rate=failures / fresh if fresh else math.nan,
+            false_alarm_bound=rate_bound(failures, fresh),
+            bugs=bugs,
+            caught=caught,
+            hidden=hidden,
+            culprit=culprit,
+            judged=len(self.grades),
+            faults=faults,
+            stopgap=any(faults.values()),
+            notes=(*self._remarks(rtol, atol, false_alarm, culprit), *zeros),
+            seed=self.seed,
+            machine=machine(),
+            versions=versions(self.sides),
+            _evidence=Evidence(self.seen),
+            _sides=self.sides,
+            _samples=tuple(self.samples),
+            _result_dtypes=frozenset(self.result_dtypes),
+            _has_nan=self.has_nan,
+        )
