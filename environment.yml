@@ -13,7 +13,7 @@ dependencies:
   - numpy>=1.26
   - pandas>=2.2
   - pyarrow>=15
-  - python-flint>=0.7
+  - python-flint>=0.8
   - pytorch-cpu>=2.3
   - scipy>=1.11
   - setuptools

@@ -80,7 +80,7 @@ def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
 def _advice(culprit: str, cause: str, sides: Sequence[Accuracy]) -> str:
     if culprit == "undecided":
         if any(side.status == "raised" for side in sides):
-            return "Make that side run. A function gets the inputs as given; on('torch', fn) converts them first."
+            return "Make that side run. Functions get the inputs as given; on('torch', fn) converts them."
         if any(side.status == "unsupported" for side in sides):
             return "Choose a dtype that both sides support, or judge the other side against 'exact'."
         if any(side._ulps is None for side in sides):
