@@ -275,3 +275,48 @@ def test_ulps_of_different_formats_are_labelled():
     text = str(us.diagnose(lambda x: x.astype("f2").sum(), "numpy", (UNIFORM[:9],), op="sum"))
     assert "float16 ULP from exact" in text
     assert "float32 ULP from exact" in text
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "c16"])
+@pytest.mark.parametrize(
+    ("op", "sides", "inputs"),
+    [
+        ("sum", ("numpy", "torch"), [[10.1, 20.2, -10.1, -20.2]]),
+        ("sum", ("numpy", "torch"), [np.linspace(-1, 1, 400)]),
+        ("matmul", ("numpy", "torch"), [[[10.1, 30.3], [1, 2]], [[30.3, 1], [-10.1, 2]]]),
+        (
+            "matrix_exp",
+            (lambda x: us.exact("matrix_exp", x).value + np.finfo(x.dtype).eps, "exact"),
+            [[[1, 0], [30, 2]]],
+        ),
+    ],
+)
+def test_an_exact_zero_blames_nobody(op, sides, inputs, dtype):
+    verdict = us.diagnose(*sides, tuple(np.array(x, dtype) for x in inputs), op=op)
+    assert verdict.culprit == "neither"
+    assert "inf" not in str(verdict)
+
+
+def test_the_cause_is_read_from_the_faulty_elements():
+    def clamped(x):
+        powers = np.exp(np.maximum(x - x.max(), -64))
+        return powers / powers.sum()
+
+    for dtype in ("f4", "f8"):
+        assert answer(clamped, "torch", (np.array([0, 1, -np.inf], dtype),), op="softmax") == (
+            "actual",
+            "different_formula",
+        )
+
+
+def test_wrong_answers_that_are_no_loss_of_range_or_precision():
+    assert answer(np.zeros_like, "exact", (np.zeros(32, "f2"),), op="softmax")[1] != "range"
+    causes = {answer(np.median, "exact", (RNG(seed).random(36),), op="mean")[1] for seed in range(30)}
+    assert causes <= {"different_formula", "undecided"}
+    assert answer(np.int64(7), "exact", (np.full(2, 1.7e308),), op="sum")[0] == "actual"
+
+
+def test_a_long_plain_sum_is_blamed_with_a_word_on_why():
+    verdict = us.diagnose("numpy", "torch", (np.full((5000, 2), 0.1),), op="sum", axis=0)
+    assert (verdict.culprit, verdict.cause) == ("actual", "precision_loss")
+    assert "left-to-right" in str(verdict)

@@ -1,6 +1,5 @@
 """How far one result is from the truth, and whether rounding can account for that."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -8,18 +7,17 @@ import numpy as np
 
 from ._arrays import working_dtype
 from ._backends import Outcome
-from ._formats import Array, Format, coarsest, format_of, is_integer, round_to, widen
+from ._formats import Array, coarsest, format_of, is_integer, widen
 from ._ieee import ieee
-from ._operators import Operator
-from ._references import Reference, Truth
-from ._result import Message, Result, count, figure
+from ._noise import Noise, signed_error
+from ._references import Truth
+from ._result import Message, Result, figure
 from ._ulp import nonfinite_mismatch
 
-# A score is an error in units of what one rounding of the inputs and output does. docs/method.md
-# gives the measurements behind these limits.
-SOUND_SCORE = 16.0
-MOST_SOUND_SCORE = 100.0
+# A side is faulty once it scores this many times the limit for sound ones.
 FAULT_FACTOR = 2.5
+# Beside an exact zero, a count of ULPs is astronomical and says nothing.
+MEANINGFUL_ULP = 1e18
 # A few probes settle a clear case; one near a limit gets the full number.
 FEW_PROBES, FULL_PROBES = 3, 8
 
@@ -48,6 +46,7 @@ class Accuracy(Result):
     amplification: float = math.nan
     notes: tuple[str, ...] = ()
     _ulps: Array | None = None
+    _decisive: Array | None = None
     # Set where the result is wrong in a way that already names the cause.
     _kind: str = ""
     # The format whose ULPs are counted; none for integers.
@@ -61,12 +60,17 @@ class Accuracy(Result):
             parts.append(f"{self.nonfinite_mismatches:,} unmatched NaN or infinity")
         if math.isfinite(self.max_ulp) or not parts:
             unit = f"{f' {self._format}' * name_format} ULP" if self._format else ""
-            parts.append(f"{figure(self.max_ulp)}{unit} from exact")
-            if self.max_ulp > 8 * max(self.scale_ulp, 1):
-                parts[-1] += f" ({figure(self.scale_ulp)} at the output's scale)"
+            amount = f"{figure(self.max_ulp)}{unit} from exact"
+            parts.append(
+                amount
+                if self.max_ulp < MEANINGFUL_ULP
+                else f"{self.max_abs:.2g} from exact in absolute terms"
+            )
+            if min(self.max_ulp, MEANINGFUL_ULP) > 8 * max(self.scale_ulp, 1):
+                parts[-1] += f" ({figure(self.scale_ulp)} ULP at the output's scale)"
         if self.grade != "sound" and self.worst:
             there = self._ulps[self.worst]
-            lead = f"an unexplained {figure(there)}" if there < self.max_ulp else "worst"
+            lead = f"an unexplained {figure(there)}" if there < min(self.max_ulp, MEANINGFUL_ULP) else "worst"
             parts.append(f"{lead} at {list(self.worst)}")
         return ", ".join(parts) + (f"; {self.reason}" if self.reason else "")
 
@@ -74,123 +78,25 @@ class Accuracy(Result):
         return Message(f"{self.side} is {self.grade}: {self._evidence()}", remarks=self.notes)
 
 
-def other_orders(op: Operator, inputs: tuple[Array, ...], dtype: np.dtype | None = None) -> list[Array]:
-    """The operator's sound NumPy implementations. Narrow formats accumulate in float32, as kernels do."""
-    dtype = op.result_dtype([x.dtype for x in inputs]) if dtype is None else dtype
-    if is_integer(dtype):
-        return []
-    inner = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
-    with ieee():
-        try:
-            results = [
-                np.asarray(order(*(x.astype(inner) for x in inputs), **op.params)) for order in op.orders
-            ]
-        except np.linalg.LinAlgError:
-            return []
-        return [result if result.dtype == dtype else round_to(result, dtype) for result in results]
-
-
-def signed_ulps(value: Array, reference: Reference) -> Array:
-    """(value - exact) in ULPs of the exact value; 0 where both are the same NaN or infinity."""
-    y, rounded, unit = widen(value), widen(reference.value), reference._unit
-
-    def scaled(x: Array, y: Array) -> Array:
-        error = np.where(np.isfinite(x - y), (x - y) / unit, x / unit - y / unit)
-        return np.where(np.isfinite(x) & np.isfinite(y), error, 0.0)
-
-    if y.dtype.kind == "c" or rounded.dtype.kind == "c":
-        error = np.asarray(scaled(y.real, rounded.real), complex)
-        error.imag = scaled(y.imag, rounded.imag)
-        return error - reference._offset
-    return scaled(y, rounded) - reference._offset
-
-
-def _peak(x: Array, axes: int) -> Array:
-    """Each element replaced by the largest over the last `axes` axes."""
-    over = tuple(range(max(x.ndim - axes, 0), x.ndim))
-    return np.broadcast_to(np.max(x, axis=over, keepdims=True, initial=0), x.shape)
-
-
-def _base_limit(form: Format) -> float:
-    """Narrow formats get less room: 16 roundings of a bfloat16 would already be a 6% error."""
-    return min(SOUND_SCORE, 2 ** (form.precision / 4))
-
-
-class _Scale:
-    """What rounding alone does to each element of one reference."""
-
-    def __init__(self, truth: Truth, reference: Reference, probes: int) -> None:
-        self.reference, self.form = reference, format_of(reference.value.dtype)
-        size = np.abs(widen(reference.value))
-        self.truth = truth
-        # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
-        given = format_of(coarsest(*(x.dtype for x in truth.inputs)) or np.dtype(float))
-        self.sensitivity = truth.sensitivity(probes) * (self.form.eps / given.eps)
-        # In ULPs, so that nothing underflows beside the subnormals.
-        self.own = self.sensitivity / reference._unit + np.maximum(
-            size / reference._unit * self.form.eps / 2, 0.5
+def _grade(
+    value: Array, noise: Noise, score: float, limit: float, unmatched: Array
+) -> tuple[str, str, list[str]]:
+    """The grade, the reason if that is "unclear", and notes."""
+    plain = score > noise.base_limit and noise.plain_score() > score / 3
+    notes = ["a plain evaluation order, such as a left-to-right sum, loses about as much here"] * plain
+    if score > limit * FAULT_FACTOR:
+        return "faulty", "", notes
+    if score > limit:
+        return (
+            "unclear",
+            "its error is more than sound algorithms show, but too small to prove a fault",
+            notes,
         )
-        self.noise, axes = self.own, truth.op.normwise_axes
-        if axes:
-            largest = _peak(np.where(np.isfinite(size), self.own * reference._unit, np.inf), axes)
-            self.noise = np.maximum(self.own, largest / reference._unit)
-        self.judged = reference._decided & np.isfinite(size) & ~np.isnan(self.noise)
-        if axes:
-            self.judged = self.judged & np.isfinite(largest)
-
-    @functools.cached_property
-    def others(self) -> list[Array]:
-        return other_orders(self.truth.op, tuple(self.truth.inputs), self.reference.value.dtype)
-
-    def scores(self, value: Array, noise: Array | None = None) -> Array:
-        errors = np.abs(signed_ulps(value, self.reference))
-        y, rounded = widen(value), widen(self.reference.value)
-        # An overflow is only as wrong as the way from the exact value to the end of the range.
-        to_the_end = (self.form.largest - np.abs(rounded)) / self.reference._unit + 1
-        overflow = np.isinf(y) & (np.sign(y.real) == np.sign(rounded.real)) & (y.dtype.kind != "c")
-        errors = np.where(np.isfinite(y), errors, np.where(overflow, to_the_end, np.inf))
-        scores = np.nan_to_num(errors / (self.noise if noise is None else noise), nan=np.inf, posinf=np.inf)
-        return np.where(self.judged & (errors != 0), scores, 0.0)
-
-
-def _limit(scale: _Scale, score: float) -> float:
-    """The highest sound score: more than the base where other sound orders need more on this input."""
-    base = _base_limit(scale.form)
-    if score <= base:
-        return base
-    others = (scale.scores(other).max(initial=0) for other in scale.others)
-    return float(np.clip(3 * max(filter(math.isfinite, others), default=0), base, MOST_SOUND_SCORE))
-
-
-def _stands_out(value: Array, scale: _Scale, noise: Array, factor: float) -> bool:
-    """Whether, measured against `noise`, this result is far worse than every other sound order."""
-    if (own := scale.scores(value, noise).max(initial=0)) <= factor:
-        return False
-    others = [scale.scores(other, noise).max() for other in scale.others]
-    return bool(others) and own > factor * max(others)
-
-
-def _doubt(value: Array, scale: _Scale, unmatched: Array, ulps: Array, limit: float) -> str:
-    """Why a low score still does not clear a side, or "" if it does."""
-    reference = scale.reference
-    size = np.abs(widen(reference.value))
-    if not reference.certified:
-        return f"the exact result is not known for {count(reference.undecided, 'element')}"
-    overflowed = (
-        size.size
-        and not scale.judged.any()
-        and all(np.isfinite(widen(x)).all() and x.size for x in scale.truth.inputs)
-    )
-    if overflowed or (~scale.judged & (unmatched | np.isfinite(size) | (ulps > limit))).any():
-        return "the exact result is itself NaN or out of range, so the error cannot be judged"
-    largest = scale.form.ulp(size.max(initial=0, where=scale.judged))
-    if _stands_out(value, scale, largest / reference._unit, 2 * _base_limit(scale.form)):
-        return "the input amplifies rounding enough to excuse its error, but other algorithms lose far less"
-    if scale.truth.op.normwise_axes:
-        hundredth = np.where(size > 0, np.maximum(size / reference._unit / 100, scale.own * limit), np.inf)
-        if _stands_out(value, scale, hundredth, 1):
-            return "it is accurate in norm, but gets small elements wrong that other algorithms get right"
-    return ""
+    if reason := noise.doubt(value, unmatched, limit):
+        return "unclear", reason, notes
+    if noise.truth.op.normwise_axes and noise.scores(value, noise.own).max(initial=0) > 10 * limit:
+        notes.append("its small elements are accurate only relative to the largest of their matrix")
+    return "sound", "", notes
 
 
 def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
@@ -198,63 +104,49 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     assert dtype is not None
     reference = truth.rounded(dtype if truth.dtype.kind == "c" else format_of(dtype).dtype)
     for probes in (FEW_PROBES, FULL_PROBES):
-        scale = _Scale(truth, reference, probes)
-        scores = scale.scores(value)
-        score, base = float(scores.max(initial=0)), _base_limit(scale.form)
-        if score <= base / 2:
+        noise = Noise(truth, reference, probes)
+        scores = noise.scores(value)
+        if (score := float(scores.max(initial=0))) <= noise.base_limit / 2:
             break
-    limit = _limit(scale, score)
+    limit = noise.limit(score)
 
-    y, rounded, unit = widen(value), widen(reference.value), reference._unit
+    y, rounded = widen(value), widen(reference.value)
     unmatched = nonfinite_mismatch(y, rounded) & reference._decided
     finite = np.isfinite(y) & np.isfinite(rounded) & reference._decided
-    signed = signed_ulps(value, reference)
+    signed = signed_error(value, reference, reference._unit)
     ulps = np.where(finite, np.abs(signed), np.where(unmatched, np.inf, 0.0))
-    errors, size = np.where(finite, ulps * unit, 0.0), np.where(np.isfinite(rounded), np.abs(rounded), 0.0)
-    largest_unit = float(scale.form.ulp(size.max(initial=0)))
-    # The largest error among the elements that the grade rests on.
-    bar = max(each for each in (-1, limit, limit * FAULT_FACTOR) if score > each)
-    worst = np.unravel_index(np.where(scores > bar, ulps, -1).argmax(), value.shape) if value.size else None
-
-    grade, reason, kind = "sound", "", ""
-    if score > limit * FAULT_FACTOR:
-        grade = "faulty"
-        flushed = (y == 0) & (size < 2.0**scale.form.emin / scale.form.eps)
-        kind = (
-            "range" if (unmatched | flushed)[scores > limit * FAULT_FACTOR].all() or unmatched[worst] else ""
-        )
-    elif score > limit:
-        grade, reason = (
-            "unclear",
-            "its error is more than sound algorithms show, but too small to prove a fault",
-        )
-    elif reason := _doubt(value, scale, unmatched, ulps, limit):
-        grade = "unclear"
-    elif truth.op.normwise_axes and scale.scores(value, scale.own).max(initial=0) > 10 * limit:
-        notes.append("its small elements are accurate only relative to the largest of their matrix")
-    elif score > base:
-        notes.append("its error is large, but a plain evaluation order loses about as much here")
+    errors = np.where(finite, np.abs(signed_error(value, reference)), 0.0)
+    outwards = np.asarray(signed * (np.conj(rounded) / noise.size)).real[finite & (rounded != 0)]
+    # The elements that the grade rests on, and the largest error among them.
+    decisive = scores > max(bar for bar in (-1, limit, limit * FAULT_FACTOR) if score > bar)
+    worst = np.unravel_index(np.where(decisive, ulps, -1).argmax(), value.shape) if value.size else None
+    grade, reason, remarks = _grade(value, noise, score, limit, unmatched)
+    flushed = (y == 0) & (noise.size < 2.0 ** (noise.form.emin + 1))
+    out_of_range = grade == "faulty" and ((unmatched | flushed)[decisive].all() or unmatched[worst])
     return Accuracy(
         name,
         grade=grade,
         reason=reason,
         dtype=value.dtype.name,
         max_ulp=float(ulps.max(initial=0, where=finite)) if finite.any() or not unmatched.any() else math.inf,
-        scale_ulp=float((np.where(finite, ulps, 0) * (unit / largest_unit)).max(initial=0)),
+        scale_ulp=float(
+            np.abs(signed_error(value, reference, noise.largest_ulp)).max(initial=0, where=finite)
+        ),
         max_abs=float(errors.max(initial=0)),
-        max_rel=float(np.where(errors == 0, 0.0, errors / size).max(initial=0)),
+        max_rel=float(np.where(errors == 0, 0.0, errors / noise.size).max(initial=0)),
         misrounded=float(np.mean(ulps > 0.5)) if value.size else 0.0,
-        bias=float(np.mean((signed * np.conj(np.sign(rounded))).real[finite])) if finite.any() else 0.0,
+        bias=float(outwards.mean()) if outwards.size else 0.0,
         nonfinite_mismatches=int(unmatched.sum()),
         worst=None if worst is None else tuple(map(int, worst)),
         score=score,
         sound_score=limit,
-        sound_ulp=math.nan if worst is None else float(limit * scale.noise[worst]),
-        amplification=float(scale.sensitivity.max(initial=0, where=scale.judged) / largest_unit),
-        notes=tuple(notes),
+        sound_ulp=math.nan if worst is None else float(limit * noise.level[worst] / reference._unit[worst]),
+        amplification=float(noise.sensitivity.max(initial=0, where=noise.judged) / noise.largest_ulp),
+        notes=(*notes, *remarks),
         _ulps=ulps,
-        _kind=kind,
-        _format=scale.form.name,
+        _decisive=decisive,
+        _kind="range" if out_of_range else "",
+        _format=noise.form.name,
     )
 
 
@@ -272,7 +164,7 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
     cuts = truth.op.truncates and all(is_integer(x.dtype) for x in truth.inputs)
     for got, whole, near, offset in zip(results, wholes, nearest, offsets, strict=True):
         if whole is not None:
-            gaps.append(abs(got - whole))
+            gaps.append(abs(got - whole) if whole.bit_length() < 1000 else math.inf)
             wraps = bool(whole) == got if value.dtype == bool else (got - whole) % modulus == 0
             conventions.add("" if got == whole else f"it wraps around in {value.dtype}" if wraps else "wrong")
         elif isinstance(near, float) and math.isfinite(near):

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._accuracy import Accuracy, signed_ulps
+from ._accuracy import Accuracy
 from ._arrays import working_dtype
 from ._backends import Inputs, Side
 from ._formats import Array, coarsest, format_of, is_integer, keep_bits, round_to, widen
 from ._ieee import ieee
+from ._noise import signed_error
 from ._references import Truth
 
 # The largest relative error that a cast to a narrower format explains, on a well-conditioned input.
@@ -18,21 +19,23 @@ _NARROWING = 0.02
 
 @dataclass(frozen=True)
 class _Run:
+    """One run's inputs, and its results at the elements that were first found faulty."""
+
     arrays: tuple[Array, ...]
+    where: Array
     value: Array
     exact: Array
     error: Array
 
     @classmethod
-    def of(cls, value: Array | None, truth: Truth) -> "_Run | None":
+    def of(cls, value: Array | None, truth: Truth, where: Array) -> "_Run | None":
         if value is None or value.size != np.prod(truth.shape):
             return None
         with ieee():
             value, reference = widen(value.reshape(truth.shape)), truth.rounded(truth.float_dtype)
             exact = widen(reference.value)
-            if not np.array_equal(np.isfinite(value), np.isfinite(exact)):
-                return None
-            return cls(tuple(truth.inputs), value, exact, signed_ulps(value, reference) * reference._unit)
+            parts = [np.asarray(x)[where] for x in (value, exact, signed_error(value, reference))]
+            return cls(tuple(truth.inputs), where, *parts) if np.isfinite(parts).all() else None
 
     @property
     def worst(self) -> float:
@@ -53,7 +56,7 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
     def rerun(change: Callable[[Array], Array]) -> _Run | None:
         with ieee():
             arrays = tuple(map(change, base.arrays))
-        return _Run.of(side.run(inputs.replaced(arrays)).value, Truth(truth.op, arrays))
+        return _Run.of(side.run(inputs.replaced(arrays)).value, Truth(truth.op, arrays), base.where)
 
     def shaken(amount: float, low: float) -> _Run | None:
         def shake(x: Array) -> Array:
@@ -80,7 +83,7 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
     coarse = rerun(lambda x: keep_bits(x, 8))
     if coarse and coarse.worst < base.worst / 100 and size < _NARROWING:
         return "precision_loss"
-    if eps < 1e-6 and 256 * eps * gain < 1e-3 and (near := shaken(256 * eps, 0)):
+    if near := shaken(256 * eps, 0) if 256 * eps * gain < 1e-3 else None:
         # A result that ignores so small a change has been rounded inside.
         moved = np.abs(near.exact - base.exact) > 8 * eps * np.abs(base.exact)
         if (near.value == base.value)[moved].sum() > moved.sum() / 2:
@@ -90,9 +93,9 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
     amount = min(size, 2.0**-7) / gain
     if amount < eps or (again := shaken(amount, -1)) is None:
         return "precision_loss" if size < 1e-4 else "undecided"
-    if (change := base.change(again)) < 0.25:
+    if base.change(again) < 0.25:
         return "different_formula"
-    return "precision_loss" if change > 0.5 or size < _NARROWING else "undecided"
+    return "precision_loss" if near is None and size < _NARROWING else "undecided"
 
 
 def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> str:
@@ -102,7 +105,10 @@ def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, tr
         return accuracy._kind
     form = format_of(coarsest(value.dtype, working_dtype(inputs.arrays)) or truth.float_dtype)
     size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
-    if side.result is None and (base := _Run.of(value, truth)) and base.worst:
+    assert accuracy._decisive is not None
+    if side.result is None and (base := _Run.of(value, truth, accuracy._decisive)) and base.worst:
+        if not truth.op.normwise_axes:
+            size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         return _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
     # Without a rerun, only an error confined to the low digits can be put down to precision.
     return "precision_loss" if size < min(max(1e-3, 64 * form.eps), 0.1) else "undecided"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from ._accuracy import Accuracy, measure, other_orders
+from ._accuracy import Accuracy, measure
 from ._arrays import working_dtype
 from ._backends import Inputs, Outcome, Side
 from ._bugs import plant
@@ -19,6 +19,7 @@ from ._fit import Evidence, Gaps, fit, rate_bound
 from ._formats import Array, coarsest, format_of, widen
 from ._ieee import ieee
 from ._machine import machine, versions
+from ._noise import other_orders
 from ._operators import Operator
 from ._references import MAX_WORK, Truth
 from ._result import count, figure, percent

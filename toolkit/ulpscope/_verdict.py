@@ -1,11 +1,10 @@
 """Which side is wrong, and why."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._accuracy import Accuracy, measure
+from ._accuracy import MEANINGFUL_ULP, Accuracy, measure
 from ._arrays import working_dtype
 from ._backends import GIVEN, Inputs, Outcome, Side, resolve
 from ._causes import fault_cause
@@ -54,7 +53,7 @@ class Verdict(Result):
         remarks = []
         if scored := [side for side in sides if side.score > 0]:
             worse = max(scored, key=lambda side: side.score)
-            if math.isfinite(worse.sound_ulp):
+            if worse.sound_ulp < MEANINGFUL_ULP:
                 unit = f"{worse._format} ULP" if mixed else "ULP"
                 where = f"at {list(worse.worst)}" if worse.worst else "on this input"
                 remarks.append(

@@ -155,7 +155,7 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
     for label, colour, rows in sides:
         errors = np.sort(rows[metric].to_numpy())
         broken = int((rows["nonfinite_mismatches"] > 0).sum())
-        worst[label] = math.inf if broken else float(errors[-1])
+        worst[label] = math.inf if broken else min(float(errors[-1]), 1e308)
         label += f", NaN or inf in {broken:,}" if broken else f", median {figure(np.median(errors))}"
         ax.step(
             [errors[0], *errors],

@@ -48,6 +48,8 @@ class Operator:
     orders: Sequence[Callable[..., Array]] = ()
     # Known algorithms are accurate only relative to the largest element over this many last axes.
     normwise_axes: int = 0
+    # Its terms can cancel, so that some sound order loses as much as rounding the inputs does.
+    cancels: bool = False
     # The result dtype for integer inputs. "int" is int64, or uint64 for unsigned inputs.
     integer_result: str = "float64"
     # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.

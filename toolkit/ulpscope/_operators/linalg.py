@@ -135,6 +135,7 @@ OPERATORS = (
         special=lambda x, y: _product(signs_only(x), signs_only(y)),
         orders=[partial(_product, order=order) for order in ORDERS],
         integer_result="int",
+        cancels=True,
         input_shapes=lambda shape: (shape, (*shape[:-2], *shape[-2:][::-1])),
         work=_product_work,
         shapes=((4, 4), (4, 32)),

@@ -77,6 +77,7 @@ def _reduction(name: str, function: Any, integer_result: str) -> Operator:
         orders=[partial(function, order=order) for order in ORDERS],
         integer_result=integer_result,
         truncates=True,
+        cancels=True,
     )
 
 
