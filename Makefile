@@ -1,4 +1,4 @@
-# Every target builds or reuses .venv. In an active conda environment, add VENV=$CONDA_PREFIX.
+# Every target builds or reuses .venv.
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python; do \
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 VENV ?= .venv

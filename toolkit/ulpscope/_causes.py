@@ -88,6 +88,8 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
         moved = np.abs(near.exact - base.exact) > 8 * eps * np.abs(base.exact)
         if (near.value == base.value)[moved].sum() > moved.sum() / 2:
             return "precision_loss" if size < _NARROWING * gain and base.value.any() else "undecided"
+        if not moved.any() and base.exact.any():
+            return "undecided"
         if (change := base.change(near)) > 0.03:
             return "precision_loss" if change > 0.1 else "undecided"
     amount = min(size, 2.0**-7) / gain
