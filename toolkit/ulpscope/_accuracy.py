@@ -82,7 +82,7 @@ def _grade(
     value: Array, noise: Noise, score: float, limit: float, unmatched: Array
 ) -> tuple[str, str, list[str]]:
     """The grade, the reason if that is "unclear", and notes."""
-    plain = score > noise.base_limit and noise.plain_score() > score / 3
+    plain = score > noise.base_limit and noise.plain_score > score / 3
     notes = ["a plain evaluation order, such as a left-to-right sum, loses about as much here"] * plain
     if score > limit * FAULT_FACTOR:
         return "faulty", "", notes
@@ -168,9 +168,10 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
             wraps = bool(whole) == got if value.dtype == bool else (got - whole) % modulus == 0
             conventions.add("" if got == whole else f"it wraps around in {value.dtype}" if wraps else "wrong")
         elif isinstance(near, float) and math.isfinite(near):
-            gaps.append(abs(got - int(near) - (near - int(near)) - offset))
-            below = got - int(near) - (near - int(near)) < offset
-            cut = gaps[-1] <= 0.5 or (gaps[-1] < 1 and (below or near < 0))
+            error = got - int(near) - (near - int(near)) - offset
+            gaps.append(abs(error))
+            # To nearest, down, or towards zero.
+            cut = abs(error) <= 0.5 or (abs(error) < 1 and (error < 0 or near < 0))
             conventions.add("it cuts the result to an integer" if cut and cuts else "wrong")
         else:
             gaps.append(math.inf)

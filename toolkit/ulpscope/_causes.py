@@ -8,7 +8,7 @@ import numpy as np
 from ._accuracy import Accuracy
 from ._arrays import working_dtype
 from ._backends import Inputs, Side
-from ._formats import Array, coarsest, format_of, is_integer, keep_bits, round_to, widen
+from ._formats import FLOATS, Array, format_of, is_integer, keep_bits, round_to, widen
 from ._ieee import ieee
 from ._noise import signed_error
 from ._references import Truth
@@ -105,7 +105,7 @@ def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, tr
         return "empty_input"
     if accuracy._kind:
         return accuracy._kind
-    form = format_of(coarsest(value.dtype, working_dtype(inputs.arrays)) or truth.float_dtype)
+    form = FLOATS[accuracy._format]
     size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
     assert accuracy._decisive is not None
     if side.result is None and (base := _Run.of(value, truth, accuracy._decisive)) and base.worst:

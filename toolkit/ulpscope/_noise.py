@@ -83,6 +83,7 @@ class Noise:
         scores = errors / (self.level if level is None else level)
         return np.where(self.judged, np.where(np.isnan(scores), np.inf, scores), 0.0)
 
+    @functools.cached_property
     def plain_score(self) -> float:
         """The highest finite score among the other evaluation orders."""
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
@@ -92,7 +93,7 @@ class Noise:
         """The highest sound score. It is raised where other orders need more, if `score` calls for that."""
         if score <= self.base_limit:
             return self.base_limit
-        return float(np.clip(3 * self.plain_score(), self.base_limit, MOST_SOUND_SCORE))
+        return float(np.clip(3 * self.plain_score, self.base_limit, MOST_SOUND_SCORE))
 
     def _stands_out(self, value: Array, level: Array | float, factor: float) -> bool:
         if (own := self.scores(value, level).max(initial=0)) <= factor:

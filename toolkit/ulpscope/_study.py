@@ -71,9 +71,13 @@ class Study:
             setattr(twin, name, copy.copy(getattr(self, name)))
         return twin
 
-    def results(self, inputs: Inputs) -> tuple[Array, Array]:
-        needs_truth = any(side.is_exact for side in self.sides)
-        truth = Truth(self.op, inputs.arrays) if self.op and needs_truth else None
+    def _truth(self, inputs: Inputs) -> Truth:
+        assert self.op
+        return Truth(self.op, inputs.arrays)
+
+    def _results(self, inputs: Inputs, truth: Truth | None = None) -> tuple[Array, Array]:
+        if truth is None and any(side.is_exact for side in self.sides):
+            truth = self._truth(inputs)
         return self.values([run(side, inputs, truth) for side in self.sides])
 
     def values(self, outcomes: Sequence[Outcome]) -> tuple[Array, Array]:
@@ -91,10 +95,11 @@ class Study:
 
     def draw(self, inputs: Inputs, with_bugs: bool) -> None:
         """Run one fitting draw. The first ones are judged at once; of the rest, only the worst will be."""
-        a, e = self.results(inputs)
         judged = len(self.grades) < min(self._budget(inputs), _JUDGED_DRAWS)
-        if judged:
-            self._judge(inputs, a, e)
+        truth = self._truth(inputs) if judged else None
+        a, e = self._results(inputs, truth)
+        if truth:
+            self._judge(truth, a, e)
         self.add(inputs, a, e, with_bugs)
         if not judged:
             self._suspect(self.seen[-1], inputs, a, e)
@@ -151,9 +156,7 @@ class Study:
             ranked = sorted([*self.suspects, (gaps.severity, inputs.copy(), a, e)], key=lambda item: -item[0])
             self.suspects = ranked[:room]
 
-    def _judge(self, inputs: Inputs, a: Array, e: Array) -> None:
-        assert self.op
-        truth = Truth(self.op, inputs.arrays)
+    def _judge(self, truth: Truth, a: Array, e: Array) -> None:
         sides = zip(self.sides, (a, e), strict=True)
         self.record([measure(side.label, Outcome(value), truth) for side, value in sides], truth)
 
@@ -196,7 +199,7 @@ class Study:
             self.fresh = []
             for index in track(range(fresh), fresh, "checking"):
                 inputs = case(stream, index)
-                a, e = self.results(inputs)
+                a, e = self._results(inputs)
                 self.fresh.append(Gaps.between(a, e))
                 self._suspect(self.fresh[-1], inputs, a, e)
             if stream == _ROUNDS or not _misses(
@@ -206,7 +209,8 @@ class Study:
             self.seen += self.fresh
             self.envelope += self.fresh
         for index in track(range(len(self.suspects)), len(self.suspects), "judging"):
-            self._judge(*self.suspects[index][1:])
+            _, inputs, a, e = self.suspects[index]
+            self._judge(self._truth(inputs), a, e)
         self.suspects = []
         return rtol, atol
 
@@ -217,8 +221,16 @@ class Study:
         cleared = self.grades and all(grades == ("sound", "sound") for grades in self.grades)
         return ("neither" if cleared else "undecided"), faults
 
-    def _remarks(self, rtol: float, atol: float, false_alarm: float | None, culprit: str) -> list[str]:
-        notes, fresh = list(self.notes), Evidence(self.fresh)
+    def _remarks(
+        self,
+        rtol: float,
+        atol: float,
+        false_alarm: float | None,
+        culprit: str,
+        seen: Evidence,
+        fresh: Evidence,
+    ) -> list[str]:
+        notes = list(self.notes)
         if self.portable and self.orders_missing:
             notes.append("no other evaluation order is known, so this covers only the measured builds")
         if culprit == "undecided" and self.grades:
@@ -231,7 +243,7 @@ class Study:
             notes.append(f"the fresh draws miss the target of {percent(false_alarm)}")
         if hopeless := int(fresh.hopeless.sum()):
             notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
-        used = float(Evidence(self.seen + self.fresh).needed(rtol, atol).max())
+        used = max(float(each.needed(rtol, atol).max(initial=0)) for each in (seen, fresh))
         if false_alarm and 0 < used < 1 / 30:
             notes.append(
                 f"it is {figure(1 / used)} times the largest gap measured; more draws or portable=False "
@@ -245,7 +257,8 @@ class Study:
             name: Evidence(draws).failures(rtol, atol) / len(draws) for name, draws in self.planted.items()
         }
         (culprit, faults), (caught, hidden) = self._culprit(), split_bugs(bugs)
-        failures, fresh = Evidence(self.fresh).failures(rtol, atol), len(self.fresh)
+        seen, fresh = Evidence(self.seen), Evidence(self.fresh)
+        failures = fresh.failures(rtol, atol)
         zeros = ["this tolerance would also pass all zeros"] if "all zeros" in hidden else []
         return Tolerance(
             rtol=rtol,
@@ -258,10 +271,10 @@ class Study:
             portable=self.portable and not self.orders_missing and false_alarm is not None,
             false_alarm=false_alarm,
             draws=len(self.seen),
-            fresh_draws=fresh,
+            fresh_draws=fresh.count,
             fresh_failures=failures,
-            false_alarm_rate=failures / fresh if fresh else math.nan,
-            false_alarm_bound=rate_bound(failures, fresh),
+            false_alarm_rate=failures / fresh.count if fresh.count else math.nan,
+            false_alarm_bound=rate_bound(failures, fresh.count),
             bugs=bugs,
             caught=caught,
             hidden=hidden,
@@ -269,11 +282,11 @@ class Study:
             judged=len(self.grades),
             faults=faults,
             stopgap=any(faults.values()),
-            notes=(*self._remarks(rtol, atol, false_alarm, culprit), *zeros),
+            notes=(*self._remarks(rtol, atol, false_alarm, culprit, seen, fresh), *zeros),
             seed=self.seed,
             machine=machine(),
             versions=versions(self.sides),
-            _evidence=Evidence(self.seen),
+            _evidence=seen,
             _sides=self.sides,
             _samples=tuple(self.samples),
             _result_dtypes=frozenset(self.result_dtypes),

@@ -173,13 +173,10 @@ class Explorer(w.VBox):
         free = [name for name in options if name not in (*wanted, "exact")]
         for control, name in zip((self._actual, self._expected), wanted, strict=True):
             control.options = options
-            control.value = (
-                name
-                if name in options
-                else free.pop(0 if control is self._actual else -1)
-                if free
-                else "exact"
-            )
+            if name in options:
+                control.value = name
+            else:
+                control.value = free.pop(0 if control is self._actual else -1) if free else "exact"
 
     def _switch(self, _: Any) -> None:
         self._quiet = True
