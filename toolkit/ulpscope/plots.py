@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 
 __all__ = ["error_against", "error_distribution", "error_map", "tolerance_lines"]
 
-# Okabe and Ito's palette, which stays distinct under colour blindness.
+# From Okabe and Ito's and Paul Tol's palettes, both made for colour blindness.
 _COLOURS = {
     "paddle": "#0072B2",
     "torch": "#D55E00",
     "scipy": "#009E73",
-    "numpy": "#E69F00",
+    "numpy": "#AA4499",
     "exact": "#000000",
 }
 _SPARE = ("#CC79A7", "#56B4E9", "#882255", "#999933", "#332288", "#777777")
