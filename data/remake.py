@@ -1,10 +1,59 @@
-"""Remakes the recordings in this folder from the installed builds."""
+"""Remakes the recordings in this folder from real builds. Name some to remake only those."""
 
+import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
+import builds
+import numpy as np
+
 import ulpscope as us
+from ulpscope import _environments
+from ulpscope._builds import JOURNAL, from_journal
+
+HERE = Path(__file__).absolute().parent
+SCRIPTED = {
+    "scipy114": ["scipy"],
+    "scipy117": ["scipy"],
+    "arm114": ["paddle", "scipy"],
+    "arm117": ["paddle", "scipy"],
+    "torch_default": ["torch"],
+}
+
+
+def sweep() -> None:
+    found = us.sweep("matrix_exp", ["paddle", "torch", "scipy"], [(5, 5)], ["float64", "float32"], draws=400)
+    found.save(HERE / "matrix_exp.parquet", overwrite=True)
+
+
+def scripts() -> None:
+    """As the owner of another machine would: each build runs the script that `record` writes."""
+    original = np.random.RandomState(123).random((5, 5))
+    for name, sides in SCRIPTED.items():
+        with tempfile.TemporaryDirectory() as folder:
+            script = us.record("matrix_exp", sides, Path(folder, "record.py"), [(5, 5)], inputs=[(original,)])
+            env, result = _environments.get(name), Path(folder, "result.json.gz")
+            subprocess.run([env.python, script, "-o", result], env=env.process_variables(), check=True)
+            (HERE / f"{name}.json.gz").write_bytes(result.read_bytes())
+
+
+def notebooks() -> None:
+    """Whatever these notebooks ask of a live build is recorded, so that they can be replayed whole."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable,
+            HERE.parent / "tests/execution.py",
+            *sorted(HERE.parent.glob("notebooks/0[2-5]*")),
+        ]
+        subprocess.run(command, env=os.environ | {JOURNAL: folder}, check=True)
+        for journal in Path(folder).glob("*.jsonl"):
+            (HERE / f"{journal.stem}.json.gz").write_bytes(from_journal(journal))
+
 
 if __name__ == "__main__":
-    sweep = us.sweep("matrix_exp", ["paddle", "torch", "scipy"], [(5, 5)], ["float64", "float32"], draws=400)
-    sweep.save(Path(__file__).with_name("matrix_exp.parquet"), overwrite=True)
-    print(sweep)
+    builds.add_missing()
+    for part in (sweep, scripts, notebooks):
+        if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            part()

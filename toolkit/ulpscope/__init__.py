@@ -3,33 +3,49 @@
 The names in `__all__` and in `ulpscope.plots` are the public interface.
 """
 
-from ._backends import on
+from ._behaviour import Behaviour, behaviour
+from ._builds import live_or_recorded
 from ._calibrate import calibrate
 from ._compare import Comparison, assert_close, compare
 from ._errors import UlpscopeError, UlpscopeWarning
 from ._explore import explore
+from ._load import load
+from ._record import record
+from ._recording import Recording
 from ._references import Reference, exact
-from ._sweep import Sweep, load, sweep
+from ._safe_range import SafeRange, safe_range
+from ._search import Search, search
+from ._sides import on
+from ._sweep import Sweep, sweep
 from ._tolerance import Tolerance
 from ._ulp import ulp_distance
 from ._verdict import Verdict, diagnose
 
 __all__ = [
+    "Behaviour",
     "Comparison",
+    "Recording",
     "Reference",
+    "SafeRange",
+    "Search",
     "Sweep",
     "Tolerance",
     "UlpscopeError",
     "UlpscopeWarning",
     "Verdict",
     "assert_close",
+    "behaviour",
     "calibrate",
     "compare",
     "diagnose",
     "exact",
     "explore",
+    "live_or_recorded",
     "load",
     "on",
+    "record",
+    "safe_range",
+    "search",
     "sweep",
     "ulp_distance",
 ]

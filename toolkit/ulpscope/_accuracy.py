@@ -1,17 +1,19 @@
 """How far one result is from the truth, and whether rounding can account for that."""
 
+import dataclasses
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from ._arrays import working_dtype
 from ._backends import Outcome
-from ._formats import Array, coarsest, format_of, is_integer, widen
+from ._formats import FLOATS, Array, coarsest, format_of, is_integer, widen
 from ._ieee import ieee
 from ._noise import Noise, signed_error
 from ._references import Truth
-from ._result import Message, Result, figure
+from ._result import Message, Result, count, figure
 from ._ulp import nonfinite_mismatch
 
 # A side is faulty once it scores this many times the limit for sound ones.
@@ -20,6 +22,10 @@ FAULT_FACTOR = 2.5
 MEANINGFUL_ULP = 1e18
 # A few probes settle a clear case; one near a limit gets the full number.
 FEW_PROBES, FULL_PROBES = 3, 8
+_EXCUSES = {
+    "non_unique": "it breaks an exact tie the other way, which is as valid",
+    "ill_conditioned": "the result jumps within rounding of this input, and it lands on the other side",
+}
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -47,6 +53,8 @@ class Accuracy(Result):
     notes: tuple[str, ...] = ()
     _ulps: Array | None = None
     _decisive: Array | None = None
+    # The elements that no sound algorithm gives, unless the operator has an excuse for them.
+    _suspect: Array | None = None
     # Set where the result is wrong in a way that already names the cause.
     _kind: str = ""
     # The format whose ULPs are counted; none for integers.
@@ -82,7 +90,7 @@ def _grade(
     value: Array, noise: Noise, score: float, limit: float, unmatched: Array
 ) -> tuple[str, str, list[str]]:
     """The grade, the reason if that is "unclear", and notes."""
-    plain = score > noise.base_limit and noise.plain_score > score / 3
+    plain = score > noise.base_limit and not noise.unrounded and noise.plain_score > score / 3
     notes = ["a plain evaluation order, such as a left-to-right sum, loses about as much here"] * plain
     if score > limit * FAULT_FACTOR:
         return "faulty", "", notes
@@ -140,11 +148,14 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         worst=None if worst is None else tuple(map(int, worst)),
         score=score,
         sound_score=limit,
-        sound_ulp=math.nan if worst is None else float(limit * noise.level[worst] / reference._unit[worst]),
+        sound_ulp=math.nan
+        if worst is None or noise.unrounded
+        else float(limit * noise.level[worst] / reference._unit[worst]),
         amplification=float(noise.sensitivity.max(initial=0, where=noise.judged) / noise.largest_ulp),
         notes=(*notes, *remarks),
         _ulps=ulps,
         _decisive=decisive,
+        _suspect=scores > limit,
         _kind="range" if out_of_range else "",
         _format=noise.form.name,
     )
@@ -172,7 +183,10 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
             gaps.append(abs(error))
             # To nearest, down, or towards zero.
             cut = abs(error) <= 0.5 or (abs(error) < 1 and (error < 0 or near < 0))
-            conventions.add("it cuts the result to an integer" if cut and cuts else "wrong")
+            if value.dtype == bool:
+                conventions.add("it casts the result to bool" if got and cuts else "wrong")
+            else:
+                conventions.add("it cuts the result to an integer" if cut and cuts else "wrong")
         else:
             gaps.append(math.inf)
             conventions.add("unknown")
@@ -191,7 +205,43 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
         worst=tuple(map(int, np.unravel_index(ulps.argmax(), value.shape))) if value.size else None,
         notes=(*notes, *sorted(conventions - {"", "wrong", "unknown"})),
         _ulps=ulps,
-        _kind="type_semantics" if conventions - {""} else "",
+        _suspect=(ulps > 0) & reference._decided,
+        _kind="type_semantics" if conventions - {""} and not truth.op.is_unrounded else "",
+    )
+
+
+def _measured(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
+    return (_measure_integers if is_integer(value.dtype) else _measure_floats)(name, value, truth, notes)
+
+
+def _excused(accuracy: Accuracy, value: Array, truth: Truth) -> Accuracy:
+    """Grade again without the elements at which the result jumps, and either side of the jump is sound."""
+    op, inputs = truth.op, list(map(widen, truth.inputs))
+    assert op.excuse and accuracy._suspect is not None
+    form = FLOATS[accuracy._format] if accuracy._format else truth.form
+    settled, causes = value.copy(), Counter[str]()
+    for index in map(tuple, np.argwhere(accuracy._suspect).tolist()):
+        if cause := op.excuse(index, widen(np.asarray(value[index])).item(), *inputs, form=form, **op.params):
+            causes[cause] += 1
+            settled[index] = truth.rounded().value[index]
+    if not causes:
+        return accuracy
+    rest = _measured(accuracy.side, settled, truth, [])
+    grade, reason, kind = rest.grade, rest.reason, rest._kind
+    if grade == "sound" and "undecided" in causes:
+        grade, reason = "unclear", "it differs only where the exact result jumps, which proves nothing"
+    elif grade == "sound":
+        kind = max(causes)
+    notes = [f"{_EXCUSES[cause]} ({count(n, 'element')})" for cause, n in causes.items() if cause in _EXCUSES]
+    return dataclasses.replace(
+        accuracy,
+        grade=grade,
+        reason=reason,
+        score=rest.score,
+        worst=rest.worst if rest.grade != "sound" else accuracy.worst,
+        notes=(*accuracy.notes, *notes),
+        _decisive=rest._decisive,
+        _kind=kind,
     )
 
 
@@ -206,4 +256,5 @@ def measure(name: str, outcome: Outcome, truth: Truth) -> Accuracy:
             return Accuracy(name, reason=f"{shapes}; check op= and its parameters", dtype=value.dtype.name)
         value, notes = value.reshape(truth.shape), [shapes]
     with ieee():
-        return (_measure_integers if is_integer(value.dtype) else _measure_floats)(name, value, truth, notes)
+        accuracy = _measured(name, value, truth, notes)
+        return _excused(accuracy, value, truth) if truth.op.excuse and accuracy.grade != "sound" else accuracy

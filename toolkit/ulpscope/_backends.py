@@ -3,67 +3,54 @@
 import contextlib
 import copy
 import functools
-import importlib
-import re
-import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from ._arrays import framework_of, to_array, to_inputs
 from ._errors import UlpscopeError, unknown
-from ._formats import Array, as_dtype, is_storage_only
+from ._formats import DTYPES, Array, as_dtype
 from ._ieee import ieee
 from ._operators import Operator
+from ._portable import frameworks, wrappers
+from ._portable.bits import decode, storage
 
-IMPORTS = {
-    "numpy": ("numpy",),
-    "scipy": ("scipy.linalg", "scipy.special"),
-    "torch": ("torch",),
-    "paddle": ("paddle",),
-}
 GIVEN = "given result"
+STATUSES = ("ok", "unsupported", "raised", "crashed", "timed_out", "unrecorded")
 _PACKAGES = {"paddle": "paddlepaddle setuptools"}
-_UNSUPPORTED = re.compile(
-    r"not (implemented|registered|supported)|dtype must be|doesn't support|Input dtype", re.I
-)
 
 
 @functools.cache
 def library(name: str) -> Any:
     """Import a backend's framework."""
-    if name not in IMPORTS:
-        raise unknown("backend", name, IMPORTS)
+    if name not in frameworks.IMPORTS:
+        raise unknown("backend", name, frameworks.IMPORTS)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No ccache found")
-            for module in IMPORTS[name]:
-                importlib.import_module(module)
+        return frameworks.load(name)
     except ImportError as error:
-        package = _PACKAGES.get(name, name)
-        raise UlpscopeError(f"{name} cannot be imported ({error}). Run: pip install {package}") from error
-    return sys.modules[name]
+        remedy = f"pip install {_PACKAGES.get(name, name)}"
+        if name == "paddlelite":
+            remedy = (
+                "ulpscope env add lite --python python3.10 paddlelite==2.13rc0 paddlepaddle==2.6.2 'numpy<2'"
+            )
+        raise UlpscopeError(f"{name} cannot be imported ({error}). Run: {remedy}") from error
 
 
-def convert(x: Array, backend: str) -> Any:
+def convert(x: Array, backend: str, device: str = "cpu") -> Any:
     """A copy of `x` as that framework's tensor, with the same bits. It is never cast."""
-    x = x.copy(order="K")
-    if backend not in ("torch", "paddle"):
-        return x
-    framework, name = library(backend), x.dtype.name
-    raw = is_storage_only(x.dtype)
-    if backend == "torch":
-        if raw:
-            return framework.from_numpy(x.view(f"i{x.itemsize}")).view(getattr(framework, name))
-        return framework.from_numpy(x)
-    if name in ("uint16", "uint32", "uint64"):
-        raise NotImplementedError(f"Paddle has no {name}")
-    bits = x.view(np.uint16 if x.itemsize == 2 else np.int8) if raw else x
-    tensor = framework.to_tensor(bits.copy(order="C"), place=framework.CPUPlace())
-    return tensor.view(name) if name.startswith("float8") else tensor
+    library(backend)
+    return frameworks.to_tensor(x.dtype.name, x.copy(order="K").view(storage(x.dtype.name)), backend, device)
+
+
+def read_array(item: Mapping[str, Any]) -> Array:
+    """An array from a worker or a recording."""
+    if item["dtype"] not in DTYPES:
+        raise unknown("dtype", item["dtype"], DTYPES)
+    if not all(type(n) is int and n >= 0 for n in item["shape"]):
+        raise TypeError("a shape holds whole numbers")
+    return decode(dict(item)).view(DTYPES[item["dtype"]])
 
 
 def _copy(value: Any) -> Any:
@@ -97,6 +84,16 @@ class Inputs:
         with ieee():
             return cls(given, to_inputs(given, bits), bits)
 
+    def completed(self, op: Operator | None, rng: np.random.Generator) -> "Inputs":
+        """With a random output gradient added, if `op` is a gradient and none was given."""
+        if op is None or op.forward is None or len(self.arrays) != len(op.forward.inputs):
+            return self
+        with ieee():
+            dy, first = op.cotangent(self.arrays, rng), self.given[0]
+        raw = isinstance(first, np.ndarray) and self.bits is not None and dy.dtype == self.bits
+        given = dy.view(first.dtype) if raw else _like(first, dy)
+        return Inputs((*self.given, given), (*self.arrays, dy), self.bits)
+
     def copy(self) -> "Inputs":
         """A snapshot, since a draw function may refill one buffer."""
         return Inputs(tuple(map(_copy, self.given)), tuple(x.copy() for x in self.arrays), self.bits)
@@ -114,14 +111,37 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a side gave: status "ok" with a value, or "unsupported" or "raised" with a reason."""
+    """What a side gave: status "ok" with a value, or another of `STATUSES` with a reason."""
 
     value: Array | None
     status: str = "ok"
     reason: str = ""
 
+    @classmethod
+    def read(cls, reply: Mapping[str, Any]) -> "Outcome":
+        """From a worker's reply."""
+        if reply["status"] != "ok":
+            return cls(None, reply["status"], frameworks.one_line(reply["reason"]))
+        if reply["value"]["dtype"] not in DTYPES:
+            return cls(None, "raised", frameworks.one_line(f"its result has dtype {reply['value']['dtype']}"))
+        return cls(read_array(reply["value"]))
 
-@dataclass(frozen=True)
+
+class Build(Protocol):
+    """Somewhere else that a side's results come from: another process, or a recording."""
+
+    @property
+    def reruns(self) -> bool: ...
+
+    def about(self, side: "Side") -> Mapping[str, Any]:
+        """The backend's "version", the "device_name" and the "machine"."""
+
+    def tags(self, side: "Side") -> list[str]: ...
+
+    def run(self, side: "Side", arrays: Sequence[Array]) -> Outcome: ...
+
+
+@dataclass(frozen=True, repr=False)
 class Side:
     """A function, with the framework its inputs are converted to, or a finished result, or "exact"."""
 
@@ -131,47 +151,85 @@ class Side:
     result: Array | None = None
     # For a catalogue spelling, the text of a function `run`.
     source: str | None = None
+    device: str = "cpu"
+    build: Build | None = None
+    # The name of the user's own function, where it has a backend.
+    title: str = ""
+    op: Operator | None = None
+    # Set where the function is a forward pass, to be differentiated for the input at this position.
+    wrt: int | None = None
 
     @property
     def is_exact(self) -> bool:
-        return self.function is None and self.result is None
+        return self.function is None and self.result is None and self.backend is None
+
+    @property
+    def reruns(self) -> bool:
+        """Whether it can run on any input."""
+        return self.build.reruns if self.build else self.result is None
 
     @property
     def version(self) -> str:
-        return str(library(self.backend).__version__) if self.backend else ""
+        if self.build:
+            return str(self.build.about(self)["version"])
+        return frameworks.version(self.backend) if self.backend else ""
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         if self.backend is None:
             return self.name
-        build = f"{self.backend} {self.version.partition('+')[0]}"
-        return build if self.name == self.backend else f"{self.name} on {build}"
+        tags = self.build.tags(self) if self.build else []
+        if self.device != "cpu":
+            tags.append(self._device_name() or self.device)
+        build = f"{self.backend} {self.version.partition('+')[0]}" + f" ({', '.join(tags)})" * bool(tags)
+        return f"{self.title} on {build}" if self.title else build
+
+    def __repr__(self) -> str:
+        return f"{self.label}, {'run live' if self.reruns else 'not run here'}"
+
+    def _device_name(self) -> str:
+        if self.build:
+            return str(self.build.about(self).get("device_name", ""))
+        with contextlib.suppress(NotImplementedError):
+            return frameworks.device_name(str(self.backend), self.device)
+        return ""
 
     def __call__(self, *inputs: Any) -> Any:
-        assert self.function and self.backend
-        return self.function(*(convert(x, self.backend) for x in to_inputs(inputs)))
+        assert self.backend
+        if self.build is None:
+            return self._apply([convert(x, self.backend, self.device) for x in to_inputs(inputs)])
+        if self.function is None and self.op is None:
+            raise UlpscopeError(f"{self.name} has no function of its own. Give it as a side, with op=.")
+        if (outcome := self.build.run(self, to_inputs(inputs))).value is None:
+            raise UlpscopeError(f"{self.label} gave no result; {outcome.status}: {outcome.reason}")
+        return outcome.value
+
+    def _apply(self, values: Sequence[Any]) -> Any:
+        assert self.function
+        if self.backend == "paddlelite":
+            return wrappers.run_on_lite(self.function, values)
+        return (
+            self.function(*values) if self.wrt is None else wrappers.gradient(self.function, values, self.wrt)
+        )
 
     def call(self, inputs: Inputs) -> Any:
-        """The function's own result, on copies of the inputs."""
-        assert self.function
+        """The function's own result in this process, on copies of the inputs."""
         with np.errstate(all="ignore"), _eager(self.backend):
-            return self(*inputs.arrays) if self.backend else self.function(*map(_copy, inputs.given))
+            return self(*inputs.arrays) if self.backend else self._apply(list(map(_copy, inputs.given)))
 
     def run(self, inputs: Inputs) -> Outcome:
         """Whatever the side raises becomes the outcome."""
+        if self.build:
+            return self.build.run(self, inputs.arrays)
         if self.function is None:
             return Outcome(self.result)
         try:
             result = self.call(inputs)
         except Exception as error:
-            first_line = (str(error).strip().splitlines() or [""])[0]
-            missing = isinstance(error, NotImplementedError) or _UNSUPPORTED.search(first_line)
-            return Outcome(
-                None, "unsupported" if missing else "raised", f"{type(error).__name__}: {first_line:.300}"
-            )
+            return Outcome.read(frameworks.failure(error, spelled=bool(self.source)))
         try:
             # A side may hand back the same buffer on every call.
-            return Outcome(_read(result, inputs.bits).copy())
+            return Outcome(read_result(result, inputs.bits).copy())
         except UlpscopeError as error:
             return Outcome(None, "raised", f"its result is not one array: {error}")
 
@@ -183,50 +241,8 @@ def _eager(backend: str | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _read(result: Any, bits: np.dtype | None) -> Array:
+def read_result(result: Any, bits: np.dtype | None) -> Array:
     if np.ma.is_masked(result):
         raise UlpscopeError("Masked elements cannot be judged. Fill the mask first.")
     with ieee():
         return to_array(result, bits)
-
-
-def _name(function: Callable[..., Any]) -> str:
-    name = str(getattr(function, "__name__", type(function).__name__))
-    return "lambda" if name == "<lambda>" else name
-
-
-def on(backend: str, fn: Callable[..., Any]) -> Side:
-    """A side that converts the inputs to `backend`'s tensors and then calls `fn`."""
-    if not isinstance(backend, str):
-        raise UlpscopeError("on() takes the backend's name first, as in on('torch', fn).")
-    library(backend)
-    if not callable(fn):
-        raise UlpscopeError(f"on() needs a function, not {type(fn).__name__}.")
-    return Side(_name(fn), fn, backend)
-
-
-def _spelled(backend: str, op: Operator) -> Side:
-    if backend not in op.spellings:
-        raise UlpscopeError(f"{backend} has no {op.name}. Use {', '.join(op.spellings)}, or a function.")
-    arguments = ", ".join([*op.inputs, *(f"{name}={value!r}" for name, value in op.params.items())])
-    source = f"def run({arguments}):\n    return {op.spellings[backend]}\n"
-    namespace = {backend: library(backend)}
-    exec(source, namespace)  # the catalogue's own text, with literal parameters
-    return Side(backend, namespace["run"], backend, source=source)
-
-
-def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, results: bool = False) -> Side:
-    """Any way of naming a side, as a Side. `results` allows one that was computed elsewhere."""
-    if isinstance(side, Side):
-        return side
-    if isinstance(side, str):
-        if side != "exact" and side not in IMPORTS:
-            raise unknown("side", side, [*IMPORTS, "exact"])
-        if op is None:
-            raise UlpscopeError(f"The side {side!r} needs op= to say what to run, as in op='matrix_exp'.")
-        return Side("exact") if side == "exact" else _spelled(side, op)
-    if callable(side):
-        return Side(_name(side), side)
-    if not results:
-        raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
-    return Side(GIVEN, result=_read(side, bits))

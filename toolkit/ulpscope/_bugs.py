@@ -42,15 +42,20 @@ def _last_zero(x: Array) -> Array:
 
 
 def plant(
-    value: Array, inputs: Inputs, rerun: Callable[[Inputs], Array | None]
+    value: Array, inputs: Inputs, rerun: Callable[[Inputs], Array | None], main: int = 0
 ) -> Iterator[tuple[str, Array]]:
-    """Zeros, and each other bug that changes `value`, by name, with the result it gives."""
+    """Zeros, and each other bug that changes `value`, by name, with the result it gives.
+
+    `main` is the position of the input to damage.
+    """
     with ieee():
         results: dict[str, Array | None] = {
             "shifted by one place": np.roll(value, 1),
             "last element unwritten": _last_zero(value),
         }
-        changed = {"last input element ignored": (_last_zero(inputs.arrays[0]), *inputs.arrays[1:])}
+        damaged = list(inputs.arrays)
+        damaged[main] = _last_zero(damaged[main])
+        changed = {"last input element ignored": tuple(damaged)}
         if not is_integer(value.dtype):
             form = format_of(value.dtype)
             errors = {"off by 1%": 0.01, "off by 0.1%": 0.001} if form.precision > 11 else {"off by 5%": 0.05}

@@ -16,11 +16,27 @@ from ._operators import Operator
 from ._operators.base import Shape
 
 MAX_AXES = 8
+
+
+def _near_singular(rng: np.random.Generator, shape: Shape) -> Array:
+    """Singular values of 1, and a last one from 2**-60 to 1. It avoids LAPACK, whose bits vary by machine."""
+    if len(shape) < 2:
+        raise UlpscopeError("The near_singular distribution needs a shape of at least two axes.")
+    x, last = np.broadcast_to(np.eye(shape[-2], shape[-1]), shape).copy(), min(shape[-2:]) - 1
+    if x.size:
+        x[..., last, last] = np.ldexp(0.5 + rng.random(shape[:-2]) / 2, rng.integers(-59, 1, shape[:-2]))
+    for axis in (-1, -2) * 3 if x.size else ():
+        v = np.expand_dims(2 * rng.random((*shape[:-2], shape[axis])) - 1, -3 - axis)
+        x = x - v * (2 * (v * x).sum(axis, keepdims=True) / (v * v).sum(axis, keepdims=True))
+    return x
+
+
 DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape], Any]] = {
     "uniform": lambda rng, shape: rng.random(shape),
     "symmetric": lambda rng, shape: 2 * rng.random(shape) - 1,
     "normal": lambda rng, shape: rng.standard_normal(shape),
     "wide": lambda rng, shape: np.ldexp(2 * rng.random(shape) - 1, rng.integers(-19, 1, shape)),
+    "near_singular": _near_singular,
 }
 _SHAPE = re.compile(r"[(\[]([^()\[\]]*)[)\]]|([^\s,;()\[\]]+)|([^\s,;])")
 
@@ -63,7 +79,9 @@ def shape_text(shape: Shape) -> str:
 
 
 def input_shapes(op: Operator, shape: Shape) -> tuple[Shape, ...]:
-    return op.input_shapes(shape) if op.input_shapes else (shape,) * len(op.inputs)
+    return op.with_dy(
+        op.input_shapes(shape) if op.input_shapes else (shape,) * len((op.forward or op).inputs)
+    )
 
 
 @dataclass(frozen=True)

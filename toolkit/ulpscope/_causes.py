@@ -100,15 +100,31 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
     return "precision_loss" if near is None and size < _NARROWING else "undecided"
 
 
+def _follows_a_cast(value: Array, truth: Truth) -> bool:
+    """Whether `value` is the exact result of the inputs once they are cast to one other dtype."""
+    if any(x.dtype.kind == "c" for x in truth.inputs):
+        return False
+    for dtype in dict.fromkeys([*(x.dtype for x in truth.inputs), *map(np.dtype, ("f8", "f4", "f2", "i4"))]):
+        with ieee():
+            cast = Truth(truth.op, [x.astype(dtype) for x in truth.inputs])
+        # Cutting floats to integers changes so much that a match would be chance.
+        plausible = not is_integer(dtype) or all(is_integer(x.dtype) for x in truth.inputs)
+        if plausible and cast.integers() == value.ravel().tolist():
+            return True
+    return False
+
+
 def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> str:
     if any(x.size == 0 for x in inputs.arrays):
         return "empty_input"
     if accuracy._kind:
         return accuracy._kind
+    if not accuracy._format:
+        return "type_semantics" if _follows_a_cast(value, truth) else "undecided"
     form = FLOATS[accuracy._format]
     size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
     assert accuracy._decisive is not None
-    if side.result is None and (base := _Run.of(value, truth, accuracy._decisive)) and base.worst:
+    if side.reruns and (base := _Run.of(value, truth, accuracy._decisive)) and base.worst:
         if not truth.op.normwise_axes:
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         return _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))

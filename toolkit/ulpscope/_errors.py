@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 
 class UlpscopeError(ValueError):
     """A bad argument or an unreadable file. The message names the cause."""
@@ -33,3 +35,21 @@ def non_negative(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise UlpscopeError(f"{name} must be a finite number of at least 0, not {value!r:.80}.")
     return float(value)
+
+
+def as_limits(name: str, value: Any) -> tuple[float, float] | None:
+    """An optional (rtol, atol), or a Tolerance."""
+    if value is None:
+        return None
+    value = (value.rtol, value.atol) if hasattr(value, "atol") else value
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise UlpscopeError(f"{name} is a pair, (rtol, atol).")
+    return non_negative("rtol", value[0]), non_negative("atol", value[1])
+
+
+def several(name: str, value: Any) -> list[Any]:
+    """A list from one value or many."""
+    many = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    if not (items := list(value) if many else [value]):
+        raise UlpscopeError(f"{name} is empty.")
+    return items

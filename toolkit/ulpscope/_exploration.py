@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._backends import Inputs, Side
-from ._calibrate import FIT_DRAWS, FRESH_DRAWS
+from ._calibrate import FIT_DRAWS, FRESH_DRAWS, ROUNDS
 from ._cases import Cell, shape_text
 from ._errors import UlpscopeError
 from ._operators import Operator
+from ._overlay import overlay
+from ._recording import Recording
 from ._result import Message, count
 from ._study import Study, Track
 from ._sweep import Trial, check_cells, side_names
@@ -36,6 +38,8 @@ class Exploration:
     rows: list[dict[str, Any]] = field(default_factory=list)
     verdict: Verdict = field(init=False)
     worst: str = ""
+    # Per recording, its rows for these cells.
+    overlays: list[tuple[Recording, list[dict[str, Any]]]] = field(default_factory=list)
     # Either the fitted and the chosen (rtol, atol), or why there are none.
     proposed: tuple[float, float] | None = None
     chosen: tuple[float, float] | None = None
@@ -72,13 +76,21 @@ class Exploration:
         except UlpscopeError as error:
             self.problem = str(error)
 
+    def lay_over(self, recordings: Sequence[Recording], draws: int, track: Track) -> None:
+        self.overlays = [(each, overlay(each, self.op, self.cells, draws, track)) for each in recordings]
+
+    def all_rows(self) -> list[dict[str, Any]]:
+        return [*self.rows, *(row for _, rows in self.overlays for row in rows)]
+
     def check(self, track: Track) -> None:
         """Do what `calibrate` does: fit on its number of draws, and check on fresh ones."""
         study = self.study.fork()
         more = range(len(study.seen), FIT_DRAWS)
         for index in track(more, len(more), "fitting"):
             study.draw(self._case(index), with_bugs=False)
-        proposed = study.check(lambda stream, i: self._case(i, stream), FRESH_DRAWS, self.false_alarm, track)
+        proposed = study.check(
+            lambda stream, i: self._case(i, stream), [FRESH_DRAWS] * ROUNDS, self.false_alarm, track
+        )
         self.study, self.chosen = study, proposed if self.chosen == self.proposed else self.chosen
         self.proposed = proposed
 
@@ -89,12 +101,19 @@ class Exploration:
 
     def summary(self) -> str:
         """The verdict on the worst draw, and how each side did on all of them, as HTML."""
-        message, tallies = self.verdict._message(), []
-        for i, role in enumerate(ROLES):
-            rows = self.rows[i :: len(ROLES)]
-            states = Counter(row["grade"] if row["status"] == "ok" else row["status"] for row in rows)
-            tally = ", ".join(f"{state} on {n:,}" for state, n in states.most_common())
-            tallies.append(f"{getattr(self.verdict, role).side} is {tally}")
+        message = self.verdict._message()
+        tallies = "; ".join(_tally(self.rows[i :: len(ROLES)]) for i in range(len(ROLES)))
         draws = count(len(self.rows) // len(ROLES), "draw")
-        overall = f"this is the most suspect of {draws} ({self.worst}); {'; '.join(tallies)}"
-        return Message(message.answer, message.rows, [*message.remarks, overall], message.advice).html()
+        remarks = [*message.remarks, f"this is the most suspect of {draws} ({self.worst}); {tallies}"]
+        for recording, rows in self.overlays:
+            width = len(recording.sides)
+            held = "; ".join(_tally(rows[i::width]) for i in range(width)) if rows else ""
+            remarks.append(f"{recording.name}: {held or 'nothing was recorded for these settings'}")
+        if any(rows for _, rows in self.overlays):
+            remarks.append("the tolerance below is for the two chosen sides; calibrate() pools recordings")
+        return Message(message.answer, message.rows, remarks, message.advice).html()
+
+
+def _tally(rows: Sequence[dict[str, Any]]) -> str:
+    states = Counter(row["grade"] if row["status"] == "ok" else row["status"] for row in rows)
+    return f"{rows[0]['build']} is " + ", ".join(f"{state} on {n:,}" for state, n in states.most_common())

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ._calibrate import MIN_DRAWS, check_rate
+from ._calibrate import check_rate
 from ._cases import Cell, as_shapes
-from ._errors import UlpscopeError, non_negative, whole_number
+from ._errors import UlpscopeError, as_limits, several, whole_number
 from ._operators import find
-from ._sweep import Sweep, several
+from ._overlay import plan_of
+from ._recording import Recording, as_recordings
+from ._sides import IN_PROCESS
+from ._study import MIN_DRAWS
+from ._sweep import Sweep
 
 
 def explore(
-    op: str | Sweep = "matrix_exp",
+    op: str | Sweep | Recording = "matrix_exp",
     *,
     sides: Sequence[Any] | None = None,
     shapes: Any = None,
@@ -22,31 +26,39 @@ def explore(
     false_alarm: float = 1e-3,
     seed: int = 0,
     current: tuple[float, float] | None = None,
+    recordings: Any = (),
     **params: Any,
 ) -> Any:
     """A widget that gives the verdict and a tolerance for the case chosen in it.
 
-    `op` is an operator's name, or a sweep to show. `sides` is (actual, expected): backends' names,
+    `op` is an operator's name, or a sweep or recording to show. `sides` is (actual, expected): names,
     "exact" or functions. `current` is the (rtol, atol) that the test has now, drawn for comparison.
-    Other keywords are the operator's parameters.
+    `recordings` from other machines are drawn over the results. `grad=True`, or an input's name, shows
+    the gradient. Other keywords are the operator's parameters.
     """
     from ._widgets.explorer import Explorer, usable_sides
 
     saved = op if isinstance(op, Sweep) else None
     plan: dict[str, Any] = saved.plan if saved else {"op": op}
+    overlaid = as_recordings(recordings)
+    if isinstance(op, Recording):
+        plan, overlaid = plan_of(op), [op, *overlaid]
     operator = find(plan.get("op"), plan.get("params", {}) | params)
     if sides is None:
+        # An environment may be slow to start, so it is only chosen if the sweep had it.
         usable = usable_sides(operator)
         sides = [
-            *dict.fromkeys([*(name for name in plan.get("sides", ()) if name in usable), *usable]),
+            *dict.fromkeys(
+                [
+                    *(name for name in plan.get("sides", ()) if name in usable),
+                    *(name for name in usable if name in IN_PROCESS),
+                ]
+            ),
             "exact",
         ][:2]
     if len(sides := several("sides", sides)) != 2:
         raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
-    if current is not None:
-        if not isinstance(current, tuple | list) or len(current) != 2:
-            raise UlpscopeError("current is a pair, (rtol, atol).")
-        current = non_negative("rtol", current[0]), non_negative("atol", current[1])
+    current = as_limits("current", current)
     distribution = plan.get("distributions", ["uniform"])[0] if distribution is None else distribution
     scale = plan.get("scales", [1.0])[0] if scale is None else scale
     cells = [
@@ -55,7 +67,7 @@ def explore(
         for dtype in several("dtypes", plan.get("dtypes", "float64") if dtypes is None else dtypes)
     ]
     draws, seed = whole_number("draws", draws, MIN_DRAWS), whole_number("seed", seed)
-    panel = Explorer(operator, sides, cells, draws, check_rate(false_alarm), seed, current)
+    panel = Explorer(operator, sides, cells, draws, check_rate(false_alarm), seed, current, overlaid)
     if saved:
         panel._show_saved(saved)
     else:

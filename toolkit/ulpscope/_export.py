@@ -7,22 +7,24 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ._codegen import comment, one_line
 from ._errors import UlpscopeError, unknown
 from ._export_test import numpy_assertion, whole_test
 from ._formats import is_integer, is_storage_only
-from ._store import as_path, write_file
+from ._store import write_text
 from ._tolerance import Tolerance
 
 Tolerances = Sequence[Tolerance]
-
-
-def _one_line(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)
+_OPTEST_FLOORS = {
+    "float64": "; OpTest uses 1e-7 instead for most float64 operators",
+    "float16": "; OpTest raises a limit under 0.001 to that",
+    "bfloat16": "; OpTest raises either limit to 0.01 or more, and its older versions ignore atol",
+}
 
 
 def markdown_text(text: str) -> str:
     """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", _one_line(text))
+    return re.sub(r"[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", one_line(text))
 
 
 def csv_text(value: Any) -> Any:
@@ -32,14 +34,13 @@ def csv_text(value: Any) -> Any:
     )
 
 
-def _comment(tolerances: Tolerances, extra: str = "") -> str:
+def _comment(tolerances: Tolerances, extra: str = "", check: str = "") -> str:
     parts = []
     for t in tolerances:
         label = f"STOP-GAP, {t._blame()}; " if t.stopgap else ""
-        parts.append(f"{label}{t._subject()} on {t._where()}; {t._origin()}; {t._check()}")
+        parts.append(f"{label}{t._subject()} on {t._where()}; {t._origin()}; {check or t._check()}")
         parts[-1] += "".join(f"; {note}" for note in t.notes)
-    # Python would read "coding:" in a first line as the file's encoding.
-    return re.sub(r"coding(?=[:=])", "coding ", _one_line(f"# ulpscope: {' | '.join(parts)}{extra}")) + "\n"
+    return comment(f"ulpscope: {' | '.join(parts)}{extra}")
 
 
 def _limits(t: Tolerance) -> str:
@@ -80,7 +81,25 @@ def _torch(t: Tolerance) -> str:
     return f"{_comment([t])}from torch.testing import assert_close\n{call}\n"
 
 
+def _paddle_gradient(t: Tolerance, name: str) -> str:
+    if t.max_relative_error is None:
+        raise UlpscopeError(
+            "OpTest's max_relative_error is fitted, not set by hand. Use the proposed tolerance."
+        )
+    limits, check = f"max_relative_error={t.max_relative_error!r}", t._relative_check
+    if t.dtype == "bfloat16":
+        limits, check = f"{limits}, atol={t.atol!r}", ""
+    extra = "; it holds for the reference gradient and dy that were measured, not for finite differences"
+    grads = "user_defined_grads=[expected], user_defined_grad_outputs=[dy]"
+    return (
+        _comment([t], extra + _OPTEST_FLOORS.get(t.dtype, ""), check)
+        + f"self.check_grad([{name.capitalize()!r}], list(self.outputs), {limits}, {grads})\n"
+    )
+
+
 def _paddle(t: Tolerance) -> str:
+    if (op := next((side.op for side in t._sides if side.op), None)) and op.wrt is not None:
+        return _paddle_gradient(t, op.inputs[op.wrt])
     return (
         _comment([t], "; some OpTest versions replace rtol with their own")
         + f"self.check_output({_limits(t)})\n"
@@ -102,7 +121,10 @@ def _opinfo(tolerances: Tolerances) -> str:
 
 
 def _paddle_dicts(tolerances: Tolerances) -> str:
-    platforms = sorted({t.machine["platform"] for t in tolerances})
+    tolerances = [own for t in tolerances for own in t.platforms.values() or [t]]
+    places = sorted({(t.machine["platform"], t.machine["architecture"]) for t in tolerances})
+    # Processors are told apart only where one system was measured on several.
+    by_processor = len(places) > len({system for system, _ in places})
 
     def branch(chosen: Tolerances) -> str:
         lines = []
@@ -115,12 +137,19 @@ def _paddle_dicts(tolerances: Tolerances) -> str:
         return "".join(lines)
 
     branches = [
-        f"if sys.platform == {platform!r}:\n"
-        + branch([t for t in tolerances if t.machine["platform"] == platform])
-        for platform in platforms
+        f"if sys.platform == {system!r}{f' and platform.machine() == {processor!r}' * by_processor}:\n"
+        + branch(
+            [
+                t
+                for t in tolerances
+                if (t.machine["platform"], t.machine["architecture"]) == (system, processor)
+            ]
+        )
+        for system, processor in places
     ]
-    comment = _comment(tolerances, "; other platforms were not measured and get the widest values")
-    return f"{comment}import sys\n\n{'el'.join(branches)}else:\n{branch(tolerances)}"
+    header = _comment(tolerances, "; other platforms were not measured and get the widest values")
+    imports = "import platform\n" * by_processor + "import sys\n"
+    return f"{header}{imports}\n{'el'.join(branches)}else:\n{branch(tolerances)}"
 
 
 def _json(tolerances: Tolerances) -> str:
@@ -130,7 +159,7 @@ def _json(tolerances: Tolerances) -> str:
 
 def _csv(tolerances: Tolerances) -> str:
     rows = []
-    for t in tolerances:
+    for t in (own for each in tolerances for own in each.platforms.values() or [each]):
         row = {name: value for name, value in t.to_dict().items() if not isinstance(value, dict)}
         row = {name: "; ".join(value) if isinstance(value, list) else value for name, value in row.items()}
         rows.append({name: csv_text(value) for name, value in (row | {"measured_on": t._where()}).items()})
@@ -146,6 +175,7 @@ def _paragraph(t: Tolerance) -> str:
         f"Measured with ulpscope for {t._subject()} on {t._where()}: {t._origin()}; {t._check()}.",
         f"Against the exact result, {t._blame()}." if t.judged else "",
         t._fix() if t.stopgap else "",
+        *(f"On {name} alone: {_limits(own)}." for name, own in t.platforms.items()),
         f"Of the planted bugs it catches: {'; '.join(t.caught) or 'none'}.",
         f"It hides: {'; '.join(t._hides()) or 'none'}.",
         *(f"Note: {note}." for note in t.notes),
@@ -171,10 +201,6 @@ FORMATS = (*_SINGLE, *_SEVERAL)
 HOLD_SEVERAL = tuple(_SEVERAL)
 
 
-def write_text(path: Any, text: str, overwrite: bool) -> None:
-    write_file(as_path(path), lambda to: to.write_text(text, encoding="utf-8"), overwrite)
-
-
 def export(tolerance: Tolerance, format: str, path: Any, also: Any, overwrite: bool) -> str:
     others = list(also) if isinstance(also, list | tuple) else [also]
     if format not in FORMATS:
@@ -186,6 +212,4 @@ def export(tolerance: Tolerance, format: str, path: Any, also: Any, overwrite: b
             f"The {format} format holds one tolerance. These hold several: {', '.join(_SEVERAL)}."
         )
     text = _SINGLE[format](tolerance) if format in _SINGLE else _SEVERAL[format]([tolerance, *others])
-    if path is not None:
-        write_text(path, text, overwrite)
-    return text
+    return write_text(path, text, overwrite)

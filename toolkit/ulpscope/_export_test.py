@@ -1,7 +1,5 @@
 """A tolerance as a whole pytest file that needs only NumPy and the frameworks under test."""
 
-import pprint
-import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -10,23 +8,11 @@ import numpy as np
 
 from ._arrays import framework_of, to_array
 from ._backends import Inputs, Side
+from ._codegen import MAX_ELEMENTS, literal, tensor
 from ._errors import UlpscopeError
-from ._formats import Array, is_integer, is_storage_only, widen
+from ._formats import Array, is_integer, is_storage_only
 from ._source import Script
 from ._tolerance import Tolerance
-
-MAX_ELEMENTS = 200_000
-
-
-def _literal(x: Array) -> str:
-    dtype = f"ml_dtypes.{x.dtype.name}" if is_storage_only(x.dtype) else repr(x.dtype.name)
-    if x.size == 0:
-        return f"np.zeros({x.shape}, {dtype})"
-    values = pprint.pformat((x if is_integer(x.dtype) else widen(x)).tolist(), width=110, compact=True)
-    values = re.sub(
-        r"\b(inf|nan)(j?)\b", lambda m: f"complex(0, np.{m[1]})" if m[2] else f"np.{m[1]}", values
-    )
-    return f"np.array(\n{textwrap.indent(values, '    ')},\n    {dtype},\n)"
 
 
 def numpy_assertion(tolerance: Tolerance) -> tuple[str, str]:
@@ -36,15 +22,12 @@ def numpy_assertion(tolerance: Tolerance) -> tuple[str, str]:
     return "assert_allclose", f", rtol={tolerance.rtol!r}, atol={tolerance.atol!r}"
 
 
-def _argument(name: str, x: Array, given: Any, backend: str | None) -> str:
+def _argument(name: str, x: Array, given: Any, side: Side) -> str:
     """Code that turns the stored array `name` into what the side was given."""
+    backend = side.backend
     framework = backend or framework_of(given)
-    if framework == "torch":
-        narrow = f"torch.tensor({name}.astype('float32')).to(torch.{x.dtype})"
-        return narrow if is_storage_only(x.dtype) else f"torch.tensor({name})"
-    if framework == "paddle":
-        narrow = f"paddle.to_tensor({name}.astype('float32')).astype('{x.dtype}')"
-        return narrow if is_storage_only(x.dtype) else f"paddle.to_tensor({name})"
+    if framework in ("torch", "paddle"):
+        return tensor(name, framework, side.device, repr(x.dtype.name) * is_storage_only(x.dtype))
     if backend is None and type(given) in (list, int, float, complex, bool):
         return f"{name}.tolist()"
     raw = backend is None and isinstance(given, np.ndarray) and given.dtype.name != x.dtype.name
@@ -54,12 +37,19 @@ def _argument(name: str, x: Array, given: Any, backend: str | None) -> str:
 def _step(role: str, side: Side, inputs: Inputs) -> str:
     """The line that runs a side and leaves its values, not its bits, in a variable."""
     pairs = enumerate(zip(inputs.arrays, inputs.given, strict=True))
-    arguments = ", ".join(_argument(f"inputs[{i}]", x, given, side.backend) for i, (x, given) in pairs)
-    result = side.call(inputs)
+    arguments = ", ".join(_argument(f"inputs[{i}]", x, given, side) for i, (x, given) in pairs)
+    result = side.run(inputs).value if side.build else side.call(inputs)
     dtype, suffix = to_array(result, inputs.bits).dtype, ""
-    if framework_of(result) == "torch":
+    framework = side.backend if side.build else framework_of(result)
+    if side.build and side.title and framework in ("torch", "paddle"):
+        # The user's function may return a tensor or an array, and only its values come back from there.
+        wide = "double()" if framework == "torch" else "astype('float32')"
+        read = f"{role}.detach().cpu(){f'.{wide}' * is_storage_only(dtype)}.numpy()"
+        unwrap = f"    {role} = {read} if hasattr({role}, 'detach') else {role}"
+        return f"    {role} = run_{role}({arguments})\n{unwrap}"
+    if framework == "torch":
         suffix = f".detach().cpu(){'.double()' if is_storage_only(dtype) else ''}.numpy()"
-    elif framework_of(result) == "paddle":
+    elif framework == "paddle":
         suffix = ".astype('float32').numpy()" if is_storage_only(dtype) else ".numpy()"
     elif isinstance(result, np.ndarray | np.generic) and result.dtype.name != dtype.name:
         suffix = f".view('{dtype}')"
@@ -70,11 +60,9 @@ def _cases(samples: Sequence[tuple[Inputs, Array]], with_results: bool) -> str:
     rows, room = [], MAX_ELEMENTS
     for inputs, value in samples:
         if (room := room - sum(x.size for x in inputs.arrays) - value.size * with_results) >= 0:
-            row = (
-                "[\n" + "".join(textwrap.indent(_literal(x), "    ") + ",\n" for x in inputs.arrays) + "],\n"
-            )
+            row = "[\n" + "".join(textwrap.indent(literal(x), "    ") + ",\n" for x in inputs.arrays) + "],\n"
             rows.append(
-                f"(\n{textwrap.indent(f'{row}{_literal(value)},', '    ')}\n),\n" if with_results else row
+                f"(\n{textwrap.indent(f'{row}{literal(value)},', '    ')}\n),\n" if with_results else row
             )
     if not rows:
         raise UlpscopeError(
@@ -88,6 +76,11 @@ def whole_test(tolerance: Tolerance) -> str:
     actual, expected = tolerance._sides
     if actual.is_exact:
         raise UlpscopeError("A test runs actual, so actual cannot be 'exact'. Swap the sides.")
+    builds = {(side.backend, side.version) for side in (actual, expected) if side.backend}
+    if len(builds) > len({backend for backend, _ in builds}):
+        raise UlpscopeError(
+            f"One test cannot import two releases of {actual.backend}. Calibrate against 'exact' instead."
+        )
     cases, first = _cases(tolerance._samples, expected.is_exact), tolerance._samples[0][0]
     dtypes = {*tolerance._result_dtypes, *(x.dtype for x in first.arrays)}
     imports = {"numpy as np", "pytest", *(["ml_dtypes"] if any(map(is_storage_only, dtypes)) else [])}

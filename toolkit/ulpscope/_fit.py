@@ -17,6 +17,14 @@ _SIZE_SAMPLE = 64
 _SLACK = 1 + 2.0**-40
 
 
+def _optest_divisor(sizes: Array, dtype: np.dtype) -> Array:
+    """OpTest divides by |expected|, but enlarges small values first."""
+    if dtype != np.float64:
+        return np.where(sizes < 1e-3, 1.0, sizes)
+    steps = [sizes < 1e-10, sizes == 1e-10, sizes <= 1e-8, sizes <= 1e-6]
+    return np.select(steps, [1e-3, sizes, sizes * 1e4, sizes * 1e2], sizes)
+
+
 @dataclass(frozen=True)
 class Gaps:
     """One draw, cut down to the elements that can decide a tolerance: none smaller has a larger gap."""
@@ -27,6 +35,8 @@ class Gaps:
     sample: Array
     # A NaN or an infinity is unmatched, which no tolerance passes.
     hopeless: bool
+    # For a gradient, the largest relative error as Paddle's OpTest defines it.
+    relative: float = 0.0
 
     @property
     def severity(self) -> float:
@@ -37,21 +47,25 @@ class Gaps:
             return float((self.gaps / (self.sizes + self.sample[self.sample.size // 2])).max())
 
     @classmethod
-    def between(cls, actual: Array, expected: Array) -> "Gaps":
+    def between(cls, actual: Array, expected: Array, gradient: bool = False) -> "Gaps":
         with ieee():
             a, e = actual.ravel(), expected.ravel()
             unmatched = nonfinite_mismatch(widen(a), widen(e))
-            return cls.of(gap(a, e), np.abs(widen(e)), bool(unmatched.any()))
+            return cls.of(gap(a, e), np.abs(widen(e)), bool(unmatched.any()), e.dtype if gradient else None)
 
     @classmethod
-    def of(cls, gaps: Array, sizes: Array, hopeless: bool) -> "Gaps":
+    def of(cls, gaps: Array, sizes: Array, hopeless: bool, gradient: np.dtype | None = None) -> "Gaps":
         finite = np.isfinite(gaps) & np.isfinite(sizes)
         hopeless = hopeless or bool((np.isinf(gaps) & np.isfinite(sizes)).any())
         order = np.argsort(sizes[finite], kind="stable")
         gaps, sizes = gaps[finite][order], sizes[finite][order]
         record = gaps > np.concatenate([[0.0], np.maximum.accumulate(gaps)])[:-1]
         step = -(-sizes.size // _SIZE_SAMPLE) or 1
-        return cls(gaps[record], sizes[record], sizes[step // 2 :: step].copy(), hopeless)
+        relative = (
+            0.0 if gradient is None else float((gaps / _optest_divisor(sizes, gradient)).max(initial=0))
+        )
+        sample = sizes[step // 2 :: step].copy()
+        return cls(gaps[record], sizes[record], sample, hopeless, math.inf if hopeless else relative)
 
 
 class Evidence:
@@ -123,6 +137,12 @@ def fit(evidence: Evidence, rate: float) -> tuple[float, float]:
             if width < best - 0.05:
                 best, result = width, (k * rtol, k * atol)
         return round_up(result[0]), round_up(result[1])
+
+
+def fit_relative(draws: Sequence[Gaps], rate: float) -> float:
+    """The max_relative_error that about `rate` of draws will exceed."""
+    needs = np.array([draw.relative for draw in draws])
+    return round_up(_extrapolate(needs[np.isfinite(needs)], rate) * _SLACK)
 
 
 def rate_bound(failures: int, draws: int, confidence: float = 0.95) -> float:

@@ -1,41 +1,33 @@
-"""What a measurement was made on."""
+"""Where a measurement was made, in words."""
 
 import functools
 import importlib.metadata
-import os
-import platform
-import sys
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 from ._backends import Side
-
-# These switch a library to other kernels, and so change its rounding.
-_SETTINGS = ("ATEN_CPU_CAPABILITY", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES", "MKL_CBWR")
-
+from ._portable.host import SETTINGS, machine
 
 _installed = functools.cache(importlib.metadata.version)
 
 
-@functools.cache
-def _processor() -> str:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return platform.processor()
-    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+def platform_name(host: Mapping[str, str]) -> str:
+    return f"{host.get('platform')} {host.get('architecture')}" + " (emulated)" * ("emulator" in host)
 
 
-def machine() -> dict[str, str]:
-    """The platform and processor. It names no host and no user, so that results can be shared."""
-    return {
-        "platform": sys.platform,
-        "architecture": platform.machine(),
-        "processor": _processor(),
-        "python": platform.python_version(),
-    } | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+def tags(host: Mapping[str, str], native: bool) -> list[str]:
+    """What sets a machine apart, for a side's label. `native` names even an ordinary processor."""
+    system = "" if host["platform"] == "linux" else f"{host['platform']} "
+    where = f"{'emulated ' * ('emulator' in host)}{system}{host['architecture']}"
+    apart = native or platform_name(host) != platform_name(machine())
+    return [where] * apart + [f"{name}={host[name]}" for name in SETTINGS if name in host]
+
+
+def machine_of(sides: Iterable[Side]) -> dict[str, str]:
+    """The machine of the first side that runs."""
+    side = next((side for side in sides if not side.is_exact), None)
+    return dict(side.build.about(side)["machine"]) if side and side.build else machine()
 
 
 def versions(sides: Iterable[Side]) -> dict[str, str]:
     own = {name: _installed(name) for name in ("ulpscope", "numpy", "python-flint")}
-    return own | {side.backend: side.version for side in sides if side.backend}
+    return own | {side.name if side.build else side.backend: side.version for side in sides if side.backend}

@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 
-from ._formats import Array, coarsest, format_of, is_integer, join_parts, round_to, widen
+from ._formats import Array, format_of, is_integer, join_parts, round_to, widen
 from ._ieee import ieee
 from ._operators import Operator
 from ._references import Reference, Truth
 from ._result import count
+from ._ulp import nonfinite_mismatch
 
 # A score is an error divided by the noise. docs/figures.md has the measurements behind these limits.
 SOUND_SCORE = 16.0
@@ -58,9 +59,14 @@ class Noise:
         # Narrow formats get less room: 16 roundings of a bfloat16 would already be a 6% error.
         self.base_limit = min(SOUND_SCORE, 2 ** (self.form.precision / 4))
         # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
-        given = format_of(coarsest(*(x.dtype for x in truth.inputs)) or np.dtype(float))
-        self.sensitivity = truth.sensitivity(probes) * (self.form.eps / given.eps)
+        op, self.unrounded = truth.op, truth.op.is_unrounded
+        moves = np.zeros(size.shape) if self.unrounded else truth.sensitivity(probes)
+        self.sensitivity = moves * (self.form.eps / truth.form.eps)
         rounding = np.maximum(size * (self.form.eps / 2), np.maximum(reference._unit / 2, math.ulp(0)))
+        if self.unrounded:
+            rounding = np.ones(size.shape)
+        elif op.noise:
+            rounding = rounding + op.noise(*map(widen, truth.inputs), form=self.form, **op.params)
         self.own = self.level = self.sensitivity + rounding
         if axes := truth.op.normwise_axes:
             over = tuple(range(max(size.ndim - axes, 0), size.ndim))
@@ -73,6 +79,11 @@ class Noise:
         return other_orders(self.truth.op, tuple(self.truth.inputs), self.reference.value.dtype)
 
     def scores(self, value: Array, level: Array | float | None = None) -> Array:
+        if self.unrounded:
+            y, rounded = widen(value), widen(self.reference.value)
+            return np.where(
+                self.judged & ((y != rounded) & ~np.isnan(y) | nonfinite_mismatch(y, rounded)), np.inf, 0.0
+            )
         y, errors = widen(value), np.abs(signed_error(value, self.reference))
         if not np.isfinite(y).all():
             # An overflow is only as wrong as the way from the exact value to the end of the range.
@@ -91,7 +102,7 @@ class Noise:
 
     def limit(self, score: float) -> float:
         """The highest sound score. It is raised where other orders need more, if `score` calls for that."""
-        if score <= self.base_limit:
+        if score <= self.base_limit or self.unrounded:
             return self.base_limit
         return float(np.clip(3 * self.plain_score, self.base_limit, MOST_SOUND_SCORE))
 
@@ -105,6 +116,8 @@ class Noise:
         """Why a low score still does not clear a side, or "" if it does."""
         if not self.reference.certified:
             return f"the exact result is not known for {count(self.reference.undecided, 'element')}"
+        if self.unrounded:
+            return ""
         if not self.judged.all():
             ordinary = all(x.size and np.isfinite(widen(x)).all() for x in self.truth.inputs)
             if (ordinary and not self.judged.any()) or (

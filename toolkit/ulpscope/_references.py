@@ -5,13 +5,14 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from ._arrays import to_inputs
 from ._errors import UlpscopeError
-from ._formats import FLOATS, Array, Format, as_dtype, format_of, is_integer, join_parts, widen
+from ._formats import FLOATS, Array, Format, as_dtype, coarsest, format_of, is_integer, join_parts, widen
 from ._ieee import ieee
 from ._operators import Operator, find
 from ._operators.base import Shape
@@ -80,10 +81,6 @@ def _balls(inputs: Sequence[Array]) -> list[Array]:
     return [_objects(list(map(ball, x.ravel().tolist())), x.shape) for x in numbers]
 
 
-def _evaluate(op: Operator, balls: Sequence[Array]) -> Array:
-    return np.asarray(op.exact(*balls, **op.params), object)
-
-
 def _dyadic(number: Any) -> tuple[int, int]:
     """An exact Arb number as a ratio. Past any format's range it is pulled in, to keep the integers short."""
     mantissa, exponent = map(int, number.man_exp())
@@ -117,6 +114,7 @@ class Truth:
         self.op, self.inputs = op, inputs
         self.dtype = op.result_dtype([x.dtype for x in inputs])
         self.float_dtype = FLOATS["float64"].dtype if is_integer(self.dtype) else self.dtype
+        self.form = format_of(coarsest(*(x.dtype for x in inputs)) or np.dtype(float))
         with ieee():
             self._balls = _balls(inputs)
         self._results: dict[int, Array] = {}
@@ -124,10 +122,14 @@ class Truth:
         self._moves: list[Array] = []
         self.shape = self._at(PRECISIONS[0]).shape
 
+    def _evaluate(self, balls: Sequence[Array]) -> Array:
+        form = {"form": self.form} if self.op.reads_format else {}
+        return np.asarray(self.op.exact(*balls, **form, **self.op.params), object)
+
     def _at(self, bits: int) -> Array:
         if bits not in self._results:
             with _precision(bits), ieee():
-                self._results[bits] = _evaluate(self.op, self._balls)
+                self._results[bits] = self._evaluate(self._balls)
         return self._results[bits]
 
     def _parts(self, bits: int) -> list[Any]:
@@ -149,6 +151,12 @@ class Truth:
         wholes = (ball.unique_fmpz() if ball.is_exact() else None for ball in self._parts(PRECISIONS[1]))
         return [None if whole is None else int(whole) for whole in wholes]
 
+    def fractions(self) -> list[Fraction | None]:
+        """For an operator that `truncates`, the exact result of integer inputs, flat; None for a NaN."""
+        # Its denominator is a count of elements, and 320 bits tell apart all fractions that simple.
+        middles = (Fraction(*_dyadic(b.mid())) if b.is_finite() else None for b in self._parts(PRECISIONS[1]))
+        return [None if middle is None else middle.limit_denominator(2**64) for middle in middles]
+
     def rounded(self, dtype: np.dtype | None = None) -> Reference:
         dtype = self.dtype if dtype is None else dtype
         if dtype not in self._references:
@@ -157,12 +165,18 @@ class Truth:
         return self._references[dtype]
 
     def _whole(self, dtype: np.dtype) -> Reference:
-        limits, wholes = np.iinfo(dtype), self.integers()
+        wholes = self.integers()
+        low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
         for whole in wholes:
-            if whole is None or not limits.min <= whole <= limits.max:
+            if whole is not None and not low <= whole <= high:
                 raise UlpscopeError(f"The exact {self.op.name}, {whole}, does not fit {dtype}.")
-        value, ones = np.array(wholes, dtype).reshape(self.shape), np.ones(self.shape)
-        return Reference(self.op.name, value, True, PRECISIONS[1], 0, ones, 0 * ones, ones > 0)
+        value, ones = (
+            np.array([whole or 0 for whole in wholes], dtype).reshape(self.shape),
+            np.ones(self.shape),
+        )
+        known = np.array([whole is not None for whole in wholes], bool).reshape(self.shape)
+        missing = wholes.count(None)
+        return Reference(self.op.name, value, not missing, PRECISIONS[1], missing, ones, 0 * ones, known)
 
     def _round(self, dtype: np.dtype) -> Reference:
         form = format_of(dtype)
@@ -182,7 +196,7 @@ class Truth:
                     hopeless = np.isnan(value)
                     ruled = hopeless & (~np.isfinite(special) | (special == 0))
                     value[ruled], unit[ruled], decided[ruled] = special[ruled], form.least, 1
-            work = self.op.work(*(x.shape for x in self.inputs))
+            work = self.op.cost([x.shape for x in self.inputs])
             if ((decided == 1) | hopeless).all() or work * bits / PRECISIONS[0] > MAX_WORK:
                 break
         value, unit, proven = value.copy(), np.ldexp(1.0, unit.astype(int)), decided == 1
@@ -210,7 +224,7 @@ class Truth:
                 rng = np.random.default_rng(len(self._moves))
                 nudges = _balls([_nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)])
                 nudged = [np.asarray(x + nudge, object) for x, nudge in zip(self._balls, nudges, strict=True)]
-                change = np.asarray(_evaluate(self.op, nudged) - base, object)
+                change = np.asarray(self._evaluate(nudged) - base, object)
                 self._moves.append(np.abs(change.astype(complex if self.dtype.kind == "c" else float)))
             moves = np.array(self._moves[:probes])
             peak = moves.max(axis=0)
@@ -232,7 +246,7 @@ def check_work(
 ) -> None:
     """Refuse inputs outside the operator's domain, or too large for an exact result."""
     op.check(shapes, dtypes)
-    if (work := op.work(*shapes)) > limit:
+    if (work := op.cost(shapes)) > limit:
         raise UlpscopeError(
             f"An exact {op.name} of shape {', '.join(map(str, shapes))} needs about {work:.1e} operations; "
             f"the limit here is {limit:.0e}. Use a smaller input."
@@ -248,4 +262,7 @@ def exact(op: str, *inputs: Any, dtype: Any = None, **params: Any) -> Reference:
         inputs = inputs[0]
     with ieee():
         arrays = to_inputs(inputs, None if dtype is None else as_dtype(dtype))
-    return Truth(find(op, params), arrays).rounded()
+    operator = find(op, params)
+    if operator.forward and len(arrays) == len(operator.forward.inputs):
+        raise UlpscopeError("An exact gradient needs dy, the gradient of the result, after the inputs.")
+    return Truth(operator, arrays).rounded()

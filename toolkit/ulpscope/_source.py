@@ -1,7 +1,9 @@
 """A side as source text that runs without ulpscope."""
 
 import ast
+import copy
 import dis
+import functools
 import inspect
 import linecache
 import sys
@@ -12,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ._backends import IMPORTS, Side
+from ._backends import Side
 from ._errors import UlpscopeError
+from ._portable import wrappers
+from ._portable.frameworks import IMPORTS
 
 
 def _refusal(function: Any, why: str) -> UlpscopeError:
@@ -24,10 +28,13 @@ def _refusal(function: Any, why: str) -> UlpscopeError:
     )
 
 
+_parsed = functools.lru_cache(16)(ast.parse)
+
+
 def _node(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
     code = function.__code__
     try:
-        tree = ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
+        tree = _parsed("".join(linecache.getlines(code.co_filename, function.__globals__)))
     except SyntaxError:
         raise _refusal(function, "its file or cell is not plain Python") from None
     nodes: Sequence[ast.FunctionDef | ast.Lambda] = [
@@ -53,7 +60,7 @@ def _node(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
         ][-1:]
     if not nodes:
         raise _refusal(function, "its source is not available, or it is decorated")
-    return nodes[0]
+    return copy.deepcopy(nodes[0])
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
@@ -89,13 +96,28 @@ class Script:
         self.bound = dict(bound or {})
 
     def add(self, name: str, side: Side) -> None:
+        """Define `name` as the side's function of its backend's tensors."""
+        wrapper = wrappers.run_on_lite if side.backend == "paddlelite" else wrappers.gradient
+        wrapped = side.backend == "paddlelite" or side.wrt is not None
+        inner = f"{name}_forward" if wrapped else name
         if side.source and side.backend:
             self.imports += [f"import {module}" for module in IMPORTS[side.backend]]
-            self.statements.append(side.source.replace("def run", f"def {name}", 1).rstrip())
+            self.statements.append(side.source.replace("def run", f"def {inner}", 1).rstrip())
         elif isinstance(side.function, types.FunctionType) or _library_path(side.function):
-            self.bind(name, side.function, side.function)
+            self.bind(inner, side.function, side.function)
+        elif side.function is None:
+            raise UlpscopeError(
+                f"A recording does not hold the source of {side.title}. Use the function itself."
+            )
         else:
             raise _refusal(side.function, "it is a callable object")
+        if wrapped:
+            helper = f"_{wrapper.__name__}"
+            if self.bound.setdefault(helper, None) is None:
+                self.bound[helper] = wrapper
+                self.define(helper, wrapper)  # type: ignore[arg-type]
+            index = "" if side.wrt is None else f", {side.wrt}"
+            self.statements.append(f"def {name}(*inputs):\n    return {helper}({inner}, inputs{index})")
 
     def bind(self, name: str, value: Any, owner: Any) -> None:
         """Add statements after which `name` means `value`."""
@@ -136,6 +158,13 @@ class Script:
         self.statements.append(
             f"def {name}({ast.unparse(arguments)}):\n    return {body}" if body else ast.unparse(node)
         )
+
+
+def standalone(side: Side) -> str:
+    """A whole module that defines the side as `run`."""
+    script = Script()
+    script.add("run", side)
+    return "\n".join([*dict.fromkeys(script.imports), *script.statements])
 
 
 def _literal(name: str, value: Any, owner: Any) -> ast.expr:

@@ -71,6 +71,13 @@ def write_file(path: Path, write: Callable[[Path], object], overwrite: bool) -> 
         raise UlpscopeError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
+def write_text(path: Any, text: str, overwrite: bool) -> str:
+    """`text`, which is also saved if there is a path."""
+    if path is not None:
+        write_file(as_path(path), lambda to: to.write_text(text, encoding="utf-8"), overwrite)
+    return text
+
+
 def write_sweep(path: Path, frame: "pd.DataFrame", header: dict[str, Any], overwrite: bool) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq

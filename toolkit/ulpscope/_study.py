@@ -15,19 +15,20 @@ from ._bugs import plant
 from ._cases import shape_text
 from ._difference import gap
 from ._errors import UlpscopeError
-from ._fit import Evidence, Gaps, fit, rate_bound
-from ._formats import Array, coarsest, format_of, widen
+from ._fit import Evidence, Gaps, fit, fit_relative, rate_bound
+from ._formats import Array, coarsest, format_of, is_integer, widen
 from ._ieee import ieee
-from ._machine import machine, versions
+from ._machine import machine_of, versions
 from ._noise import other_orders
 from ._operators import Operator
 from ._references import MAX_WORK, Truth
 from ._result import count, figure, percent
-from ._tolerance import Tolerance, split_bugs
+from ._tolerance import Tolerance, check_text, split_bugs
 from ._verdict import ROLES, run
 
+MIN_DRAWS = 10
+BUG_DRAWS = 20
 _SAMPLES = 3
-_ROUNDS = 3
 _SUSPECTS = 10
 _JUDGED_DRAWS = 30
 _JUDGED_WORK = 1e6
@@ -47,7 +48,9 @@ class Study:
         self, op: Operator | None, sides: Sequence[Side], portable: bool, seed: int, kinds: int = 1
     ) -> None:
         self.op, self.sides, self.portable, self.seed = op, (sides[0], sides[1]), portable, seed
-        self.kinds = kinds
+        self.kinds, self.gradient = kinds, bool(op and op.forward)
+        # Set for a recording, even if one side ran here.
+        self.machine: dict[str, str] | None = None
         self.seen: list[Gaps] = []
         # As `seen`, widened to what other sound implementations do if the tolerance is to be portable.
         self.envelope: list[Gaps] = []
@@ -113,18 +116,18 @@ class Study:
         self.result_dtypes |= {a.dtype, e.dtype}
         self.has_nan |= bool(np.isnan(widen(e)).any())
         for role, value in zip(ROLES, (a, e), strict=True):
-            if value.dtype != dtype:
+            if value.dtype.name != ((self.op and self.op.result) or dtype.name):
                 self.notes[f"{role} returns {value.dtype} for {dtype} inputs"] = None
-        self.seen.append(Gaps.between(a, e))
+        self.seen.append(Gaps.between(a, e, self.gradient))
         self.envelope.append(self._widened(inputs, a, e) if self.portable else self.seen[-1])
         if with_bugs:
             side = self.sides[0]
-            for name, result in plant(a, inputs, lambda changed: side.run(changed).value):
-                self.planted[name].append(Gaps.between(result, e))
+            for name, result in plant(a, inputs, lambda changed: side.run(changed).value, -self.gradient):
+                self.planted[name].append(Gaps.between(result, e, self.gradient))
 
     def _widened(self, inputs: Inputs, a: Array, e: Array) -> Gaps:
         """Either side may be another sound implementation on the next machine, and round one step away."""
-        if (dtype := coarsest(a.dtype, e.dtype)) is None:
+        if (dtype := coarsest(a.dtype, e.dtype)) is None or (self.op and self.op.is_unrounded):
             return self.seen[-1]
         orders = enumerate(other_orders(self.op, inputs.arrays) if self.op else [])
         others = [y.ravel() for i, y in orders if y.shape == e.shape and i not in self.faulty_orders]
@@ -138,13 +141,13 @@ class Study:
             gaps = np.where(sizes > 0, format_of(dtype).ulp(sizes), 0.0)
             for left, right in itertools.product(lefts, rights):
                 gaps = np.maximum(gaps, np.nan_to_num(gap(left, right), posinf=0))
-            return Gaps.of(gaps, sizes, self.seen[-1].hopeless)
+            return Gaps.of(gaps, sizes, self.seen[-1].hopeless, e.dtype if self.gradient else None)
 
     def _budget(self, inputs: Inputs) -> int:
         """How many draws of this size can be judged in reasonable time."""
         if self.op is None:
             self.notes["without op= there is no exact result to judge the sides by"] = None
-        elif (work := self.op.work(*(x.shape for x in inputs.arrays))) > MAX_WORK:
+        elif (work := self.op.cost([x.shape for x in inputs.arrays])) > MAX_WORK:
             self.notes["the inputs are too large for an exact result to judge the sides by"] = None
         else:
             return max(int(_JUDGED_WORK // max(work, 1)), 1)
@@ -190,19 +193,25 @@ class Study:
             )
         return fit(evidence, false_alarm / self.kinds)
 
+    def fit_relative(self, false_alarm: float) -> float | None:
+        return fit_relative(self.envelope, false_alarm / self.kinds) if self.gradient else None
+
+    def host(self) -> dict[str, str]:
+        return self.machine or machine_of(self.sides)
+
     def check(
-        self, case: Callable[[int, int], Inputs], fresh: int, false_alarm: float, track: Track
+        self, case: Callable[[int, int], Inputs], rounds: Sequence[int], false_alarm: float, track: Track
     ) -> tuple[float, float]:
-        """Fit, and try the fit on fresh draws. Draws that refute it join the fit, and new ones are drawn."""
-        for stream in range(1, _ROUNDS + 1):
+        """Fit, and try the fit on fresh draws. Draws that refute it join the fit for the next of `rounds`."""
+        for stream, fresh in enumerate(rounds, 1):
             rtol, atol = self.fit(false_alarm)
             self.fresh = []
             for index in track(range(fresh), fresh, "checking"):
                 inputs = case(stream, index)
                 a, e = self._results(inputs)
-                self.fresh.append(Gaps.between(a, e))
+                self.fresh.append(Gaps.between(a, e, self.gradient))
                 self._suspect(self.fresh[-1], inputs, a, e)
-            if stream == _ROUNDS or not _misses(
+            if stream == len(rounds) or not _misses(
                 Evidence(self.fresh).failures(rtol, atol), fresh, false_alarm
             ):
                 break
@@ -233,6 +242,12 @@ class Study:
         notes = list(self.notes)
         if self.portable and self.orders_missing:
             notes.append("no other evaluation order is known, so this covers only the measured builds")
+        whole = any(map(is_integer, self.result_dtypes)) or (self.op and self.op.is_unrounded)
+        if whole and (rtol or atol):
+            notes.append(
+                "these results involve no rounding, so no tolerance is right; test for equality on inputs "
+                "where both sides are exact"
+            )
         if culprit == "undecided" and self.grades:
             unclear = sum("unclear" in grades for grades in self.grades)
             notes.append(
@@ -251,7 +266,18 @@ class Study:
             )
         return notes
 
-    def tolerance(self, rtol: float, atol: float, false_alarm: float | None) -> Tolerance:
+    def _relative_check(self, limit: float) -> str:
+        """What max_relative_error does, which is another test than rtol and atol."""
+        failures = sum(draw.relative > limit for draw in self.fresh)
+        shares = {
+            name: sum(d.relative > limit for d in draws) / len(draws) for name, draws in self.planted.items()
+        }
+        hides = ", ".join(split_bugs(shares)[1]) or "none of the planted bugs"
+        return f"{check_text(failures, len(self.fresh))}; max_relative_error hides {hides}"
+
+    def tolerance(
+        self, rtol: float, atol: float, false_alarm: float | None, relative: float | None = None
+    ) -> Tolerance:
         """Report on any rtol and atol. `false_alarm` is their target, or None if they were not fitted."""
         bugs = {
             name: Evidence(draws).failures(rtol, atol) / len(draws) for name, draws in self.planted.items()
@@ -260,6 +286,10 @@ class Study:
         seen, fresh = Evidence(self.seen), Evidence(self.fresh)
         failures = fresh.failures(rtol, atol)
         zeros = ["this tolerance would also pass all zeros"] if "all zeros" in hidden else []
+        if self.gradient and "bfloat16" in self.dtypes:
+            relative = rtol  # there OpTest passes it to assert_allclose as rtol
+        elif relative is None and false_alarm is not None:
+            relative = self.fit_relative(false_alarm)
         return Tolerance(
             rtol=rtol,
             atol=atol,
@@ -284,11 +314,13 @@ class Study:
             stopgap=any(faults.values()),
             notes=(*self._remarks(rtol, atol, false_alarm, culprit, seen, fresh), *zeros),
             seed=self.seed,
-            machine=machine(),
+            machine=self.host(),
             versions=versions(self.sides),
             _evidence=seen,
             _sides=self.sides,
             _samples=tuple(self.samples),
             _result_dtypes=frozenset(self.result_dtypes),
             _has_nan=self.has_nan,
+            max_relative_error=relative,
+            _relative_check="" if relative is None else self._relative_check(relative),
         )

@@ -10,16 +10,17 @@ import numpy as np
 
 from . import _store
 from ._accuracy import Accuracy, measure
-from ._backends import Inputs, Outcome, Side, resolve
+from ._backends import Inputs, Outcome, Side
 from ._cases import Cell, as_shapes, input_shapes, shape_text
-from ._errors import UlpscopeError, whole_number
+from ._errors import UlpscopeError, several, whole_number
 from ._formats import DTYPES, Array, widen
 from ._ieee import ieee
-from ._machine import machine, versions
+from ._machine import machine, platform_name, versions
 from ._operators import Operator, find
 from ._progress import tracked
 from ._references import MAX_WORK, Truth, check_work
 from ._result import Message, Result, count, figure, plain
+from ._sides import resolve
 from ._verdict import run
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Sweep(Result):
                 )
             )
         cases = len(self.frame.drop_duplicates(["shape", "dtype", "distribution", "scale", "seed", "draw"]))
-        where = f"{self.machine.get('platform')} {self.machine.get('architecture')}"
+        where = platform_name(self.machine)
         return Message(
             f"{self.plan.get('op')}: largest error per case, over {count(cases, 'case')} on {where}", rows
         )
@@ -149,12 +150,14 @@ def check_cells(op: Operator, cells: Iterable[Cell], limit: float = MAX_WORK) ->
         check_work(op, input_shapes(op, cell.shape), [DTYPES[cell.dtype]], limit)
 
 
-def several(name: str, value: Any) -> list[Any]:
-    """A list from one value or many."""
-    many = isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    if not (items := list(value) if many else [value]):
-        raise UlpscopeError(f"{name} is empty.")
-    return items
+def grid(op: Operator, shapes: Any, dtypes: Any, distributions: Any, scales: Any) -> list[Cell]:
+    axes = (
+        as_shapes(list(op.shapes) if shapes is None else shapes),
+        several("dtypes", dtypes),
+        several("distributions", distributions),
+        several("scales", scales),
+    )
+    return list(dict.fromkeys(itertools.starmap(Cell.of, itertools.product(*axes))))
 
 
 def _run_case(
@@ -185,17 +188,11 @@ def sweep(
     """Measure each side against the exact result, on `draws` inputs per combination of the other axes.
 
     `out` is a new Parquet file or a folder to save to. `executor` is a `concurrent.futures` executor.
-    Other keywords are the operator's parameters.
+    `grad=True`, or an input's name, sweeps the gradient. Other keywords are the operator's parameters.
     """
     operator, given = find(op, params), several("sides", sides)
     resolved = [resolve(side, operator) for side in given]
-    axes = {
-        "shapes": as_shapes(list(operator.shapes) if shapes is None else shapes),
-        "dtypes": several("dtypes", dtypes),
-        "distributions": several("distributions", distributions),
-        "scales": several("scales", scales),
-    }
-    cells = list(dict.fromkeys(itertools.starmap(Cell.of, itertools.product(*axes.values()))))
+    cells = grid(operator, shapes, dtypes, distributions, scales)
     seeds = list(dict.fromkeys(whole_number("seed", each) for each in several("seed", seed)))
     total = len(cells) * len(seeds) * whole_number("draws", draws, least=1)
     if max(seeds) >= 2**63 or total * len(given) > _store.MAX_ROWS:
@@ -210,15 +207,11 @@ def sweep(
     results = (executor.map if executor else map)(work, itertools.product(cells, seeds, range(draws)))
     frame = as_frame(itertools.chain.from_iterable(tracked(results, total, operator.name, progress)))
     plan = {"op": operator.name, "params": operator.params, "sides": side_names(resolved)}
-    plan |= {name: list(dict.fromkeys(getattr(cell, name[:-1]) for cell in cells)) for name in axes}
+    plan |= {
+        name: list(dict.fromkeys(getattr(cell, name[:-1]) for cell in cells))
+        for name in ("shapes", "dtypes", "distributions", "scales")
+    }
     result = Sweep(frame, plain(plan | {"draws": int(draws), "seed": seeds}), machine(), versions(resolved))
     if out is not None:
         result.save(out)
     return result
-
-
-def load(path: Any) -> Sweep:
-    """Open a saved sweep."""
-    target = _store.as_path(path)
-    frame, header = _store.read_sweep(_store.sweep_file(target) if target.is_dir() else target)
-    return Sweep(frame, header["plan"], header["machine"], header["versions"])

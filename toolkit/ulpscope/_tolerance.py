@@ -1,15 +1,16 @@
 """A measured tolerance, with the evidence for it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ._backends import Inputs, Side
 from ._bugs import CAUGHT
-from ._fit import Evidence, round_up
+from ._fit import Evidence, rate_bound, round_up
 from ._formats import Array
+from ._machine import platform_name
 from ._result import Message, Result, count, percent
 
 
@@ -50,6 +51,13 @@ class Tolerance(Result):
     _samples: Sequence[tuple[Inputs, Array]]
     _result_dtypes: frozenset[np.dtype]
     _has_nan: bool
+    # For a gradient, the limit as Paddle's OpTest defines it.
+    max_relative_error: float | None = None
+    # With recordings, each platform's own tolerance. This one then covers them all.
+    platforms: Mapping[str, "Tolerance"] = field(default_factory=dict)
+    _relative_check: str = ""
+    # The builds that were pooled, each at this limit.
+    _runs: tuple["Tolerance", ...] = ()
 
     def export(self, format: str, path: Any = None, *, also: Any = (), overwrite: bool = False) -> str:
         """The tolerance as text to paste, also written to `path` if one is given.
@@ -63,12 +71,11 @@ class Tolerance(Result):
 
     def _subject(self) -> str:
         shapes = ", ".join(self.shapes[:6]) + (", ..." if len(self.shapes) > 6 else "")
-        return (
-            f"{self.actual} against {self.expected}, {self.op + ' ' if self.op else ''}{self.dtype} {shapes}"
-        )
+        pairs = dict.fromkeys(f"{run.actual} against {run.expected}" for run in self._runs or [self])
+        return f"{' and '.join(pairs)}, {self.op + ' ' if self.op else ''}{self.dtype} {shapes}"
 
     def _where(self) -> str:
-        return f"{self.machine['platform']} {self.machine['architecture']}"
+        return " and ".join(dict.fromkeys(platform_name(run.machine) for run in self._runs or [self]))
 
     def _origin(self) -> str:
         if self.false_alarm is None:
@@ -78,18 +85,15 @@ class Tolerance(Result):
         return f"fitted on {count(self.draws, 'draw')} for {percent(self.false_alarm)} false alarms, {scope}"
 
     def _check(self) -> str:
-        if not self.fresh_draws:
-            return "not checked on fresh draws"
-        return (
-            f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')} failed "
-            f"(rate under {percent(round_up(self.false_alarm_bound))} at 95% confidence)"
-        )
+        text = check_text(self.fresh_failures, self.fresh_draws)
+        return f"{text} on the least tested build" if self._runs else text
 
     def _blame(self) -> str:
         """Who is at fault, as a clause."""
         faults = [
-            f"{getattr(self, role)} loses more than rounding explains on {n} of {self.judged} judged draws"
-            for role, n in self.faults.items()
+            f"{getattr(run, role)} loses more than rounding explains on {n} of {run.judged} judged draws"
+            for run in self._runs or [self]
+            for role, n in run.faults.items()
             if n
         ]
         if faults:
@@ -101,7 +105,8 @@ class Tolerance(Result):
     def _fix(self) -> str:
         if self.culprit == "expected":
             return "The real fix is to test against exact values."
-        return f"The real fix is to repair {'both sides' if self.culprit == 'both' else self.actual}."
+        faulty = " and ".join(run.actual for run in self._runs or [self] if run.faults["actual"])
+        return f"The real fix is to repair {'both sides' if self.culprit == 'both' else faulty}."
 
     def _hides(self) -> list[str]:
         shares = ((name, self.bugs[name]) for name in self.hidden)
@@ -116,9 +121,20 @@ class Tolerance(Result):
             ("catches", "; ".join(self.caught) or "none of the planted bugs"),
             ("hides", "; ".join(self._hides()) or "none of the planted bugs"),
         ]
+        for name, own in self.platforms.items():
+            rows.append(
+                (name, f"rtol={own.rtol!r}, atol={own.atol!r}{', a stop-gap' * own.stopgap}; {own._check()}")
+            )
         answer = f"rtol={self.rtol!r}, atol={self.atol!r}" + (" is only a stop-gap" if self.stopgap else "")
         advice = self._fix() if self.stopgap else ""
         return Message(answer, rows, [f"note: {note}" for note in self.notes], advice)
+
+
+def check_text(failures: int, draws: int) -> str:
+    if not draws:
+        return "not checked on fresh draws"
+    bound = percent(round_up(rate_bound(failures, draws)))
+    return f"{failures:,} of {count(draws, 'fresh draw')} failed (rate under {bound} at 95% confidence)"
 
 
 def split_bugs(bugs: Mapping[str, float]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ._accuracy import MEANINGFUL_ULP, Accuracy, measure
 from ._arrays import working_dtype
-from ._backends import GIVEN, Inputs, Outcome, Side, resolve
+from ._backends import Inputs, Outcome, Side
 from ._causes import fault_cause
 from ._errors import UlpscopeError
 from ._formats import DTYPES, coarsest, format_of, is_integer
 from ._operators import Operator, find
 from ._references import Truth
 from ._result import Message, Result, figure
+from ._sides import resolve
 
 ROLES = ("actual", "expected")
 _ADVICE = {
@@ -22,6 +25,14 @@ _ADVICE = {
     "range": "The answer fits the format, but a step gives infinity, NaN or zero. Widen it, or rescale.",
     "type_semantics": "Align the dtypes and the rules for integers; no tolerance settles this.",
     "empty_input": "The sides treat 0-size inputs differently. Align the behaviour.",
+    "non_unique": "Either side of an exact tie is valid. Keep ties out of the test, or agree on one rule.",
+}
+_NO_RESULT = {
+    "raised": "Make that side run. Functions get the inputs as given; on('torch', fn) converts them.",
+    "crashed": "A crash is a bug whatever the input. Report it, and judge the other side against 'exact'.",
+    "timed_out": "Try a smaller input, or add the environment again with a longer --timeout.",
+    "unsupported": "Choose a dtype and device that both sides support, or judge the other against 'exact'.",
+    "unrecorded": "Record this input there, with record(..., inputs=[...]).",
 }
 
 
@@ -65,9 +76,9 @@ class Verdict(Result):
 
 def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
     dtypes = [DTYPES[side.dtype] for side in sides]
-    if any(side._kind for side in sides) or (
-        dtypes[0] != dtypes[1] and is_integer(working_dtype(inputs.arrays))
-    ):
+    if kinds := {side._kind for side in sides} - {""}:
+        return max(kinds)
+    if dtypes[0] != dtypes[1] and is_integer(working_dtype(inputs.arrays)):
         return "type_semantics"
     if (dtype := coarsest(*dtypes)) is None:
         return "rounding"
@@ -76,21 +87,26 @@ def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
     return "ill_conditioned" if amplified else "rounding"
 
 
-def _advice(culprit: str, cause: str, sides: Sequence[Accuracy]) -> str:
+def _advice(culprit: str, cause: str, sides: Sequence[Accuracy], reruns: Sequence[bool], truth: Truth) -> str:
     if culprit == "undecided":
-        if any(side.status == "raised" for side in sides):
-            return "Make that side run. Functions get the inputs as given; on('torch', fn) converts them."
-        if any(side.status == "unsupported" for side in sides):
-            return "Choose a dtype that both sides support, or judge the other side against 'exact'."
+        statuses = {side.status for side in sides}
+        if "raised" in statuses and not all(x.size for x in truth.inputs):
+            return "A side refuses this 0-size input. behaviour() shows which ones each side takes."
+        if advice := next((text for status, text in _NO_RESULT.items() if status in statuses), ""):
+            return advice
         if any(side._ulps is None for side in sides):
             return "Both sides have to give a result of the operator's shape on this input."
         if any(side.score > side.sound_score for side in sides):
             return "sweep() over more inputs shows whether the error grows into a fault."
         return "Try an input that is finite, of moderate size, and amplifies rounding less."
     if cause == "undecided":
-        if any(side.grade == "faulty" and side.side == GIVEN for side in sides):
+        if truth.op.is_unrounded:
+            return "No rounding explains this, and no tolerance should pass it. Start from the worst element."
+        if any(side.grade == "faulty" and not live for side, live in zip(sides, reruns, strict=True)):
             return "Give that side as a function, so that it can be rerun to find the cause."
         return "Reruns did not tell lost digits from another formula. Look at where the errors sit."
+    if cause == "rounding" and (truth.op.is_unrounded or not any(side._format for side in sides)):
+        return "Both sides are exact, so test for equality."
     if cause != "precision_loss":
         return _ADVICE[cause]
     if culprit == "expected":
@@ -134,8 +150,12 @@ def judge(
             notes.append(f"{role} is further from exact than rounding explains")
         if accuracy.grade == "unclear" and culprit in ROLES:
             notes.append(f"{role} is not cleared either")
-        if accuracy.dtype not in ("", working_dtype(inputs.arrays).name):
+        if accuracy.dtype not in ("", truth.op.result or working_dtype(inputs.arrays).name):
             notes.append(f"{role} returns {accuracy.dtype} for {working_dtype(inputs.arrays)} inputs")
+    if (forward := truth.op.forward) and truth.op.wrt is not None:
+        rest = [f"grad={name!r}" for name in forward.gradients if name != forward.inputs[truth.op.wrt]]
+        also = f"; {' and '.join(rest)} checks the other" * bool(rest)
+        notes.append(f"this is the gradient for {forward.inputs[truth.op.wrt]}{also}")
     cause = _sound_cause(accuracies, inputs) if culprit == "neither" else "undecided"
     if culprit in (*ROLES, "both"):
         found = sorted(
@@ -147,15 +167,16 @@ def judge(
         notes += [
             f"for {role} the cause is {own.replace('_', ' ')}" for _, own, role in found if own != cause
         ]
-    if cause == "rounding" and len({accuracy.dtype for accuracy in accuracies}) > 1:
+    if cause == "rounding" and not truth.op.result and len({accuracy.dtype for accuracy in accuracies}) > 1:
         narrowest = coarsest(*(DTYPES[accuracy.dtype] for accuracy in accuracies))
         cause = "rounding" if narrowest == working_dtype(inputs.arrays) else "type_semantics"
-    method = "exact integers" if is_integer(truth.dtype) else truth.rounded().method
+    whole = is_integer(truth.dtype) and None not in truth.integers()
+    method = "exact integers" if whole else truth.rounded().method
     actual, expected = accuracies
     return Verdict(
         culprit,
         cause,
-        _advice(culprit, cause, accuracies),
+        _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth),
         truth.op.name,
         actual,
         expected,
@@ -176,9 +197,11 @@ def diagnose(
     """Say which side is wrong on `inputs`, and why, by measuring both against the exact result of `op`.
 
     A side is a backend's name, "exact", a function, `on(backend, fn)`, or a result computed
-    elsewhere. `dtype` says how to read raw bits. Other keywords are the operator's parameters.
+    elsewhere. `dtype` says how to read raw bits. `grad=True`, or an input's name, judges the
+    gradient; its dy may follow the inputs. Other keywords are the operator's parameters.
     """
     operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
+    case = case.completed(operator, np.random.default_rng(0))
     sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
     if operator is None:
         advice = "Name what the sides compute with op=, so that an exact result can be found."

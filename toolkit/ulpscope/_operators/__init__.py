@@ -2,17 +2,45 @@
 
 from typing import Any
 
-from .._errors import unknown
-from . import linalg, reductions
+from .._errors import UlpscopeError, unknown
+from . import comparisons, linalg, rank, reductions, sampling, windows
 from .base import Operator
 
-CATALOGUE: dict[str, Operator] = {op.name: op for family in (linalg, reductions) for op in family.OPERATORS}
+CATALOGUE: dict[str, Operator] = {
+    op.name: op
+    for family in (linalg, rank, reductions, comparisons, windows, sampling)
+    for op in family.OPERATORS
+}
+_GRADIENTS = {op.gradient(name).name: (op, name) for op in CATALOGUE.values() for name in op.gradients}
 
 
 def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
-    """The operator of that name, with `params` set."""
-    if not isinstance(op, Operator):
-        if not isinstance(op, str) or op not in CATALOGUE:
-            raise unknown("operator", op, CATALOGUE)
+    """The operator of that name, with `params` set. The parameter `grad` turns it into its gradient."""
+    params = dict(params or {})
+    grad = params.pop("grad", None)
+    if isinstance(op, Operator):
+        grad = op.inputs[op.wrt] if op.wrt is not None and grad is None else grad
+        op = op.forward or op
+    elif isinstance(op, str) and op in _GRADIENTS:
+        op, named = _GRADIENTS[op]
+        grad = named if grad is None or grad is True else grad
+    elif isinstance(op, str) and op in CATALOGUE:
         op = CATALOGUE[op]
-    return op.bind(params or {})
+    else:
+        raise unknown("operator", op, CATALOGUE)
+    op = op.bind(params)
+    if grad is None or grad is False:
+        return op
+    if not op.gradients:
+        raise UlpscopeError(f"{op.name} has no gradient: its result is an integer or a truth value.")
+    if grad is not True and not (isinstance(grad, str) and grad in op.gradients):
+        raise UlpscopeError(
+            f"grad is True or an input of {op.name} ({', '.join(op.gradients)}), not {grad!r:.40}."
+        )
+    return op.gradient(op.inputs[0] if grad is True else grad)
+
+
+def changed_params(op: Operator) -> dict[str, Any]:
+    """The parameters that differ from their defaults."""
+    defaults = CATALOGUE[(op.forward or op).name].params
+    return {name: value for name, value in op.params.items() if repr(value) != repr(defaults[name])}

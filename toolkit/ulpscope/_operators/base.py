@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._errors import UlpscopeError, unknown
-from .._formats import Array, coarsest
+from .._formats import Array, coarsest, round_to
 
 Shape = tuple[int, ...]
 
@@ -31,35 +31,120 @@ def _as_literal(name: str, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Operator:
-    """Every callable but `input_shapes` and `work` takes the inputs, then the parameters by name."""
+    """Every callable takes the inputs and then the parameters by name, unless its comment says otherwise."""
 
     name: str
     # On object arrays of Arb balls, at the current working precision.
     exact: Callable[..., Any]
-    # A Python expression per backend, in terms of `inputs` and `params`.
-    spellings: Mapping[str, str]
+    # Per backend, a Python expression in terms of `inputs` and `params`, or a function of `params` for one.
+    spellings: Mapping[str, str | Callable[..., str]]
+    # The result's shape. It raises ValueError outside the domain, and is not given the inputs' values.
+    domain: Callable[..., Shape]
     inputs: tuple[str, ...] = ("x",)
     params: Mapping[str, Any] = field(default_factory=dict)
-    # Raises ValueError outside the domain. It is given arrays of the right shape, not the values.
-    domain: Callable[..., Any] | None = None
     # What IEEE 754 gives where Arb has no answer (infinities, NaN, the sign of zero), in float64.
     special: Callable[..., Array] | None = None
     # Sound NumPy implementations in other evaluation orders, for float32 and wider.
     orders: Sequence[Callable[..., Array]] = ()
+    # Per differentiable input, the fields of its gradient's declaration. Their last input is dy.
+    gradients: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
     # Known algorithms are accurate only relative to the largest element over this many last axes.
     normwise_axes: int = 0
     # Its terms can cancel, so that some sound order loses as much as rounding the inputs does.
     cancels: bool = False
+    # It copies, counts or compares, so that any error is a fault. It may be a function of `params`.
+    unrounded: bool | Callable[..., bool] = False
+    # Per element, the effect of the roundings that every algorithm makes on the way. It also takes `form`.
+    noise: Callable[..., Array] | None = None
+    # For results that jump: given an index and a wrong value before the inputs, and `form`, the cause
+    # that makes that value sound, or "undecided", or "" for none.
+    excuse: Callable[..., str] | None = None
+    # `exact` also takes `form`, the inputs' format.
+    reads_format: bool = False
+
+    # The result dtype, if it is the same for all inputs.
+    result: str = ""
     # The result dtype for integer inputs. "int" is int64, or uint64 for unsigned inputs.
     integer_result: str = "float64"
     # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.
     truncates: bool = False
     complex_inputs: bool = True
+
     # One shape in a sweep stands for these input shapes.
     input_shapes: Callable[[Shape], tuple[Shape, ...]] | None = None
     # The cost of one exact evaluation for these input shapes, in units of one ball operation.
     work: Callable[..., float] = _elements
     shapes: tuple[Shape, ...] = ((16,), (256,))
+    # For generated cases. Each input's axes: a letter is a shared length, and "..." broadcasts.
+    axes: str = "..."
+    # The dtypes and parameter values to draw from, and from the input shapes, telling values per input.
+    dtypes: tuple[str, ...] = ("float32",)
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    aims: Callable[..., Mapping[str, Sequence[float]]] | None = None
+
+    # Set on a gradient: its operator, and the position of the input it is for.
+    forward: "Operator | None" = None
+    wrt: int | None = None
+
+    @property
+    def is_unrounded(self) -> bool:
+        return self.unrounded(**self.params) if callable(self.unrounded) else self.unrounded
+
+    def spelling(self, backend: str) -> str | None:
+        spelling = self.spellings.get(backend)
+        try:
+            return spelling(**self.params) if callable(spelling) else spelling
+        except (ValueError, TypeError) as error:
+            raise UlpscopeError(f"{self.name} cannot take these parameters: {error}.") from None
+
+    def gradient(self, name: str) -> "Operator":
+        """The vector-Jacobian product for one input, as an operator on the inputs and dy."""
+        index = self.inputs.index(name)
+
+        def domain(*inputs: Array, **params: Any) -> Shape:
+            if inputs[-1].shape != (shape := self.domain(*inputs[:-1], **params)):
+                raise ValueError(f"dy must have the result's shape, {shape}")
+            return inputs[index].shape
+
+        fields: dict[str, Any] = {
+            "name": f"{self.name}_grad" + f"_{name}" * (len(self.inputs) > 1),
+            "inputs": (*self.inputs, "dy"),
+            "spellings": {key: text for key, text in self.spellings.items() if key in ("torch", "paddle")},
+            "domain": domain,
+            "work": lambda *shapes: 2 * self.work(*shapes[:-1]) + math.prod(shapes[-1]),
+            "cancels": True,
+            "forward": self,
+            "wrt": index,
+        }
+        unset: dict[str, Any] = {
+            "special": None,
+            "orders": (),
+            "gradients": {},
+            "unrounded": False,
+            "noise": None,
+            "excuse": None,
+        }
+        return dataclasses.replace(self, **unset | fields | dict(self.gradients[name]))
+
+    def with_dy(self, shapes: Sequence[Shape]) -> tuple[Shape, ...]:
+        """The shapes of all inputs, from those of the forward pass."""
+        return (*shapes, self.forward.check(shapes, ())) if self.forward else tuple(shapes)
+
+    def cotangent(self, inputs: Sequence[Array], rng: np.random.Generator) -> Array:
+        """An output gradient for these forward inputs: standard normal, or ones for integers."""
+        assert self.forward
+        dtypes = [x.dtype for x in inputs]
+        shape = self.forward.check([x.shape for x in inputs], dtypes)
+        if coarsest(*dtypes) is None:
+            return np.ones(shape, dtypes[0])
+        dtype, values = self.result_dtype(dtypes), np.asarray(rng.standard_normal(shape))
+        return round_to(
+            np.asarray(values + 1j * rng.standard_normal(shape)) if dtype.kind == "c" else values, dtype
+        )
+
+    def cost(self, shapes: Sequence[Shape]) -> float:
+        return max(math.prod(self.check(shapes, ())), self.work(*shapes))
 
     def bind(self, params: Mapping[str, Any]) -> "Operator":
         for name in params:
@@ -68,8 +153,8 @@ class Operator:
         given = {name: _as_literal(name, value) for name, value in params.items()}
         return dataclasses.replace(self, params={**self.params, **given}) if given else self
 
-    def check(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]) -> None:
-        """Refuse inputs outside the domain."""
+    def check(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]) -> Shape:
+        """Refuse inputs outside the domain, and give the result's shape."""
         if len(shapes) != len(self.inputs):
             raise UlpscopeError(
                 f"{self.name} takes {len(self.inputs)} input(s), ({', '.join(self.inputs)}), but got "
@@ -77,15 +162,16 @@ class Operator:
             )
         if not self.complex_inputs and any(dtype.kind == "c" for dtype in dtypes):
             raise UlpscopeError(f"{self.name} is not defined for complex inputs.")
-        if self.domain:
-            try:
-                self.domain(*(np.broadcast_to(0.0, shape) for shape in shapes), **self.params)
-            except (ValueError, TypeError) as error:
-                given = ", ".join(map(str, shapes))
-                raise UlpscopeError(f"{self.name} cannot take shape {given}: {error}.") from None
+        try:
+            return tuple(self.domain(*(np.broadcast_to(0.0, shape) for shape in shapes), **self.params))
+        except (ValueError, TypeError) as error:
+            given = ", ".join(map(str, shapes))
+            raise UlpscopeError(f"{self.name} cannot take shape {given}: {str(error).rstrip('.')}.") from None
 
     def result_dtype(self, dtypes: Sequence[np.dtype]) -> np.dtype:
         """The widest float among the inputs."""
+        if self.result:
+            return np.dtype(self.result)
         floats = {dtype for dtype in dtypes if coarsest(dtype)}
         if len(floats) > 1:
             return np.result_type(*(np.float32 if dtype.itemsize < 4 else dtype for dtype in floats))
@@ -94,6 +180,23 @@ class Operator:
         if self.integer_result == "int":
             return np.dtype("uint64" if all(dtype.kind == "u" for dtype in dtypes) else "int64")
         return np.dtype(self.integer_result)
+
+
+def rational(ball: Any) -> Any:
+    """The middle of a finite real ball."""
+    import flint
+
+    mantissa, exponent = ball.mid().man_exp()
+    return flint.fmpq(mantissa) * flint.fmpq(2) ** int(exponent)
+
+
+def conjugate(x: Array) -> Array:
+    """Of numbers or of balls."""
+    if x.dtype != object:
+        return np.conj(x)
+    return np.asarray(
+        np.frompyfunc(lambda z: z.conjugate(exact=True) if type(z).__name__ == "acb" else z, 1, 1)(x), object
+    )
 
 
 def signs_only(x: Array) -> Array:

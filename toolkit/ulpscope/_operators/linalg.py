@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array
-from .base import ORDERS, Operator, Shape, signs_only, summed
+from .base import ORDERS, Operator, Shape, conjugate, signs_only, summed
 
 
 def _matrix(x: Array) -> Any:
     import flint
 
-    is_complex = x.size and isinstance(x.flat[0], flint.acb)
+    is_complex = any(isinstance(z, flint.acb) for z in x.flat)
     return (flint.acb_mat if is_complex else flint.arb_mat)(*x.shape, x.ravel().tolist())
 
 
@@ -29,9 +29,10 @@ def _per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> A
     return out.reshape(batch + shape)
 
 
-def _square(x: Array) -> None:
+def _square(x: Array) -> Shape:
     if x.ndim == 1 or (x.ndim and x.shape[-1] != x.shape[-2]):
         raise ValueError("the last two axes must have the same length")
+    return x.shape
 
 
 def _as_stack(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -81,12 +82,12 @@ def _as_matrices(function: Callable[..., Any]) -> Callable[..., Any]:
     return product
 
 
-def _product_domain(x: Array, y: Array) -> None:
+def _product_domain(x: Array, y: Array) -> Shape:
     if not (x.ndim and y.ndim):
         raise ValueError("both inputs need at least one axis")
     if x.shape[-1] != y.shape[-min(y.ndim, 2)]:
         raise ValueError("the inner lengths differ")
-    np.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    return *np.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *y.shape[1:][-1:]
 
 
 @_as_matrices
@@ -102,10 +103,44 @@ def _product_work(x: Shape, y: Shape) -> float:
     return math.prod(x) + math.prod(y) + outputs * (2 + x[-1] / 100)
 
 
+def _exp_gradient(exp: Callable[[Array], Array]) -> Callable[[Array, Array], Array]:
+    """The upper right block of exp([[x*, dy], [0, x*]])."""
+
+    def gradient(x: Array, dy: Array) -> Array:
+        adjoint, corner = np.atleast_2d(conjugate(x)).swapaxes(-1, -2), np.atleast_2d(dy)
+        n = adjoint.shape[-1]
+        block = np.block([[adjoint, corner], [np.zeros_like(adjoint), adjoint]])
+        return exp(block)[..., :n, n:].reshape(x.shape)
+
+    return gradient
+
+
+def _product_gradient(x: Array, y: Array, dy: Array, index: int, product: Callable[..., Array]) -> Array:
+    """dy times the other input's adjoint, summed over the axes that were broadcast."""
+    left, right = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    dy = dy.reshape(*batch, left.shape[-2], right.shape[-1])
+    if index == 0:
+        own, parts = left, product(dy, conjugate(right).swapaxes(-1, -2))
+    else:
+        own, parts = right, product(conjugate(left).swapaxes(-1, -2), dy)
+    lengths = (1,) * (parts.ndim - own.ndim) + own.shape
+    spread = tuple(axis for axis in range(len(batch)) if lengths[axis] != batch[axis])
+    return parts.sum(spread).reshape((x, y)[index].shape)
+
+
+_exact_exp = _as_stack(lambda x: _per_matrix(lambda m: m.exp(), x.shape[-2:], x))
+_exact_product = _as_matrices(lambda x, y: _per_matrix(lambda a, b: a * b, (x.shape[-2], y.shape[-1]), x, y))
+_EXP_ORDERS = [
+    _as_stack(partial(_by_squaring, approximate=_taylor, radius=1.0)),
+    _as_stack(partial(_by_squaring, approximate=_pade, radius=2.0)),
+    _as_stack(partial(_by_squaring, approximate=partial(_pade, degree=13), radius=4.0)),
+]
+_PRODUCT_ORDERS = [partial(_product, order=order) for order in ORDERS]
 OPERATORS = (
     Operator(
         "matrix_exp",
-        exact=_as_stack(lambda x: _per_matrix(lambda m: m.exp(), x.shape[-2:], x)),
+        exact=_exact_exp,
         spellings={
             "scipy": "scipy.linalg.expm(x)",
             "torch": "torch.linalg.matrix_exp(x)",
@@ -113,11 +148,16 @@ OPERATORS = (
         },
         domain=_square,
         special=_as_stack(_exp_special),
-        orders=[
-            _as_stack(partial(_by_squaring, approximate=_taylor, radius=1.0)),
-            _as_stack(partial(_by_squaring, approximate=_pade, radius=2.0)),
-            _as_stack(partial(_by_squaring, approximate=partial(_pade, degree=13), radius=4.0)),
-        ],
+        orders=_EXP_ORDERS,
+        gradients={
+            "x": {
+                "exact": _exp_gradient(_exact_exp),
+                "orders": list(map(_exp_gradient, _EXP_ORDERS)),
+                "cancels": False,
+                "work": lambda shape, dy: 4 * math.prod(shape) * (6 + math.prod(shape[-1:])),
+            }
+        },
+        axes="...nn",
         normwise_axes=2,
         work=lambda shape: math.prod(shape) * (6 + math.prod(shape[-1:]) / 3),
         shapes=((2, 2), (5, 5)),
@@ -125,7 +165,7 @@ OPERATORS = (
     Operator(
         "matmul",
         inputs=("x", "y"),
-        exact=_as_matrices(lambda x, y: _per_matrix(lambda a, b: a * b, (x.shape[-2], y.shape[-1]), x, y)),
+        exact=_exact_product,
         spellings={
             "numpy": "numpy.matmul(x, y)",
             "torch": "torch.matmul(x, y)",
@@ -133,7 +173,15 @@ OPERATORS = (
         },
         domain=_product_domain,
         special=lambda x, y: _product(signs_only(x), signs_only(y)),
-        orders=[partial(_product, order=order) for order in ORDERS],
+        orders=_PRODUCT_ORDERS,
+        gradients={
+            name: {
+                "exact": partial(_product_gradient, index=index, product=_exact_product),
+                "orders": [partial(_product_gradient, index=index, product=each) for each in _PRODUCT_ORDERS],
+            }
+            for index, name in enumerate("xy")
+        },
+        axes="...mk,...kn",
         integer_result="int",
         cancels=True,
         input_shapes=lambda shape: (shape, (*shape[:-2], *shape[-2:][::-1])),

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array
-from .base import ORDERS, Operator, signs_only, summed
+from .._formats import Array, Format
+from .base import ORDERS, Operator, Shape, signs_only, summed
 
 
 def _axes(x: Array, axis: Any) -> tuple[int, ...]:
@@ -19,10 +19,14 @@ def _axes(x: Array, axis: Any) -> tuple[int, ...]:
     return tuple(n % x.ndim for n in axes)
 
 
+def _reduced(x: Array, axis: Any, keepdims: bool) -> Shape:
+    axes = _axes(x, axis)
+    return tuple(1 if n in axes else size for n, size in enumerate(x.shape) if keepdims or n not in axes)
+
+
 def _terms(x: Array, axis: Any, keepdims: bool) -> Array:
     """`x` in the result's shape, with the terms of each result along one more axis."""
-    axes = _axes(x, axis)
-    shape = [1 if n in axes else size for n, size in enumerate(x.shape) if keepdims or n not in axes]
+    axes, shape = _axes(x, axis), _reduced(x, axis, keepdims)
     moved = np.moveaxis(x, axes, range(x.ndim - len(axes), x.ndim))
     return moved.reshape(*shape, math.prod(x.shape[n] for n in axes))
 
@@ -38,10 +42,19 @@ def _mean(x: Array, axis: Any, keepdims: bool, order: str = "pairwise") -> Array
     return summed(terms, order) / terms.shape[-1]
 
 
-def _softmax_domain(x: Array, axis: Any) -> None:
+def _sum_gradient(x: Array, dy: Array, axis: Any, keepdims: bool) -> Array:
+    return np.broadcast_to(dy.reshape(_reduced(x, axis, True)), x.shape).copy()
+
+
+def _mean_gradient(x: Array, dy: Array, axis: Any, keepdims: bool) -> Array:
+    return _sum_gradient(x, dy, axis, keepdims) / (math.prod(x.shape[n] for n in _axes(x, axis)) or 1)
+
+
+def _softmax_domain(x: Array, axis: Any) -> Shape:
     if type(axis) is not int:
         raise ValueError("axis must be one integer")
     _axes(x, axis)
+    return x.shape
 
 
 def _exact_softmax(x: Array, axis: int) -> Array:
@@ -62,7 +75,20 @@ def _softmax(x: Array, axis: int, order: str = "pairwise", base_two: bool = Fals
     return powers / _sum(powers, axis, True, order)
 
 
-def _reduction(name: str, function: Any, integer_result: str) -> Operator:
+def _softmax_gradient(x: Array, dy: Array, axis: int, order: str = "pairwise") -> Array:
+    y = _exact_softmax(x, axis) if x.dtype == object else _softmax(x, axis, order)
+    return y * (dy - _sum(y * dy, axis, True, order))
+
+
+def _softmax_gradient_noise(x: Array, dy: Array, form: Format, axis: int) -> Array:
+    """Every backward pass starts from the stored softmax, whose rounding no later step can undo."""
+    y = _softmax(x, axis)
+    slip = y * form.eps / 2 + 2.0**form.least
+    pull = np.abs(dy) + _sum(y * np.abs(dy), axis, True)
+    return slip * pull + y * _sum(slip * np.abs(dy), axis, True)
+
+
+def _reduction(name: str, function: Any, gradient: Any, integer_result: str) -> Operator:
     return Operator(
         name,
         exact=function,
@@ -72,7 +98,11 @@ def _reduction(name: str, function: Any, integer_result: str) -> Operator:
             "paddle": f"paddle.{name}(x, axis=axis, keepdim=keepdims)",
         },
         params={"axis": None, "keepdims": False},
-        domain=lambda x, axis, keepdims: _axes(x, axis),
+        choices={"axis": (None, 0, -1, 1, (0, -1)), "keepdims": (False, True)},
+        domain=_reduced,
+        gradients={
+            "x": {"exact": gradient, "special": gradient, "orders": [gradient], "unrounded": name == "sum"}
+        },
         special=lambda x, **params: function(signs_only(x), **params, order="forward"),
         orders=[partial(function, order=order) for order in ORDERS],
         integer_result=integer_result,
@@ -82,8 +112,8 @@ def _reduction(name: str, function: Any, integer_result: str) -> Operator:
 
 
 OPERATORS = (
-    _reduction("sum", _sum, "int"),
-    _reduction("mean", _mean, "float64"),
+    _reduction("sum", _sum, _sum_gradient, "int"),
+    _reduction("mean", _mean, _mean_gradient, "float64"),
     Operator(
         "softmax",
         exact=_exact_softmax,
@@ -94,7 +124,15 @@ OPERATORS = (
             "paddle": "paddle.nn.functional.softmax(x, axis=axis)",
         },
         params={"axis": -1},
+        choices={"axis": (-1, 0, 1)},
         domain=_softmax_domain,
+        gradients={
+            "x": {
+                "exact": _softmax_gradient,
+                "orders": [partial(_softmax_gradient, order=order) for order in ORDERS],
+                "noise": _softmax_gradient_noise,
+            }
+        },
         special=_softmax,
         orders=[partial(_softmax, order=order, base_two=order != "forward") for order in ORDERS],
         complex_inputs=False,

@@ -1,22 +1,21 @@
 """The panel that `explore` returns."""
 
-import importlib.util
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import ipywidgets as w
 
-from .._backends import IMPORTS, resolve
-from .._calibrate import MIN_DRAWS
 from .._canvas import Overview
 from .._cases import DISTRIBUTIONS, Cell, as_shapes, shape_text
 from .._errors import UlpscopeError, whole_number
 from .._exploration import Exploration
 from .._formats import DTYPES
-from .._operators import CATALOGUE, Operator
+from .._operators import CATALOGUE, Operator, find
+from .._recording import Recording, as_recordings
 from .._result import percent
-from .._study import Track
+from .._sides import IN_PROCESS, resolve, runnable
+from .._study import MIN_DRAWS, Track
 from .._sweep import Sweep, as_frame, side_names
 from .jobs import Jobs, notice
 from .limits import LimitsPane
@@ -30,10 +29,7 @@ _STYLE = (
 
 
 def usable_sides(op: Operator) -> list[str]:
-    """The installed backends that have `op`, those usually under test first, and then "exact"."""
-    return [name for name in reversed(IMPORTS) if name in op.spellings and importlib.util.find_spec(name)] + [
-        "exact"
-    ]
+    return [*runnable(op), "exact"]
 
 
 def _heading(text: str) -> w.HTML:
@@ -52,7 +48,9 @@ class Explorer(w.VBox):
         false_alarm: float,
         seed: int,
         current: tuple[float, float] | None,
+        recordings: Sequence[Recording] = (),
     ) -> None:
+        self._recordings = recordings
         self._op, self._seed, self._quiet = op, seed, False
         self._results: dict[str, Exploration] = {}
         self._saved: Sweep | None = None
@@ -65,9 +63,12 @@ class Explorer(w.VBox):
         }
         self._build(cells, draws, false_alarm, current)
         own = iter(self._own)
+        # Names with a device or a backend, which no list would offer.
+        self._typed = [side for side in sides if isinstance(side, str) and side not in usable_sides(op)]
         self._offer([side if isinstance(side, str) else next(own) for side in sides])
         self._operator.observe(self._switch, "value")
-        for control in self._controls[1:]:
+        self._pass.observe(self._repass, "value")
+        for control in (each for each in self._controls if each not in (self._operator, self._pass)):
             control.observe(lambda _: self._run(), "value")
         for view in (self._dtype, self._against, self._mapped):
             view.observe(self._look, "value")
@@ -84,7 +85,11 @@ class Explorer(w.VBox):
             (percent(rate), rate) for rate in sorted({0.05, 0.01, 1e-3, 1e-4, false_alarm}, reverse=True)
         ]
         self._operator = field(
-            w.Dropdown, "Operator", "What both sides compute", options=list(CATALOGUE), value=self._op.name
+            w.Dropdown,
+            "Operator",
+            "What both sides compute",
+            options=list(CATALOGUE),
+            value=(self._op.forward or self._op).name,
         )
         self._actual = field(w.Dropdown, "Actual", "The side under test")
         self._expected = field(w.Dropdown, "Expected", "What the test compares it with")
@@ -115,9 +120,18 @@ class Explorer(w.VBox):
         self._dtypes = field(
             w.SelectMultiple, "Dtypes", "Ctrl-click for several", options=list(DTYPES), value=dtypes, rows=5
         )
+        self._pass = field(w.Dropdown, "Pass", "The result, or its gradient for an input")
+        self._offer_passes(self._op)
+        self._files = field(
+            w.Text,
+            "Overlay",
+            "Recordings' paths, with ; between. Press Enter.",
+            placeholder="a recording's path",
+            continuous_update=False,
+        )
         columns = [
-            [self._operator, self._actual, self._expected],
-            [self._shapes, self._distribution, self._scale],
+            [self._operator, self._pass, self._actual, self._expected],
+            [self._shapes, self._distribution, self._scale, self._files],
             [self._dtypes],
             [self._draws, self._rate, self._portable],
         ]
@@ -164,13 +178,29 @@ class Explorer(w.VBox):
         self._jobs.wait(timeout)
 
     def _chosen_operator(self) -> Operator:
-        return self._op if self._operator.value == self._op.name else CATALOGUE[self._operator.value]
+        same = self._operator.value == (self._op.forward or self._op).name
+        return find(self._op if same else self._operator.value, {"grad": self._pass.value or False})
+
+    def _offer_passes(self, op: Operator) -> None:
+        names = (op.forward or op).gradients
+        self._pass.options = [("forward", ""), *((f"gradient for {name}", name) for name in names)]
+        self._pass.value = "" if op.wrt is None else op.inputs[op.wrt]
+
+    def _repass(self, _: Any) -> None:
+        if not self._quiet:
+            self._quiet = True
+            try:
+                self._offer([self._actual.value, self._expected.value])
+            finally:
+                self._quiet = False
+            self._run()
 
     def _offer(self, wanted: Sequence[str]) -> None:
         op = self._chosen_operator()
-        options = [*(self._own if op is self._op else ()), *usable_sides(op)]
+        same = (op.forward or op).name == (self._op.forward or self._op).name
+        options = list(dict.fromkeys([*((*self._own, *self._typed) if same else ()), *usable_sides(op)]))
         # Actual falls back on a framework, and Expected on a reference library.
-        free = [name for name in options if name not in (*wanted, "exact")]
+        free = [name for name in options if name not in wanted and name in IN_PROCESS]
         for control, name in zip((self._actual, self._expected), wanted, strict=True):
             control.options = options
             if name in options:
@@ -181,6 +211,7 @@ class Explorer(w.VBox):
     def _switch(self, _: Any) -> None:
         self._quiet = True
         try:
+            self._offer_passes(CATALOGUE[self._operator.value])
             self._offer([self._actual.value, self._expected.value])
             self._shapes.value = ", ".join(map(shape_text, self._chosen_operator().shapes))
         finally:
@@ -210,8 +241,11 @@ class Explorer(w.VBox):
         for dtype in self._dtypes.value:
             cells = [Cell.of(shape, dtype, self._distribution.value, self._scale.value) for shape in shapes]
             results[dtype] = Exploration(op, sides, cells, self._rate.value, self._portable.value, self._seed)
+        paths = [path.strip().strip("\"'") for path in self._files.value.split(";") if path.strip()]
+        recordings = [*self._recordings, *as_recordings(paths)]
         for result in results.values():
             result.run(draws, track)
+            result.lay_over(recordings, draws, track)
         self._results, self._saved = results, None
         self._list_dtypes(list(results))
 
@@ -248,7 +282,7 @@ class Explorer(w.VBox):
         elif result := self._results.get(self._dtype.value):
             self._verdict.value = result.summary()
             self._figure.value = self._canvas.draw(
-                as_frame(result.rows), self._against.value, result.verdict, self._mapped.value
+                as_frame(result.all_rows()), self._against.value, result.verdict, self._mapped.value
             )
             self._problem.value = notice(result.problem, error=True)
             self._limits.show(result, list(self._results.values()))

@@ -11,9 +11,9 @@ from .._calibrate import FRESH_DRAWS
 from .._canvas import Limits
 from .._errors import UlpscopeError, non_negative
 from .._exploration import Exploration
-from .._export import FORMATS, HOLD_SEVERAL, write_text
+from .._export import FORMATS, HOLD_SEVERAL
 from .._result import Message, count, percent
-from .._store import as_path
+from .._store import as_path, write_text
 from .jobs import notice
 
 _FILES = {

@@ -1,0 +1,16 @@
+"""Opens what ulpscope or a recording script has saved."""
+
+from typing import Any
+
+from . import _store
+from ._recording import looks_like_recording, read_recording
+from ._sweep import Sweep
+
+
+def load(path: Any) -> Any:
+    """Open a saved `Sweep`, or a `Recording` from another machine."""
+    target = _store.as_path(path)
+    if looks_like_recording(target):
+        return read_recording(target)
+    frame, header = _store.read_sweep(_store.sweep_file(target) if target.is_dir() else target)
+    return Sweep(frame, header["plan"], header["machine"], header["versions"])

@@ -1,0 +1,32 @@
+"""Elementwise comparisons."""
+
+from typing import Any
+
+import numpy as np
+
+from .base import Operator
+
+
+def _comparison(name: str, function: Any, torch_name: str) -> Operator:
+    return Operator(
+        name,
+        inputs=("x", "y"),
+        exact=lambda x, y: np.asarray(function(x, y)).astype(int),
+        spellings={
+            "numpy": f"numpy.{function.__name__}(x, y)",
+            "torch": f"torch.{torch_name}(x, y)",
+            "paddle": f"paddle.{name}(x, y)",
+        },
+        axes="...,...",
+        domain=lambda x, y: np.broadcast_shapes(x.shape, y.shape),
+        result="bool",
+        unrounded=True,
+        complex_inputs=False,
+        dtypes=("float32", "int32", "int64"),
+    )
+
+
+OPERATORS = (
+    _comparison("greater_than", np.greater, "gt"),
+    _comparison("greater_equal", np.greater_equal, "ge"),
+)

@@ -1,0 +1,162 @@
+"""How large integer inputs may be before a side stops being exact."""
+
+import bisect
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from . import _codegen as code
+from ._backends import Inputs, Side
+from ._behaviour import array_text
+from ._cases import as_shapes, input_shapes, shape_text
+from ._errors import UlpscopeError, whole_number
+from ._expectation import Expectation, expectation, keeps_integers, usual_cut
+from ._export_cases import Example, meets, parametrized_test
+from ._formats import Array, as_dtype
+from ._operators import Operator, find
+from ._operators.base import Shape
+from ._references import Truth, check_work
+from ._result import Message, Result, count
+from ._sides import isolated, resolve
+from ._store import write_text
+from ._verdict import run
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class SafeRange(Result):
+    """The result of `safe_range`. Per shape, `limits` has the largest |input| found exact, or 0 for none."""
+
+    op: str
+    side: str
+    dtype: str
+    limits: Mapping[str, int]
+    # Per shape, a case up to twice that large which is not exact; empty where the whole dtype is safe.
+    counterexamples: Mapping[str, str]
+    convention: str
+    probes: int
+    _examples: Sequence[Example]
+
+    def export(self, path: Any = None, *, overwrite: bool = False) -> str:
+        """A pytest file that demands equality at the edge of the range."""
+        preface = "".join(
+            code.comment(f"shape {shape}: keep |input| <= {limit}, as measured on {self.side}")
+            for shape, limit in self.limits.items()
+        )
+        if not self._examples:
+            raise UlpscopeError(f"{self.side} is not exact at any magnitude, so there is no range to test.")
+        return write_text(path, parametrized_test(self._examples, preface, strict=True), overwrite)
+
+    def _message(self) -> Message:
+        rows = [("shape", "exact up to", "beyond that")]
+        for shape, limit in self.limits.items():
+            power = f" = 2^{limit.bit_length() - 1}" * (limit > 1024 and limit.bit_count() == 1)
+            rows.append(
+                (shape, f"{limit:,}{power}", self.counterexamples[shape] or f"the end of {self.dtype}")
+            )
+        broken = any(self.counterexamples.values())
+        return Message(
+            f"{self.side}, {self.op} of {self.dtype}: exact "
+            f"{'only within a range' if broken else 'throughout'}",
+            rows,
+            [f"exact means {self.convention}; measured on {count(self.probes, 'input')}, not proven"],
+            "No tolerance is right for integers. Keep the inputs in range and test for equality." * broken,
+        )
+
+
+def _probes(shape: Shape, dtype: np.dtype, bound: int, draws: int) -> Iterator[Array]:
+    """Constants load an accumulator most; one smaller element puts the result just beside an integer."""
+    rng, signed = np.random.default_rng([bound, *shape]), dtype.kind == "i"
+    for value in (bound, bound - 1, *((-bound, 1 - bound) if signed else ())):
+        yield np.full(shape, value, dtype)
+    for value in (bound, *((-bound,) if signed else ())):
+        dented = np.full(shape, value, dtype)
+        dented.flat[:1] = value - (1 if value > 0 else -1)
+        yield dented
+    for draw in range(draws):
+        low = -bound if signed and draw % 4 == 3 else bound - min(bound, (bound // 2, 16, 3, bound)[draw % 4])
+        yield rng.integers(low, bound, shape, dtype, endpoint=True)
+
+
+class _Prober:
+    def __init__(self, op: Operator, side: Side, dtype: np.dtype) -> None:
+        self.op, self.side, self.dtype, self.tried = op, side, dtype, 0
+        self.rule = ""
+
+    def examples(self, shape: Shape, bound: int, draws: int) -> Iterator[Example]:
+        shapes = input_shapes(self.op, shape)
+        for n, arrays in enumerate(
+            zip(*(_probes(each, self.dtype, bound, draws) for each in shapes), strict=True)
+        ):
+            # Further inputs are turned, so that they differ from the first.
+            inputs = Inputs.of(tuple(np.roll(x, i) for i, x in enumerate(arrays)))
+            truth = Truth(self.op, inputs.arrays)
+            outcome, self.tried = run(self.side, inputs, truth), self.tried + 1
+            if outcome.status == "unrecorded" or (bound == 1 and outcome.value is None):
+                raise UlpscopeError(f"{self.side.label} gave no result; {outcome.status}: {outcome.reason}")
+            yield Example(f"{shape_text(shape)} up to {bound}, probe {n}", self.side, truth, outcome)
+
+    def counterexample(self, shape: Shape, bound: int, draws: int) -> str:
+        for _, _, truth, outcome in self.examples(shape, bound, draws):
+            assert truth
+            given = " and ".join(map(array_text, truth.inputs))
+            if (value := outcome.value) is None:
+                return f"{given}: {outcome.status}"
+            if (expected := expectation(truth, value.dtype, self.rule)) is None:
+                return f"{given} has a result that does not fit {value.dtype}"
+            if not meets(value, Expectation(expected.value)):
+                return f"{given} gives {array_text(value)}, not {array_text(expected.value)}"
+        return ""
+
+    def limit(self, shape: Shape, draws: int) -> tuple[int, str]:
+        """Bisect with a few probes, then step down until all of them pass."""
+        largest = int(np.iinfo(self.dtype).max)
+        bounds = [*(2**n for n in range(largest.bit_length())), largest]
+        found: dict[int, str] = {}
+
+        def fails(bound: int, draws: int = 2) -> bool:
+            found[bound] = self.counterexample(shape, bound, draws)
+            return bool(found[bound])
+
+        first = bisect.bisect_left(bounds, True, key=fails)
+        while first and (fails(bounds[first - 1], draws) or any(map(fails, bounds[: first - 1][::-3]))):
+            first = min(bounds.index(bound) for bound, example in found.items() if example)
+        return bounds[first - 1] if first else 0, found[bounds[first]] if first < len(bounds) else ""
+
+
+def safe_range(op: str, side: Any, shapes: Any, dtype: Any, *, draws: int = 20, **params: Any) -> SafeRange:
+    """Per shape, the largest power of two up to which `side` is exact on integer inputs.
+
+    At that limit it passes the edge cases and `draws` random ones. Other keywords are the operator's
+    parameters.
+    """
+    operator, kind, shapes = find(op, params), as_dtype(dtype), as_shapes(shapes)
+    if kind.kind not in "iu":
+        raise UlpscopeError(
+            f"safe_range is for integer dtypes. For {kind}, calibrate() measures a tolerance."
+        )
+    for shape in shapes:
+        check_work(operator, input_shapes(operator, shape), [kind])
+        if 0 in shape:
+            raise UlpscopeError("An empty input has no magnitude. behaviour() shows what sides do with one.")
+    prober, draws = (
+        _Prober(operator, resolve(isolated(side), operator), kind),
+        whole_number("draws", draws, 1),
+    )
+    small = [e for shape in shapes for bound in (1, 7) for e in prober.examples(shape, bound, 4)]
+    results = [(e.truth, e.outcome.value) for e in small if e.truth and e.outcome.value is not None]
+    prober.rule = usual_cut(results)
+    found = {shape: prober.limit(shape, draws) for shape in shapes}
+    edges = [e for shape, (limit, _) in found.items() if limit for e in prober.examples(shape, limit, 1)]
+    cuts = keeps_integers(results[0][0], results[0][1].dtype) and operator.integer_result != "int"
+    return SafeRange(
+        operator.name,
+        prober.side.label,
+        kind.name,
+        {shape_text(shape): limit for shape, (limit, _) in found.items()},
+        {shape_text(shape): example for shape, (_, example) in found.items()},
+        f"the exact value {prober.rule}" if cuts else f"the nearest {results[0][1].dtype}",
+        prober.tried,
+        edges,
+    )

@@ -1,0 +1,181 @@
+"""From every way of naming a side to a Side."""
+
+import dataclasses
+import importlib.util
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from . import _environments
+from ._backends import GIVEN, Side, library, read_result
+from ._errors import UlpscopeError, unknown
+from ._operators import Operator
+from ._portable.frameworks import IMPORTS
+from ._recording import Recording
+from ._source import standalone
+from ._workers import Live
+
+_DEVICE = re.compile(r"(.*?)(?::(cpu|cuda(?::[0-9]{1,3})?))?", re.S)
+_IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
+# Paddle-Lite needs a Python too old for ulpscope, so it only ever runs in an environment.
+IN_PROCESS = tuple(name for name in IMPORTS if name != "paddlelite")
+
+
+def _spelling(backend: str, op: Operator) -> str | None:
+    if backend == "paddlelite":
+        return None if op.forward else op.spelling("paddle")
+    return op.spelling(backend)
+
+
+def runnable(op: Operator) -> list[str]:
+    """The installed backends that have `op`, those usually under test first, and then the environments."""
+    found = [name for name in reversed(IN_PROCESS) if _spelling(name, op) and importlib.util.find_spec(name)]
+    for name in _environments.names():
+        try:
+            found += [name] * any(
+                _spelling(each, op) is not None for each in _environments.get(name).backends
+            )
+        except UlpscopeError:
+            continue
+    return found
+
+
+def place(name: str, op: Operator | None, what: str = "side") -> Side:
+    """Read "[ENVIRONMENT:]BACKEND[:DEVICE]" or "ENVIRONMENT[:DEVICE]". Nothing is imported."""
+    match = _DEVICE.fullmatch(name)
+    assert match
+    (first, _, backend), device = match[1].partition(":"), match[2] or "cpu"
+    if first in IMPORTS and backend:
+        raise UlpscopeError(f"Unknown device {backend!r:.40}. Write {first}:cuda or {first}:cuda:1.")
+    if first in IMPORTS:
+        side = Side(name, backend=first, device=device)
+    elif first == _environments.LOCAL or first in _environments.names():
+        env = _environments.get(first)
+        if backend and backend not in env.backends:
+            raise unknown(f"backend of {first}", backend, env.backends)
+        if first == _environments.LOCAL and not backend:
+            raise UlpscopeError("Name the backend too, as in 'local:torch'.")
+        able = (each for each in env.backends if op is None or _spelling(each, op))
+        side = Side(name, backend=backend or next(able, "numpy"), device=device, build=Live(env))
+    else:
+        error = unknown(what, name, [*IN_PROCESS, *["exact"] * (what == "side"), *_environments.names()])
+        raise UlpscopeError(f"{error} `ulpscope env add` names another environment.")
+    if device != "cpu" and side.backend not in ("torch", "paddle"):
+        raise UlpscopeError(f"{side.backend} runs only on the CPU. torch and paddle take a CUDA device.")
+    return side
+
+
+def spelled(side: Side, op: Operator) -> Side:
+    """`side` with the catalogue's call of `op` as its source."""
+    assert side.backend
+    if (spelling := _spelling(side.backend, op)) is None:
+        able = ", ".join(name for name in IN_PROCESS if _spelling(name, op))
+        raise UlpscopeError(f"{side.backend} has no {op.name}. Use {able}, or a function.")
+    forward = op.forward or op
+    used = {name: value for name, value in op.params.items() if re.search(rf"\b{name}\b", spelling)}
+    arguments = ", ".join([*forward.inputs, *(f"{name}={value!r}" for name, value in used.items())])
+    return dataclasses.replace(
+        side, source=f"def run({arguments}):\n    return {spelling}\n", op=op, wrt=op.wrt
+    )
+
+
+def _name(function: Callable[..., Any]) -> str:
+    name = str(getattr(function, "__name__", type(function).__name__))
+    return "lambda" if name == "<lambda>" else name
+
+
+def _imported(text: str) -> Callable[..., Any]:
+    """A stand-in that imports the function where it runs."""
+    if not (match := _IMPORTABLE.fullmatch(text)):
+        raise UlpscopeError(f"on() needs a function or 'module:function', not {text!r:.60}.")
+    module, path = match[1], match[2]
+
+    def call(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+        import importlib
+        import operator
+
+        return operator.attrgetter(path)(importlib.import_module(module))(*inputs)
+
+    call.__name__ = path
+    return call
+
+
+def on(backend: str, fn: Callable[..., Any] | str) -> Side:
+    """A side that converts the inputs to `backend`'s tensors and then calls `fn`.
+
+    `backend` may name a device or an environment, as in "torch:cuda" or "old:scipy". `fn` goes to an
+    environment as source text; "module:function" is imported there instead.
+    """
+    if not isinstance(backend, str):
+        raise UlpscopeError("on() takes the backend's name first, as in on('torch', fn).")
+    side = place(backend, None, "backend")
+    if side.build is None:
+        library(str(side.backend))
+    if not callable(function := _imported(fn) if isinstance(fn, str) else fn):
+        raise UlpscopeError(f"on() needs a function, not {type(fn).__name__}.")
+    side = dataclasses.replace(side, name=_name(function), function=function, title=_name(function))
+    if side.build:
+        standalone(side)
+    return side
+
+
+def _is_backward(function: Callable[..., Any], op: Operator) -> bool:
+    """A function that cannot be called without dy is the backward pass itself."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return len(required) == len(op.inputs)
+
+
+def _from_name(name: str, op: Operator | None) -> Side:
+    side = Side("exact") if name == "exact" else place(name, op)
+    if op is None:
+        raise UlpscopeError(f"The side {name!r} needs op= to say what to run, as in op='matrix_exp'.")
+    return side if side.is_exact else resolve(side, op)
+
+
+def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, results: bool = False) -> Side:
+    """Any way of naming a side, as a Side. `results` allows one that was computed elsewhere."""
+    if isinstance(side, str):
+        return _from_name(side, op)
+    if isinstance(side, Recording):
+        if len(side.sides) > 1:
+            raise UlpscopeError(
+                f"{side.name} holds {', '.join(side.sides)}. Pick one, as in recording[name]."
+            )
+        side = side[next(iter(side.sides))]
+    elif not isinstance(side, Side):
+        if not callable(side) and not results:
+            raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
+        side = Side(_name(side), side) if callable(side) else Side(GIVEN, result=read_result(side, bits))
+    if side.function is not None and side.source is None:
+        differentiate = op is not None and op.forward and not _is_backward(side.function, op)
+        return dataclasses.replace(side, op=op, wrt=op.wrt if op and differentiate else None)
+    if side.backend is None:
+        return side
+    if op is None:
+        raise UlpscopeError(f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.")
+    if side.title:
+        return dataclasses.replace(side, op=op)
+    side = spelled(side, op)
+    if side.build:
+        side.build.about(side)
+        return side
+    assert side.source and side.backend
+    namespace = {
+        module.partition(".")[0]: library(module.partition(".")[0]) for module in IMPORTS[side.backend]
+    }
+    exec(side.source, namespace)  # the catalogue's own text, with literal parameters
+    return dataclasses.replace(side, function=namespace["run"])
+
+
+def isolated(side: Any) -> Any:
+    """A framework's name, moved to a process of its own: edge cases crash kernels."""
+    if isinstance(side, str) and side.partition(":")[0] in ("torch", "paddle"):
+        return dataclasses.replace(place(side, None), build=Live(_environments.get(_environments.LOCAL)))
+    return side

@@ -1,0 +1,117 @@
+"""Hypothesis strategies for an operator's parameters, shapes, dtypes and values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from hypothesis import strategies as st
+
+from ._errors import UlpscopeError
+from ._formats import Array, format_of, is_integer, join_parts, round_to
+from ._ieee import ieee
+from ._layouts import laid_out, letters, patterns
+from ._operators import Operator, find
+from ._operators.base import Shape
+
+_LONGEST = 5
+_VALUES = 16
+
+
+class Drawn(NamedTuple):
+    """`arrays` is None if the shapes and parameters are outside the operator's domain."""
+
+    op: Operator
+    arrays: tuple[Array, ...] | None
+
+
+def _anchors(dtype: np.dtype) -> list[Any]:
+    """Where formats run out of digits or of range."""
+    if dtype.kind == "b":
+        return [1]
+    if is_integer(dtype):
+        top = int(np.iinfo(dtype).max)
+        return [n for n in (2**24, 2**53, 2**31, 2**11, 2**8) if n < top] + [top]
+    form = format_of(dtype)
+    sizes = [1.0, 2.0**24, 2.0**53, 2.0**form.precision, form.largest, 2.0**form.emin, 2.0**form.least]
+    return [size for size in sizes if size <= form.largest] + [math.inf]
+
+
+def _stepped(value: Any, steps: int, dtype: np.dtype) -> Any:
+    """`value` in `dtype`, moved by that many representable numbers."""
+    if dtype.kind == "b":
+        return bool((value + steps) % 2)
+    if is_integer(dtype):
+        return min(max(round(value) + steps, int(np.iinfo(dtype).min)), int(np.iinfo(dtype).max))
+    if math.isinf(value):
+        return math.nan if abs(steps) > 1 else value
+    form = format_of(dtype)
+    near = form.round(np.array(float(value)))
+    for _ in range(abs(steps)):
+        near = np.nextafter(near, np.array(math.copysign(form.largest, steps), form.dtype))
+    return float(near)
+
+
+@st.composite
+def _number(draw: Any, dtype: np.dtype, anchor: Any, aims: Sequence[float]) -> Any:
+    """Mostly an aim or a number beside the anchor, where there is one."""
+    kind = draw(st.integers(0, 4))
+    if aims and kind < 3:
+        return _stepped(draw(st.sampled_from(aims)), draw(st.sampled_from((0, 0, 0, 1, -1))), dtype)
+    if anchor is not None and kind > (3 if aims else 0):
+        return _stepped(anchor * draw(st.sampled_from((1, 1, -1))), draw(st.integers(-2, 2)), dtype)
+    whole = draw(st.integers(-2, 2) if aims else st.integers(-8, 8))
+    fraction = 0 if is_integer(dtype) else draw(st.integers(0, 999)) / 1000
+    return _stepped(whole + fraction, 0, dtype)
+
+
+@st.composite
+def _array(draw: Any, shape: Shape, dtype: np.dtype, anchor: Any, aims: Sequence[float]) -> Array:
+    if dtype.kind == "c":
+        part = _array(shape, format_of(dtype).dtype, anchor, aims)
+        return join_parts(draw(part), draw(part), dtype)
+    if not aims and dtype.kind != "b" and draw(st.integers(0, 3)) == 0:
+        # Distinct values show which element went where.
+        values: Any = np.arange(math.prod(shape)) % 100 + 1
+    else:
+        most = min(math.prod(shape), _VALUES)
+        values = draw(st.lists(_number(dtype, anchor, aims), min_size=min(most, 2), max_size=most))
+    if is_integer(dtype):
+        return np.resize(np.array(values, dtype), shape)
+    return np.asarray(round_to(np.resize(np.array(values, float), shape), dtype))
+
+
+@st.composite
+def _shapes(draw: Any, op: Operator) -> tuple[Shape, ...]:
+    lengths = {
+        name: draw(st.integers(1, 2 if name in "nc" and "..." not in op.axes else _LONGEST))
+        for name in letters(op)
+    }
+    batch = draw(st.lists(st.integers(1, 3 if lengths else _LONGEST), max_size=1 if lengths else 3))
+    batches = []
+    for _ in patterns(op):
+        own = tuple(batch)
+        if len(patterns(op)) > 1 and batch and draw(st.booleans()):
+            own = tuple(1 if draw(st.booleans()) else n for n in batch[draw(st.integers(0, len(batch))) :])
+        batches.append(own)
+    return laid_out(op, lengths, batches)
+
+
+@st.composite
+def cases(draw: Any, op: Operator, dtypes: Sequence[np.dtype], pinned: Mapping[str, Any]) -> Drawn:
+    free = {name: draw(st.sampled_from(values)) for name, values in op.choices.items() if name not in pinned}
+    op, dtype = find(op, free), draw(st.sampled_from(dtypes))
+    forward = draw(_shapes(op))
+    try:
+        shapes = op.with_dy(forward)
+        op.check(shapes, [dtype])
+    except UlpscopeError:
+        return Drawn(op, None)
+    anchors = _anchors(dtype)
+    anchor = draw(st.sampled_from(anchors)) if draw(st.booleans()) else None
+    aims = op.aims(*forward, **op.params) if op.aims else {}
+    with ieee():
+        named = zip(op.inputs, shapes, strict=True)
+        return Drawn(
+            op, tuple(draw(_array(shape, dtype, anchor, aims.get(name, ()))) for name, shape in named)
+        )
