@@ -7,7 +7,7 @@ READY := $(VENV)/.ulpscope-ready
 NOTEBOOK ?= notebooks/01_matrix_exp.ipynb
 ROOT_FLAG := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: lab test lint env browser notebooks data screenshot
+.PHONY: lab test lint env browser notebooks builds test-builds data screenshot
 
 lab: $(READY)
 	$(BIN)/jupyter lab $(ROOT_FLAG) --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/$(NOTEBOOK) $(LAB_ARGS)
@@ -38,8 +38,14 @@ browser: $(READY)
 notebooks: $(READY)
 	$(BIN)/python tests/execution.py $(NOTEBOOKS)
 
+builds: $(READY)
+	$(BIN)/python data/builds.py
+
+test-builds: builds
+	$(BIN)/python -m pytest -m builds $(PYTEST_ARGS)
+
 data: $(READY)
-	$(BIN)/python data/remake.py
+	$(BIN)/python data/remake.py $(PARTS)
 
 screenshot: browser
 	ULPSCOPE_SCREENSHOTS=docs $(BIN)/python -m pytest -m browser

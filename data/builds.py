@@ -45,9 +45,8 @@ def add_missing() -> None:
         elif name in EMULATED:
             made = _environments.add(name, python=str(arm.interpreter(_ARM_FOLDER, name, EMULATED[name])))
         else:
-            made = _environments.add(
-                name, python=sys.executable, variables={"ATEN_CPU_CAPABILITY": "default"}
-            )
+            plain = {"ATEN_CPU_CAPABILITY": "default"}
+            made = _environments.add(name, python=sys.executable, variables=plain, backend="torch")
         print(made, flush=True)
 
 

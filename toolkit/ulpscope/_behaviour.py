@@ -32,19 +32,19 @@ if TYPE_CHECKING:
 
 MAX_CASES = 20_000
 _MARKS = {"right": "✓", "convention": "≈", "wrong": "✗", "undecided": "?", "undefined": "·"}
-_KEY = "✓ right, ≈ cut or wrapped by a convention, ✗ wrong, ? undecided, · outside the operator's domain"
-_SHOWN = 6
+_KEY = "✓ right, ≈ valid by another convention, ✗ wrong, ? undecided, · outside the operator's domain"
+_SHOWN = 9
 
 
 def _values(items: Sequence[Any], shape: tuple[int, ...]) -> str:
     if not items:
-        return f"empty {shape_text(shape)}"
+        return f"empty ({shape_text(shape)})"
     if not shape:
         return str(items[0])
     if len(items) > _SHOWN and len(set(map(str, items))) == 1:
-        return f"all {items[0]}, {shape_text(shape)}"
+        return f"all {items[0]} ({shape_text(shape)})"
     listed = f"[{', '.join(map(str, items[:_SHOWN]))}{', ...' * (len(items) > _SHOWN)}]"
-    return listed if len(shape) == 1 and len(items) <= _SHOWN else f"{listed} {shape_text(shape)}"
+    return listed if len(shape) == 1 and len(items) <= _SHOWN else f"{listed} ({shape_text(shape)})"
 
 
 def array_text(x: Array) -> str:

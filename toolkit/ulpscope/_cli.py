@@ -65,6 +65,7 @@ def env() -> None:
 @click.option(
     "--set", "variables", multiple=True, metavar="NAME=VALUE", help="An environment variable for it."
 )
+@click.option("--backend", help="What NAME alone runs, if it has several frameworks.")
 @click.option(
     "--timeout", default=CASE_SECONDS, show_default=True, help="Seconds before a case counts as hung."
 )
@@ -74,6 +75,7 @@ def add(
     requirements: tuple[str, ...],
     python: str | None,
     variables: tuple[str, ...],
+    backend: str | None,
     timeout: float,
     as_json: bool,
 ) -> None:
@@ -82,11 +84,11 @@ def add(
     \b
     ulpscope env add old scipy==1.14.1
     ulpscope env add mine --python ~/pytorch/venv/bin/python
-    ulpscope env add plain --python python --set ATEN_CPU_CAPABILITY=default
+    ulpscope env add plain --python python --backend torch --set ATEN_CPU_CAPABILITY=default
     """
     if requirements and not as_json:
         click.echo(f"Building {name} with {' '.join(requirements)} ...")
-    made = _environments.add(name, requirements, python, _pairs("--set", variables), timeout)
+    made = _environments.add(name, requirements, python, _pairs("--set", variables), timeout, backend)
     first, *rest = made.backends
     others = f"; {', '.join(repr(f'{name}:{each}') for each in rest)} picks another" * bool(rest)
     click.echo(

@@ -176,6 +176,7 @@ def add(
     python: str | None = None,
     variables: Mapping[str, str] | None = None,
     timeout: float = CASE_SECONDS,
+    backend: str | None = None,
 ) -> Environment:
     """Build an environment with `requirements` from `python`, or with none, adopt `python` as it is."""
     if not _NAME.fullmatch(name) or name.lower() in _RESERVED:
@@ -208,7 +209,11 @@ def add(
         description, found = _probe(chosen, process)
         if "numpy" not in found:
             raise UlpscopeError(f"{chosen} has no NumPy, which the worker needs. Install it there first.")
-        backends = {each: found[each] for each in (*_asked_for(requirements), *found) if each in found}
+        if backend and backend not in found:
+            raise unknown(f"backend of {name}", backend, found)
+        backends = {
+            each: found[each] for each in (backend or "", *_asked_for(requirements), *found) if each in found
+        }
         made = Environment(
             name, chosen, not requirements, requirements, backends, settings, timeout, description
         )

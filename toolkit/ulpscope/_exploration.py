@@ -108,6 +108,8 @@ class Exploration:
         for recording, rows in self.overlays:
             width = len(recording.sides)
             held = "; ".join(_tally(rows[i::width]) for i in range(width)) if rows else ""
+            shapes = dict.fromkeys(row["shape"] for row in rows)
+            held += f" (shape {', '.join(shapes)} only)" * (0 < len(shapes) < len(self.cells))
             remarks.append(f"{recording.name}: {held or 'nothing was recorded for these settings'}")
         if any(rows for _, rows in self.overlays):
             remarks.append("the tolerance below is for the two chosen sides; calibrate() pools recordings")

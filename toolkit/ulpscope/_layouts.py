@@ -1,8 +1,9 @@
 """An operator's input shapes, from the letters of its `axes`."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from ._formats import Array
 from ._operators import Operator
 from ._operators.base import Shape
 
@@ -22,6 +23,26 @@ def laid_out(op: Operator, lengths: Mapping[str, int], batches: Sequence[Shape])
         named = (int(axis) if axis.isdigit() else lengths[axis] for axis in pattern.lstrip("."))
         shapes.append((*(batch if pattern.startswith("...") else ()), *named))
     return tuple(shapes)
+
+
+def trimmed(arrays: Sequence[Array]) -> Iterator[tuple[Array, ...]]:
+    """Smaller cases, some outside the domain: one slice kept or dropped, along up to three axes at once."""
+    axes = [(i, axis) for i, x in enumerate(arrays) for axis in range(x.ndim)]
+    for how_many in (1, 2, 3):
+        for chosen in itertools.combinations(axes, how_many):
+            if len(lengths := {arrays[i].shape[axis] for i, axis in chosen}) > 1 or lengths == {1}:
+                continue
+            every = range(lengths.pop())
+            for kept in dict.fromkeys(
+                [*((n,) for n in every), *(tuple(m for m in every if m != n) for n in every)]
+            ):
+                cut = list(arrays)
+                for i, axis in chosen:
+                    cut[i] = cut[i].take(kept, axis)
+                yield tuple(cut)
+    for i, x in enumerate(arrays):
+        if x.shape[:1] == (1,):
+            yield (*arrays[:i], x.reshape(x.shape[1:]), *arrays[i + 1 :])
 
 
 def with_zeros(op: Operator) -> list[tuple[Shape, ...]]:

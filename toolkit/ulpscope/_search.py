@@ -15,6 +15,7 @@ from ._cases import shape_text
 from ._errors import UlpscopeError, as_limits, several, whole_number
 from ._finding import KINDS, Finding
 from ._formats import Array, as_dtype
+from ._layouts import trimmed
 from ._operators import Operator, find
 from ._progress import tracked
 from ._recording import Recorded, case_key
@@ -28,8 +29,10 @@ if TYPE_CHECKING:
     import pandas as pd
 
 MAX_EXAMPLES = 100_000
-# New cases that shrinking may run. Each crash or hang costs a restart, so it gets fewer of those.
-_SHRINK_RUNS, _SHRINK_CRASHES = 400, 25
+_SHRINK_RUNS = 200
+# A crash costs a restart and a hang far more, so the survey and the shrinking each stop after a few.
+_SETBACKS = {"crashed": 1, "timed_out": 4}
+_MAX_SETBACKS = 8
 
 Rule = Callable[[SimpleNamespace], Any]
 
@@ -51,6 +54,8 @@ class Search(Result):
     invalid: int
     skipped: Mapping[str, int]
     replayed: bool
+    # The search ended before its examples were used up, after several crashes or hangs.
+    stopped: bool
     frame: "pd.DataFrame"
     _finding: Finding | None
     _tolerance: tuple[float, float] | None
@@ -72,6 +77,9 @@ class Search(Result):
             f"{count(ran, 'case')} {source}: {tally or 'none ran'}; {self.invalid:,} more were invalid"
         ]
         remarks += [f"skip rule {name!r} hit {count(n, 'case')}" for name, n in self.skipped.items()]
+        remarks += [
+            "it stopped early, after several crashes; a skip rule for them lets it go on"
+        ] * self.stopped
         pair = f"{self.op}, {self.actual} against {self.expected}"
         if not (self._finding and self.verdict and self.found):
             if not agreed:
@@ -110,6 +118,7 @@ class _Hunt:
     seen: dict[bytes, str | tuple[str]] = field(default_factory=dict)
     findings: dict[bytes, Finding] = field(default_factory=dict)
     rows: list[dict[str, Any]] = field(default_factory=list)
+    setbacks: int = 0
     _sides: dict[str, list[Side]] = field(default_factory=dict)
 
     def sides(self, op: Operator) -> list[Side]:
@@ -142,6 +151,7 @@ class _Hunt:
             if not (outcome := self._excluded(op, arrays)):
                 sides = self.sides(op)
                 finding = Finding.of(sides, Trial.run(op, sides, Inputs.of(tuple(arrays))), self.tolerance)
+                self.setbacks += max(_SETBACKS.get(each.status, 0) for each in finding.trial.outcomes)
                 if (outcome := finding.outcome) in KINDS:
                     self.findings[key] = finding
                 shapes = " and ".join(shape_text(x.shape) for x in arrays)
@@ -160,6 +170,10 @@ class _Found(Exception):
     pass
 
 
+class _Stop(BaseException):
+    """No Exception, so that Hypothesis lets it through and does not shrink."""
+
+
 def _drive(strategy: Any, examples: int, seed: int, test: Callable[[Any], None]) -> None:
     import hypothesis as h
 
@@ -176,17 +190,17 @@ def _drive(strategy: Any, examples: int, seed: int, test: Callable[[Any], None])
     )
     @h.given(strategy)
     def run(case: Any) -> None:
-        if not problems:
-            try:
-                return test(case)
-            except UlpscopeError as error:
-                problems.append(error)
+        try:
+            test(case)
+        except UlpscopeError as error:
+            raise _Stop(error) from None
 
-    problems: list[UlpscopeError] = []
-    with contextlib.suppress(_Found, h.errors.Unsatisfiable, h.errors.Flaky):
-        run()
-    if problems:
-        raise problems[0]
+    try:
+        with contextlib.suppress(_Found, h.errors.Unsatisfiable, h.errors.Flaky):
+            run()
+    except _Stop as stop:
+        if stop.args:
+            raise stop.args[0] from stop.args[0].__cause__
 
 
 def _survey(hunt: _Hunt, strategy: Any, examples: int, seed: int, ticks: Iterator[Any]) -> int:
@@ -197,6 +211,8 @@ def _survey(hunt: _Hunt, strategy: Any, examples: int, seed: int, ticks: Iterato
 
     def test(case: Any) -> None:
         nonlocal outside
+        if hunt.setbacks >= _MAX_SETBACKS:
+            raise _Stop
         outside += case.arrays is None
         assume(case.arrays is not None)
         outcome = hunt.visit(case.op, case.arrays, case_key(case.op, case.arrays))
@@ -211,19 +227,34 @@ def _shrink(hunt: _Hunt, strategy: Any, examples: int, seed: int, kind: str) -> 
     """Draw the same cases again, now failing at the first of this kind, so that Hypothesis shrinks it."""
     from hypothesis import assume
 
-    start = len(hunt.rows)
+    start, hunt.setbacks = len(hunt.rows), 0
 
     def test(case: Any) -> None:
         assume(case.arrays is not None)
-        key, new = case_key(case.op, case.arrays), hunt.rows[start:]
-        spent = len(new) >= _SHRINK_RUNS or sum(row["outcome"] == "crash" for row in new) >= _SHRINK_CRASHES
-        assume(key in hunt.seen or not spent)
+        key = case_key(case.op, case.arrays)
+        assume(key in hunt.seen or (len(hunt.rows) - start < _SHRINK_RUNS and hunt.setbacks < _MAX_SETBACKS))
         outcome = hunt.visit(case.op, case.arrays, key)
         assume(isinstance(outcome, str) and outcome != "invalid")
         if outcome == kind:
             raise _Found
 
     _drive(strategy, examples, seed, test)
+
+
+def _trim(hunt: _Hunt) -> None:
+    """Hypothesis shrinks a shape badly, since that moves every value. This cuts slices out instead."""
+    start, hunt.setbacks, before = len(hunt.rows), 0, None
+    while (finding := hunt.worst()) is not before and finding:
+        before, op = finding, finding.trial.truth.op
+        for arrays in trimmed(finding.trial.inputs.arrays):
+            if len(hunt.rows) - start >= _SHRINK_RUNS or hunt.setbacks >= _MAX_SETBACKS:
+                return
+            try:
+                op.check([x.shape for x in arrays], ())
+            except UlpscopeError:
+                continue
+            if hunt.visit(op, arrays, case_key(op, arrays)) == finding.outcome:
+                break
 
 
 def _recorded(build: Recorded, op: Operator, dtypes: Any, pinned: Mapping[str, Any]) -> list[Any]:
@@ -284,8 +315,10 @@ def search(
         Counter(hunt.seen.values()),
         pd.DataFrame(hunt.rows, columns=["dtype", "shapes", *operator.params, "outcome"]),
     )
+    stopped = not recorded and hunt.setbacks >= _MAX_SETBACKS
     if (finding := hunt.worst()) and not recorded:
         _shrink(hunt, strategy, examples, seed, finding.outcome)
+        _trim(hunt)
         finding = hunt.worst()
     trial = finding.trial if finding else None
     return Search(
@@ -302,6 +335,7 @@ def search(
         invalid=outside + tally["invalid"],
         skipped={name: tally[name,] for name in skip},
         replayed=recorded is not None,
+        stopped=stopped,
         frame=frame,
         _finding=finding,
         _tolerance=hunt.tolerance,

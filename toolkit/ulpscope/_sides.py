@@ -176,6 +176,6 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
 
 def isolated(side: Any) -> Any:
     """A framework's name, moved to a process of its own: edge cases crash kernels."""
-    if isinstance(side, str) and side.partition(":")[0] in ("torch", "paddle"):
+    if isinstance(side, str) and side.partition(":")[0] in IN_PROCESS:
         return dataclasses.replace(place(side, None), build=Live(_environments.get(_environments.LOCAL)))
     return side

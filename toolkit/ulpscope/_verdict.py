@@ -107,6 +107,8 @@ def _advice(culprit: str, cause: str, sides: Sequence[Accuracy], reruns: Sequenc
         return "Reruns did not tell lost digits from another formula. Look at where the errors sit."
     if cause == "rounding" and (truth.op.is_unrounded or not any(side._format for side in sides)):
         return "Both sides are exact, so test for equality."
+    if cause == "ill_conditioned" and any(side._kind for side in sides):
+        return "The result jumps within rounding of this input, so no tolerance helps. Move the input away."
     if cause != "precision_loss":
         return _ADVICE[cause]
     if culprit == "expected":

@@ -30,8 +30,12 @@ _COLOURS = {
     "numpy": "#AA4499",
     "exact": "#000000",
 }
-_SPARE = ("#CC79A7", "#56B4E9", "#882255", "#999933", "#332288", "#777777")
-_METRICS = {"scale_ulp": "error (ULP at the output's scale)", "max_ulp": "largest error (ULP)"}
+_SPARE = ("#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#777777")
+_METRICS = {
+    "scale_ulp": "error (ULP at the output's scale)",
+    "max_ulp": "largest error (ULP)",
+    "max_abs": "largest absolute error",
+}
 _AXES = {
     "size": "input size (elements)",
     "norm": "input 1-norm",
@@ -166,7 +170,10 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         )
     _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
-    _title(ax, _ranking(worst, "ULP" if metric == "max_ulp" else "ULP at the output's scale"))
+    _title(
+        ax,
+        _ranking(worst, {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")),
+    )
     _legend(ax, "lower right" if len(sides) < 3 else "best")
     return ax
 

@@ -188,12 +188,12 @@ def _noise_grid(x: Array, grid: Array, dy: Array, form: Format, **params: Any) -
 def _candidates(g: Any, size: int, form: Format, exactly: bool, mode: str, **params: Any) -> set[int]:
     """The pixels that are nearest to the position, as it is or as rounding may leave it."""
     c = _position(_rationals(np.array([g])), size, params["align_corners"])
-    reach = 0 if exactly else _rationals(np.array([8 * _drift(float(g), size, form)]))[0]
+    reach = _rationals(np.array([0.0 if exactly else min(8 * _drift(float(g), size, form), 1e300)]))[0]
     if reach > 2 * size:
         inside = params["padding_mode"] == "reflection" or abs(c[0]) < reach + size
         if inside:
             return set(range(size + (params["padding_mode"] == "zeros")))
-        reach = 0
+        reach *= 0
     steps = math.ceil(float(reach)) + 1
     c = _padded(np.concatenate([c + reach * k / steps for k in range(-steps, steps + 1)]), size, **params)[0]
     return {*_pixel(_floor((2 * c + 1) / 2), size).tolist(), *_pixel(-_floor((1 - 2 * c) / 2), size).tolist()}

@@ -128,8 +128,13 @@ class Worker:
         names = {-int(each): each.name for each in signal.Signals}
         self.log.seek(max(self.log.seek(0, os.SEEK_END) - 20_000, 0))
         lines = self.log.read().decode(errors="replace").splitlines()
-        telling = [line for line in lines if re.search(r"Error: |Check failed|\[F |what\(\)|[Aa]ssert", line)]
+        # Paddle's handler only repeats the signal.
+        telling = [
+            line
+            for line in lines
+            if re.search(r"Error: |Check failed|\[F |what\(\)|[Aa]ssert", line) and "FatalError" not in line
+        ]
         # A log prefix holds a time and a build path.
-        said = re.sub(r"^\[F .*?:\d+\]\s*", "", telling[-1]) if telling else ""
+        said = re.sub(r"^\[F [^\]]*\]\s*", "", telling[-1]) if telling else ""
         ending = f"killed by {names[code]}" if code in names else f"exited with status {code}"
         return f"{ending}: {one_line(said)}" if said else ending

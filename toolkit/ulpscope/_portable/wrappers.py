@@ -19,8 +19,17 @@ def gradient(forward: Any, inputs: Any, index: int) -> Any:
         import paddle
 
         with paddle.enable_grad():
-            inputs[index].stop_gradient = False
-            return paddle.grad([forward(*inputs)], [inputs[index]], [dy])[0]
+            # All gradients are asked for, since grid_sample's kernel crashes if that of x is not.
+            wanted = [
+                inputs[index],
+                *(x for i, x in enumerate(inputs) if i != index and x.is_floating_point()),
+            ]
+            for x in wanted:
+                x.stop_gradient = False
+            found = paddle.grad([forward(*inputs)], wanted, [dy], allow_unused=len(wanted) > 1)[0]
+            if found is None:
+                raise RuntimeError("Paddle gives no gradient for this input")
+            return found
     raise NotImplementedError(
         "only torch and Paddle can differentiate a function; use on('torch', fn), or give a backward "
         "function that takes the inputs and then dy"
