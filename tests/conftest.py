@@ -1,8 +1,15 @@
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
 import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
 
+from ulpscope import _environments
 from ulpscope._backends import library
 
 matplotlib.use("Agg")
@@ -31,3 +38,54 @@ def flush_to_zero():
 
     yield lambda: torch.set_flush_denormal(True) or pytest.skip("this processor cannot flush subnormals")
     torch.set_flush_denormal(False)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(request, tmp_path_factory):
+    """Only the tests of the old builds see the user's environments."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.option.markexpr != "builds":
+            patch.setenv("ULPSCOPE_HOME", str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def only_numpy(tmp_path_factory):
+    """A folder that offers NumPy and nothing else."""
+    folder = tmp_path_factory.mktemp("packages")
+    for part in Path(np.__file__).parent.parent.glob("numpy*"):
+        (folder / part.name).symlink_to(part)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bare_python(tmp_path_factory, only_numpy):
+    """A second interpreter, which has NumPy but neither ulpscope nor ml_dtypes."""
+    folder = tmp_path_factory.mktemp("bare") / "a venv"
+    venv.create(folder, symlinks=True)
+    (next(folder.glob("lib/*/site-packages")) / "numpy.pth").write_text(str(only_numpy))
+    return str(folder / "bin/python")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("ULPSCOPE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def bare(home, bare_python):
+    return _environments.add("bare", python=bare_python, timeout=3).name
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs a script or module in the test's folder."""
+
+    def run(*arguments, interpreter=sys.executable, **variables):
+        command = [interpreter, *map(str, arguments)]
+        return subprocess.run(
+            command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True
+        )
+
+    return run

@@ -1,7 +1,10 @@
 import re
 
+import numpy as np
 import pytest
 from execution import ROOT
+
+import ulpscope as us
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -16,3 +19,12 @@ def test_the_readme_example_runs(capsys):
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_edge_case_examples_run(tmp_path, monkeypatch, paddle):
+    monkeypatch.chdir(tmp_path)
+    names = {"np": np, "us": us}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/edge-cases.md").read_text(), re.S):
+        exec(block, names)
+    assert (tmp_path / "test_rank.py").exists()
+    assert names["found"].skipped["known ties"] > 0

@@ -15,6 +15,9 @@ def test_runs_cleanly(path):
     notebook = execute(path)
     assert [output.text for output in outputs(notebook) if output.get("name") == "stderr"] == []
     assert pictures(notebook) == pictures(nbformat.read(path, as_version=4)) > 0
+    assert "unrecorded" not in str(outputs(notebook))
+    if path.stem == "05_greater_grid_sampler":
+        assert "recorded on x86_64" in str(outputs(notebook))
     if path.stem == "01_matrix_exp":
         text = str(outputs(notebook))
         assert any(
