@@ -116,6 +116,36 @@ def test_the_safe_range_of_an_overflow_by_exhaustion():
     assert us.safe_range("mean", "numpy", [(3,)], "int16").limits == {"3": 2**15 - 1}
 
 
+@pytest.mark.parametrize(
+    ("op", "side", "shape", "dtype", "limit"),
+    [
+        ("greater_than", lambda x, y: x.astype("f4") > y.astype("f4"), (1,), "int64", 2**24),
+        ("greater_than", lambda x, y: x != x, (1,), "int32", 0),
+        ("greater_than", lambda x, y: x - y > 0, (8,), "int32", 2**29),
+        (
+            "mean",
+            lambda x: np.trunc(x.mean() + np.sign(x.mean()) / 2).astype(x.dtype),
+            (2,),
+            "int16",
+            2**15 - 1,
+        ),
+    ],
+)
+def test_safe_ranges_of_known_functions(op, side, shape, dtype, limit):
+    assert list(us.safe_range(op, side, [shape], dtype).limits.values()) == [limit]
+
+
+def test_cases_without_one_right_answer_are_left_out():
+    image, tie, clear = np.array([[[[1.0, 2]]]]), np.zeros((1, 1, 1, 2)), np.ones((1, 1, 1, 2))
+    hundreds = np.full((1, 2), 100, "int8")
+    for grid in (
+        us.behaviour("grid_sample", ["torch"], [(image, tie), (image, clear)], mode="nearest"),
+        us.behaviour("matrix_rank", ["numpy"], [np.diag([1, 0.5]), np.eye(2)], tol=0.5),
+        us.behaviour("matmul", ["numpy"], [(hundreds, hundreds.T), (hundreds // 50, hundreds.T // 50)]),
+    ):
+        assert "passes 1 of these 1 case; 1 without one right answer" in grid.export()
+
+
 def test_an_integer_tolerance_says_that_none_is_right():
     t = us.calibrate(
         through_float32, "exact", lambda rng: rng.integers(0, 2**28, 8), "mean", draws=10, fresh_draws=0

@@ -103,6 +103,14 @@ def test_functions_are_differentiated_or_are_the_backward_pass():
     assert (verdict.culprit, verdict.actual.status) == ("undecided", "unsupported")
 
 
+def test_a_gradient_for_another_dy_is_refused_not_blamed():
+    x = np.ones(3)
+    with pytest.raises(us.UlpscopeError, match=r"called as \(x, dy\)"):
+        us.diagnose(lambda grad_output, x: x, "exact", x, "softmax", grad=True)
+    with pytest.raises(us.UlpscopeError, match="belongs to one dy"):
+        us.diagnose(x, "exact", x, "softmax", grad=True)
+
+
 def test_a_verdict_says_which_gradient_it_covers():
     assert "grad='y' checks the other" in repr(
         us.diagnose("torch", "exact", (np.eye(2), np.eye(2)), "matmul", grad=True)

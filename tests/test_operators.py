@@ -80,6 +80,44 @@ def test_rank_verdicts():
     assert set(frame["grade"]) == {"sound"}
 
 
+@pytest.mark.parametrize(
+    ("x", "rank", "culprit"),
+    [
+        (np.diag([1.0, 0, 0]), 3, "undecided"),
+        (np.ones((20, 20)), 2, "actual"),
+        (np.eye(3), True, "actual"),
+        (np.diag([1.0, 0]), 1.5, "actual"),
+    ],
+)
+def test_a_wrong_rank_is_never_cleared(x, rank, culprit):
+    assert us.diagnose(np.array(rank), "exact", x, "matrix_rank").culprit == culprit
+
+
+def test_a_threshold_beside_a_large_eigenvalue_blames_nobody():
+    x = np.float32([[3.1947422, 0, 0], [0.10021196, -1.8331263, 0], [-0.7262696, 1.4783831, -1.1079355]])
+    for rank in (1, 2):
+        assert (
+            us.diagnose(np.array(rank), "exact", x, "matrix_rank", tol=3.0379174, hermitian=True).culprit
+            != "actual"
+        )
+
+
+@pytest.mark.parametrize("padding", ["zeros", "reflection"])
+def test_a_coarse_format_does_not_clear_wrong_samples(padding):
+    bugs = [
+        lambda x, grid: torch.zeros(1, 1, 4, 4).bfloat16(),
+        lambda x, grid: F.grid_sample(x, grid, padding_mode=padding, align_corners=False),
+    ]
+    for seed, bug in itertools.product(range(5), bugs):
+        rng = np.random.default_rng(seed)
+        inputs = rng.standard_normal((1, 1, 32, 32)), rng.uniform(-1, 1, (1, 4, 4, 2))
+        inputs = tuple(x.astype(dtype_of("bfloat16")) for x in inputs)
+        assert (
+            us.diagnose(us.on("torch", bug), "exact", inputs, "grid_sample", padding_mode=padding).culprit
+            != "neither"
+        )
+
+
 def test_comparisons_against_python():
     floats = np.array([-math.inf, -0.0, 0.0, 5e-324, 2.0**53, math.inf, math.nan])
     wholes = np.array([-(2**63), 0, 2**53, 2**53 + 1, 2**63 - 1])

@@ -106,6 +106,23 @@ def test_pooling_gives_each_platform_its_own_tolerance(monkeypatch):
     assert json.loads(t.export("json"))["platforms"]["linux x86_64"]["rtol"] == x86.rtol
 
 
+def test_a_pooled_tolerance_is_not_called_too_wide():
+    files = [DATA / "scipy114.json.gz", DATA / "scipy117.json.gz"]
+    assert "tighten" not in repr(us.calibrate("scipy", "exact", None, "matrix_exp", recordings=files))
+
+
+def test_a_platform_is_not_left_too_tight_for_shapes_it_lacks():
+    def draw(rng):
+        return rng.standard_normal((8, 8)) if rng.random() < 0.5 else rng.random((5, 5))
+
+    t = us.calibrate(
+        "scipy", "exact", draw, "matrix_exp", recordings=DATA / "arm114.json.gz", draws=40, fresh_draws=0
+    )
+    arm = t.platforms["linux aarch64 (emulated)"]
+    assert (arm.rtol, arm.atol) == (t.rtol, t.atol)
+    assert "has no float64 8x8" in t.export("paddle-dicts")
+
+
 def test_pooling_covers_this_machine_and_the_recording():
     options = {"draws": 50, "fresh_draws": 50}
     alone = us.calibrate("torch", "exact", matrices, "matrix_exp", **options)

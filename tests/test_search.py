@@ -116,3 +116,58 @@ def test_a_recorded_side_is_replayed():
 def test_bad_arguments(options):
     with pytest.raises(us.UlpscopeError):
         us.search("sum", "numpy", **options)
+
+
+def softmax(x, axis=-1):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def test_a_function_gets_the_parameters_it_names_and_no_others_are_drawn(bare):
+    def finite(case):
+        return np.abs(case.x).max() < 100
+
+    found = us.search("softmax", softmax, examples=40, valid=finite)
+    assert (found.found, found.frame["axis"].nunique()) == (None, 3)
+    found = us.search("softmax", lambda x: softmax(x), examples=40, valid=finite)
+    assert (found.found, found.fixed, set(found.frame["axis"])) == (None, ("axis",), {-1})
+    x = np.arange(6.0).reshape(2, 3)
+    for side in (softmax, us.on(bare, softmax), lambda x, axis: softmax(x, axis)):
+        assert us.diagnose(side, "exact", x, "softmax", axis=0).culprit == "neither"
+    assert us.diagnose(lambda x, axis=0: softmax(x, axis), "exact", x, "softmax").culprit == "actual"
+    assert set(us.sweep("softmax", [softmax], [(2, 3)], draws=2, axis=0).frame["grade"]) == {"sound"}
+    with pytest.raises(us.UlpscopeError, match="no argument of that name"):
+        us.behaviour("softmax", [lambda x: softmax(x)], [x], [{"axis": 0}, {"axis": 1}])
+
+
+def test_rows_are_broadcast_against_columns():
+    def wrong_both_ways(x, y):
+        result = x > y
+        return ~result if x.ndim == y.ndim and result.size > max(x.size, y.size) else result
+
+    found = us.search("greater_than", wrong_both_ways)
+    assert found.outcomes["fault"] >= 10
+    assert {x.shape for x in found.inputs} == {(1, 2), (2, 1)}
+
+
+def test_a_wrong_shape_is_not_sent_to_calibrate():
+    found = us.search(
+        "sum", lambda x: x.sum(keepdims=True), examples=10, valid=lambda case: np.abs(case.x).max() < 100
+    )
+    assert found.found == "shape"
+    assert "no tolerance" in found.verdict.advice
+
+
+def test_a_fault_or_shape_is_not_hidden_by_the_other_side():
+    def keeps(x):
+        return x.sum(keepdims=True)
+
+    assert us.search("sum", lambda x: x.sum() + 1, lambda x: x.nothing, examples=10).found == "fault"
+    assert (
+        us.search("sum", keeps, keeps, examples=10, valid=lambda case: np.abs(case.x).max() < 100).found
+        == "shape"
+    )
+
+
+def test_a_replay_takes_the_recorded_dtypes():
+    assert len(us.search("matrix_exp", us.load(ROOT / "data/scipy114.json.gz")).frame) == 301

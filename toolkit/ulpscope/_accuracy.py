@@ -177,6 +177,7 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
         if whole is not None:
             gaps.append(abs(got - whole) if whole.bit_length() < 1000 else math.inf)
             wraps = bool(whole) == got if value.dtype == bool else (got - whole) % modulus == 0
+            wraps &= not truth.op.result
             conventions.add("" if got == whole else f"it wraps around in {value.dtype}" if wraps else "wrong")
         elif isinstance(near, float) and math.isfinite(near):
             error = got - int(near) - (near - int(near)) - offset

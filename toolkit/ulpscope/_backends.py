@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -158,6 +158,8 @@ class Side:
     op: Operator | None = None
     # Set where the function is a forward pass, to be differentiated for the input at this position.
     wrt: int | None = None
+    # The operator's parameters that the user's function takes.
+    keywords: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def is_exact(self) -> bool:
@@ -206,11 +208,10 @@ class Side:
 
     def _apply(self, values: Sequence[Any]) -> Any:
         assert self.function
+        function = functools.partial(self.function, **self.keywords)
         if self.backend == "paddlelite":
-            return wrappers.run_on_lite(self.function, values)
-        return (
-            self.function(*values) if self.wrt is None else wrappers.gradient(self.function, values, self.wrt)
-        )
+            return wrappers.run_on_lite(function, values)
+        return function(*values) if self.wrt is None else wrappers.gradient(function, values, self.wrt)
 
     def call(self, inputs: Inputs) -> Any:
         """The function's own result in this process, on copies of the inputs."""

@@ -22,7 +22,7 @@ from ._operators import Operator, find
 from ._progress import tracked
 from ._references import Truth, check_work
 from ._result import Message, Result, count, plain
-from ._sides import isolated, resolve
+from ._sides import isolated, receivable, resolve
 from ._store import write_text
 from ._sweep import side_names
 from ._verdict import run
@@ -209,6 +209,11 @@ def behaviour(
         raise UlpscopeError("settings is a list of dicts of parameters, such as [{'axis': 0}, {'axis': 1}].")
     operators = [find(op, params | dict(setting)) for setting in settings]
     resolved = [[resolve(side, operator) for side in given] for operator in operators]
+    for side, name in itertools.product(resolved[0], operators[0].params):
+        if len({repr(each.params[name]) for each in operators}) > 1 and name not in receivable(
+            side, operators[0]
+        ):
+            raise UlpscopeError(f"The settings vary {name}, but {side.name} has no argument of that name.")
     labelled, names = _labelled(operators[0], cases, dtypes), side_names(resolved[0])
     if not 0 < (total := len(labelled) * len(settings)) <= MAX_CASES:
         raise UlpscopeError(

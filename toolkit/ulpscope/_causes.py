@@ -129,4 +129,5 @@ def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, tr
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         return _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
     # Without a rerun, only an error confined to the low digits can be put down to precision.
-    return "precision_loss" if size < min(max(1e-3, 64 * form.eps), 0.1) else "undecided"
+    small = 1e-7 if form.precision == 53 else min(max(1e-3, 64 * form.eps), 0.1)
+    return "precision_loss" if size < small else "undecided"

@@ -86,7 +86,7 @@ def add(
     ulpscope env add mine --python ~/pytorch/venv/bin/python
     ulpscope env add plain --python python --backend torch --set ATEN_CPU_CAPABILITY=default
     """
-    if requirements and not as_json:
+    if requirements and not as_json and name not in _environments.names():
         click.echo(f"Building {name} with {' '.join(requirements)} ...")
     made = _environments.add(name, requirements, python, _pairs("--set", variables), timeout, backend)
     first, *rest = made.backends

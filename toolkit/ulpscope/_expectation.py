@@ -17,7 +17,9 @@ from ._references import Truth
 CUTS: dict[str, Callable[[Fraction], int]] = {
     "cut towards zero": math.trunc,
     "rounded down": math.floor,
-    "rounded to nearest": round,
+    "rounded to nearest, ties to even": round,
+    "rounded to nearest, ties up": lambda q: math.floor(q + Fraction(1, 2)),
+    "rounded to nearest, ties away from zero": lambda q: math.trunc(q + Fraction(1 if q > 0 else -1, 2)),
 }
 
 
@@ -52,6 +54,18 @@ def usual_cut(results: Sequence[tuple[Truth, Array]]) -> str:
     return max(CUTS, key=lambda rule: sum(np.array_equal(cut(t, rule, y.dtype), y) for t, y in kept))  # type: ignore[arg-type]
 
 
+def at_a_jump(truth: Truth) -> bool:
+    """Whether a sound side may give another result than the exact one."""
+    if not (excuse := truth.op.excuse):
+        return False
+    with ieee():
+        inputs = list(map(widen, truth.inputs))
+        return any(
+            excuse(index, None, *inputs, form=truth.form, **truth.op.params)
+            for index in np.ndindex(truth.shape)
+        )
+
+
 def expectation(truth: Truth, dtype: np.dtype | None, rule: str) -> Expectation | None:
     """For a side that returns `dtype`. None where there is no one right answer."""
     dtype = truth.dtype if dtype is None else dtype
@@ -63,7 +77,8 @@ def expectation(truth: Truth, dtype: np.dtype | None, rule: str) -> Expectation 
             reference = truth.rounded()
         except ValueError:
             return None
-        return Expectation(reference.value) if reference.certified else None
+        fits = truth.op.result or np.array_equal(reference.value.astype(dtype), reference.value)
+        return Expectation(reference.value) if reference.certified and fits else None
     narrow = coarsest(dtype, *(x.dtype for x in truth.inputs)) or truth.float_dtype
     reference = truth.rounded(narrow if truth.dtype.kind == "c" else format_of(narrow).dtype)
     if not reference.certified:

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from . import _codegen as code
-from ._accuracy import measure
 from ._backends import Outcome, Side
 from ._errors import UlpscopeError
-from ._expectation import Expectation, expectation, keeps_integers, usual_cut
+from ._expectation import Expectation, at_a_jump, expectation, keeps_integers, usual_cut
 from ._formats import Array, is_integer, widen
 from ._ieee import ieee
 from ._references import Truth
@@ -47,10 +46,10 @@ def parametrized_test(examples: Sequence[Example], preface: str = "", strict: bo
     for title, own, truth, outcome in examples:
         if not truth or not (expected := expectation(truth, returns.get(truth.inputs[0].dtype), rule)):
             continue
-        if truth.op.excuse and _is_excused(truth, outcome, expected):
+        if at_a_jump(truth):
             continue
         expected = Expectation(expected.value) if strict else expected
-        if (key := f"{own.source} {own.wrt}") not in functions:
+        if (key := f"{own.source} {own.keywords}") not in functions:
             functions[key] = f"run_{len(functions)}"
             script.add(functions[key], own)
         inputs = code.arguments(map(code.literal, truth.inputs), "[]")
@@ -79,10 +78,3 @@ def parametrized_test(examples: Sequence[Example], preface: str = "", strict: bo
         + preface
         + code.module(script, side, arrays, body, True)
     )
-
-
-def _is_excused(truth: Truth, outcome: Outcome, expected: Expectation) -> bool:
-    """At a tie or a jump the side may differ from the exact result and still be sound."""
-    if outcome.value is None or outcome.value.shape != truth.shape or meets(outcome.value, expected):
-        return False
-    return measure("", outcome, truth).grade != "faulty"

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from ._sweep import Trial
 KINDS = {
     "crash": "a side crashes or hangs",
     "fault": "a side is wrong",
-    "shape": "the shapes differ",
+    "shape": "a result has the wrong shape",
     "exception": "one side raises",
     "tie": "they break an exact tie differently",
     "jump": "rounding puts them on either side of a jump",
@@ -105,28 +106,26 @@ def _classify(sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float
         if status in statuses:
             return status
     a, e = (outcome.value for outcome in trial.outcomes)
+    grades = {accuracy.grade for accuracy in trial.accuracies}
+    comparable = a is not None and e is not None and a.shape == e.shape
+    if tolerance and comparable and _within(a, e, tolerance):
+        return "agreed"
+    if "faulty" in grades:
+        return "fault"
+    if any(value is not None and value.shape != trial.truth.shape for value in (a, e)):
+        return "shape"
     if a is None or e is None:
         if "raised" not in statuses:
             return "undecided"
         return "both raise" if a is None and e is None else "exception"
-    if a.shape != e.shape:
-        return "shape"
-    grades = {accuracy.grade for accuracy in trial.accuracies}
-    if tolerance is None:
-        if "faulty" in grades:
-            return "fault"
-        if meets(a, Expectation(e)):
-            return "agreed"
-    elif _within(a, e, tolerance):
+    if meets(a, Expectation(e)):
         return "agreed"
-    if "faulty" in grades:
-        return "fault"
     if grades == {"sound"} and (kinds := {accuracy._kind for accuracy in trial.accuracies} - {""}):
         return _SOUND_KINDS[max(kinds)]
     return "tolerance" if tolerance else "agreed" if grades == {"sound"} else "undecided"
 
 
-def _within(a: np.ndarray, e: np.ndarray, tolerance: tuple[float, float]) -> bool:
+def _within(a: Any, e: Any, tolerance: tuple[float, float]) -> bool:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UlpscopeWarning)
         return compare(a, e, rtol=tolerance[0], atol=tolerance[1]).ok

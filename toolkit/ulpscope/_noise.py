@@ -128,6 +128,12 @@ class Noise:
             return (
                 "the input amplifies rounding enough to excuse its error, but other algorithms lose far less"
             )
+        if self.truth.op.excuse and self._stands_out(
+            value, self.size.max(initial=0, where=self.judged) / 64, 4
+        ):
+            return (
+                "its error is a large part of the result, and in so coarse a format rounding may cause that"
+            )
         if self.truth.op.normwise_axes:
             hundredth = np.where(self.size > 0, np.maximum(self.size / 100, self.own * limit), np.inf)
             if self._stands_out(value, hundredth, 1):

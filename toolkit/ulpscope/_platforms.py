@@ -11,6 +11,7 @@ import numpy as np
 from ._backends import Inputs, Side
 from ._cases import shape_text
 from ._errors import UlpscopeError
+from ._fit import rate_bound
 from ._formats import Array, widen
 from ._ieee import ieee
 from ._machine import platform_name
@@ -19,7 +20,7 @@ from ._recording import Case, Recording
 from ._result import count
 from ._sides import place, resolve
 from ._study import BUG_DRAWS, MIN_DRAWS, Study, Track
-from ._tolerance import Tolerance
+from ._tolerance import Tolerance, split_bugs
 from ._verdict import ROLES
 
 # Recorded inputs count as unlike the draws below this p-value of a Kolmogorov-Smirnov test.
@@ -132,6 +133,11 @@ def recorded_runs(
             [resolve(recording[n] if n else side, op) for n, side in zip(names, given, strict=True)]
         )
         study.machine = dict(recording.machine)
+        if missing := sorted({*map(_layout, draws)} - {_layout(case.inputs) for case in usable}):
+            study.partial = True
+            lacks = ", ".join(missing[:4]) + ", ..." * (len(missing) > 4)
+            widened = "so its platform also gets the limits measured here, unchecked"
+            study.notes[f"{recording.name} has no {lacks} like the draws, {widened}"] = None
         for role, name, side in zip(ROLES, names, study.sides, strict=True):
             if name is None and not side.is_exact:
                 study.notes[f"{role} is not in {recording.name}, so it ran here on the recorded inputs"] = (
@@ -161,19 +167,28 @@ def _widest(runs: Sequence[Run], rate: float) -> Tolerance:
     """One limit that passes what each run needs. Its check is the weakest among theirs."""
     rtol, atol = (max(values) for values in zip(*(limits for _, limits in runs), strict=True))
     relative = max((study.fit_relative(rate) for study, _ in runs), key=lambda value: value or 0)
+    for study, _ in runs:
+        study.pooled = len(runs) > 1
     reports = [study.tolerance(rtol, atol, rate, relative) for study, _ in runs]
     if len(reports) == 1:
         return reports[0]
     weakest = max(reports, key=lambda report: report.false_alarm_bound)
     faults = {role: sum(report.faults[role] for report in reports) for role in ROLES}
     blamed, cleared = [role for role in ROLES if faults[role]], {r.culprit for r in reports} == {"neither"}
-    check = ("fresh_draws", "fresh_failures", "false_alarm_rate", "false_alarm_bound", "_relative_check")
+    check = ("fresh_draws", "fresh_failures", "false_alarm_rate", "false_alarm_bound")
+    bounds = [rate_bound(study.relative_failures(relative or 0), len(study.fresh)) for study, _ in runs]
+    bugs = {name: min(r.bugs.get(name, 1.0) for r in reports) for report in reports for name in report.bugs}
+    caught, hidden = split_bugs(bugs)
     notes = (f"{r.actual}: {note}" for r in reports[1:] for note in r.notes if note not in reports[0].notes)
     return dataclasses.replace(
         reports[0],
         **{name: getattr(weakest, name) for name in check},
         draws=sum(report.draws for report in reports),
         judged=sum(report.judged for report in reports),
+        _relative_check=reports[bounds.index(max(bounds))]._relative_check,
+        bugs=bugs,
+        caught=caught,
+        hidden=hidden,
         faults=faults,
         stopgap=bool(blamed),
         culprit="both"
@@ -194,5 +209,9 @@ def pooled(runs: Sequence[Run], rate: float) -> Tolerance:
     for run in runs:
         side = run[0].sides[0]
         groups[platform_name(run[0].host()) + " cuda" * (side.device != "cpu")].append(run)
+    for group in groups.values():
+        # Only a study of live draws, which comes first, can have made a recording partial.
+        if any(study.partial for study, _ in group) and group[0] is not runs[0]:
+            group.append(runs[0])
     platforms = {name: _widest(group, rate) for name, group in groups.items()}
     return dataclasses.replace(_widest(runs, rate), platforms=platforms)

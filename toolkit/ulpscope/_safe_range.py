@@ -1,6 +1,7 @@
 """How large integer inputs may be before a side stops being exact."""
 
 import bisect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from ._cases import as_shapes, input_shapes, shape_text
 from ._errors import UlpscopeError, whole_number
 from ._expectation import Expectation, expectation, keeps_integers, usual_cut
 from ._export_cases import Example, meets, parametrized_test
-from ._formats import Array, as_dtype
+from ._formats import Array, as_dtype, is_integer
 from ._operators import Operator, find
 from ._operators.base import Shape
 from ._references import Truth, check_work
@@ -55,28 +56,39 @@ class SafeRange(Result):
             rows.append(
                 (shape, f"{limit:,}{power}", self.counterexamples[shape] or f"the end of {self.dtype}")
             )
-        broken = any(self.counterexamples.values())
+        broken, nowhere = any(self.counterexamples.values()), not any(self.limits.values())
+        extent = (
+            "not exact at any magnitude"
+            if nowhere
+            else "exact only within a range"
+            if broken
+            else "exact throughout"
+        )
+        advice = (
+            "No tolerance is right for integers. Keep the inputs in range and test for equality." * broken
+        )
         return Message(
-            f"{self.side}, {self.op} of {self.dtype}: exact "
-            f"{'only within a range' if broken else 'throughout'}",
+            f"{self.side}, {self.op} of {self.dtype}: {extent}",
             rows,
             [f"exact means {self.convention}; measured on {count(self.probes, 'input')}, not proven"],
-            "No tolerance is right for integers. Keep the inputs in range and test for equality." * broken,
+            "diagnose() one of those inputs: the fault is not one of range." if nowhere else advice,
         )
 
 
-def _probes(shape: Shape, dtype: np.dtype, bound: int, draws: int) -> Iterator[Array]:
+def _edges(shape: Shape, dtype: np.dtype, bound: int) -> Iterator[Array]:
     """Constants load an accumulator most; one smaller element puts the result just beside an integer."""
-    rng, signed = np.random.default_rng([bound, *shape]), dtype.kind == "i"
-    for value in (bound, bound - 1, *((-bound, 1 - bound) if signed else ())):
-        yield np.full(shape, value, dtype)
-    for value in (bound, *((-bound,) if signed else ())):
-        dented = np.full(shape, value, dtype)
-        dented.flat[:1] = value - (1 if value > 0 else -1)
-        yield dented
+    for sign in (1, -1) if dtype.kind == "i" else (1,):
+        dented = np.full(shape, sign * bound, dtype)
+        dented.flat[:1] = sign * (bound - 1)
+        yield from (np.full(shape, sign * bound, dtype), np.full(shape, sign * (bound - 1), dtype), dented)
+
+
+def _probes(shapes: Sequence[Shape], dtype: np.dtype, bound: int, draws: int) -> Iterator[tuple[Array, ...]]:
+    yield from itertools.product(*(_edges(shape, dtype, bound) for shape in shapes))
+    rng = np.random.default_rng([bound, *shapes[0]])
+    lows = (-bound if dtype.kind == "i" else 0, bound // 2, max(bound - 16, 0), max(bound - 3, 0))
     for draw in range(draws):
-        low = -bound if signed and draw % 4 == 3 else bound - min(bound, (bound // 2, 16, 3, bound)[draw % 4])
-        yield rng.integers(low, bound, shape, dtype, endpoint=True)
+        yield tuple(rng.integers(lows[draw % 4], bound, shape, dtype, endpoint=True) for shape in shapes)
 
 
 class _Prober:
@@ -85,12 +97,8 @@ class _Prober:
         self.rule = ""
 
     def examples(self, shape: Shape, bound: int, draws: int) -> Iterator[Example]:
-        shapes = input_shapes(self.op, shape)
-        for n, arrays in enumerate(
-            zip(*(_probes(each, self.dtype, bound, draws) for each in shapes), strict=True)
-        ):
-            # Further inputs are turned, so that they differ from the first.
-            inputs = Inputs.of(tuple(np.roll(x, i) for i, x in enumerate(arrays)))
+        for n, arrays in enumerate(_probes(input_shapes(self.op, shape), self.dtype, bound, draws)):
+            inputs = Inputs.of(arrays)
             truth = Truth(self.op, inputs.arrays)
             outcome, self.tried = run(self.side, inputs, truth), self.tried + 1
             if outcome.status == "unrecorded" or (bound == 1 and outcome.value is None):
@@ -120,7 +128,10 @@ class _Prober:
             return bool(found[bound])
 
         first = bisect.bisect_left(bounds, True, key=fails)
-        while first and (fails(bounds[first - 1], draws) or any(map(fails, bounds[: first - 1][::-3]))):
+        while first and (
+            any(fails(bound, draws) for bound in (bounds[first - 1], min(8, bounds[first - 1])))
+            or any(map(fails, bounds[: first - 1][::-3]))
+        ):
             first = min(bounds.index(bound) for bound, example in found.items() if example)
         return bounds[first - 1] if first else 0, found[bounds[first]] if first < len(bounds) else ""
 
@@ -149,14 +160,19 @@ def safe_range(op: str, side: Any, shapes: Any, dtype: Any, *, draws: int = 20, 
     prober.rule = usual_cut(results)
     found = {shape: prober.limit(shape, draws) for shape in shapes}
     edges = [e for shape, (limit, _) in found.items() if limit for e in prober.examples(shape, limit, 1)]
-    cuts = keeps_integers(results[0][0], results[0][1].dtype) and operator.integer_result != "int"
+    returned = results[0][1].dtype
+    cuts = keeps_integers(results[0][0], returned) and operator.integer_result != "int"
     return SafeRange(
         operator.name,
         prober.side.label,
         kind.name,
         {shape_text(shape): limit for shape, (limit, _) in found.items()},
         {shape_text(shape): example for shape, (_, example) in found.items()},
-        f"the exact value {prober.rule}" if cuts else f"the nearest {results[0][1].dtype}",
+        f"the exact value {prober.rule}"
+        if cuts
+        else "equal"
+        if is_integer(returned)
+        else f"the nearest {returned}",
         prober.tried,
         edges,
     )

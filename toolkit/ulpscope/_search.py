@@ -20,7 +20,7 @@ from ._operators import Operator, find
 from ._progress import tracked
 from ._recording import Recorded, case_key
 from ._result import Message, Result, count, plain
-from ._sides import isolated, resolve
+from ._sides import isolated, receivable, resolve
 from ._store import write_text
 from ._sweep import Trial
 from ._verdict import Verdict, judge
@@ -53,6 +53,8 @@ class Search(Result):
     outcomes: Mapping[str, int]
     invalid: int
     skipped: Mapping[str, int]
+    # The parameters that were not drawn, because a function does not take them.
+    fixed: tuple[str, ...]
     replayed: bool
     # The search ended before its examples were used up, after several crashes or hangs.
     stopped: bool
@@ -80,6 +82,8 @@ class Search(Result):
         remarks += [
             "it stopped early, after several crashes; a skip rule for them lets it go on"
         ] * self.stopped
+        if self.fixed:
+            remarks.append(f"not drawn, since a function has no such argument: {', '.join(self.fixed)}")
         pair = f"{self.op}, {self.actual} against {self.expected}"
         if not (self._finding and self.verdict and self.found):
             if not agreed:
@@ -100,9 +104,10 @@ class Search(Result):
         for side, got in zip(self._finding.sides, trial.outcomes, strict=True):
             text = f"{got.status}: {got.reason}" if got.value is None else array_text(got.value)
             rows += [(side.label, text)] * (not side.is_exact)
+        complete = all(got.value is not None for got in trial.outcomes)
         exact = trial.truth.rounded() if op.result else reference
         rows.append(("exact", array_text(exact.value) if exact.certified else "not known"))
-        rows.append(("verdict", self.verdict._headline()))
+        rows += [("verdict", self.verdict._headline())] * (self.found != "shape" and complete)
         return Message(
             f"{pair}: {KINDS[self.found]}, as on this small case", rows, remarks, self.verdict.advice
         )
@@ -177,6 +182,9 @@ class _Stop(BaseException):
 def _drive(strategy: Any, examples: int, seed: int, test: Callable[[Any], None]) -> None:
     import hypothesis as h
 
+    previous: Any = None
+    shrinking = False
+
     @h.seed(seed)
     @h.settings(
         h.settings.get_profile("default"),
@@ -190,8 +198,16 @@ def _drive(strategy: Any, examples: int, seed: int, test: Callable[[Any], None])
     )
     @h.given(strategy)
     def run(case: Any) -> None:
+        nonlocal previous, shrinking
+        # Hypothesis follows each example with variations of its values, which would crowd out other shapes.
+        layout = (case.op.params, [(x.shape, x.dtype) for x in case.arrays or ()])
+        repeated, previous = layout == previous, layout
+        h.assume(shrinking or not repeated)
         try:
             test(case)
+        except _Found:
+            shrinking = True
+            raise
         except UlpscopeError as error:
             raise _Stop(error) from None
 
@@ -257,13 +273,18 @@ def _trim(hunt: _Hunt) -> None:
                 break
 
 
-def _recorded(build: Recorded, op: Operator, dtypes: Any, pinned: Mapping[str, Any]) -> list[Any]:
+def _recorded(build: Recorded, op: Operator, dtypes: Any, pinned: Sequence[str]) -> list[Any]:
     found = []
     for key, case in build.recording._cases.items():
-        if case.op == op.name and build.name in case.results and case.inputs[0].dtype in dtypes:
+        if (
+            case.op == op.name
+            and build.name in case.results
+            and (dtypes is None or case.inputs[0].dtype in dtypes)
+        ):
             own = find(op.name, dict(case.params))
-            if all(own.params[name] == op.params[name] for name in pinned if name != "grad"):
-                found.append((own, case.inputs, key))
+            if all(own.params[name] == op.params[name] for name in pinned):
+                drawn = {name: value for name, value in own.params.items() if name not in pinned}
+                found.append((find(op, drawn), case.inputs, key))
     return found
 
 
@@ -298,15 +319,21 @@ def search(
         raise UlpscopeError("valid is a function of a case, and skip a dict of such functions by name.")
     hunt = _Hunt([isolated(actual), isolated(expected)], as_limits("tolerance", tolerance), valid, skip)
     sides, outside = hunt.sides(operator), 0
+    fixed = [
+        name
+        for name in operator.choices
+        if name not in params and not all(name in receivable(side, operator) for side in sides)
+    ]
+    pinned = [name for name in (*params, *fixed) if name != "grad"]
     recorded = next((side.build for side in sides if isinstance(side.build, Recorded)), None)
     if recorded:
-        cases = _recorded(recorded, operator, kinds, params)
+        cases = _recorded(recorded, operator, None if dtypes is None else kinds, pinned)
         for case in tracked(cases, len(cases), operator.name, progress):
             hunt.visit(*case)
     else:
         from ._strategies import cases as draw
 
-        strategy = draw(operator, kinds, params)
+        strategy = draw(operator, kinds, pinned)
         with contextlib.closing(
             ticks := (n for n in tracked(range(examples), examples, operator.name, progress))
         ):
@@ -335,6 +362,7 @@ def search(
         invalid=outside + tally["invalid"],
         skipped={name: tally[name,] for name in skip},
         replayed=recorded is not None,
+        fixed=tuple(fixed),
         stopped=stopped,
         frame=frame,
         _finding=finding,

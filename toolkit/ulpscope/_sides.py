@@ -20,6 +20,7 @@ from ._workers import Live
 
 _DEVICE = re.compile(r"(.*?)(?::(cpu|cuda(?::[0-9]{1,3})?))?", re.S)
 _IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
+_COTANGENT = re.compile(r"d[yz]|g|gy|grad|ct|cotangent|(d|g|grad)_?(y|out\w*)|(y|out\w*)_grad")
 # Paddle-Lite needs a Python too old for ulpscope, so it only ever runs in an environment.
 IN_PROCESS = tuple(name for name in IMPORTS if name != "paddlelite")
 
@@ -122,14 +123,39 @@ def on(backend: str, fn: Callable[..., Any] | str) -> Side:
     return side
 
 
-def _is_backward(function: Callable[..., Any], op: Operator) -> bool:
-    """A function that cannot be called without dy is the backward pass itself."""
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        found = inspect.signature(function).parameters
     except (TypeError, ValueError):
-        return False
-    required = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return len(required) == len(op.inputs)
+        return {}
+    return {name: p for name, p in found.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def receivable(side: Side, op: Operator) -> set[str]:
+    """The operator's parameters that can be varied for this side."""
+    if side.source or side.function is None:
+        return set(op.params)
+    fixed = getattr(side.function, "keywords", None) or {}
+    named = list(_parameters(side.function).values())[len((op.forward or op).inputs) :]
+    return {
+        p.name for p in named if p.name in op.params and p.kind != p.POSITIONAL_ONLY and p.name not in fixed
+    }
+
+
+def _bound(side: Side, op: Operator) -> Side:
+    """A function gets the parameters that it names, if they were set or it has no default for them."""
+    assert side.function
+    parameters = _parameters(side.function)
+    required = [name for name, p in parameters.items() if p.default is p.empty]
+    keywords = {name: op.params[name] for name in sorted(receivable(side, op) & {*op.given, *required})}
+    arrays = [name for name in required if name not in keywords]
+    # One that cannot be called without dy is the backward pass itself.
+    backward = op.forward and len(arrays) == len(op.inputs)
+    if backward and (early := next(filter(_COTANGENT.fullmatch, arrays[:-1]), None)):
+        raise UlpscopeError(
+            f"{side.name} takes {early} early, but a backward function is called as ({', '.join(op.inputs)})."
+        )
+    return dataclasses.replace(side, op=op, wrt=None if backward else op.wrt, keywords=keywords)
 
 
 def _from_name(name: str, op: Operator | None) -> Side:
@@ -154,8 +180,7 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
             raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
         side = Side(_name(side), side) if callable(side) else Side(GIVEN, result=read_result(side, bits))
     if side.function is not None and side.source is None:
-        differentiate = op is not None and op.forward and not _is_backward(side.function, op)
-        return dataclasses.replace(side, op=op, wrt=op.wrt if op and differentiate else None)
+        return _bound(side, op) if op else side
     if side.backend is None:
         return side
     if op is None:

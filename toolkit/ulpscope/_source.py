@@ -99,7 +99,8 @@ class Script:
         """Define `name` as the side's function of its backend's tensors."""
         wrapper = wrappers.run_on_lite if side.backend == "paddlelite" else wrappers.gradient
         wrapped = side.backend == "paddlelite" or side.wrt is not None
-        inner = f"{name}_forward" if wrapped else name
+        forward = f"{name}_forward" if wrapped else name
+        inner = f"{name}_function" if side.keywords else forward
         if side.source and side.backend:
             self.imports += [f"import {module}" for module in IMPORTS[side.backend]]
             self.statements.append(side.source.replace("def run", f"def {inner}", 1).rstrip())
@@ -111,13 +112,16 @@ class Script:
             )
         else:
             raise _refusal(side.function, "it is a callable object")
+        if side.keywords:
+            keywords = "".join(f", {key}={value!r}" for key, value in side.keywords.items())
+            self.statements.append(f"def {forward}(*inputs):\n    return {inner}(*inputs{keywords})")
         if wrapped:
             helper = f"_{wrapper.__name__}"
             if self.bound.setdefault(helper, None) is None:
                 self.bound[helper] = wrapper
                 self.define(helper, wrapper)  # type: ignore[arg-type]
             index = "" if side.wrt is None else f", {side.wrt}"
-            self.statements.append(f"def {name}(*inputs):\n    return {helper}({inner}, inputs{index})")
+            self.statements.append(f"def {name}(*inputs):\n    return {helper}({forward}, inputs{index})")
 
     def bind(self, name: str, value: Any, owner: Any) -> None:
         """Add statements after which `name` means `value`."""

@@ -1,7 +1,8 @@
 """Hypothesis strategies for an operator's parameters, shapes, dtypes and values."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,17 +53,18 @@ def _stepped(value: Any, steps: int, dtype: np.dtype) -> Any:
     return float(near)
 
 
-@st.composite
-def _number(draw: Any, dtype: np.dtype, anchor: Any, aims: Sequence[float]) -> Any:
-    """Mostly an aim or a number beside the anchor, where there is one."""
-    kind = draw(st.integers(0, 4))
-    if aims and kind < 3:
-        return _stepped(draw(st.sampled_from(aims)), draw(st.sampled_from((0, 0, 0, 1, -1))), dtype)
-    if anchor is not None and kind > (3 if aims else 0):
-        return _stepped(anchor * draw(st.sampled_from((1, 1, -1))), draw(st.integers(-2, 2)), dtype)
-    whole = draw(st.integers(-2, 2) if aims else st.integers(-8, 8))
-    fraction = 0 if is_integer(dtype) else draw(st.integers(0, 999)) / 1000
-    return _stepped(whole + fraction, 0, dtype)
+@functools.lru_cache(256)
+def _number(dtype: np.dtype, anchor: Any, aims: tuple[float, ...]) -> Any:
+    """Mostly an aim or a number beside the anchor, where there is one. Simple numbers come first."""
+    reach, rng = 2 if aims else 8, np.random.default_rng(0)
+    wholes = sorted(range(-reach, reach + 1), key=lambda n: (abs(n), n < 0))
+    ordinary = [(value, 0) for value in (*wholes, *rng.uniform(-reach, reach, 100 - len(wholes)).round(3))]
+    aimed = [(aim, step) for step in (0, 0, 0, 1, -1) for aim in aims]
+    edges = [(anchor * sign, step) for sign in (1, 1, -1) for step in (0, 1, -1, 2, -2) if anchor is not None]
+    pool = []
+    for part, share in ((aimed, 300), (ordinary, 100), (edges, 100 if aims else 400)):
+        pool += [_stepped(value, step, dtype) for value, step in part] * max(share // (len(part) or 1), 1)
+    return st.sampled_from(pool)
 
 
 @st.composite
@@ -75,7 +77,7 @@ def _array(draw: Any, shape: Shape, dtype: np.dtype, anchor: Any, aims: Sequence
         values: Any = np.arange(math.prod(shape)) % 100 + 1
     else:
         most = min(math.prod(shape), _VALUES)
-        values = draw(st.lists(_number(dtype, anchor, aims), min_size=min(most, 2), max_size=most))
+        values = draw(st.lists(_number(dtype, anchor, tuple(aims)), min_size=min(most, 2), max_size=most))
     if is_integer(dtype):
         return np.resize(np.array(values, dtype), shape)
     return np.asarray(round_to(np.resize(np.array(values, float), shape), dtype))
@@ -87,18 +89,23 @@ def _shapes(draw: Any, op: Operator) -> tuple[Shape, ...]:
         name: draw(st.integers(1, 2 if name in "nc" and "..." not in op.axes else _LONGEST))
         for name in letters(op)
     }
-    batch = draw(st.lists(st.integers(1, 3 if lengths else _LONGEST), max_size=1 if lengths else 3))
-    batches = []
-    for _ in patterns(op):
-        own = tuple(batch)
-        if len(patterns(op)) > 1 and batch and draw(st.booleans()):
-            own = tuple(1 if draw(st.booleans()) else n for n in batch[draw(st.integers(0, len(batch))) :])
-        batches.append(own)
+    rank = draw(st.sampled_from((0, 1, 0, 1, 2) if lengths else (1, 2, 0, 2, 3, 2)))
+    batch = [draw(st.sampled_from((2, 1, 3) if lengths else (2, 3, 1, 4, _LONGEST))) for _ in range(rank)]
+    batches = [tuple(batch)] * len(patterns(op))
+    if len(batches) > 1 and "..." in op.axes and draw(st.integers(0, 3)):
+        # Inputs mostly take turns at having length 1, as a row against a column does.
+        first = draw(st.integers(0, 1))
+        thin = [draw(st.sampled_from(((first + axis) % 2,) * 3 + (None, first))) for axis in range(rank)]
+        batches = [
+            tuple(1 if who == i else n for n, who in zip(batch, thin, strict=True))
+            for i in range(len(batches))
+        ]
+        batches = [own[draw(st.sampled_from((0, 0, 0, 1, rank))) :] for own in batches]
     return laid_out(op, lengths, batches)
 
 
 @st.composite
-def cases(draw: Any, op: Operator, dtypes: Sequence[np.dtype], pinned: Mapping[str, Any]) -> Drawn:
+def cases(draw: Any, op: Operator, dtypes: Sequence[np.dtype], pinned: Sequence[str]) -> Drawn:
     free = {name: draw(st.sampled_from(values)) for name, values in op.choices.items() if name not in pinned}
     op, dtype = find(op, free), draw(st.sampled_from(dtypes))
     forward = draw(_shapes(op))

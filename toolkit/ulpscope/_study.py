@@ -51,6 +51,10 @@ class Study:
         self.kinds, self.gradient = kinds, bool(op and op.forward)
         # Set for a recording, even if one side ran here.
         self.machine: dict[str, str] | None = None
+        # Its limits come from other builds too, so they may be far wider than it needs.
+        self.pooled = False
+        # A recording that lacks some of the drawn shapes.
+        self.partial = False
         self.seen: list[Gaps] = []
         # As `seen`, widened to what other sound implementations do if the tolerance is to be portable.
         self.envelope: list[Gaps] = []
@@ -259,21 +263,27 @@ class Study:
         if hopeless := int(fresh.hopeless.sum()):
             notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
         used = max(float(each.needed(rtol, atol).max(initial=0)) for each in (seen, fresh))
-        if false_alarm and 0 < used < 1 / 30:
+        if false_alarm and 0 < used < 1 / 30 and not self.pooled:
             notes.append(
                 f"it is {figure(1 / used)} times the largest gap measured; more draws or portable=False "
                 "may tighten it"
             )
         return notes
 
-    def _relative_check(self, limit: float) -> str:
+    def relative_failures(self, limit: float) -> int:
+        return sum(draw.relative > limit for draw in self.fresh)
+
+    def _relative_check(self, limit: float, false_alarm: float | None) -> str:
         """What max_relative_error does, which is another test than rtol and atol."""
-        failures = sum(draw.relative > limit for draw in self.fresh)
+        failures = self.relative_failures(limit)
         shares = {
             name: sum(d.relative > limit for d in draws) / len(draws) for name, draws in self.planted.items()
         }
         hides = ", ".join(split_bugs(shares)[1]) or "none of the planted bugs"
-        return f"{check_text(failures, len(self.fresh))}; max_relative_error hides {hides}"
+        missed = ", which misses the target" * bool(
+            false_alarm and _misses(failures, len(self.fresh), false_alarm)
+        )
+        return f"{check_text(failures, len(self.fresh))}{missed}; max_relative_error hides {hides}"
 
     def tolerance(
         self, rtol: float, atol: float, false_alarm: float | None, relative: float | None = None
@@ -322,5 +332,5 @@ class Study:
             _result_dtypes=frozenset(self.result_dtypes),
             _has_nan=self.has_nan,
             max_relative_error=relative,
-            _relative_check="" if relative is None else self._relative_check(relative),
+            _relative_check="" if relative is None else self._relative_check(relative, false_alarm),
         )

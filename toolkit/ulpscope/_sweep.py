@@ -203,7 +203,9 @@ def sweep(
     if out is not None:
         _store.check_free(_store.sweep_file(out), overwrite=False)
 
-    work = functools.partial(_run_case, operator.name, dict(operator.params), given)
+    work = functools.partial(
+        _run_case, operator.name, {name: operator.params[name] for name in operator.given}, given
+    )
     results = (executor.map if executor else map)(work, itertools.product(cells, seeds, range(draws)))
     frame = as_frame(itertools.chain.from_iterable(tracked(results, total, operator.name, progress)))
     plan = {"op": operator.name, "params": operator.params, "sides": side_names(resolved)}

@@ -175,10 +175,13 @@ def judge(
     whole = is_integer(truth.dtype) and None not in truth.integers()
     method = "exact integers" if whole else truth.rounded().method
     actual, expected = accuracies
+    advice = _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth)
+    if culprit == "neither" and any(np.shape(outcome.value) != truth.shape for outcome in outcomes):  # type: ignore[arg-type]
+        advice = "The values are sound, but a shape is not the operator's. Align it; no tolerance does that."
     return Verdict(
         culprit,
         cause,
-        _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth),
+        advice,
         truth.op.name,
         actual,
         expected,
@@ -203,8 +206,12 @@ def diagnose(
     gradient; its dy may follow the inputs. Other keywords are the operator's parameters.
     """
     operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
-    case = case.completed(operator, np.random.default_rng(0))
     sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
+    given, case = case, case.completed(operator, np.random.default_rng(0))
+    if case is not given and any(side.result is not None for side in sides):
+        raise UlpscopeError(
+            "A finished gradient belongs to one dy. Give that after the inputs, as in (x, dy)."
+        )
     if operator is None:
         advice = "Name what the sides compute with op=, so that an exact result can be found."
         unmeasured = (Accuracy(side.label) for side in sides)

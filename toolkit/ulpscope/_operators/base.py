@@ -58,7 +58,7 @@ class Operator:
     # Per element, the effect of the roundings that every algorithm makes on the way. It also takes `form`.
     noise: Callable[..., Array] | None = None
     # For results that jump: given an index and a wrong value before the inputs, and `form`, the cause
-    # that makes that value sound, or "undecided", or "" for none.
+    # that makes that value sound, or "undecided", or "" for none. A value of None asks about any other.
     excuse: Callable[..., str] | None = None
     # `exact` also takes `form`, the inputs' format.
     reads_format: bool = False
@@ -83,6 +83,8 @@ class Operator:
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     aims: Callable[..., Mapping[str, Sequence[float]]] | None = None
 
+    # The parameters that the caller set.
+    given: frozenset[str] = frozenset()
     # Set on a gradient: its operator, and the position of the input it is for.
     forward: "Operator | None" = None
     wrt: int | None = None
@@ -151,7 +153,7 @@ class Operator:
             if name not in self.params:
                 raise unknown(f"{self.name} parameter", name, self.params)
         given = {name: _as_literal(name, value) for name, value in params.items()}
-        return dataclasses.replace(self, params={**self.params, **given}) if given else self
+        return dataclasses.replace(self, params={**self.params, **given}, given=self.given | {*given})
 
     def check(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]) -> Shape:
         """Refuse inputs outside the domain, and give the result's shape."""

@@ -109,8 +109,13 @@ def _exp_gradient(exp: Callable[[Array], Array]) -> Callable[[Array, Array], Arr
     def gradient(x: Array, dy: Array) -> Array:
         adjoint, corner = np.atleast_2d(conjugate(x)).swapaxes(-1, -2), np.atleast_2d(dy)
         n = adjoint.shape[-1]
-        block = np.block([[adjoint, corner], [np.zeros_like(adjoint), adjoint]])
-        return exp(block)[..., :n, n:].reshape(x.shape)
+        # A large dy would force needless squarings, and the result is linear in it.
+        peak = np.abs(corner).max(initial=0) if x.dtype != object else 0
+        scale = math.ldexp(1, math.frexp(peak)[1] - 1) if 1 < peak < math.inf else 1
+        block = np.block(
+            [[adjoint, corner if scale == 1 else corner / scale], [np.zeros_like(adjoint), adjoint]]
+        )
+        return np.asarray(exp(block)[..., :n, n:] * scale).reshape(x.shape)
 
     return gradient
 

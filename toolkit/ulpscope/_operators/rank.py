@@ -103,25 +103,36 @@ def _rank(x: Array, form: Format, hermitian: bool, **limits: Any) -> Array:
     return ranks
 
 
-def _excuse(index: Shape, got: Any, x: Array, form: Format, hermitian: bool, **limits: Any) -> str:
-    """A computed singular value is off by some roundings of the largest, and may cross the threshold."""
+def _band(
+    spectrum: _Spectrum, shape: Shape, limits: tuple[Any, Any], margins: tuple[float, float], form: Format
+) -> range:
+    """The counts if each singular value moves by these shares of the largest and of itself."""
     import flint
 
-    if not x.size or not (spectrum := _spectrum_of(x[index], hermitian)):
-        return ""
-    absolute, relative = _thresholds(x.shape, form, **limits)
     largest = rational(flint.arb(spectrum.largest()).sqrt().upper())
-    slack = rational(flint.arb(4 * math.sqrt(max(x.shape[-2:])) * form.eps))
+    slack, own = (rational(flint.arb(share * form.eps)) for share in margins)
     # A subnormal is known only to the format's last place.
     margin = slack * largest + (rational(flint.arb(2) ** (form.least + 2)) if largest else 0)
-    fewest = spectrum.count(absolute + margin, relative + slack)
-    if absolute < margin and relative < slack:
-        most = min(x.shape[-2:]) if largest else 0
-    else:
-        most = spectrum.count(max(absolute - margin, 0 * margin), max(relative - slack, 0 * slack))
-    if fewest is None or most is None:
-        return "undecided"
-    return "ill_conditioned" if fewest <= got <= most else ""
+    fewest = spectrum.count(limits[0] * (1 + own) + margin, limits[1] * (1 + own) + slack)
+    absolute, relative = limits[0] * (1 - own) - margin, limits[1] * (1 - own) - slack
+    full = min(shape[-2:]) if largest else 0
+    most = (
+        full
+        if max(absolute, relative) < 0
+        else spectrum.count(max(absolute, 0 * own), max(relative, 0 * own))
+    )
+    return range(fewest or 0, (full if most is None else most) + 1)
+
+
+def _excuse(index: Shape, got: Any, x: Array, form: Format, hermitian: bool, **limits: Any) -> str:
+    """A computed singular value is off by some roundings of the largest, and may cross the threshold."""
+    if not x.size or not (spectrum := _spectrum_of(x[index], hermitian)):
+        return ""
+    thresholds, growth = _thresholds(x.shape, form, **limits), math.sqrt(max(x.shape[-2:]))
+    usual = _band(spectrum, x.shape, thresholds, (1.5, 4 * growth), form)
+    if got in usual or (got is None and len(usual) > 1):
+        return "ill_conditioned"
+    return "undecided" if got in _band(spectrum, x.shape, thresholds, (4 * growth, 12 * growth), form) else ""
 
 
 def _domain(x: Array, hermitian: Any, **limits: Any) -> Shape:

@@ -210,7 +210,8 @@ def _excuse(index: Shape, got: Any, x: Array, grid: Array, form: Format, **param
     if params["mode"] == "nearest":
         image = np.pad(x[batch, channel], (0, 1))
         for cause, exactly in (("non_unique", True), ("ill_conditioned", False)):
-            if (image[np.ix_(*_choices_at(grid[(batch, *point)], x, form, exactly, **params))] == got).any():
+            values = image[np.ix_(*_choices_at(grid[(batch, *point)], x, form, exactly, **params))]
+            if np.unique(values).size > 1 if got is None else (values == got).any():
                 return cause
     return ""
 
