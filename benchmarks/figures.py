@@ -9,7 +9,7 @@ import numpy as np
 
 import ulpscope as us
 from ulpscope._cases import Cell
-from ulpscope._operators import find
+from ulpscope._operators import CATALOGUE, find
 
 
 def row(*cells: object) -> None:
@@ -27,6 +27,22 @@ def scores() -> None:
         kinds = ["uniform", "normal", "wide"]
         frame = us.sweep(op, sides, shapes, ["float64", "float32"], distributions=kinds, draws=50).frame
         row(op, len(frame), f"{frame['score'].max():.1f}", (frame["grade"] != "sound").sum())
+
+
+def gradients() -> None:
+    """How torch and Paddle are graded on every gradient, and on the operators that jump."""
+    cases = [(op, {"grad": name}) for op, declared in CATALOGUE.items() for name in declared.gradients]
+    cases += [("grid_sample", {"mode": mode}) for mode in ("bilinear", "nearest")] + [("matrix_rank", {})]
+    for op, params in cases:
+        kinds = ["near_singular"] if op == "matrix_rank" else ["uniform", "normal"]
+        options = {"distributions": kinds, "draws": 25, "progress": False, **params}
+        frame = us.sweep(op, ["torch", "paddle"], None, ["float64", "float32"], **options).frame
+        grades = frame["grade"].where(frame["status"] == "ok", "no result")
+        faults = ", ".join(
+            f"{side} {n}" for side, n in frame["side"][grades == "faulty"].value_counts().items()
+        )
+        counts = ((grades == name).sum() for name in ("sound", "unclear", "no result"))
+        row(f"{frame['op'][0]} {params.get('mode', '')}".strip(), *counts, faults or 0)
 
 
 def false_alarms() -> None:
@@ -69,7 +85,7 @@ def explorer() -> None:
 
 
 if __name__ == "__main__":
-    for section in (scores, false_alarms, explorer):
+    for section in (scores, gradients, false_alarms, explorer):
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(f"\n{section.__doc__}")
             section()

@@ -14,12 +14,13 @@ from ulpscope import _environments
 from ulpscope._builds import JOURNAL, from_journal
 
 HERE = Path(__file__).absolute().parent
+MATRICES = {"op": "matrix_exp", "shapes": [(5, 5)], "inputs": [np.random.RandomState(123).random((5, 5))]}
 SCRIPTED = {
-    "scipy114": ["scipy"],
-    "scipy117": ["scipy"],
-    "arm114": ["paddle", "scipy"],
-    "arm117": ["paddle", "scipy"],
-    "torch_default": ["torch"],
+    "scipy114": MATRICES | {"sides": ["scipy"]},
+    "scipy117": MATRICES | {"sides": ["scipy"]},
+    "arm114": MATRICES | {"sides": ["paddle", "scipy"]},
+    "arm117": MATRICES | {"sides": ["paddle", "scipy"]},
+    "torch_default": {"op": "softmax", "sides": ["torch"], "shapes": [(64,)], "dtypes": "float32"},
 }
 
 
@@ -30,10 +31,9 @@ def sweep() -> None:
 
 def scripts() -> None:
     """As the owner of another machine would: each build runs the script that `record` writes."""
-    original = np.random.RandomState(123).random((5, 5))
-    for name, sides in SCRIPTED.items():
+    for name, plan in SCRIPTED.items():
         with tempfile.TemporaryDirectory() as folder:
-            script = us.record("matrix_exp", sides, Path(folder, "record.py"), [(5, 5)], inputs=[(original,)])
+            script = us.record(path=Path(folder, "record.py"), **plan)
             env, result = _environments.get(name), Path(folder, "result.json.gz")
             subprocess.run([env.python, script, "-o", result], env=env.process_variables(), check=True)
             (HERE / f"{name}.json.gz").write_bytes(result.read_bytes())

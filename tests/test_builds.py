@@ -28,7 +28,7 @@ def test_recordings_are_what_the_builds_give(path):
             assert live.status == recorded.status
             if live.value is not None:
                 assert live.value.dtype == recorded.value.dtype
-                rtol = 1e-12 if case.op == "matrix_exp" else 0
+                rtol = {"matrix_exp": 1e-12, "softmax": 1e-6}.get(case.op, 0)
                 us.assert_close(live.value, recorded.value, rtol=rtol)
 
 

@@ -212,6 +212,16 @@ def test_ties_and_jumps(position, result, culprit, cause):
     assert (verdict.culprit, verdict.cause) == (culprit, cause)
 
 
+def test_the_nearest_pixel_may_be_infinite():
+    x, grid = np.array([[[[np.inf, np.nan, 3]]]]), np.array([[[[-1.0, 0], [0, 0], [1, 0], [-0.5, 0]]]])
+    reference = us.exact("grid_sample", x, grid, mode="nearest")
+    assert reference.certified
+    np.testing.assert_array_equal(reference.value.ravel(), [np.inf, np.nan, 3, np.inf])
+    other = np.array([[[[np.inf, np.nan, 3, np.nan]]]])
+    assert us.diagnose(other, "torch", (x, grid), "grid_sample", mode="nearest").cause == "non_unique"
+    assert not us.exact("grid_sample", x, grid).certified
+
+
 @pytest.mark.parametrize(
     ("op", "inputs", "params"),
     [

@@ -124,11 +124,9 @@ def test_a_platform_is_not_left_too_tight_for_shapes_it_lacks():
 
 
 def test_pooling_covers_this_machine_and_the_recording():
-    options = {"draws": 50, "fresh_draws": 50}
-    alone = us.calibrate("torch", "exact", matrices, "matrix_exp", **options)
-    t = us.calibrate(
-        "torch", "exact", matrices, "matrix_exp", recordings=[DATA / "torch_default.json.gz"], **options
-    )
+    arguments = ("torch", "exact", lambda rng: rng.random(64).astype("float32"), "softmax")
+    alone = us.calibrate(*arguments, draws=50, fresh_draws=50)
+    t = us.calibrate(*arguments, draws=50, fresh_draws=50, recordings=[DATA / "torch_default.json.gz"])
     assert t.rtol >= alone.rtol
     assert t.draws > alone.draws == 50
 

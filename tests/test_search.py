@@ -171,3 +171,9 @@ def test_a_fault_or_shape_is_not_hidden_by_the_other_side():
 
 def test_a_replay_takes_the_recorded_dtypes():
     assert len(us.search("matrix_exp", us.load(ROOT / "data/scipy114.json.gz")).frame) == 301
+
+
+def test_an_integer_result_past_64_bits_does_not_end_the_run():
+    assert us.search("sum", "numpy", dtypes="int64", examples=80).outcomes["agreed"] > 20
+    huge = np.full(2, 2**62)
+    assert us.behaviour("matmul", ["numpy", "exact"], [(huge, huge)]).frame["exact"][0] == str(2**125)

@@ -54,6 +54,8 @@ def array_text(x: Array) -> str:
 def _answer(truth: Truth) -> str:
     if truth.op.truncates and all(is_integer(x.dtype) for x in truth.inputs):
         return _values(["nan" if each is None else each for each in truth.fractions()], truth.shape)
+    if is_integer(truth.dtype) and not truth.op.result:
+        return _values(truth.integers(), truth.shape)
     reference = truth.rounded()
     return array_text(reference.value) if reference.certified else "not known"
 

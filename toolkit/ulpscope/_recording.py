@@ -20,7 +20,7 @@ from ._operators import Operator, changed_params
 from ._portable.frameworks import IMPORTS
 from ._portable.recorder import RECORDING_VERSION
 from ._result import Message, Result, count, plain
-from ._store import as_path
+from ._store import as_path, check_version
 
 MAX_BYTES = 2**28
 
@@ -136,12 +136,7 @@ def _document(path: Path) -> Any:
     document = json.loads(data)
     if not isinstance(document, dict) or document.get("format") != "recording":
         raise UlpscopeError("it is JSON, but not a recording")
-    version = document.get("format_version")
-    if type(version) is not int or not 1 <= version <= RECORDING_VERSION:
-        raise UlpscopeError(
-            f"it has format version {version!r:.20} and this release reads up to {RECORDING_VERSION}; "
-            "upgrade ulpscope"
-        )
+    check_version(document, RECORDING_VERSION)
     return document
 
 

@@ -90,18 +90,20 @@ def write_sweep(path: Path, frame: "pd.DataFrame", header: dict[str, Any], overw
     )
 
 
+def check_version(header: dict[str, Any], newest: int) -> None:
+    if type(version := header.get("format_version")) is not int or not 1 <= version <= newest:
+        raise UlpscopeError(
+            f"it has format version {version!r:.20} and this release reads up to {newest}; upgrade ulpscope"
+        )
+
+
 def _header(raw: bytes | None) -> dict[str, Any]:
     if raw is None:
         raise ValueError("it is Parquet, but lacks ulpscope's metadata (saving through pandas drops it)")
     header = json.loads(raw) if len(raw) <= MAX_HEADER else None
     if not isinstance(header, dict) or header.get("format") != "sweep":
         raise ValueError("its metadata does not describe a sweep")
-    version = header.get("format_version")
-    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version!r:.20} and this release reads up to {FORMAT_VERSION}; upgrade "
-            "ulpscope"
-        )
+    check_version(header, FORMAT_VERSION)
     if not all(isinstance(header.get(key), dict) for key in ("plan", "machine", "versions")):
         raise ValueError("its metadata lacks the plan, machine or versions")
     return header

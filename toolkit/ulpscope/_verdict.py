@@ -122,7 +122,10 @@ def run(side: Side, inputs: Inputs, truth: Truth | None) -> Outcome:
     if not side.is_exact:
         return side.run(inputs)
     assert truth is not None
-    reference = truth.rounded()
+    try:
+        reference = truth.rounded()
+    except UlpscopeError as error:  # an integer past 64 bits
+        return Outcome(None, "unsupported", str(error).rstrip("."))
     if not reference.certified:
         return Outcome(None, "raised", f"the exact result is {reference.method}")
     return Outcome(reference.value)

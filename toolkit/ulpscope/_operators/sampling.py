@@ -113,6 +113,13 @@ def _sample(x: Array, grid: Array, **params: Any) -> Array:
     return np.moveaxis(np.where(_lost(grid), np.nan, sum(terms)), -1, 1)
 
 
+def _special(x: Array, grid: Array, **params: Any) -> Array:
+    """Only the nearest pixel carries an infinity or NaN by rule. A finite value here decides nothing."""
+    row, column = next(_corners(x, grid.astype(object), **params))
+    ruled = ~_lost(grid) & (params["mode"] == "nearest")
+    return np.moveaxis(np.where(ruled, _framed(x)[_at(row.pixel, column.pixel)], 1.0), -1, 1)
+
+
 def _gradient_x(x: Array, grid: Array, dy: Array, **params: Any) -> Array:
     total = np.zeros_like(_framed(x))
     for row, column in _corners(x, grid, **params):
@@ -211,7 +218,11 @@ def _excuse(index: Shape, got: Any, x: Array, grid: Array, form: Format, **param
         image = np.pad(x[batch, channel], (0, 1))
         for cause, exactly in (("non_unique", True), ("ill_conditioned", False)):
             values = image[np.ix_(*_choices_at(grid[(batch, *point)], x, form, exactly, **params))]
-            if np.unique(values).size > 1 if got is None else (values == got).any():
+            if (
+                np.unique(values).size > 1
+                if got is None
+                else np.isclose(values, got, 0, 0, equal_nan=True).any()
+            ):
                 return cause
     return ""
 
@@ -268,6 +279,7 @@ OPERATORS = (
         aims=_aims,
         axes="nchw,nij2",
         domain=_domain,
+        special=_special,
         orders=[_sample],
         unrounded=lambda mode, **params: mode == "nearest",
         noise=_noise,
