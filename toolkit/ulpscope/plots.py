@@ -71,8 +71,9 @@ def _axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
 
 def _title(ax: Axes, text: str) -> None:
     width = max(24, int(ax.bbox.width / ax.figure.dpi * 13))
+    size = 10 if len(textwrap.wrap(text, width)) < 3 else 7
     # A fixed height spares matplotlib a slow search for one.
-    ax.set_title(_plain(textwrap.fill(text, width)), loc="left", fontsize=10, y=1.0)
+    ax.set_title(_plain(textwrap.fill(text, width * 10 // size)), loc="left", fontsize=size, y=1.0)
 
 
 def _ticks(ax: Axes, which: str, ticks: list[float]) -> None:
@@ -137,7 +138,17 @@ def _legend(ax: Axes, place: Any = "best") -> None:
     handles = [*ax.get_lines()]
     if handles := [line for line in handles if not str(line.get_label()).startswith("_child")]:
         labels = [_plain(str(line.get_label())) for line in handles]
-        ax.legend(handles, labels, loc=place, fontsize=8.5, framealpha=0.7, edgecolor="none")
+        # Labels of recorded and emulated builds are long.
+        room = int(ax.bbox.width / ax.figure.dpi * 13)
+        labels = [textwrap.fill(label, max(room, 36)) for label in labels]
+        ax.legend(
+            handles,
+            labels,
+            loc=place,
+            fontsize=8.5 if len(labels) < 4 or room > 50 else 7,
+            framealpha=0.7,
+            edgecolor="none",
+        )
 
 
 def _ranking(worst: dict[str, float], unit: str) -> str:
@@ -156,7 +167,7 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
     """Per side, the share of a sweep's cases whose error is at most each value."""
     sides, worst = _by_side(frame, metric), {}
     ax = _axes(ax)
-    for label, colour, rows in sides:
+    for i, (label, colour, rows) in enumerate(sides):
         errors = np.sort(rows[metric].to_numpy())
         broken = int((rows["nonfinite_mismatches"] > 0).sum())
         worst[label] = math.inf if broken else min(float(errors[-1]), 1e308)
@@ -166,6 +177,8 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
             np.linspace(0, 100, errors.size + 1),
             where="post",
             color=colour,
+            # Builds of one library can coincide, so later curves let earlier ones show through.
+            linestyle="--" if len(sides) > 3 and i >= len(sides) / 2 else "-",
             label=label,
         )
     _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])

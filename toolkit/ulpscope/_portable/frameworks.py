@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
 import os
@@ -25,6 +26,7 @@ _NO_KERNEL = r"not (implemented|registered|supported)|dtype must be|doesn't supp
 _TOO_OLD = r"module '[\w.]+' has no attribute|unexpected keyword argument"
 
 
+@functools.lru_cache(None)
 def load(backend: str) -> Any:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No ccache found")
