@@ -18,6 +18,9 @@ dependencies:
   - scipy>=1.11
   - setuptools
   - tqdm>=4.66
+  - click>=8.1
+  - hypothesis>=6.100
+  - platformdirs>=4
   - pip
   - pip:
       # Paddle is not on conda-forge, so pip brings it.
