@@ -82,7 +82,7 @@ def test_lite_gives_every_element_of_a_bool_result():
 
 
 def test_a_script_reproduces_a_finding_in_lite(tmp_path, python):
-    found = us.search("greater_than", "lite", valid=lambda case: 0 < case.x.ndim < case.y.ndim, examples=20)
+    found = us.search("greater_than", "lite", valid=lambda case: 0 < case.x.ndim < case.y.ndim, examples=40)
     assert found.found == "fault"
     found.export(tmp_path / "repro.py")
     assert "AssertionError: got" in python("repro.py", interpreter=_environments.get("lite").python).stderr

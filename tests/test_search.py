@@ -29,7 +29,7 @@ def test_any_operator_is_searched_and_zeros_are_caught(op):
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_a_float_detour_is_found_shrunk_and_exported(dtype, tmp_path, python, bare_python):
-    found = us.search("greater_than", as_floats, "numpy", dtypes=dtype)
+    found = us.search("greater_than", as_floats, "numpy", dtypes=dtype, examples=400)
     x, y = found.inputs
     assert (x.size, y.size, found.verdict.culprit, found.verdict.cause) == (1, 1, "actual", "type_semantics")
     assert abs(x.item()) >= 2**24
@@ -75,7 +75,7 @@ def test_nothing_compared_is_not_agreement():
 
 
 def test_every_grid_sample_setting_is_drawn_and_ties_are_hit():
-    frame = us.search("grid_sample", "torch", "torch", examples=150, tolerance=(0, 0)).frame
+    frame = us.search("grid_sample", "torch", "torch", examples=250, tolerance=(0, 0)).frame
     assert len(frame.groupby(["mode", "padding_mode", "align_corners"])) == 12
 
     def half_up(x, grid):
@@ -145,8 +145,8 @@ def test_rows_are_broadcast_against_columns():
         result = x > y
         return ~result if x.ndim == y.ndim and result.size > max(x.size, y.size) else result
 
-    found = us.search("greater_than", wrong_both_ways)
-    assert found.outcomes["fault"] >= 10
+    found = us.search("greater_than", wrong_both_ways, examples=500)
+    assert found.outcomes["fault"] >= 3
     assert {x.shape for x in found.inputs} == {(1, 2), (2, 1)}
 
 

@@ -27,12 +27,12 @@ class Drawn(NamedTuple):
 
 
 def _anchors(dtype: np.dtype) -> list[Any]:
-    """Where formats run out of digits or of range."""
+    """Where formats run out of digits or of range. Those listed twice are drawn twice as often."""
     if dtype.kind == "b":
         return [1]
     if is_integer(dtype):
         top = int(np.iinfo(dtype).max)
-        return [n for n in (2**24, 2**53, 2**31, 2**11, 2**8) if n < top] + [top]
+        return [n for n in (2**24, 2**53, 2**24, 2**53, 2**31, 2**11) if n < top] + [top]
     form = format_of(dtype)
     sizes = [1.0, 2.0**24, 2.0**53, 2.0**form.precision, form.largest, 2.0**form.emin, 2.0**form.least]
     return [size for size in sizes if size <= form.largest] + [math.inf]
@@ -72,7 +72,7 @@ def _array(draw: Any, shape: Shape, dtype: np.dtype, anchor: Any, aims: Sequence
     if dtype.kind == "c":
         part = _array(shape, format_of(dtype).dtype, anchor, aims)
         return join_parts(draw(part), draw(part), dtype)
-    if not aims and dtype.kind != "b" and draw(st.integers(0, 3)) == 0:
+    if not aims and anchor is None and dtype.kind != "b" and draw(st.booleans()):
         # Distinct values show which element went where.
         values: Any = np.arange(math.prod(shape)) % 100 + 1
     else:
@@ -114,8 +114,7 @@ def cases(draw: Any, op: Operator, dtypes: Sequence[np.dtype], pinned: Sequence[
         op.check(shapes, [dtype])
     except UlpscopeError:
         return Drawn(op, None)
-    anchors = _anchors(dtype)
-    anchor = draw(st.sampled_from(anchors)) if draw(st.booleans()) else None
+    anchor = draw(st.sampled_from(_anchors(dtype))) if draw(st.integers(0, 2)) else None
     aims = op.aims(*forward, **op.params) if op.aims else {}
     with ieee():
         named = zip(op.inputs, shapes, strict=True)
