@@ -89,10 +89,12 @@ class Inputs:
         if op is None or op.forward is None or len(self.arrays) != len(op.forward.inputs):
             return self
         with ieee():
-            dy, first = op.cotangent(self.arrays, rng), self.given[0]
-        raw = isinstance(first, np.ndarray) and self.bits is not None and dy.dtype == self.bits
-        given = dy.view(first.dtype) if raw else _like(first, dy)
-        return Inputs((*self.given, given), (*self.arrays, dy), self.bits)
+            dy = op.cotangent(self.arrays, rng)
+        return Inputs((*self.given, self._held_like(self.given[0], dy)), (*self.arrays, dy), self.bits)
+
+    def _held_like(self, old: Any, x: Array) -> Any:
+        raw = isinstance(old, np.ndarray) and self.bits is not None and x.dtype == self.bits
+        return x.view(old.dtype) if raw else _like(old, x)
 
     def copy(self) -> "Inputs":
         """A snapshot, since a draw function may refill one buffer."""
@@ -100,12 +102,7 @@ class Inputs:
 
     def replaced(self, arrays: Sequence[Array]) -> "Inputs":
         """Other values, in the same kinds of container."""
-        given = (
-            x.view(old.dtype)
-            if isinstance(old, np.ndarray) and self.bits is not None and x.dtype == self.bits
-            else _like(old, x)
-            for old, x in zip(self.given, arrays, strict=True)
-        )
+        given = (self._held_like(old, x) for old, x in zip(self.given, arrays, strict=True))
         return Inputs(tuple(given), tuple(arrays), self.bits)
 
 

@@ -11,6 +11,7 @@ from ._backends import Side
 from ._errors import UlpscopeError
 from ._expectation import Expectation
 from ._formats import Array, is_integer, is_storage_only, widen
+from ._portable.frameworks import printable
 from ._source import Script
 
 MAX_ELEMENTS = 200_000
@@ -25,13 +26,9 @@ _CHECK = '''def check(actual, expected, limit):
     assert right, f"got {actual.tolist()}, not {expected.tolist()}"'''
 
 
-def one_line(text: str) -> str:
-    return "".join(char if char.isprintable() else " " for char in text)
-
-
 def comment(text: str) -> str:
     # Python would read "coding:" in a first line as the file's encoding.
-    return re.sub(r"coding(?=[:=])", "coding ", one_line(f"# {text}")) + "\n"
+    return re.sub(r"coding(?=[:=])", "coding ", printable(f"# {text}")) + "\n"
 
 
 def literal(x: Array) -> str:

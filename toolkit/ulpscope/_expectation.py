@@ -39,11 +39,8 @@ def cut(truth: Truth, rule: str, dtype: np.dtype) -> Array | None:
     fractions = [each for each in truth.fractions() if each is not None]
     if len(fractions) < math.prod(truth.shape):
         return None
-    try:
-        wholes = [bool(each) if dtype == np.bool_ else CUTS[rule](each) for each in fractions]
-        if dtype.kind != "b" and not all(np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in wholes):
-            return None
-    except OverflowError:
+    wholes = [bool(each) if dtype == np.bool_ else CUTS[rule](each) for each in fractions]
+    if dtype.kind != "b" and not all(np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in wholes):
         return None
     return np.array(wholes, dtype).reshape(truth.shape)
 

@@ -7,10 +7,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._codegen import comment, one_line
+from ._codegen import comment
 from ._errors import UlpscopeError, unknown
 from ._export_test import numpy_assertion, whole_test
 from ._formats import is_integer, is_storage_only
+from ._portable.frameworks import printable
 from ._store import write_text
 from ._tolerance import Tolerance
 
@@ -24,7 +25,7 @@ _OPTEST_FLOORS = {
 
 def markdown_text(text: str) -> str:
     """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", one_line(text))
+    return re.sub(r"[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", printable(text))
 
 
 def csv_text(value: Any) -> Any:

@@ -19,7 +19,7 @@ from ._operators import Operator
 from ._recording import Case, Recording
 from ._result import count
 from ._sides import place, resolve
-from ._study import BUG_DRAWS, MIN_DRAWS, Study, Track
+from ._study import BUG_DRAWS, MIN_DRAWS, Study, Track, culprit_by
 from ._tolerance import Tolerance, split_bugs
 from ._verdict import ROLES
 
@@ -174,7 +174,6 @@ def _widest(runs: Sequence[Run], rate: float) -> Tolerance:
         return reports[0]
     weakest = max(reports, key=lambda report: report.false_alarm_bound)
     faults = {role: sum(report.faults[role] for report in reports) for role in ROLES}
-    blamed, cleared = [role for role in ROLES if faults[role]], {r.culprit for r in reports} == {"neither"}
     check = ("fresh_draws", "fresh_failures", "false_alarm_rate", "false_alarm_bound")
     bounds = [rate_bound(study.relative_failures(relative or 0), len(study.fresh)) for study, _ in runs]
     bugs = {name: min(r.bugs.get(name, 1.0) for r in reports) for report in reports for name in report.bugs}
@@ -190,14 +189,8 @@ def _widest(runs: Sequence[Run], rate: float) -> Tolerance:
         caught=caught,
         hidden=hidden,
         faults=faults,
-        stopgap=bool(blamed),
-        culprit="both"
-        if len(blamed) == 2
-        else blamed[0]
-        if blamed
-        else "neither"
-        if cleared
-        else "undecided",
+        stopgap=any(faults.values()),
+        culprit=culprit_by(faults, all(report.culprit == "neither" for report in reports)),
         notes=tuple(itertools.chain(reports[0].notes, notes)),
         versions={key: value for report in reversed(reports) for key, value in report.versions.items()},
         _runs=tuple(reports),

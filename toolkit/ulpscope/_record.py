@@ -16,7 +16,6 @@ import numpy as np
 
 from ._backends import Inputs, Side
 from ._calibrate import drawn
-from ._cases import input_shapes
 from ._codegen import comment
 from ._errors import UlpscopeError, several, whole_number
 from ._operators import Operator, changed_params, find
@@ -28,7 +27,7 @@ from ._result import count, plain
 from ._sides import place, resolve, spelled
 from ._source import standalone
 from ._store import as_path, check_free, write_text
-from ._sweep import grid, side_names
+from ._sweep import check_cells, grid, side_names
 
 MAX_CASES = 100_000
 
@@ -55,12 +54,12 @@ def case_entry(op: Operator, arrays: Sequence[Any]) -> dict[str, Any]:
 
 def _within_limit(op: Operator, cases: Iterator[tuple[Inputs, Any]], sides: int) -> Iterator[dict[str, Any]]:
     total = 0.0
-    for n, (inputs, cell) in enumerate(cases):
+    for inputs, cell in cases:
         shapes = [x.shape for x in inputs.arrays]
         check_work(op, shapes, [x.dtype for x in inputs.arrays])
         results = math.prod(op.check(shapes, ())) * max(inputs.arrays[0].itemsize, 8) + 300
         total += 1.4 * (sum(x.nbytes + 100 for x in inputs.arrays) + sides * results)
-        if total > MAX_BYTES or n >= MAX_CASES:
+        if total > MAX_BYTES:
             raise UlpscopeError(
                 f"A recording holds up to {MAX_CASES:,} cases and {MAX_BYTES // 2**20} MiB. Use fewer draws."
             )
@@ -100,8 +99,7 @@ def record(
     cells = [] if draw is not None else grid(operator, shapes, dtypes, distributions, scales)
     if (total := (len(cells) or 1) * draws + len(inputs)) > MAX_CASES or not total:
         raise UlpscopeError(f"A recording holds from 1 to {MAX_CASES:,} cases, not {total:,}.")
-    for cell in cells:
-        check_work(operator, input_shapes(operator, cell.shape), ())
+    check_cells(operator, cells)
     check_free(target, overwrite)
 
     def cases() -> Iterator[tuple[Inputs, Any]]:

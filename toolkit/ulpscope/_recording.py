@@ -17,7 +17,7 @@ from ._errors import UlpscopeError, several, unknown, whole_number
 from ._formats import Array
 from ._machine import platform_name, tags
 from ._operators import Operator, changed_params
-from ._portable.frameworks import IMPORTS
+from ._portable.frameworks import IMPORTS, printable
 from ._portable.recorder import RECORDING_VERSION
 from ._result import Message, Result, count, plain
 from ._store import as_path, check_version
@@ -109,7 +109,7 @@ class Recorded:
 def _texts(item: Any, required: Sequence[str]) -> dict[str, str]:
     if not all(isinstance(item[key], str) for key in (*item, *required)):
         raise TypeError
-    return {key: "".join(c if c.isprintable() else " " for c in text[:300]) for key, text in item.items()}
+    return {key: printable(text[:300]) for key, text in item.items()}
 
 
 def _case(item: Any, sides: Mapping[str, Any]) -> Case:

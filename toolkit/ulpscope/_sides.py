@@ -158,18 +158,11 @@ def _bound(side: Side, op: Operator) -> Side:
     return dataclasses.replace(side, op=op, wrt=None if backward else op.wrt, keywords=keywords)
 
 
-def _from_name(name: str, op: Operator | None) -> Side:
-    side = Side("exact") if name == "exact" else place(name, op)
-    if op is None:
-        raise UlpscopeError(f"The side {name!r} needs op= to say what to run, as in op='matrix_exp'.")
-    return side if side.is_exact else resolve(side, op)
-
-
 def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, results: bool = False) -> Side:
     """Any way of naming a side, as a Side. `results` allows one that was computed elsewhere."""
     if isinstance(side, str):
-        return _from_name(side, op)
-    if isinstance(side, Recording):
+        side = Side("exact") if side == "exact" else place(side, op)
+    elif isinstance(side, Recording):
         if len(side.sides) > 1:
             raise UlpscopeError(
                 f"{side.name} holds {', '.join(side.sides)}. Pick one, as in recording[name]."
@@ -181,10 +174,12 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
         side = Side(_name(side), side) if callable(side) else Side(GIVEN, result=read_result(side, bits))
     if side.function is not None and side.source is None:
         return _bound(side, op) if op else side
-    if side.backend is None:
+    if side.result is not None:
         return side
     if op is None:
         raise UlpscopeError(f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.")
+    if side.is_exact:
+        return side
     if side.title:
         return dataclasses.replace(side, op=op)
     side = spelled(side, op)

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -39,6 +39,13 @@ Track = Callable[[Iterable[int], int, str], Iterable[int]]
 def _misses(failures: int, draws: int, rate: float) -> bool:
     """More failures than the rate gives, by over one standard deviation."""
     return failures > rate * draws + math.sqrt(rate * draws)
+
+
+def culprit_by(faults: Mapping[str, int], cleared: bool) -> str:
+    """From each role's faulty draws, and whether every judged draw was sound."""
+    if blamed := [role for role in ROLES if faults[role]]:
+        return "both" if len(blamed) == 2 else blamed[0]
+    return "neither" if cleared else "undecided"
 
 
 class Study:
@@ -229,10 +236,8 @@ class Study:
 
     def _culprit(self) -> tuple[str, dict[str, int]]:
         faults = {role: sum(grades[i] == "faulty" for grades in self.grades) for i, role in enumerate(ROLES)}
-        if blamed := [role for role in ROLES if faults[role]]:
-            return ("both" if len(blamed) == 2 else blamed[0]), faults
-        cleared = self.grades and all(grades == ("sound", "sound") for grades in self.grades)
-        return ("neither" if cleared else "undecided"), faults
+        cleared = bool(self.grades) and all(grades == ("sound", "sound") for grades in self.grades)
+        return culprit_by(faults, cleared), faults
 
     def _remarks(
         self,

@@ -87,11 +87,15 @@ def from_result(result: Any) -> dict[str, Any]:
     return encode(array.dtype.name, array)
 
 
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
 def one_line(text: str) -> str:
     """Short, printable, and without the paths that would name a user."""
     for path in (sys.prefix, os.path.expanduser("~")):
         text = text.replace(path + os.sep, "~" + os.sep) if path.count(os.sep) > 1 or "root" in path else text
-    return "".join(char if char.isprintable() else " " for char in text.strip()[:300])
+    return printable(text.strip()[:300])
 
 
 def failure(error: BaseException, spelled: bool) -> dict[str, str]:
