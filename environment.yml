@@ -7,10 +7,13 @@ channels:
 dependencies:
   - python=3.12
   - ipywidgets>=8.1
+  - jax>=0.4.30
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - numpy>=1.26
+  - onnx>=1.16
+  - onnxruntime>=1.18
   - pandas>=2.2
   - pyarrow>=15
   - python-flint>=0.8

@@ -19,7 +19,7 @@ from ._portable.bits import decode, storage
 
 GIVEN = "given result"
 STATUSES = ("ok", "unsupported", "raised", "crashed", "timed_out", "unrecorded")
-_PACKAGES = {"paddle": "paddlepaddle setuptools"}
+_PACKAGES = {"paddle": "paddlepaddle setuptools", "onnxruntime": "onnxruntime onnx"}
 
 
 @functools.cache
@@ -168,6 +168,13 @@ class Side:
         return self.build.reruns if self.build else self.result is None
 
     @property
+    def wrapper(self) -> Any:
+        """What calls the function, unless it is called directly."""
+        if self.wrt is not None and self.backend != "jax":
+            return wrappers.gradient
+        return wrappers.RUNNERS.get(self.backend)
+
+    @property
     def version(self) -> str:
         if self.build:
             return str(self.build.about(self)["version"])
@@ -205,10 +212,10 @@ class Side:
 
     def _apply(self, values: Sequence[Any]) -> Any:
         assert self.function
-        function = functools.partial(self.function, **self.keywords)
-        if self.backend == "paddlelite":
-            return wrappers.run_on_lite(function, values)
-        return function(*values) if self.wrt is None else wrappers.gradient(function, values, self.wrt)
+        function = functools.partial(self.function, **self.keywords) if self.keywords else self.function
+        if self.wrapper is None:
+            return function(*values)
+        return self.wrapper(function, values, *[self.wrt] * (self.wrt is not None))
 
     def call(self, inputs: Inputs) -> Any:
         """The function's own result in this process, on copies of the inputs."""

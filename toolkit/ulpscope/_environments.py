@@ -20,13 +20,17 @@ from ._store import write_file
 
 FORMAT_VERSION = 1
 LOCAL = "local"
-_RESERVED = {*IMPORTS, "exact", LOCAL, "cpu", "cuda"}
+# Users may have environments of these names, which then hide the backend.
+SHADOWED = {"jax", "onnxruntime"}
+_RESERVED = {*IMPORTS, "exact", LOCAL, "cpu", "cuda"} - SHADOWED
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
 # A name stands for the first of these that was asked for, or else that is installed.
 _DISTRIBUTIONS = {
     "paddlelite": ("paddlelite",),
     "paddle": ("paddlepaddle", "paddlepaddle-gpu"),
     "torch": ("torch",),
+    "jax": ("jax",),
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
     "scipy": ("scipy",),
     "numpy": ("numpy",),
 }
@@ -165,6 +169,7 @@ def _build(folder: Path, base: str, requirements: Sequence[str], variables: Mapp
     python = str(folder / "venv" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
     # Paddle imports setuptools without declaring it.
     extras = ["numpy", *(["setuptools"] if {"paddle", "paddlelite"} & {*_asked_for(requirements)} else [])]
+    extras += ["onnx"] * ("onnxruntime" in _asked_for(requirements))
     install = [python, "-m", "pip", "install", "--disable-pip-version-check", *requirements, *extras]
     _run(install, variables, f"install {' '.join(requirements)}")
     return python

@@ -141,6 +141,12 @@ class Truth:
             return [part for z in map(flint.acb, results) for part in (z.real, z.imag)]
         return list(map(flint.arb, results))
 
+    def _ruled(self) -> Iterator[tuple[int, float]]:
+        """The real parts that the exact form declares infinite or NaN."""
+        for place, item in enumerate(self._at(PRECISIONS[0]).ravel().tolist()):
+            if isinstance(item, float) and not math.isfinite(item) and self.dtype.kind != "c":
+                yield place, item
+
     def _special(self) -> Array:
         assert self.op.special
         values = np.asarray(self.op.special(*map(widen, self.inputs), **self.op.params))
@@ -183,6 +189,8 @@ class Truth:
         table = np.zeros((math.prod(self.shape) * (2 if self.dtype.kind == "c" else 1), 4))
         value, unit, offset, decided = table.T
         hopeless = np.zeros(len(table), bool)
+        for place, rule in self._ruled():
+            table[place] = rule, form.least, 0, 1
         for bits in PRECISIONS:
             todo, parts = np.flatnonzero((decided == 0) & ~hopeless), self._parts(bits)
             with _precision(bits):
@@ -193,7 +201,7 @@ class Truth:
                 value[exactly_zero & (special == 0)] = special[exactly_zero & (special == 0)]
                 if not all(x.size and np.isfinite(widen(x)).all() for x in self.inputs):
                     # More bits cannot help an element that a NaN or infinity has reached.
-                    hopeless = np.isnan(value)
+                    hopeless = np.isnan(value) & (decided == 0)
                     ruled = hopeless & (~np.isfinite(special) | (special == 0))
                     value[ruled], unit[ruled], decided[ruled] = special[ruled], form.least, 1
             work = self.op.cost([x.shape for x in self.inputs])
@@ -262,7 +270,7 @@ def exact(op: str, *inputs: Any, dtype: Any = None, **params: Any) -> Reference:
         inputs = inputs[0]
     with ieee():
         arrays = to_inputs(inputs, None if dtype is None else as_dtype(dtype))
-    operator = find(op, params)
+    operator = find(op, params).taking(len(arrays))
     if operator.forward and len(arrays) == len(operator.forward.inputs):
         raise UlpscopeError("An exact gradient needs dy, the gradient of the result, after the inputs.")
     return Truth(operator, arrays).rounded()

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import inspect
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -28,7 +29,8 @@ IN_PROCESS = tuple(name for name in IMPORTS if name != "paddlelite")
 def _spelling(backend: str, op: Operator) -> str | None:
     if backend == "paddlelite":
         return None if op.forward else op.spelling("paddle")
-    return op.spelling(backend)
+    spelling = op.spelling(backend)
+    return repr(spelling) if spelling and backend == "onnxruntime" else spelling
 
 
 def runnable(op: Operator) -> list[str]:
@@ -49,9 +51,10 @@ def place(name: str, op: Operator | None, what: str = "side") -> Side:
     match = _DEVICE.fullmatch(name)
     assert match
     (first, _, backend), device = match[1].partition(":"), match[2] or "cpu"
-    if first in IMPORTS and backend:
+    is_backend = first in IMPORTS and not (first in _environments.SHADOWED and first in _environments.names())
+    if is_backend and backend:
         raise UlpscopeError(f"Unknown device {backend!r:.40}. Write {first}:cuda or {first}:cuda:1.")
-    if first in IMPORTS:
+    if is_backend:
         side = Side(name, backend=first, device=device)
     elif first == _environments.LOCAL or first in _environments.names():
         env = _environments.get(first)
@@ -104,17 +107,37 @@ def _imported(text: str) -> Callable[..., Any]:
     return call
 
 
-def on(backend: str, fn: Callable[..., Any] | str) -> Side:
+def _model(path: str) -> Callable[..., Any]:
+    """A saved ONNX model as a function of its inputs, in their order."""
+    if not os.path.isfile(path):
+        raise UlpscopeError(f"There is no model file {path}.")
+
+    def call(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        names = [each.name for each in session.get_inputs()]
+        outputs = session.run(None, {name: inputs[i] for i, name in enumerate(names)})
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    call.__name__ = os.path.basename(path)
+    return call
+
+
+def on(backend: str, fn: Callable[..., Any] | str | os.PathLike[str]) -> Side:
     """A side that converts the inputs to `backend`'s tensors and then calls `fn`.
 
     `backend` may name a device or an environment, as in "torch:cuda" or "old:scipy". `fn` goes to an
-    environment as source text; "module:function" is imported there instead.
+    environment as source text; "module:function" is imported there instead. For "onnxruntime", `fn` may be
+    the path of a .onnx model.
     """
     if not isinstance(backend, str):
         raise UlpscopeError("on() takes the backend's name first, as in on('torch', fn).")
     side = place(backend, None, "backend")
     if side.build is None:
         library(str(side.backend))
+    if side.backend == "onnxruntime" and str(fn).endswith(".onnx"):
+        fn = _model(os.path.abspath(str(fn)))
     if not callable(function := _imported(fn) if isinstance(fn, str) else fn):
         raise UlpscopeError(f"on() needs a function, not {type(fn).__name__}.")
     side = dataclasses.replace(side, name=_name(function), function=function, title=_name(function))
@@ -187,9 +210,7 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
         side.build.about(side)
         return side
     assert side.source and side.backend
-    namespace = {
-        module.partition(".")[0]: library(module.partition(".")[0]) for module in IMPORTS[side.backend]
-    }
+    namespace = {side.backend: library(side.backend)}
     exec(side.source, namespace)  # the catalogue's own text, with literal parameters
     return dataclasses.replace(side, function=namespace["run"])
 
@@ -197,5 +218,6 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
 def isolated(side: Any) -> Any:
     """A framework's name, moved to a process of its own: edge cases crash kernels."""
     if isinstance(side, str) and side.partition(":")[0] in IN_PROCESS:
-        return dataclasses.replace(place(side, None), build=Live(_environments.get(_environments.LOCAL)))
+        found = place(side, None)
+        return dataclasses.replace(found, build=found.build or Live(_environments.get(_environments.LOCAL)))
     return side

@@ -16,7 +16,6 @@ import numpy as np
 
 from ._backends import Side
 from ._errors import UlpscopeError
-from ._portable import wrappers
 from ._portable.frameworks import IMPORTS
 
 
@@ -97,9 +96,8 @@ class Script:
 
     def add(self, name: str, side: Side) -> None:
         """Define `name` as the side's function of its backend's tensors."""
-        wrapper = wrappers.run_on_lite if side.backend == "paddlelite" else wrappers.gradient
-        wrapped = side.backend == "paddlelite" or side.wrt is not None
-        forward = f"{name}_forward" if wrapped else name
+        wrapper = side.wrapper
+        forward = f"{name}_forward" if wrapper else name
         inner = f"{name}_function" if side.keywords else forward
         if side.source and side.backend:
             self.imports += [f"import {module}" for module in IMPORTS[side.backend]]
@@ -115,11 +113,11 @@ class Script:
         if side.keywords:
             keywords = "".join(f", {key}={value!r}" for key, value in side.keywords.items())
             self.statements.append(f"def {forward}(*inputs):\n    return {inner}(*inputs{keywords})")
-        if wrapped:
+        if wrapper:
             helper = f"_{wrapper.__name__}"
             if self.bound.setdefault(helper, None) is None:
                 self.bound[helper] = wrapper
-                self.define(helper, wrapper)  # type: ignore[arg-type]
+                self.define(helper, wrapper)
             index = "" if side.wrt is None else f", {side.wrt}"
             self.statements.append(f"def {name}(*inputs):\n    return {helper}({forward}, inputs{index})")
 

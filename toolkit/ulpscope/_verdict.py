@@ -209,6 +209,7 @@ def diagnose(
     gradient; its dy may follow the inputs. Other keywords are the operator's parameters.
     """
     operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
+    operator = operator and operator.taking(len(case.arrays))
     sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
     given, case = case, case.completed(operator, np.random.default_rng(0))
     if case is not given and any(side.result is not None for side in sides):

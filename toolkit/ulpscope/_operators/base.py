@@ -34,10 +34,12 @@ class Operator:
     """Every callable takes the inputs and then the parameters by name, unless its comment says otherwise."""
 
     name: str
-    # On object arrays of Arb balls, at the current working precision.
+    # On object arrays of Arb balls, at the current working precision. It has to enclose the result for
+    # wide balls too. Where a rule makes an element infinite or NaN, as at a pole, it gives that Python float.
     exact: Callable[..., Any]
-    # Per backend, a Python expression in terms of `inputs` and `params`, or a function of `params` for one.
-    spellings: Mapping[str, str | Callable[..., str]]
+    # Per backend, a Python expression in terms of `inputs` and `params`, or a function of `params` for one,
+    # which gives None where there is none. For onnxruntime it is ONNX text that computes `out`.
+    spellings: Mapping[str, str | Callable[..., str | None]]
     # The result's shape. It raises ValueError outside the domain, and is not given the inputs' values.
     domain: Callable[..., Shape]
     inputs: tuple[str, ...] = ("x",)
@@ -48,6 +50,11 @@ class Operator:
     orders: Sequence[Callable[..., Array]] = ()
     # Per differentiable input, the fields of its gradient's declaration. Their last input is dy.
     gradients: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+    # The names under which ATen, NumPy or scipy.special compute it from just `inputs`, for a replay.
+    aliases: tuple[str, ...] = ()
+    # The same operator with more inputs, such as a bias.
+    variants: Sequence["Operator"] = ()
 
     # Known algorithms are accurate only relative to the largest element over this many last axes.
     normwise_axes: int = 0
@@ -93,6 +100,13 @@ class Operator:
     def is_unrounded(self) -> bool:
         return self.unrounded(**self.params) if callable(self.unrounded) else self.unrounded
 
+    def taking(self, count: int) -> "Operator":
+        """The variant for that many inputs, if there is one."""
+        for variant in () if self.forward else self.variants:
+            if len(variant.inputs) == count:
+                return dataclasses.replace(variant, params=self.params, given=self.given)
+        return self
+
     def spelling(self, backend: str) -> str | None:
         spelling = self.spellings.get(backend)
         try:
@@ -112,7 +126,9 @@ class Operator:
         fields: dict[str, Any] = {
             "name": f"{self.name}_grad" + f"_{name}" * (len(self.inputs) > 1),
             "inputs": (*self.inputs, "dy"),
-            "spellings": {key: text for key, text in self.spellings.items() if key in ("torch", "paddle")},
+            "spellings": {
+                key: text for key, text in self.spellings.items() if key in ("torch", "paddle", "jax")
+            },
             "domain": domain,
             "work": lambda *shapes: 2 * self.work(*shapes[:-1]) + math.prod(shapes[-1]),
             "cancels": True,

@@ -175,6 +175,8 @@ OPERATORS = (
             "numpy": "numpy.matmul(x, y)",
             "torch": "torch.matmul(x, y)",
             "paddle": "paddle.matmul(x, y)",
+            "jax": "jax.numpy.matmul(x, y)",
+            "onnxruntime": "out = MatMul(x, y)",
         },
         domain=_product_domain,
         special=lambda x, y: _product(signs_only(x), signs_only(y)),

@@ -18,11 +18,15 @@ from .bits import STORAGE, encode
 IMPORTS = {
     "numpy": ("numpy",),
     "scipy": ("scipy.linalg", "scipy.special"),
+    "onnxruntime": ("onnxruntime", "onnx"),
+    "jax": ("jax", "jax.scipy.linalg", "jax.scipy.special"),
     "torch": ("torch",),
     "paddle": ("paddle",),
     "paddlelite": ("paddle", "paddlelite.lite"),
 }
-_NO_KERNEL = r"not (implemented|registered|supported)|dtype must be|doesn't support|Input dtype"
+_NO_KERNEL = (
+    r"not (implemented|registered|supported)|dtype must be|doesn't support|Input dtype|Unsupported dtype"
+)
 _TOO_OLD = r"module '[\w.]+' has no attribute|unexpected keyword argument"
 
 

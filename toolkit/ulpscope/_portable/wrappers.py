@@ -31,7 +31,7 @@ def gradient(forward: Any, inputs: Any, index: int) -> Any:
                 raise RuntimeError("Paddle gives no gradient for this input")
             return found
     raise NotImplementedError(
-        "only torch and Paddle can differentiate a function; use on('torch', fn), or give a backward "
+        "only torch, Paddle and JAX can differentiate a function; use on('torch', fn), or give a backward "
         "function that takes the inputs and then dy"
     )
 
@@ -79,3 +79,54 @@ def run_on_lite(forward: Any, inputs: Any) -> Any:
     predictor.run()
     result = predictor.get_output(0).numpy().copy()
     return result != 0 if is_bool else result
+
+
+def run_on_jax(forward: Any, inputs: Any, index: Any = None) -> Any:
+    """Call a function of JAX arrays on the CPU, or with `index` take its gradient as `gradient` does."""
+    import jax
+    import jax.experimental
+
+    # Unless it is told otherwise, JAX narrows 64-bit inputs without a word.
+    wide = any(x.dtype.name in ("float64", "complex128", "int64", "uint64") for x in inputs)
+    home = jax if hasattr(jax, "enable_x64") else jax.experimental
+    with home.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(jax.devices("cpu")[0]):
+        arrays = [jax.numpy.array(x) for x in inputs]
+        if index is None:
+            return forward(*arrays)
+        *arrays, dy = arrays
+        pull = jax.vjp(lambda x: forward(*arrays[:index], x, *arrays[index + 1 :]), arrays[index])[1]
+        return pull(dy.conj())[0].conj()
+
+
+def run_on_onnx(forward: Any, inputs: Any) -> Any:
+    """`forward` gives a result, or nodes in ONNX's text syntax that compute `out` from its arguments."""
+    import re
+
+    import onnx
+    import onnxruntime
+
+    nodes = forward(*inputs)
+    if not isinstance(nodes, str):
+        return nodes
+    feeds = {name: inputs[i].copy("C") for i, name in enumerate(forward.__code__.co_varnames[: len(inputs)])}
+    graph = onnx.parser.parse_graph(f"side () => () {{ {nodes} }}")
+    for name, x in feeds.items():
+        if x.dtype.kind not in "biuf" or x.dtype.name.startswith("float8"):
+            raise NotImplementedError(f"ONNX Runtime takes no {x.dtype.name} array")
+        kind = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        graph.input.append(onnx.helper.make_tensor_value_info(name, kind, x.shape))
+    graph.output.append(onnx.helper.make_empty_tensor_value_info("out"))
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:
+        if re.search("NOT_IMPLEMENTED|Type Error|unsupported type", str(error)):
+            raise NotImplementedError(f"ONNX Runtime has no kernel for {inputs[0].dtype.name}") from error
+        raise
+    return session.run(None, feeds)[0]
+
+
+# These backends' functions get NumPy arrays, through a wrapper.
+RUNNERS: dict[str | None, Any] = {"paddlelite": run_on_lite, "jax": run_on_jax, "onnxruntime": run_on_onnx}
