@@ -23,12 +23,8 @@ CASES = [
 EVERY = [(op, name) for op, declared in CATALOGUE.items() for name in declared.gradients]
 
 
-def test_every_differentiable_operator_is_covered():
-    assert (
-        {op for op, _ in EVERY}
-        == {op for op, _, _ in CASES}
-        == {n for n, op in CATALOGUE.items() if not op.result}
-    )
+def test_every_declared_gradient_is_covered():
+    assert {op for op, _ in EVERY} == {op for op, _, _ in CASES}
 
 
 @pytest.mark.parametrize(("op", "shapes", "params"), CASES)

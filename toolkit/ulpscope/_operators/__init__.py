@@ -1,16 +1,19 @@
 """The catalogue: what each operator means, and how each framework spells it."""
 
+import importlib
+import pkgutil
+from collections.abc import Sequence
 from typing import Any
 
 from .._errors import UlpscopeError, unknown
-from . import comparisons, linalg, rank, reductions, sampling, windows
 from .base import Operator
 
-CATALOGUE: dict[str, Operator] = {
-    op.name: op
-    for family in (linalg, rank, reductions, comparisons, windows, sampling)
-    for op in family.OPERATORS
+# Every module of this package may declare `OPERATORS`.
+FAMILIES: dict[str, Sequence[Operator]] = {
+    module.name: getattr(importlib.import_module(f"{__name__}.{module.name}"), "OPERATORS", ())
+    for module in pkgutil.iter_modules(__path__)
 }
+CATALOGUE: dict[str, Operator] = dict(sorted((op.name, op) for ops in FAMILIES.values() for op in ops))
 _GRADIENTS = {op.gradient(name).name: (op, name) for op in CATALOGUE.values() for name in op.gradients}
 
 
@@ -32,7 +35,10 @@ def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
     if grad is None or grad is False:
         return op
     if not op.gradients:
-        raise UlpscopeError(f"{op.name} has no gradient: its result is an integer or a truth value.")
+        why = "its result is an integer or a truth value"
+        if not op.result:
+            why = "none is declared. Give functions that return the gradient as sides, without op="
+        raise UlpscopeError(f"{op.name} has no gradient: {why}.")
     if grad is not True and not (isinstance(grad, str) and grad in op.gradients):
         raise UlpscopeError(
             f"grad is True or an input of {op.name} ({', '.join(op.gradients)}), not {grad!r:.40}."
