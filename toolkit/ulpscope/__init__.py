@@ -1,6 +1,8 @@
 """Find out which side of a failing numerical test is wrong, and measure the tolerance it needs.
 
 The names in `__all__` and in `ulpscope.plots` are the public interface.
+
+PYTEST_DONT_REWRITE keeps pytest from warning when this package, as a plugin's, was imported before it.
 """
 
 from ._behaviour import Behaviour, behaviour
@@ -10,6 +12,7 @@ from ._compare import Comparison, assert_close, compare
 from ._errors import UlpscopeError, UlpscopeWarning
 from ._explore import explore
 from ._load import load
+from ._pair import Pair
 from ._record import record
 from ._recording import Recording
 from ._references import Reference, exact
@@ -24,6 +27,7 @@ from ._verdict import Verdict, diagnose
 __all__ = [
     "Behaviour",
     "Comparison",
+    "Pair",
     "Recording",
     "Reference",
     "SafeRange",

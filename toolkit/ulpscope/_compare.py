@@ -86,6 +86,8 @@ class _Tally:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     alarms: list[str] = field(default_factory=list)
+    # For the pytest plugin, which must not convert the user's values a second time.
+    latest: tuple[Array, Array] | None = None
 
     def note(self, path: str, text: str, alarm: bool = False) -> None:
         self.notes.append(f"{path}: {text}" if path else text)
@@ -98,7 +100,8 @@ class _Tally:
         return steps(a, e) > np.uint64(min(self.ulp_limit, int(UNBOUNDED) - 1))
 
     def add(self, path: str, actual: Any, expected: Any, dtype: np.dtype | None) -> None:
-        a, e = to_pair(actual, expected, dtype)
+        self.latest = None
+        a, e = self.latest = to_pair(actual, expected, dtype)
         where = f" at {path}" if path else ""
         if a.shape != e.shape:
             self.problems.append(f"the shapes differ{where}, {a.shape} against {e.shape} (never broadcast)")

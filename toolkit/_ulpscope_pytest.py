@@ -1,0 +1,24 @@
+"""The entry point of `pytest --ulpscope`. PYTEST_DONT_REWRITE
+
+It stands outside the package because pytest imports it on every run, and the package imports NumPy.
+"""
+
+from typing import Any
+
+
+def pytest_addoption(parser: Any) -> None:
+    add = parser.getgroup("ulpscope").addoption
+    add(
+        "--ulpscope",
+        action="store_true",
+        help="report tolerances that are nearly failing, far too loose or satisfied by zeros",
+    )
+    add("--ulpscope-json", metavar="FILE", help="with --ulpscope, write the full report here")
+    add("--ulpscope-dir", metavar="DIR", help="with --ulpscope, save failing pairs here (default: .ulpscope)")
+
+
+def pytest_configure(config: Any) -> None:
+    if config.getoption("ulpscope"):
+        from ulpscope._plugin.session import Session
+
+        config.pluginmanager.register(Session(config), "ulpscope-session")
