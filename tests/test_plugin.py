@@ -132,6 +132,10 @@ def test_unseen():
     assert seen and not [op for op in seen if "copy" in op or "detach" in op]
     x.resize_(100)
     torch.testing.assert_close(torch.eye(2).to_sparse(), torch.eye(2).to_sparse())
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_compiled():
+    import torch
+    torch.compile(lambda x: torch.testing.assert_close(x, x), backend="eager")(torch.ones(2))
 def test_bfloat16_fails():
     import torch
     x = torch.tensor([1.0, -12.0]).bfloat16()
@@ -217,7 +221,7 @@ def test_only_the_pair_that_failed_a_test_is_saved(watched):
 
 def test_torch_and_our_own_checker(tmp_path):
     watched = Watched(tmp_path, OTHERS)
-    assert "2 failed, 7 passed" in watched.done.stdout, watched.done.stdout
+    assert "2 failed, 8 passed" in watched.done.stdout, watched.done.stdout
     near = watched.found["nearly_failing"]
     assert {name: row["used"] for name, row in near.items()} == pytest.approx(
         {"defaults": 2**-6 / 0.016, "own": 0.75, "own_ulp": 0.75}, rel=0.01

@@ -73,8 +73,8 @@ class PairPicture(_Canvas):
         for (name, (rtol, atol)), limit in zip(lines.items(), limits, strict=True):
             colour, dashes = ("#000000", "-") if name == "test" else ("#E69F00", "--")
             ax.plot(grid, limit, dashes, color=colour, label=f"{name}: rtol={rtol:.3g}, atol={atol:.3g}")
-        finding = f"{gaps.size:,} of {int(self._finite.sum()):,} finite elements differ"
-        plots._title(ax, finding + (f", by up to {gaps.max():.3g}" if gaps.size else ""))
+        finding = f"{gaps.size:,} of {int(self._finite.sum()):,} finite values differ"
+        plots._title(ax, finding + (f", by\xa0up\xa0to\xa0{gaps.max():.3g}" if gaps.size else ""))
         plots._legend(ax)
 
     def _map(self, ax: Axes, shares: Array) -> None:
@@ -89,7 +89,11 @@ class PairPicture(_Canvas):
         finding = (
             f"The worst gap is {worst:.3g}× its limit" if worst < math.inf else "A gap has no room at all"
         )
-        finding = finding + f", at {index}" * bool(index) if worst else "No finite element differs"
+        finding = (
+            finding + (", " + f"at {index}".replace(" ", "\xa0")) * bool(index)
+            if worst
+            else "No finite element differs"
+        )
         if self._unmatched.any():
             finding = f"{int(self._unmatched.sum()):,} unmatched NaN or inf (pink)"
         plots._title(ax, finding)

@@ -18,6 +18,8 @@ NEARLY = 0.5
 HEADROOM, NARROW_HEADROOM = 1000, 100
 # Twice NumPy's default rtol, so that the default with a small atol beside it counts too.
 CUSTOMARY = 2e-7
+# Integers count as float64, since a table of cases often mixes 1 with 0.5.
+_DOUBLE = 2.0**-52
 
 
 class Key(NamedTuple):
@@ -83,7 +85,7 @@ def measure(call: Call, passed: bool) -> tuple[str, Margin]:
     """The coarser side's dtype, and the call's margin."""
     eps, dtype = max(_format(call.actual.dtype), _format(call.expected.dtype), key=lambda each: each[0])
     if not passed:
-        return dtype, Margin(calls=1, failed=1, zeros_pass=False)
+        return dtype, Margin(calls=1, failed=1, eps=eps or _DOUBLE, zeros_pass=False)
     # An unsafe cast would warn about a complex tolerance, inside the user's test.
     terms = (np.asarray(x).astype(np.float64, casting="same_kind", copy=False) for x in call.terms())
     gaps, limits, zero_gaps = np.broadcast_arrays(*terms)
@@ -91,8 +93,10 @@ def measure(call: Call, passed: bool) -> tuple[str, Margin]:
     finite = np.isfinite(gaps) & np.isfinite(zero_gaps)
     if call.max_ulp is not None:
         finite &= np.isfinite(call.expected)
-    zeros_pass = bool((finite & (zero_gaps <= limits)).all())
-    gaps, limits, sizes = gaps[finite], limits[finite], zero_gaps[finite]
+    all_finite = bool(finite.all())
+    gaps, limits, sizes = (x if all_finite else x[finite] for x in (gaps, limits, zero_gaps))
+    near_zero = bool((sizes <= limits).all())
+    zeros_pass = near_zero and all_finite
     used = float(np.where(gaps == 0, 0, gaps / limits).max(initial=0))
     if not 0 <= used <= 1 + 1e-9:
         raise Unmeasured("passed by arithmetic that ulpscope could not repeat")
@@ -106,18 +110,19 @@ def measure(call: Call, passed: bool) -> tuple[str, Margin]:
         width = limit * eps
     else:
         # A result that is zero within the tolerance has no scale of its own.
-        width = min(limit / (max(peak, 1.0) if zeros_pass else peak or 1.0), 1e300)
+        width = min(limit / (max(peak, 1.0) if near_zero else peak or 1.0), 1e300)
     largest = float(gaps.max(initial=0))
-    return dtype, Margin(1, 0, used, largest, peak, width, eps or 2.0**-52, zeros_pass, call.default)
+    return dtype, Margin(1, 0, used, largest, peak, width, eps or _DOUBLE, zeros_pass, call.default)
 
 
 def findings(margins: dict[Key, Margin]) -> dict[str, list[Key]]:
     """By kind, worst first."""
     # A claim about every call cannot be made where some were not measured.
     blind = {key[:3] for key in margins if not key.dtype}
+    # Each precision runs code of its own, which the calls in another do not test.
     whole: dict[tuple[Any, ...], Margin] = defaultdict(Margin)
     for key, margin in margins.items():
-        whole[key[:4]].add(margin)
+        whole[*key[:3], margin.eps].add(margin)
     nearly, zeros, loose = [], [], []
     for key, margin in sorted(margins.items(), key=lambda item: repr(item[0])):
         if margin.used >= NEARLY:
@@ -125,7 +130,7 @@ def findings(margins: dict[Key, Margin]) -> dict[str, list[Key]]:
         if key[:3] in blind or margin.failed:
             continue
         headroom = HEADROOM if margin.eps < 1e-4 else NARROW_HEADROOM
-        if whole[key[:4]].zeros_pass and margin.max_expected:
+        if whole[*key[:3], margin.eps].zeros_pass and margin.max_expected:
             zeros.append(key)
         elif margin.used * headroom <= 1 and math.sqrt(margin.eps) <= margin.width < math.inf:
             loose.append(key)

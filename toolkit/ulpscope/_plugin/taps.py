@@ -26,6 +26,7 @@ class Taps:
     def __init__(self, listener: Listener, notes: list[str]) -> None:
         self._listener, self._notes, self._undo = listener, notes, contextlib.ExitStack()
         self._finding = False
+        self._torch: Any = None
         self._tap(
             "ulpscope.assert_close",
             lambda: (_compare.assert_close, _compare._Tally, "add", 2),
@@ -48,7 +49,20 @@ class Taps:
             sys.meta_path.remove(self)
         self._undo.close()
 
+    def _compiling(self) -> bool:
+        """Inside torch.compile, our own code would be traced, and would warn and break graphs."""
+        if self._torch is None:
+            return False
+        try:
+            return bool(
+                self._torch.compiler.is_dynamo_compiling()
+                or self._torch._C._dynamo.eval_frame.get_eval_frame_callback()
+            )
+        except AttributeError:
+            return False
+
     def _tap_torch(self, module: Any) -> None:
+        self._torch = sys.modules.get("torch")
         for kind in ("TensorLikePair", "NumberPair"):
             self._tap(
                 "torch.testing.assert_close",
@@ -74,6 +88,8 @@ class Taps:
         @functools.wraps(original)
         def tapped(*arguments: Any, **options: Any) -> Any:
             __tracebackhide__ = True
+            if self._compiling():
+                return original(*arguments, **options)
             frame = sys._getframe(1)
             for _ in range(depth - 1):
                 frame = frame.f_back or frame
