@@ -1,6 +1,7 @@
 """The truth: an operator's exact result, enclosed by Arb and rounded once."""
 
 import contextlib
+import dataclasses
 import math
 import threading
 from collections.abc import Iterator, Sequence
@@ -81,6 +82,18 @@ def _balls(inputs: Sequence[Array]) -> list[Array]:
     return [_objects(list(map(ball, x.ravel().tolist())), x.shape) for x in numbers]
 
 
+def _signed_balls(inputs: Sequence[Array]) -> list[Array]:
+    """As `_balls`, but NaN and negative zeros stay Python numbers, which elementwise forms take."""
+    arrays = _balls(inputs)
+    for x, balls in zip(inputs, arrays, strict=True):
+        if not is_integer(x.dtype):
+            wide = widen(x)
+            parts = np.array([wide.real, wide.imag])
+            kept = (np.isnan(parts) | (parts == 0) & np.signbit(parts)).any(axis=0)
+            balls[kept] = wide[kept].astype(object)
+    return arrays
+
+
 def _dyadic(number: Any) -> tuple[int, int]:
     """An exact Arb number as a ratio. Past any format's range it is pulled in, to keep the integers short."""
     mantissa, exponent = map(int, number.man_exp())
@@ -111,12 +124,14 @@ class Truth:
 
     def __init__(self, op: Operator, inputs: Sequence[Array]) -> None:
         check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
+        if op.real_result and any(x.dtype.kind == "c" for x in inputs):
+            op = dataclasses.replace(op, unrounded=False)
         self.op, self.inputs = op, inputs
         self.dtype = op.result_dtype([x.dtype for x in inputs])
         self.float_dtype = FLOATS["float64"].dtype if is_integer(self.dtype) else self.dtype
         self.form = format_of(coarsest(*(x.dtype for x in inputs)) or np.dtype(float))
         with ieee():
-            self._balls = _balls(inputs)
+            self._balls = _signed_balls(inputs) if op.elementwise else _balls(inputs)
         self._results: dict[int, Array] = {}
         self._references: dict[np.dtype, Reference] = {}
         self._moves: list[Array] = []
@@ -195,7 +210,12 @@ class Truth:
             todo, parts = np.flatnonzero((decided == 0) & ~hopeless), self._parts(bits)
             with _precision(bits):
                 table[todo] = np.reshape([_round_ball(parts[i], form) for i in todo], (-1, 4))
-            if bits == PRECISIONS[0] and self.op.special and (np.isnan(value) | (value == 0)).any():
+            if self.op.elementwise:
+                signless = [i for i in todo[value[todo] == 0] if parts[i].contains(0)]
+                if signless:
+                    signs = self._special()[signless]
+                    value[signless] = np.where(signs == 0, signs, 0.0)
+            elif bits == PRECISIONS[0] and self.op.special and (np.isnan(value) | (value == 0)).any():
                 special = self._special()
                 exactly_zero = np.array([part.is_zero() for part in parts], bool)
                 value[exactly_zero & (special == 0)] = special[exactly_zero & (special == 0)]
@@ -230,10 +250,19 @@ class Truth:
         with _precision(PRECISIONS[0]), ieee():
             while len(self._moves) < probes:
                 rng = np.random.default_rng(len(self._moves))
-                nudges = _balls([_nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)])
-                nudged = [np.asarray(x + nudge, object) for x, nudge in zip(self._balls, nudges, strict=True)]
-                change = np.asarray(self._evaluate(nudged) - base, object)
-                self._moves.append(np.abs(change.astype(complex if self.dtype.kind == "c" else float)))
+                nudges = [_nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)]
+                nudged = [
+                    np.where(nudge == 0, x, np.asarray(x + ball, object))
+                    for x, nudge, ball in zip(self._balls, nudges, _balls(nudges), strict=True)
+                ]
+                results = self._evaluate(nudged)
+                change = np.asarray(results - base, object)
+                move = np.abs(change.astype(complex if self.dtype.kind == "c" else float))
+                if self.op.elementwise:
+                    # A probe that leaves the domain, as beside acos(1), says nothing about the result.
+                    left = np.asarray(np.frompyfunc(lambda y: isinstance(y, float), 1, 1)(results), bool)
+                    move = np.where(left, 0.0, move)
+                self._moves.append(move)
             moves = np.array(self._moves[:probes])
             peak = moves.max(axis=0)
             return np.where(peak > 0, peak * np.sqrt(np.mean((moves / peak) ** 2, axis=0)), peak)

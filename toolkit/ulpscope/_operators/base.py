@@ -69,6 +69,9 @@ class Operator:
     excuse: Callable[..., str] | None = None
     # `exact` also takes `form`, the inputs' format.
     reads_format: bool = False
+    # Each element depends on its own inputs only. `exact` then has all rules for infinities and NaN, also
+    # takes Python numbers for what Arb cannot hold, and needs `special` only for the sign of a zero result.
+    elementwise: bool = False
 
     # The result dtype, if it is the same for all inputs.
     result: str = ""
@@ -77,6 +80,8 @@ class Operator:
     # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.
     truncates: bool = False
     complex_inputs: bool = True
+    # Complex inputs give a real result, which is rounded even if that of real inputs is not.
+    real_result: bool = False
 
     # One shape in a sweep stands for these input shapes.
     input_shapes: Callable[[Shape], tuple[Shape, ...]] | None = None
@@ -190,6 +195,8 @@ class Operator:
         """The widest float among the inputs."""
         if self.result:
             return np.dtype(self.result)
+        if self.real_result:
+            dtypes = [np.empty(0, dtype).real.dtype for dtype in dtypes]
         floats = {dtype for dtype in dtypes if coarsest(dtype)}
         if len(floats) > 1:
             return np.result_type(*(np.float32 if dtype.itemsize < 4 else dtype for dtype in floats))
