@@ -126,6 +126,9 @@ class Truth:
         check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
         if op.real_result and any(x.dtype.kind == "c" for x in inputs):
             op = dataclasses.replace(op, unrounded=False)
+        if op.elementwise and all(is_integer(x.dtype) for x in inputs):
+            # No rounding takes integers across a jump.
+            op = dataclasses.replace(op, excuse=None)
         self.op, self.inputs = op, inputs
         self.dtype = op.result_dtype([x.dtype for x in inputs])
         self.float_dtype = FLOATS["float64"].dtype if is_integer(self.dtype) else self.dtype
@@ -241,12 +244,21 @@ class Truth:
         rounded = value.astype(dtype).reshape(self.shape)
         return Reference(self.op.name, rounded, bool(proven.all()), bits, int((~proven).sum()), *arrays)
 
+    def _move(self, nudged: Sequence[Array]) -> tuple[Array, Array]:
+        """How far each element moves, and where the probe fails by leaving the domain, as at acos(1)."""
+        results, base = self._evaluate(nudged), self._at(PRECISIONS[0])
+        move = np.abs(np.asarray(results - base, object).astype(complex if self.dtype.kind == "c" else float))
+        left = np.zeros(self.shape, bool)
+        if self.op.elementwise:
+            leaves = np.frompyfunc(lambda y, z: isinstance(y, float) and not isinstance(z, float), 2, 1)
+            left = np.asarray(leaves(results, base), bool)
+        return np.where(left, 0.0, move), left
+
     def sensitivity(self, probes: int) -> Array:
         """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
         forms = [None if is_integer(x.dtype) else format_of(x.dtype) for x in self.inputs]
         if all(form is None for form in forms):
             forms = [FLOATS["float64"]] * len(forms)
-        base = self._at(PRECISIONS[0])
         with _precision(PRECISIONS[0]), ieee():
             while len(self._moves) < probes:
                 rng = np.random.default_rng(len(self._moves))
@@ -255,13 +267,12 @@ class Truth:
                     np.where(nudge == 0, x, np.asarray(x + ball, object))
                     for x, nudge, ball in zip(self._balls, nudges, _balls(nudges), strict=True)
                 ]
-                results = self._evaluate(nudged)
-                change = np.asarray(results - base, object)
-                move = np.abs(change.astype(complex if self.dtype.kind == "c" else float))
-                if self.op.elementwise:
-                    # A probe that leaves the domain, as beside acos(1), says nothing about the result.
-                    left = np.asarray(np.frompyfunc(lambda y: isinstance(y, float), 1, 1)(results), bool)
-                    move = np.where(left, 0.0, move)
+                move, left = self._move(nudged)
+                if left.any() and len(nudged) > 1:
+                    # One input may have to stay put, as the exponent of a negative base does.
+                    for i, x in enumerate(nudged):
+                        alone = self._move([*self._balls[:i], x, *self._balls[i + 1 :]])[0]
+                        move = np.where(left, np.maximum(move, alone), move)
                 self._moves.append(move)
             moves = np.array(self._moves[:probes])
             peak = moves.max(axis=0)

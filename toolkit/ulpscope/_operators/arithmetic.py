@@ -79,7 +79,7 @@ def _quotient_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, for
     a, b = (each[index].item() for each in np.broadcast_arrays(x, y))
     if math.isinf(a) or math.isinf(b):
         return "undecided"
-    if isinstance(value, int) or not (b and math.isfinite(a) and math.isfinite(b)):
+    if not (b and math.isfinite(a) and math.isfinite(b)):
         return ""
     quotient = Fraction(a) / Fraction(b)
     slip = abs(quotient) * Fraction(2 * form.eps) + Fraction(2) ** form.least
@@ -91,7 +91,7 @@ def _quotient_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, for
 def _rest_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, form: Format) -> str:
     """Where a rounded quotient reaches the next integer, the rest moves by the divisor."""
     a, b = (each[index].item() for each in np.broadcast_arrays(x, y))
-    if isinstance(value, int) or not (b and math.isfinite(a) and math.isfinite(b)):
+    if not (b and math.isfinite(a) and math.isfinite(b)):
         return ""
     slip, gap = 2 * form.eps * abs(a), abs(math.remainder(a, b))
     reached = value is None or min(abs(value), abs(abs(value) - abs(b))) <= 2 * slip
@@ -121,7 +121,7 @@ OPERATORS = (
         np.power,
         "Pow",
         "float_power",
-        on_complex=operator.pow,
+        on_complex=refined(operator.pow),
         cut="real",
         edge=lambda x, y: x.is_zero() or (x < 0 and not y.contains_integer()),
         truncates=True,

@@ -46,7 +46,7 @@ def refined(form: Form) -> Form:
         context, y = _flint().ctx, form(*balls, **params)
         bits = context.prec
         try:
-            while y.rel_accuracy_bits() < bits - 24 and context.prec < 2400:
+            while y.is_finite() and y.rel_accuracy_bits() < bits - 24 and context.prec < 2400:
                 if not all(x.is_exact() for x in balls):
                     break
                 context.prec *= 2
@@ -175,9 +175,6 @@ def elementwise(
             return text
         return f"{'out = ' if backend == 'onnxruntime' else f'{backend}.'}{text}({', '.join(inputs)})"
 
-    def plain(*arrays: Array, **params: Any) -> Array:
-        return ieee(*(x.astype(np.promote_types(x.dtype, np.float64)) for x in arrays), **params)
-
     return Operator(
         name,
         exact=_exact(form, complex_form, ieee, edge, cut),
@@ -187,12 +184,12 @@ def elementwise(
         complex_inputs=complex_form is not None,
         elementwise=True,
         axes=",".join(["..."] * len(inputs)),
-        **{"domain": _broadcast, "orders": [plain]} | fields,
+        **{"domain": _broadcast, "orders": [ieee]} | fields,
     )
 
 
 def like_numpy(name: str, form: Form, ufunc: Any, onnx: str = "", more: str = "", **fields: Any) -> Operator:
-    """An operator that NumPy and JAX name as `ufunc`, and torch and Paddle as `name`, unless `fields` differ."""
+    """NumPy and JAX name it as `ufunc` does, and torch and Paddle as `name`, unless `fields` differ."""
     usual = {"numpy": ufunc.__name__, "scipy": "", "torch": name, "paddle": name}
     usual |= {"jax": f"numpy.{ufunc.__name__}", "onnxruntime": onnx}
     spellings = {backend: fields.pop(backend, text) for backend, text in usual.items()}

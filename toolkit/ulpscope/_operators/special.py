@@ -47,7 +47,7 @@ def _polygamma(x: Any, n: int) -> Any:
 
 
 def _polygamma_ieee(x: Array, n: int) -> Array:
-    """A pole of odd order has no sign, except at a signed zero."""
+    """Only the poles and limits; any other value is 0.5. A pole of odd order has a sign only at zero."""
     pole = (x <= 0) & (x == np.floor(x)) & np.isfinite(x)
     at_pole = _INF if n % 2 else np.where(x == 0, -np.copysign(_INF, x), _NAN)
     values = np.where(x == _INF, 0.0 if n else _INF, np.where(np.isfinite(x), 0.5, _NAN))
@@ -68,9 +68,21 @@ def _gamma_ieee(x: Array) -> Array:
     return np.where(x == 0, np.copysign(_INF, x), np.where((x < 0) & (x == np.floor(x)), _NAN, values))
 
 
+def _bessel_j(v: Any, x: Any) -> Any:
+    # Here both of Arb's series cancel beyond any precision that is tried, and take seconds to show it.
+    return (
+        arb(_NAN) if abs(x) > 2**13 and v * v > 2**13 * abs(x) and x * x > 2**14 * abs(v) else x.bessel_j(v)
+    )
+
+
 def _bessel_j_ieee(v: Array, x: Array) -> Array:
     vanishes = np.isfinite(v) & ((x == _INF) | (x == -_INF) & (v == np.floor(v)))
     return np.where(vanishes, 0.0, np.where(np.isfinite(v), scipy_special("jv")(v, x), _NAN))
+
+
+def _odd(name: str) -> dict[str, Form]:
+    """SciPy drops the sign of a zero."""
+    return {"ieee": lambda x: np.where(x == 0, x, scipy_special(name)(x))}
 
 
 def _pole(x: Any) -> bool:
@@ -80,15 +92,21 @@ def _pole(x: Any) -> bool:
 def _special(
     name: str, form: Form, scipy: str, torch: str, others: str, ends: Any = None, **fields: Any
 ) -> Operator:
-    """`scipy` and `torch` are its names in their `special` modules, and `others` the other backends with it."""
+    """`scipy` and `torch` are its names in their `special` modules; `others` have the usual name."""
     ieee = fields.pop("ieee", scipy_special(scipy))
     spellings = {"scipy": f"special.{scipy}", "torch": torch and f"special.{torch}"}
-    usual = {"paddle": name, "jax": f"scipy.special.{scipy}", "onnxruntime": name.title()}
+    usual = {
+        "paddle": name,
+        "jax": f"scipy.special.{scipy.replace('psi', name)}",
+        "onnxruntime": name.title(),
+    }
     spellings |= {backend: usual[backend] for backend in others.split()}
     aliases = dict.fromkeys([scipy, *[f"special_{torch}"] * bool(torch), *fields.pop("more", "").split()])
-    return elementwise(
-        name, refined(form), limits(ieee, *ends) if ends else ieee, spellings, " ".join(aliases), **fields
-    )
+    if "on_complex" in fields or name == "bessel_j":
+        # SciPy loses digits in these, so as another order it would raise the limit for itself.
+        fields["orders"] = ()
+    ieee = limits(ieee, *ends) if ends else ieee
+    return elementwise(name, refined(form), ieee, spellings, " ".join(aliases), **fields)
 
 
 def _outside(low: int) -> Form:
@@ -99,7 +117,9 @@ OPERATORS = (
     _special("erf", lambda x: x.erf(), "erf", "erf", "paddle jax onnxruntime", on_complex=True),
     _special("erfc", lambda x: x.erfc(), "erfc", "erfc", "jax", on_complex=True),
     _special("erfcx", _erfcx, "erfcx", "erfcx", "", on_complex=True),
-    _special("erfinv", lambda x: x.erfinv(), "erfinv", "erfinv", "paddle jax", edge=_outside(-1)),
+    _special(
+        "erfinv", lambda x: x.erfinv(), "erfinv", "erfinv", "paddle jax", edge=_outside(-1), **_odd("erfinv")
+    ),
     _special("ndtr", ndtr, "ndtr", "ndtr", "jax", on_complex=True),
     _special("log_ndtr", _log_ndtr, "log_ndtr", "log_ndtr", "jax"),
     _special(
@@ -108,7 +128,14 @@ OPERATORS = (
     _special("gamma", lambda x: x.gamma(), "gamma", "", "jax", ieee=_gamma_ieee, edge=_pole, on_complex=True),
     _special("lgamma", _lgamma, "gammaln", "gammaln", "paddle jax", (_INF, _INF), edge=_pole, more="lgamma"),
     _special(
-        "digamma", lambda x: x.digamma(), "psi", "psi", "paddle", edge=_pole, on_complex=True, more="digamma"
+        "digamma",
+        lambda x: x.digamma(),
+        "psi",
+        "psi",
+        "paddle jax",
+        edge=_pole,
+        on_complex=True,
+        more="digamma",
     ),
     elementwise(
         "polygamma",
@@ -129,15 +156,17 @@ OPERATORS = (
     ),
     _special("i0", lambda x: x.bessel_i(0), "i0", "i0", "paddle jax", (_INF, _INF)),
     _special("i0e", lambda x: abs(x).bessel_i(0, scaled=True), "i0e", "i0e", "paddle jax"),
-    _special("i1", lambda x: x.bessel_i(1), "i1", "i1", "paddle jax", (-_INF, _INF)),
-    _special("i1e", lambda x: x.sgn() * abs(x).bessel_i(1, scaled=True), "i1e", "i1e", "paddle jax"),
+    _special("i1", lambda x: x.bessel_i(1), "i1", "i1", "paddle jax", (-_INF, _INF), **_odd("i1")),
+    _special(
+        "i1e", lambda x: x.sgn() * abs(x).bessel_i(1, scaled=True), "i1e", "i1e", "paddle jax", **_odd("i1e")
+    ),
     _special("bessel_j0", lambda x: x.bessel_j(0), "j0", "bessel_j0", "", (0.0, 0.0)),
-    _special("bessel_j1", lambda x: x.bessel_j(1), "j1", "bessel_j1", "", (0.0, 0.0)),
+    _special("bessel_j1", lambda x: x.bessel_j(1), "j1", "bessel_j1", "", (0.0, 0.0), **_odd("j1")),
     _special("bessel_y0", lambda x: x.bessel_y(0), "y0", "bessel_y0", "", (_NAN, 0.0), edge=lambda x: x <= 0),
     _special("bessel_y1", lambda x: x.bessel_y(1), "y1", "bessel_y1", "", (_NAN, 0.0), edge=lambda x: x <= 0),
     _special(
         "bessel_j",
-        lambda v, x: x.bessel_j(v),
+        _bessel_j,
         "jv",
         "",
         "",
