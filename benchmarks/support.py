@@ -13,6 +13,10 @@ These {count} names are what `op=`, `us.exact` and `us.sweep` take. Parameters a
 defaults. The backends are those that can be named as a side at these defaults; a backend may still lack
 a dtype, and any function of your own can be a side. "Gradients" lists the inputs that `grad=` takes.
 
+At poles, infinities and signed zeros, elementwise operators follow IEEE 754 and C. Where those are silent,
+the exact result is the limit: `silu(-inf)` and `sinc(inf)` are 0, so a NaN there is a fault. A complex
+element is not certified at a pole, or if an input is infinite or NaN.
+
 `python benchmarks/support.py` writes this page from the catalogue.
 """
 

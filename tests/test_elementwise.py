@@ -280,6 +280,7 @@ def test_integers_stay_exact():
         assert us.exact(name, x).value.dtype == np.int64
     assert exact("pow", 7, 200) == 7**200
     assert exact("cbrt", -27) == -3
+    assert us.diagnose("numpy", "torch", (np.int8([-128]),), op="abs").cause == "type_semantics"
     for base, exponent, culprit in ((7, 200, "neither"), (2, 10**18, "undecided")):
         inputs = (np.array([base]), np.array([exponent]))
         assert us.diagnose("numpy", "torch", inputs, op="pow").culprit == culprit

@@ -127,8 +127,8 @@ class Truth:
         if op.real_result and any(x.dtype.kind == "c" for x in inputs):
             op = dataclasses.replace(op, unrounded=False)
         if op.elementwise and all(is_integer(x.dtype) for x in inputs):
-            # No rounding takes integers across a jump.
-            op = dataclasses.replace(op, excuse=None)
+            # No rounding takes integers across a jump, but even abs can wrap around.
+            op = dataclasses.replace(op, excuse=None, unrounded=False)
         self.op, self.inputs = op, inputs
         self.dtype = op.result_dtype([x.dtype for x in inputs])
         self.float_dtype = FLOATS["float64"].dtype if is_integer(self.dtype) else self.dtype

@@ -52,7 +52,8 @@ def _right(name: str) -> dict[str, Any]:
 def _arb_has(ufunc: Any, onnx: bool = True, **fields: Any) -> Operator:
     name = ufunc.__name__.replace("arc", "a")
     form: Form = methodcaller(name)
-    return like_numpy(name, form, ufunc, name.title() * onnx, **{"on_complex": refined(form)} | fields)
+    fields.setdefault("on_complex", refined(form))
+    return like_numpy(name, form, ufunc, name.title() * onnx, **fields)
 
 
 _LOG: dict[str, Any] = {"edge": lambda x: x <= 0, "cut": "real"}

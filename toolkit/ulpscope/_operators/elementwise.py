@@ -167,7 +167,8 @@ def elementwise(
     of +0, and `cut` names the axis, "real" or "imag"; with "zeros", the forms get negative zeros themselves.
     A spelling may be just a function's name.
     """
-    inputs = fields.setdefault("inputs", ("x",))
+    fields = {"inputs": ("x",), "domain": _broadcast, "orders": [ieee], **fields}
+    inputs = fields["inputs"]
     complex_form = form if on_complex is True else on_complex or None
 
     def spelled(backend: str, text: Any) -> Any:
@@ -184,7 +185,7 @@ def elementwise(
         complex_inputs=complex_form is not None,
         elementwise=True,
         axes=",".join(["..."] * len(inputs)),
-        **{"domain": _broadcast, "orders": [ieee]} | fields,
+        **fields,
     )
 
 
