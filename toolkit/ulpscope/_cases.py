@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ._errors import UlpscopeError, unknown, whole_number
-from ._formats import DTYPES, Array, as_dtype, is_integer, round_to
+from ._formats import DTYPES, Array, as_dtype, is_integer, round_to, widen
 from ._ieee import ieee
 from ._operators import Operator
 from ._operators.base import Shape
@@ -112,7 +112,12 @@ class Cell:
 
     def inputs(self, op: Operator, rng: np.random.Generator) -> tuple[Array, ...]:
         with ieee():
-            return tuple(self._array(rng, shape) for shape in input_shapes(op, self.shape))
+            shapes, dtype = input_shapes(op, self.shape), DTYPES[self.dtype]
+            arrays = tuple(self._array(rng, shape) for shape in shapes)
+            if not op.prepare or is_integer(dtype):
+                return arrays
+            op.check(shapes, [dtype])
+            return tuple(round_to(np.asarray(x), dtype) for x in op.prepare(*map(widen, arrays)))
 
     def _array(self, rng: np.random.Generator, shape: Shape) -> Array:
         dtype, sample = DTYPES[self.dtype], DISTRIBUTIONS[self.distribution]

@@ -24,9 +24,10 @@ def other_orders(op: Operator, inputs: tuple[Array, ...], dtype: np.dtype | None
         return []
     inner = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
     with ieee():
+        kinds = [np.result_type(inner, np.complex64) if x.dtype.kind == "c" else inner for x in inputs]
         try:
             results = [
-                np.asarray(order(*(x.astype(inner) for x in inputs), **op.params)) for order in op.orders
+                np.asarray(order(*map(np.ndarray.astype, inputs, kinds), **op.params)) for order in op.orders
             ]
         except np.linalg.LinAlgError:
             return []
@@ -69,7 +70,7 @@ class Noise:
             rounding = rounding + op.noise(*map(widen, truth.inputs), form=self.form, **op.params)
         self.own = self.level = self.sensitivity + rounding
         if axes := truth.op.normwise_axes:
-            over = tuple(range(max(size.ndim - axes, 0), size.ndim))
+            over = axes(*truth.inputs, **op.params) if callable(axes) else tuple(range(size.ndim))[-axes:]
             self.level = np.broadcast_to(self.own.max(over, keepdims=True, initial=0), size.shape)
         self.judged = reference._decided & np.isfinite(self.level)
         self.largest_ulp = float(self.form.ulp(size.max(initial=0, where=np.isfinite(size))))

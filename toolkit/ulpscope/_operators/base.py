@@ -57,7 +57,8 @@ class Operator:
     variants: Sequence["Operator"] = ()
 
     # Known algorithms are accurate only relative to the largest element over this many last axes.
-    normwise_axes: int = 0
+    # A function gives the result's axes themselves.
+    normwise_axes: int | Callable[..., Shape] = 0
     # Its terms can cancel, so that some sound order loses as much as rounding the inputs does.
     cancels: bool = False
     # It copies, counts or compares, so that any error is a fault. It may be a function of `params`.
@@ -75,6 +76,8 @@ class Operator:
 
     # The result dtype, if it is the same for all inputs.
     result: str = ""
+    # Real inputs give a complex result.
+    complex_result: bool = False
     # The result dtype for integer inputs. "int" is int64, or uint64 for unsigned inputs.
     integer_result: str = "float64"
     # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.
@@ -85,6 +88,8 @@ class Operator:
 
     # One shape in a sweep stands for these input shapes.
     input_shapes: Callable[[Shape], tuple[Shape, ...]] | None = None
+    # Makes valid inputs, such as a positive definite matrix, of a sweep's draws. It is given no parameters.
+    prepare: Callable[..., Sequence[Array]] | None = None
     # The cost of one exact evaluation for these input shapes, in units of one ball operation.
     work: Callable[..., float] = _elements
     shapes: tuple[Shape, ...] = ((16,), (256,))
@@ -198,6 +203,7 @@ class Operator:
         if self.real_result:
             dtypes = [np.empty(0, dtype).real.dtype for dtype in dtypes]
         floats = {dtype for dtype in dtypes if coarsest(dtype)}
+        floats |= {np.dtype(np.complex64)} if floats and self.complex_result else set()
         if len(floats) > 1:
             return np.result_type(*(np.float32 if dtype.itemsize < 4 else dtype for dtype in floats))
         if floats:

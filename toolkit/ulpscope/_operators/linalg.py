@@ -11,21 +11,21 @@ from .._formats import Array
 from .base import ORDERS, Operator, Shape, conjugate, signs_only, summed
 
 
-def _matrix(x: Array) -> Any:
+def as_matrix(x: Array) -> Any:
     import flint
 
-    is_complex = any(isinstance(z, flint.acb) for z in x.flat)
+    is_complex = flint.acb in set(map(type, x.flat))
     return (flint.acb_mat if is_complex else flint.arb_mat)(*x.shape, x.ravel().tolist())
 
 
-def _per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> Array:
+def per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> Array:
     """Apply a function of Arb matrices across broadcast stacks. Each result has `shape`."""
     batch = np.broadcast_shapes(*(stack.shape[:-2] for stack in stacks))
     stacks = tuple(np.broadcast_to(stack, batch + stack.shape[-2:]) for stack in stacks)
     out = np.zeros((*batch, math.prod(shape)), object)
     if all(stack.size for stack in stacks):
         for index in np.ndindex(batch):
-            out[index] = function(*(_matrix(stack[index]) for stack in stacks)).entries()
+            out[index] = function(*(as_matrix(stack[index]) for stack in stacks)).entries()
     return out.reshape(batch + shape)
 
 
@@ -75,11 +75,11 @@ def _exp_special(x: Array) -> Array:
 def _as_matrices(function: Callable[..., Any]) -> Callable[..., Any]:
     """Extend a product of matrix stacks to vectors, by matmul's rules."""
 
-    def product(x: Array, y: Array, **options: Any) -> Array:
+    def extended(x: Array, y: Array, **options: Any) -> Array:
         result = function(x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y, **options)
         return result.squeeze(tuple(axis for axis, side in ((-2, x), (-1, y)) if side.ndim == 1))
 
-    return product
+    return extended
 
 
 def _product_domain(x: Array, y: Array) -> Shape:
@@ -91,14 +91,19 @@ def _product_domain(x: Array, y: Array) -> Shape:
 
 
 @_as_matrices
-def _product(x: Array, y: Array, order: str = "forward") -> Array:
+def plain_product(x: Array, y: Array, order: str = "forward") -> Array:
     columns = y.swapaxes(-1, -2)[..., None, :, :]
     rows = max(1, 2**20 // max(y.size, 1))
     blocks = (x[..., start : start + rows, None, :] for start in range(0, x.shape[-2] or 1, rows))
     return np.concatenate([summed(block * columns, order) for block in blocks], axis=-2)
 
 
-def _product_work(x: Shape, y: Shape) -> float:
+def product(x: Array, y: Array, order: str) -> Array:
+    """Of balls, or of floats in that order."""
+    return exact_product(x, y) if x.dtype == object else plain_product(x, y, order=order)
+
+
+def product_work(x: Shape, y: Shape) -> float:
     outputs = math.prod(np.broadcast_shapes(x[:-2], y[:-2])) * math.prod(x[-2:-1]) * math.prod(y[1:][-1:])
     return math.prod(x) + math.prod(y) + outputs * (2 + x[-1] / 100)
 
@@ -134,14 +139,14 @@ def _product_gradient(x: Array, y: Array, dy: Array, index: int, product: Callab
     return parts.sum(spread).reshape((x, y)[index].shape)
 
 
-_exact_exp = _as_stack(lambda x: _per_matrix(lambda m: m.exp(), x.shape[-2:], x))
-_exact_product = _as_matrices(lambda x, y: _per_matrix(lambda a, b: a * b, (x.shape[-2], y.shape[-1]), x, y))
+_exact_exp = _as_stack(lambda x: per_matrix(lambda m: m.exp(), x.shape[-2:], x))
+exact_product = _as_matrices(lambda x, y: per_matrix(lambda a, b: a * b, (x.shape[-2], y.shape[-1]), x, y))
 _EXP_ORDERS = [
     _as_stack(partial(_by_squaring, approximate=_taylor, radius=1.0)),
     _as_stack(partial(_by_squaring, approximate=_pade, radius=2.0)),
     _as_stack(partial(_by_squaring, approximate=partial(_pade, degree=13), radius=4.0)),
 ]
-_PRODUCT_ORDERS = [partial(_product, order=order) for order in ORDERS]
+_PRODUCT_ORDERS = [partial(plain_product, order=order) for order in ORDERS]
 OPERATORS = (
     Operator(
         "matrix_exp",
@@ -150,6 +155,7 @@ OPERATORS = (
             "scipy": "scipy.linalg.expm(x)",
             "torch": "torch.linalg.matrix_exp(x)",
             "paddle": "paddle.linalg.matrix_exp(x)",
+            "jax": "jax.scipy.linalg.expm(x)",
         },
         domain=_square,
         special=_as_stack(_exp_special),
@@ -170,7 +176,7 @@ OPERATORS = (
     Operator(
         "matmul",
         inputs=("x", "y"),
-        exact=_exact_product,
+        exact=exact_product,
         spellings={
             "numpy": "numpy.matmul(x, y)",
             "torch": "torch.matmul(x, y)",
@@ -179,11 +185,11 @@ OPERATORS = (
             "onnxruntime": "out = MatMul(x, y)",
         },
         domain=_product_domain,
-        special=lambda x, y: _product(signs_only(x), signs_only(y)),
+        special=lambda x, y: plain_product(signs_only(x), signs_only(y)),
         orders=_PRODUCT_ORDERS,
         gradients={
             name: {
-                "exact": partial(_product_gradient, index=index, product=_exact_product),
+                "exact": partial(_product_gradient, index=index, product=exact_product),
                 "orders": [partial(_product_gradient, index=index, product=each) for each in _PRODUCT_ORDERS],
             }
             for index, name in enumerate("xy")
@@ -192,7 +198,7 @@ OPERATORS = (
         integer_result="int",
         cancels=True,
         input_shapes=lambda shape: (shape, (*shape[:-2], *shape[-2:][::-1])),
-        work=_product_work,
+        work=product_work,
         shapes=((4, 4), (4, 32)),
     ),
 )

@@ -1,0 +1,108 @@
+"""Steps that work alike on arrays of floats and of Arb balls, however wide or infinite the balls are."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._formats import Array
+from .base import ORDERS, signs_only
+
+
+def mapped(function: Callable[..., Any], *arrays: Any) -> Array:
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def as_balls(x: Any) -> Array:
+    """Rules, padding and empty sums leave Python numbers among the balls."""
+    import flint
+
+    x = np.asarray(x, object)
+    if set(map(type, x.flat)) <= {flint.arb, flint.acb}:
+        return x
+    return mapped(lambda z: z if isinstance(z, flint.acb) else flint.arb(z), x)
+
+
+def _ruled(z: Any) -> Any:
+    return float(z) if type(z).__name__ == "arb" and not z.is_finite() and z.is_exact() and z == z else z
+
+
+def enclosing(function: Callable[..., Any], arity: int = 1) -> Callable[..., Array]:
+    """`function` as an exact form. Arb's NaN may only mean a wide ball, so only its infinities are rules."""
+
+    def exact(*args: Any, **params: Any) -> Array:
+        return mapped(_ruled, function(*map(as_balls, args[:arity]), *args[arity:], **params))
+
+    return exact
+
+
+def _either(on_floats: Callable[..., Any], on_ball: Callable[..., Any]) -> Callable[..., Array]:
+    def function(x: Any, *args: Any) -> Array:
+        if (x := np.asarray(x)).dtype.kind in "fc":
+            return np.asarray(on_floats(x, *args))
+        return mapped(lambda z: on_ball(z, *args), as_balls(x))
+
+    return function
+
+
+def _lower(z: Any) -> Any:
+    return z if z.is_exact() else z.lower()
+
+
+def _upper(z: Any) -> Any:
+    return z if z.is_exact() else z.upper()
+
+
+def _between(low: Any, high: Any) -> Any:
+    return low if low == high else low.union(high)
+
+
+def _power(z: Any, p: Any) -> Any:
+    """Of a number that is known not to be negative, whatever its ball holds."""
+    if z.is_nan() or (z.is_finite() and z > 0):
+        return z.sqrt() if p == 0.5 else z**p
+    if z.is_exact():
+        return type(z)(math.inf if (z > 0) == (p > 0) else 0)
+    return _power(z.abs_upper(), p).union(0) if p > 0 else z.nan()
+
+
+power = _either(np.power, _power)
+root = _either(np.sqrt, lambda z: _power(z, 0.5))
+log = _either(np.log, lambda z: z.neg_inf() if z.is_zero() else z.log())
+at_least = _either(np.maximum, lambda z, floor: z.max(floor))
+squares = _either(lambda x: (x * np.conj(x)).real, lambda z: z.real * z.real + z.imag * z.imag)
+
+
+def monotone(pick: Callable[[Array], Any], x: Array) -> Array:
+    """A function of the last axis that never falls as an element rises, such as its sorted values."""
+    if x.dtype != object:
+        return np.asarray(pick(x))
+    ends = (np.asarray(pick(mapped(end, x)), object) for end in (_lower, _upper))
+    result = mapped(_between, *ends)
+    result[mapped(lambda z: z.is_nan(), x).astype(bool).any(-1)] = as_balls(math.nan).item()
+    return result
+
+
+def peaks(x: Array, axis: int = -1) -> Array:
+    """A shift for exponentials. Any exact number would do; one near the largest keeps the balls narrow."""
+    if x.dtype != object or x.size == 0:
+        return x.max(axis, keepdims=True, initial=-math.inf)
+    top = np.take_along_axis(x, x.astype(float).argmax(axis, keepdims=True), axis)
+    return mapped(lambda z: z.mid(), top)
+
+
+def in_orders(function: Callable[..., Array]) -> list[Callable[..., Array]]:
+    return [functools.partial(function, order=order) for order in ORDERS]
+
+
+def by_signs(function: Callable[..., Array], infinities: bool = True) -> Callable[..., Array]:
+    """A `special` that only names the elements that a NaN reaches, or with `infinities` also an infinity."""
+
+    def special(*inputs: Array, **params: Any) -> Array:
+        tame = (signs_only(x) if infinities else np.where(np.isnan(x), np.nan, 1.0) for x in inputs)
+        result = np.asarray(function(*tame, **params))
+        return np.where(np.isfinite(result) if infinities else ~np.isnan(result), 1.0, result)
+
+    return special
