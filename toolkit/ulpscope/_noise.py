@@ -62,7 +62,7 @@ class Noise:
         # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
         op, self.unrounded = truth.op, truth.op.is_unrounded
         moves = np.zeros(size.shape) if self.unrounded else truth.sensitivity(probes)
-        self.sensitivity = moves * (self.form.eps / truth.form.eps)
+        self.sensitivity = moves * max(self.form.eps / truth.form.eps, 1)
         rounding = np.maximum(size * (self.form.eps / 2), np.maximum(reference._unit / 2, math.ulp(0)))
         if self.unrounded:
             rounding = np.ones(size.shape)

@@ -7,7 +7,7 @@ import numpy as np
 from .base import Operator
 
 
-def _comparison(name: str, function: Any, torch_name: str) -> Operator:
+def _comparison(name: str, function: Any, torch_name: str, node: str) -> Operator:
     return Operator(
         name,
         inputs=("x", "y"),
@@ -16,6 +16,8 @@ def _comparison(name: str, function: Any, torch_name: str) -> Operator:
             "numpy": f"numpy.{function.__name__}(x, y)",
             "torch": f"torch.{torch_name}(x, y)",
             "paddle": f"paddle.{name}(x, y)",
+            "jax": f"jax.numpy.{function.__name__}(x, y)",
+            "onnxruntime": f"out = {node}(x, y)",
         },
         axes="...,...",
         domain=lambda x, y: np.broadcast_shapes(x.shape, y.shape),
@@ -27,6 +29,6 @@ def _comparison(name: str, function: Any, torch_name: str) -> Operator:
 
 
 OPERATORS = (
-    _comparison("greater_than", np.greater, "gt"),
-    _comparison("greater_equal", np.greater_equal, "ge"),
+    _comparison("greater_than", np.greater, "gt", "Greater"),
+    _comparison("greater_equal", np.greater_equal, "ge", "GreaterOrEqual"),
 )

@@ -25,8 +25,13 @@ def as_balls(x: Any) -> Array:
     return mapped(lambda z: z if isinstance(z, flint.acb) else flint.arb(z), x)
 
 
+def is_infinite(z: Any) -> bool:
+    """Proven so, unlike a ball of infinite radius."""
+    return bool(type(z).__name__ == "arb" and not z.is_finite() and not z.is_nan() and z.rad().is_finite())
+
+
 def _ruled(z: Any) -> Any:
-    return float(z) if type(z).__name__ == "arb" and not z.is_finite() and z.is_exact() and z == z else z
+    return float(z) if is_infinite(z) else z
 
 
 def enclosing(function: Callable[..., Any], arity: int = 1) -> Callable[..., Array]:
@@ -63,8 +68,8 @@ def _power(z: Any, p: Any) -> Any:
     """Of a number that is known not to be negative, whatever its ball holds."""
     if z.is_nan() or (z.is_finite() and z > 0):
         return z.sqrt() if p == 0.5 else z**p
-    if z.is_exact():
-        return type(z)(math.inf if (z > 0) == (p > 0) else 0)
+    if z.is_zero() or is_infinite(z):
+        return type(z)(0 if z.is_zero() == (p > 0) else math.inf)
     return _power(z.abs_upper(), p).union(0) if p > 0 else z.nan()
 
 
@@ -95,6 +100,11 @@ def peaks(x: Array, axis: int = -1) -> Array:
 
 def in_orders(function: Callable[..., Array]) -> list[Callable[..., Array]]:
     return [functools.partial(function, order=order) for order in ORDERS]
+
+
+def factors(x: Array) -> Array:
+    """For a product's `special`. The parts of a complex product do not follow from their signs."""
+    return np.ones_like(x) if x.dtype.kind == "c" else signs_only(x)
 
 
 def by_signs(function: Callable[..., Array], infinities: bool = True) -> Callable[..., Array]:

@@ -87,7 +87,6 @@ def _over_last_axis(name: str, *extra: str) -> Operator:
     weight, bias = (*extra, "None", "None")[:2]
     spellings: dict[str, Any] = {
         "torch": f"torch.nn.functional.rms_norm(x, x.shape[-1:], {weight}, eps)",
-        "paddle": f"paddle.nn.functional.rms_norm(x, x.shape[-1:], {weight}, eps)",
     }
     if name == "layer_norm":
         ones = (
@@ -101,7 +100,8 @@ def _over_last_axis(name: str, *extra: str) -> Operator:
             (" * weight", " + bias")[: len(extra)]
         )
         spellings["onnxruntime"] = lambda eps: (
-            f"{'' if extra else ones}out = LayerNormalization<epsilon={eps:.17e}>(x, weight{', bias' * (bias in extra)})"
+            f"{'' if extra else ones}out = LayerNormalization<epsilon={eps:.17e}>"
+            f"(x, weight{', bias' * (bias in extra)})"
         )
     return _norm(
         name,
@@ -161,8 +161,8 @@ OPERATORS = (
         _batch_norm,
         spellings={
             "torch": "torch.nn.functional.batch_norm(x, None, None, training=True, eps=eps)",
-            "paddle": "paddle.nn.functional.batch_norm(x, *paddle.ones([2, x.shape[1]], x.dtype), None, None, "
-            "training=True, epsilon=eps)",
+            "paddle": "paddle.nn.functional.batch_norm(x, *paddle.ones([2, x.shape[1]], x.dtype), "
+            "None, None, training=True, epsilon=eps)",
         },
         **_CHANNELS,
     ),

@@ -158,11 +158,18 @@ def _call(library: str, hermitian: bool, **limits: Any) -> str:
     return f"{library}.linalg.matrix_rank(x{keywords}{', hermitian=True' * hermitian})"
 
 
+def _jax(**params: Any) -> str | None:
+    """Its keywords have changed meaning between releases, so only the defaults are spelled."""
+    changed = any(value is not None and value is not False for value in params.values())
+    return None if changed else "jax.numpy.linalg.matrix_rank(x)"
+
+
 OPERATORS = (
     Operator(
         "matrix_rank",
         exact=_rank,
-        spellings={name: functools.partial(_call, name) for name in ("numpy", "torch", "paddle")},
+        spellings={name: functools.partial(_call, name) for name in ("numpy", "torch", "paddle")}
+        | {"jax": _jax},
         params={"hermitian": False, "tol": None, "atol": None, "rtol": None},
         choices={"hermitian": (False, True), "atol": (None, 0.5), "rtol": (None, 0.125)},
         axes="...mn",

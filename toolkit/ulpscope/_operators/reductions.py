@@ -64,7 +64,7 @@ def along_axis(x: Array, axis: Any) -> Shape:
     return x.shape
 
 
-def exact_softmax(x: Array, axis: int) -> Array:
+def exact_softmax(x: Array, axis: int = -1) -> Array:
     if x.size == 0:
         return x
     x = as_balls(x)

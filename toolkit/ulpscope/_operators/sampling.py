@@ -267,13 +267,18 @@ def _aims(x: Shape, grid: Shape, align_corners: bool, **params: Any) -> dict[str
     return {"grid": sorted(values, key=lambda value: (abs(value), value))}
 
 
+def _onnx(mode: str, padding_mode: str, align_corners: bool) -> str:
+    settings = f'mode="{"linear" if mode == "bilinear" else mode}", padding_mode="{padding_mode}"'
+    return f"out = GridSample<{settings}, align_corners={int(align_corners)}>(x, grid)"
+
+
 _CALL = "nn.functional.grid_sample(x, grid, mode, padding_mode, align_corners)"
 OPERATORS = (
     Operator(
         "grid_sample",
         inputs=("x", "grid"),
         exact=_sample,
-        spellings={"torch": f"torch.{_CALL}", "paddle": f"paddle.{_CALL}"},
+        spellings={"torch": f"torch.{_CALL}", "paddle": f"paddle.{_CALL}", "onnxruntime": _onnx},
         params={name: allowed[0] for name, allowed in _CHOICES.items()},
         choices=_CHOICES,
         aims=_aims,

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._formats import Array
 from .base import Operator, Shape, signs_only
-from .enclosures import by_signs, enclosing, monotone
+from .enclosures import by_signs, enclosing, factors, is_infinite, monotone
 from .reductions import ALONG, along_axis
 
 
@@ -30,7 +30,7 @@ def _scan(step: np.ufunc, x: Array, axis: int = -1, order: str = "forward") -> A
 
 def _logaddexp(a: Any, b: Any) -> Any:
     low, high = (a, b) if a.mid() < b.mid() else (b, a)
-    return high if low == high and not high.is_finite() else high + (low - high).exp().log1p()
+    return high if is_infinite(high) and not low.is_nan() else high + (low - high).exp().log1p()
 
 
 def _sort(x: Array, axis: int = -1) -> Array:
@@ -53,7 +53,7 @@ def _running(name: str, step: np.ufunc, spellings: dict[str, Any], **fields: Any
     declared: dict[str, Any] = {
         "exact": enclosing(partial(_scan, step)),
         "spellings": {library: f"{library}.{name}(x, axis)" for library in ("torch", "paddle")} | spellings,
-        "special": lambda x, axis: _scan(step, signs_only(x), axis),
+        "special": lambda x, axis: _scan(step, (signs_only if step is np.add else factors)(x), axis),
         "orders": [partial(_scan, step, order=order) for order in ("forward", "blocks", "doubling")],
     }
     return Operator(name, domain=along_axis, **ALONG, **declared | fields)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._formats import Array
 from .base import Operator, Shape, conjugate, rational, summed
-from .enclosures import as_balls, enclosing, in_orders, log, mapped, root
+from .enclosures import enclosing, in_orders, log, mapped
 from .linalg import as_matrix, per_matrix, product
 
 # Reversing the rows or columns changes the pivots, or the order of elimination.

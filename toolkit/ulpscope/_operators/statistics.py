@@ -8,8 +8,21 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array, Format
-from .base import Operator, Shape, signs_only, summed
-from .enclosures import by_signs, enclosing, in_orders, log, mapped, monotone, peaks, power, root, squares
+from .base import Operator, Shape, summed
+from .enclosures import (
+    as_balls,
+    by_signs,
+    enclosing,
+    factors,
+    in_orders,
+    log,
+    mapped,
+    monotone,
+    peaks,
+    power,
+    root,
+    squares,
+)
 from .reductions import REDUCING, onnx_reduction, reduced, reduction_spellings, terms_of
 
 
@@ -45,7 +58,7 @@ def logsumexp(x: Array, axis: Any = None, keepdims: bool = False, order: str = "
 
 
 def log_sum_noise(x: Array, form: Format, axis: Any, keepdims: bool = True) -> Array:
-    """The shifted exponentials add up to at least 1, and that sum is rounded before its logarithm is taken."""
+    """The shifted exponentials add up to at least 1, and that sum is rounded before the logarithm."""
     terms = np.sort(terms_of(x, axis, keepdims))
     return np.fmin(np.exp(terms[..., :-1] - terms[..., -1:]).sum(-1), form.eps / 2)
 
@@ -90,9 +103,7 @@ def vector_norm(
         return summed(sizes, order)
     if math.isinf(p):
         return _extreme(np.max if p > 0 else np.min, sizes, -1)
-    return power(
-        summed(power(sizes, p), order), 1 / (enclosing(np.asarray)(p).item() if x.dtype == object else p)
-    )
+    return power(summed(power(sizes, p), order), 1 / (as_balls(p).item() if x.dtype == object else p))
 
 
 def norm_domain(x: Array, ord: Any, axis: Any, keepdims: bool) -> Shape:
@@ -158,7 +169,7 @@ OPERATORS = (
         exact=enclosing(_prod),
         spellings=reduction_spellings("prod") | {"torch": _torch_prod},
         domain=reduced,
-        special=lambda x, **params: _prod(signs_only(x), **params),
+        special=lambda x, **params: _prod(factors(x), **params),
         orders=in_orders(_prod),
         integer_result="int",
         **REDUCING,
