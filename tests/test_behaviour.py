@@ -9,6 +9,12 @@ from test_worker import moody
 import ulpscope as us
 from ulpscope._operators import CATALOGUE
 
+# One operator per kind of layout and of result. The whole catalogue would take minutes.
+REPRESENTATIVE = (
+    *("sum", "mean", "softmax", "matmul", "matrix_exp", "matrix_rank", "greater_than", "greater_equal"),
+    *("unfold", "grid_sample", "prod", "topk", "attention", "cross_entropy", "solve"),
+)
+
 
 def failing(text):
     """The ids of the exported cases that fail."""
@@ -42,7 +48,7 @@ def test_every_position_of_a_zero():
 
 @pytest.mark.parametrize(
     ("op", "grad"),
-    [(op, grad) for op, declared in CATALOGUE.items() for grad in (False, *declared.gradients)],
+    [(op, grad) for op in REPRESENTATIVE for grad in (False, *CATALOGUE[op].gradients)],
 )
 def test_the_zero_size_grid_works_for_any_operator(op, grad):
     grid = us.behaviour(op, ["torch", "exact"], grad=grad)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from execution import ROOT
+from test_behaviour import REPRESENTATIVE
 from test_worker import moody
 
 import ulpscope as us
@@ -14,7 +15,7 @@ def as_floats(x, y):
     return x.astype("float32") > y.astype("float32")
 
 
-@pytest.mark.parametrize("op", CATALOGUE)
+@pytest.mark.parametrize("op", REPRESENTATIVE)
 def test_any_operator_is_searched_and_zeros_are_caught(op):
     sound = us.search(op, "torch", "torch", examples=25, tolerance=(0, 0))
     assert sound.found is None

@@ -245,6 +245,15 @@ def test_zeros_for_a_fully_masked_row_are_not_blamed():
     assert us.diagnose(np.array([[1.0, 1], [0, 0]]), "exact", inputs, "attention").culprit == "undecided"
 
 
+def test_fill_in_excuses_a_sparse_determinant_but_not_a_wrong_one():
+    rng = np.random.default_rng(0)
+    for dtype in ("float64", "float32") * 75:
+        x = rng.standard_normal((5, 5)) * (rng.random((5, 5)) < 0.45) * 10.0 ** rng.integers(-3, 1, (5, 5))
+        assert grade(CATALOGUE["det"], "torch", x.astype(dtype)) == "sound"
+    x = rng.standard_normal((5, 5))
+    assert us.diagnose(np.linalg.det(x) * (1 + 1e-12), "exact", x, "det").culprit == "actual"
+
+
 def test_groups_labels_and_stacks():
     normal = np.random.default_rng(2).standard_normal
     for name, inputs, params in [

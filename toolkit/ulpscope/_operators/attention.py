@@ -29,7 +29,7 @@ def _attention(
     scores = scores if mask is None else scores + mask
     if causal:
         hidden = as_balls(-math.inf) if q.dtype == object else -math.inf
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, hidden)
+        scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, hidden)
     powers = np.exp(scores - peaks(scores))
     sums = total(powers, -1, True, order)
     # Fused kernels divide last.

@@ -42,7 +42,7 @@ def _windows(x: Array, kernel: Any, stride: Any, padding: Any = 0, dilation: Any
     strides, pads, gaps = _geometry(len(kernel), stride, padding, dilation)
     padded = np.pad(x, [(pad, pad) for pad in (0, 0, *pads)], constant_values=np.zeros((), x.dtype))
     spans = [gap * (width - 1) + 1 for gap, width in zip(gaps, kernel, strict=True)]
-    view = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore[call-overload]
+    view: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))
     return view[(..., *(slice(None, None, step) for step in (*strides, *gaps)))]
 
 

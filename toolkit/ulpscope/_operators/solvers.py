@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array
+from .._formats import Array, Format
 from .base import Operator, Shape, conjugate, rational, summed
 from .enclosures import enclosing, in_orders, log, mapped
 from .linalg import as_matrix, per_matrix, product
@@ -98,6 +98,27 @@ def _logdet(x: Array, flips: tuple[int, ...] = ()) -> Array:
     return log(np.abs(_factors(x, flips))).sum(-1)
 
 
+def _fill_noise(m: Array, relative: bool) -> float:
+    """What a change of each element by its size in |L| |U| does to the determinant."""
+    import scipy.linalg
+
+    lower, upper = scipy.linalg.lu(m, permute_l=True)
+    fill, pivots = np.abs(lower) @ np.abs(upper), upper.diagonal()
+    # A singular matrix has cofactors too; a tiny pivot stands for a zero one.
+    np.fill_diagonal(upper, np.where(pivots == 0, np.abs(upper).max() * 2.0**-100, pivots))
+    inverse = _eliminated(upper, _inv(lower))[1]
+    effect = np.linalg.norm(inverse.T * fill) * (1 if relative else np.abs(pivots).prod())
+    return float(effect) if np.isfinite(effect) else 0.0
+
+
+def _det_noise(x: Array, form: Format, relative: bool = False) -> Array:
+    """Elimination, by rows or by columns, rounds what it fills in where the input has zeros."""
+    if x.size == 0:
+        return np.zeros(x.shape[:-2])
+    effects = stacked(lambda m: max(_fill_noise(each, relative) for each in (m, m.T)), (), x)
+    return effects.real * form.eps / 2
+
+
 def _cholesky(x: Array, order: str = "pairwise") -> Array:
     lower = np.zeros_like(x)
     for j in range(x.shape[-1]):
@@ -178,6 +199,7 @@ OPERATORS = (
         _det,
         spellings=linalg_spellings("det(x)") | {"onnxruntime": "out = Det(x)"},
         domain=lambda x: square(x)[:-2],
+        noise=_det_noise,
         cancels=True,
     ),
     _declared(
@@ -187,6 +209,7 @@ OPERATORS = (
             name: f"{call}[1]" for name, call in linalg_spellings("slogdet(x)").items() if name != "scipy"
         },
         domain=lambda x: square(x)[:-2],
+        noise=partial(_det_noise, relative=True),
         real_result=True,
         cancels=True,
     ),

@@ -157,10 +157,12 @@ def _spread(name: str, function: Callable[..., Array]) -> Operator:
     )
 
 
-def _torch_prod(axis: Any, keepdims: bool) -> str | None:
+def _torch_prod(axis: Any, keepdims: bool) -> str:
     if axis is None:
         return "torch.prod(x)" + ".reshape([1] * x.ndim)" * keepdims
-    return None if isinstance(axis, tuple) else "torch.prod(x, axis, keepdims)"
+    if isinstance(axis, tuple):
+        return "x" + "".join(f".prod({n}, True)" for n in axis) + ".squeeze(axis)" * (not keepdims)
+    return "torch.prod(x, axis, keepdims)"
 
 
 OPERATORS = (
