@@ -56,6 +56,8 @@ def _work(q: Shape, k: Shape, v: Shape, *mask: Shape) -> float:
 
 def _heads_last(library: str, mask: str, causal: bool, scale: Any) -> str | None:
     """JAX and Paddle take (batch, length, heads, size). Every matrix becomes a batch entry with one head."""
+    if library == "paddle" and mask and causal:
+        return None
     flat = "(t.reshape([-1, t.shape[-2], 1, t.shape[-1]]) for t in (q, k, v))"
     numpy = "jax.numpy" if library == "jax" else library
     lengths = "q.shape[-2], k.shape[-2]"
