@@ -124,7 +124,7 @@ def test_integer_conventions():
 @pytest.mark.parametrize(
     ("sides", "options", "why"),
     [
-        ((np.sum, np.sum), {}, "op="),
+        ((scipy.linalg.sinm, scipy.linalg.sinm), {}, "scipy.linalg.sinm has no exact form"),
         ((lambda x: 1 / 0, "numpy"), {"op": "sum"}, "ZeroDivisionError"),
         ((lambda x: x.sum(0), "numpy"), {"op": "sum"}, "has shape (5,)"),
         ((lambda x: None, "numpy"), {"op": "sum"}, "not one array"),
@@ -237,7 +237,12 @@ UNIFORM = RNG(0).random(5000, dtype=np.float32)
         ),
         ("sum", lambda x: truncated(x).sum(), [UNIFORM], "precision_loss"),
         ("matrix_exp", taylor, [np.array([[-30.0, 1], [2, -25]]) / 1.7], "precision_loss"),
-        ("mean", lambda x: np.cumsum(x.astype("f2"))[-1].astype(x.dtype) / x.size, [UNIFORM], "undecided"),
+        (
+            "mean",
+            lambda x: np.cumsum(x.astype("f2"))[-1].astype(x.dtype) / x.size,
+            [UNIFORM],
+            "precision_loss",
+        ),
         ("sum", lambda x: x.astype("f2").sum().astype(x.dtype), [UNIFORM * 1e-12], "undecided"),
         ("softmax", lambda x: np.ones(x.shape, int), [UNIFORM[:4]], "type_semantics"),
         ("mean", lambda x: 5, [np.array([4, 4, 4, 5])], "type_semantics"),
@@ -252,7 +257,11 @@ def test_causes_come_from_reruns(op, side, inputs, cause):
     [
         ("softmax", np.zeros_like, np.full(8, -1e9, "f4")),
         ("softmax", np.zeros_like, np.array([300, 302, 304], ml_dtypes.bfloat16)),
-        ("softmax", lambda x: x.softmax(-1) * 1.1, torch.tensor([20, 21, 22]).bfloat16()),
+        (
+            "softmax",
+            torch.tensor([20, 21, 22]).bfloat16().softmax(-1) * 1.1,
+            torch.tensor([20, 21, 22]).bfloat16(),
+        ),
         ("matrix_exp", "scipy", np.full((1, 1), 1e3)),
         ("matrix_exp", lambda x: np.diag([np.exp(40), -5]), np.diag([40.0, 1])),
         (

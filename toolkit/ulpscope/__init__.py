@@ -9,6 +9,8 @@ from ._behaviour import Behaviour, behaviour
 from ._builds import live_or_recorded
 from ._calibrate import calibrate
 from ._compare import Comparison, assert_close, compare
+from ._define import define
+from ._diagnose import assert_accurate, diagnose
 from ._errors import UlpscopeError, UlpscopeWarning
 from ._explore import explore
 from ._load import load
@@ -22,7 +24,7 @@ from ._sides import on
 from ._sweep import Sweep, sweep
 from ._tolerance import Tolerance
 from ._ulp import ulp_distance
-from ._verdict import Verdict, diagnose
+from ._verdict import Verdict
 
 __all__ = [
     "Behaviour",
@@ -37,10 +39,12 @@ __all__ = [
     "UlpscopeError",
     "UlpscopeWarning",
     "Verdict",
+    "assert_accurate",
     "assert_close",
     "behaviour",
     "calibrate",
     "compare",
+    "define",
     "diagnose",
     "exact",
     "explore",

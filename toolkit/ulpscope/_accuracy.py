@@ -20,8 +20,6 @@ from ._ulp import nonfinite_mismatch
 FAULT_FACTOR = 2.5
 # Beside an exact zero, a count of ULPs is astronomical and says nothing.
 MEANINGFUL_ULP = 1e18
-# A few probes settle a clear case; one near a limit gets the full number.
-FEW_PROBES, FULL_PROBES = 3, 8
 _EXCUSES = {
     "non_unique": "it breaks an exact tie the other way, which is as valid",
     "ill_conditioned": "the result jumps within rounding of this input, and it lands on the other side",
@@ -57,8 +55,14 @@ class Accuracy(Result):
     _suspect: Array | None = None
     # Set where the result is wrong in a way that already names the cause.
     _kind: str = ""
+    # Per element, the largest sound error.
+    _allowed: Array | None = None
     # The format whose ULPs are counted; none for integers.
     _format: str = ""
+    # A finer cause that is already known, as (name, evidence).
+    _symptom: tuple[str, str] | None = None
+    # The side's result in float64, where only that shows the fault.
+    _wide: Array | None = None
 
     def _evidence(self, name_format: bool = False) -> str:
         if self._ulps is None:
@@ -111,7 +115,7 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     dtype = coarsest(value.dtype, working_dtype(tuple(truth.inputs)))
     assert dtype is not None
     reference = truth.rounded(dtype if truth.dtype.kind == "c" else format_of(dtype).dtype)
-    for probes in (FEW_PROBES, FULL_PROBES):
+    for probes in truth.probes:
         noise = Noise(truth, reference, probes)
         scores = noise.scores(value)
         if (score := float(scores.max(initial=0))) <= noise.base_limit / 2:
@@ -156,6 +160,9 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         _ulps=ulps,
         _decisive=decisive,
         _suspect=scores > limit,
+        _allowed=np.zeros(value.shape)
+        if noise.unrounded
+        else np.where(noise.judged, limit * noise.level, np.inf),
         _kind="range" if out_of_range else "",
         _format=noise.form.name,
     )
@@ -172,13 +179,16 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
     wholes = [None] * value.size if truth.dtype.kind == "c" else truth.integers()
     gaps: list[float] = []
     conventions = set()
-    cuts = truth.op.truncates and all(is_integer(x.dtype) for x in truth.inputs)
+    cuts = truth.op.truncates and (truth.op.inferred or all(is_integer(x.dtype) for x in truth.inputs))
+    low, high = (0, 1) if value.dtype == bool else (np.iinfo(value.dtype).min, np.iinfo(value.dtype).max)
     for got, whole, near, offset in zip(results, wholes, nearest, offsets, strict=True):
         if whole is not None:
             gaps.append(abs(got - whole) if whole.bit_length() < 1000 else math.inf)
             wraps = bool(whole) == got if value.dtype == bool else (got - whole) % modulus == 0
             wraps &= not truth.op.result
-            conventions.add("" if got == whole else f"it wraps around in {value.dtype}" if wraps else "wrong")
+            clips = truth.op.inferred and got == min(max(whole, low), high)
+            kind = f"it wraps around in {value.dtype}" if wraps else "it saturates" if clips else "wrong"
+            conventions.add("" if got == whole else kind)
         elif isinstance(near, float) and math.isfinite(near):
             error = got - int(near) - (near - int(near)) - offset
             gaps.append(abs(error))
@@ -192,6 +202,12 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
             gaps.append(math.inf)
             conventions.add("unknown")
     ulps, size = np.array(gaps, float).reshape(value.shape), np.abs(reference.value)
+    # A function's wrong integer need have nothing to do with types.
+    typed = (
+        conventions - {""}
+        and not truth.op.is_unrounded
+        and not (truth.op.inferred and "wrong" in conventions)
+    )
     grade = "faulty" if "wrong" in conventions else "unclear" if "unknown" in conventions else "sound"
     return Accuracy(
         name,
@@ -207,7 +223,7 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
         notes=(*notes, *sorted(conventions - {"", "wrong", "unknown"})),
         _ulps=ulps,
         _suspect=(ulps > 0) & reference._decided,
-        _kind="type_semantics" if conventions - {""} and not truth.op.is_unrounded else "",
+        _kind="type_semantics" if typed else "",
     )
 
 
@@ -218,11 +234,15 @@ def _measured(name: str, value: Array, truth: Truth, notes: list[str]) -> Accura
 def _excused(accuracy: Accuracy, value: Array, truth: Truth) -> Accuracy:
     """Grade again without the elements at which the result jumps, and either side of the jump is sound."""
     op, inputs = truth.op, list(map(widen, truth.inputs))
-    assert op.excuse and accuracy._suspect is not None
+    assert accuracy._suspect is not None
     form = FLOATS[accuracy._format] if accuracy._format else truth.form
     settled, causes = value.copy(), Counter[str]()
-    for index in map(tuple, np.argwhere(accuracy._suspect).tolist()):
-        if cause := op.excuse(index, widen(np.asarray(value[index])).item(), *inputs, form=form, **op.params):
+    if (beyond := truth.jumps_to(value, accuracy._suspect)).any():
+        causes["ill_conditioned"] = int(beyond.sum())
+        settled[beyond] = truth.rounded().value[beyond]
+    for index in map(tuple, np.argwhere(accuracy._suspect).tolist() if op.excuse else ()):
+        got = widen(np.asarray(value[index])).item()
+        if cause := op.excuse and op.excuse(index, got, *inputs, form=form, **op.params):
             causes[cause] += 1
             settled[index] = truth.rounded().value[index]
     if not causes:
@@ -258,4 +278,5 @@ def measure(name: str, outcome: Outcome, truth: Truth) -> Accuracy:
         value, notes = value.reshape(truth.shape), [shapes]
     with ieee():
         accuracy = _measured(name, value, truth, notes)
-        return _excused(accuracy, value, truth) if truth.op.excuse and accuracy.grade != "sound" else accuracy
+        jumps = truth.op.excuse or truth.op.inferred
+        return _excused(accuracy, value, truth) if jumps and accuracy.grade != "sound" else accuracy

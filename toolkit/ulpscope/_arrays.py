@@ -21,6 +21,10 @@ def framework_of(value: Any) -> str | None:
     return None
 
 
+def is_jax(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
+
+
 def _from_torch(tensor: Any) -> Array:
     torch, dtype = sys.modules["torch"], as_dtype(tensor.dtype)
     if tensor.is_meta or tensor.is_nested:
@@ -150,6 +154,19 @@ def working_dtype(inputs: tuple[Array, ...]) -> np.dtype:
 
 def _is_group(value: Any) -> bool:
     return isinstance(value, list | tuple) and not all(map(_is_number, _leaves(value)))
+
+
+def outputs_of(result: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Each array of a nested result, with its path. A list of numbers is one array, and None is none."""
+    _check_depth(depth)
+    if isinstance(result, Mapping):
+        for key in sorted(result, key=repr):
+            yield from outputs_of(result[key], f"{path}[{key!r}]", depth + 1)
+    elif isinstance(result, tuple) or _is_group(result):
+        for index, item in enumerate(result):
+            yield from outputs_of(item, f"{path}[{index}]", depth + 1)
+    elif result is not None:
+        yield path, result
 
 
 def paired(

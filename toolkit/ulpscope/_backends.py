@@ -3,21 +3,24 @@
 import contextlib
 import copy
 import functools
+import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from ._arrays import framework_of, to_array, to_inputs
+from ._arrays import framework_of, is_jax, outputs_of, to_array, to_inputs
 from ._errors import UlpscopeError, unknown
-from ._formats import DTYPES, Array, as_dtype
+from ._formats import DTYPES, Array, as_dtype, is_integer
 from ._ieee import ieee
 from ._operators import Operator
 from ._portable import frameworks, wrappers
 from ._portable.bits import decode, storage
 
 GIVEN = "given result"
+JOINED = -1
 STATUSES = ("ok", "unsupported", "raised", "crashed", "timed_out", "unrecorded")
 _PACKAGES = {"paddle": "paddlepaddle setuptools", "onnxruntime": "onnxruntime onnx"}
 
@@ -53,7 +56,20 @@ def read_array(item: Mapping[str, Any]) -> Array:
     return decode(dict(item)).view(DTYPES[item["dtype"]])
 
 
+def sixty_four_bits(wanted: bool) -> contextlib.AbstractContextManager[Any]:
+    """Keeps JAX, if it is in use, from narrowing float64."""
+    jax: Any = sys.modules.get("jax")
+    if not (jax and wanted):
+        return contextlib.nullcontext()
+    return (jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")).enable_x64(
+        True
+    )
+
+
 def _copy(value: Any) -> Any:
+    if is_jax(value):
+        with sixty_four_bits(True):
+            return value.copy()
     if framework_of(value) == "torch":
         return value.detach().clone().requires_grad_(value.requires_grad)
     return value.clone() if framework_of(value) == "paddle" else copy.deepcopy(value)
@@ -64,6 +80,9 @@ def _like(given: Any, x: Array) -> Any:
         return convert(x, "torch").to(given.device)
     if framework_of(given) == "paddle":
         return convert(x, "paddle")
+    if is_jax(given):
+        with sixty_four_bits(True):
+            return library("jax").device_put(x.copy(), given.sharding)
     return x.tolist() if type(given) in (list, int, float, complex, bool) else x
 
 
@@ -113,6 +132,15 @@ class Outcome:
     value: Array | None
     status: str = "ok"
     reason: str = ""
+    # For a side with a `pick`, every output by its path.
+    outputs: Mapping[str, Array] = field(default_factory=dict)
+
+    @classmethod
+    def picked(cls, outputs: Mapping[str, Array], pick: int) -> "Outcome":
+        values = list(outputs.values())
+        if len(values) <= max(pick, 0):
+            return cls(None, "raised", "it returns no array" + " here" * bool(values))
+        return cls(joined(values) if pick == JOINED else values[pick], outputs=outputs)
 
     @classmethod
     def read(cls, reply: Mapping[str, Any]) -> "Outcome":
@@ -157,6 +185,13 @@ class Side:
     wrt: int | None = None
     # The operator's parameters that the user's function takes.
     keywords: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # Where results may be nested, the position of the output that counts, or JOINED.
+    pick: int | None = None
+    # A finished result as it was given.
+    nested: Any = None
+    # Whose operations the function is made of, and what else a trial run showed.
+    framework: str = ""
+    notes: tuple[str, ...] = ()
 
     @property
     def is_exact(self) -> bool:
@@ -217,26 +252,50 @@ class Side:
             return function(*values)
         return self.wrapper(function, values, *[self.wrt] * (self.wrt is not None))
 
+    def arguments(self, inputs: Inputs) -> list[Any]:
+        """Copies of the inputs, as the function takes them."""
+        if self.backend:
+            return [convert(x, self.backend, self.device) for x in inputs.arrays]
+        return list(map(_copy, inputs.given))
+
+    def apply(self, values: Sequence[Any]) -> Any:
+        """The function's own result in this process."""
+        wide = any(str(getattr(x, "dtype", "")) in ("float64", "complex128") for x in values)
+        with np.errstate(all="ignore"), _eager(self.backend), sixty_four_bits(wide):
+            return self._apply(values)
+
     def call(self, inputs: Inputs) -> Any:
-        """The function's own result in this process, on copies of the inputs."""
-        with np.errstate(all="ignore"), _eager(self.backend):
-            return self(*inputs.arrays) if self.backend else self._apply(list(map(_copy, inputs.given)))
+        with _eager(self.backend):
+            return self.apply(self.arguments(inputs))
 
     def run(self, inputs: Inputs) -> Outcome:
         """Whatever the side raises becomes the outcome."""
         if self.build:
-            return self.build.run(self, inputs.arrays)
-        if self.function is None:
+            outcome = self.build.run(self, inputs.arrays)
+            return outcome if outcome.value is None else Outcome(outcome.value, outputs={"": outcome.value})
+        if self.function is None and self.pick is None:
             return Outcome(self.result)
         try:
-            result = self.call(inputs)
+            result = self.call(inputs) if self.function else self.nested
         except Exception as error:
             return Outcome.read(frameworks.failure(error, spelled=bool(self.source)))
         try:
             # A side may hand back the same buffer on every call.
-            return Outcome(read_result(result, inputs.bits).copy())
+            if self.pick is None:
+                return Outcome(read_result(result, inputs.bits).copy())
+            found = {path: read_result(each, inputs.bits).copy() for path, each in outputs_of(result)}
+            return Outcome.picked(found, self.pick)
         except UlpscopeError as error:
             return Outcome(None, "raised", f"its result is not one array: {error}")
+
+
+def joined(values: Sequence[Array]) -> Array:
+    """Several outputs as one array. Integers beside floats are left out, as no tolerance is for them."""
+    kept = [x for x in values if not is_integer(x.dtype)] or list(values)
+    if len(kept) == 1:
+        return kept[0]
+    mixed = len({x.dtype for x in kept}) > 1 and not is_integer(kept[0].dtype)
+    return np.concatenate([(x.astype(np.float32) if mixed and x.itemsize < 4 else x).ravel() for x in kept])
 
 
 def _eager(backend: str | None) -> contextlib.AbstractContextManager[Any]:

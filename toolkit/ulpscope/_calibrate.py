@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from ._backends import Inputs, Side
+from ._diagnose import operator_for
 from ._errors import UlpscopeError, non_negative, whole_number
 from ._formats import as_dtype
+from ._functions import fitted, joining
 from ._operators import Operator
 from ._platforms import Run, pooled, recorded_runs
 from ._progress import tracked
@@ -15,7 +17,6 @@ from ._recording import as_recordings
 from ._sides import resolve
 from ._study import BUG_DRAWS, MIN_DRAWS, Study
 from ._tolerance import Tolerance
-from ._verdict import operator_for
 
 FIT_DRAWS = 300
 FRESH_DRAWS = 2000
@@ -50,7 +51,7 @@ def calibrate(
     actual: Any,
     expected: Any,
     draw: Callable[[np.random.Generator], Any] | None,
-    op: str | None = None,
+    op: Any = None,
     false_alarm: float = 1e-3,
     portable: bool = True,
     *,
@@ -84,7 +85,15 @@ def calibrate(
         return tracked(items, total, label, progress)
 
     def new_study(sides: Sequence[Side]) -> Study:
-        return Study(operator, sides, bool(portable), seed)
+        return Study(operator, sides, bool(portable), seed, definition=definition)
+
+    def prepared(side: Any) -> Side:
+        found = fitted(resolve(side, operator), case(0, 0))
+        return found if operator else joining(found, case(0, 0))
+
+    if operator and operator.variants and draw is not None:
+        operator = operator.taking(len(drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype).arrays))
+    definition = prepared(op) if callable(op) else None
 
     runs: list[Run] = []
     if recorded and operator:
@@ -93,7 +102,11 @@ def calibrate(
         for each in recorded:
             runs += recorded_runs((actual, expected), each, operator, samples, chosen, new_study, rate, track)
     if draw is not None or not recorded:
-        study = new_study([resolve(side, operator) for side in (actual, expected)])
+        study = new_study([prepared(side) for side in (actual, expected)])
+        if operator is None and definition is None and all(side.is_exact for side in study.sides):
+            raise UlpscopeError(
+                "Without the name of an operator, 'exact' needs a function as the other side."
+            )
         if not all(side.reruns for side in study.sides):
             raise UlpscopeError(
                 "A recorded side cannot run new draws. Name its backend as the side, and give the file as "

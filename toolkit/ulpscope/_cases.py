@@ -111,15 +111,17 @@ class Cell:
         return np.random.default_rng(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
 
     def inputs(self, op: Operator, rng: np.random.Generator) -> tuple[Array, ...]:
+        if op.sample:
+            return op.sample(self, rng)
         with ieee():
             shapes, dtype = input_shapes(op, self.shape), DTYPES[self.dtype]
-            arrays = tuple(self._array(rng, shape) for shape in shapes)
+            arrays = tuple(self.array(rng, shape) for shape in shapes)
             if not op.prepare or is_integer(dtype):
                 return arrays
             op.check(shapes, [dtype])
             return tuple(round_to(np.asarray(x), dtype) for x in op.prepare(*map(widen, arrays)))
 
-    def _array(self, rng: np.random.Generator, shape: Shape) -> Array:
+    def array(self, rng: np.random.Generator, shape: Shape) -> Array:
         dtype, sample = DTYPES[self.dtype], DISTRIBUTIONS[self.distribution]
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)

@@ -1,17 +1,22 @@
 """Why a faulty side is wrong, found by rerunning it on changed inputs."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ._accuracy import Accuracy
+from ._accuracy import Accuracy, measure
 from ._arrays import working_dtype
 from ._backends import Inputs, Side
+from ._errors import UlpscopeError
 from ._formats import FLOATS, Array, format_of, is_integer, keep_bits, round_to, widen
 from ._ieee import ieee
+from ._meaning import Inferred, Promoted
 from ._noise import signed_error
-from ._references import Truth
+from ._references import NoReference, Truth
+from ._symptoms import explains
 
 # The largest relative error that a cast to a narrower format explains, on a well-conditioned input.
 _NARROWING = 0.02
@@ -56,7 +61,10 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
     def rerun(change: Callable[[Array], Array]) -> _Run | None:
         with ieee():
             arrays = tuple(map(change, base.arrays))
-        return _Run.of(side.run(inputs.replaced(arrays)).value, Truth(truth.op, arrays), base.where)
+        try:
+            return _Run.of(side.run(inputs.replaced(arrays)).value, truth.at(arrays), base.where)
+        except NoReference:
+            return None
 
     def shaken(amount: float, low: float) -> _Run | None:
         def shake(x: Array) -> Array:
@@ -100,17 +108,59 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
     return "precision_loss" if near is None and size < _NARROWING else "undecided"
 
 
-def _follows_a_cast(value: Array, truth: Truth) -> bool:
-    """Whether `value` is the exact result of the inputs once they are cast to one other dtype."""
-    if any(x.dtype.kind == "c" for x in truth.inputs):
+def _is_about_types(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> bool:
+    """Whether `value` is right for the inputs cast to one other dtype, or wider integers put it right."""
+    dtypes = dict.fromkeys(x.dtype for x in truth.inputs)
+    whole = all(map(is_integer, dtypes))
+    if any(dtype.kind == "c" for dtype in dtypes) or not (
+        whole or len(dtypes) > 1 or is_integer(value.dtype)
+    ):
         return False
-    for dtype in dict.fromkeys([*(x.dtype for x in truth.inputs), *map(np.dtype, ("f8", "f4", "f2", "i4"))]):
+    others = ("f8", "f4", "f2", "i4") if is_integer(value.dtype) else (value.dtype,)
+    for dtype in dict.fromkeys([*dtypes, *map(np.dtype, others)]):
         with ieee():
-            cast = Truth(truth.op, [x.astype(dtype) for x in truth.inputs])
+            cast = [x.astype(dtype) for x in truth.inputs]
+            same = all(
+                np.array_equal(x.astype(y.dtype), y) and np.array_equal(x, y)
+                for x, y in zip(cast, truth.inputs, strict=True)
+            )
         # Cutting floats to integers changes so much that a match would be chance.
-        plausible = not is_integer(dtype) or all(is_integer(x.dtype) for x in truth.inputs)
-        if plausible and cast.integers() == value.ravel().tolist():
+        if (whole or not is_integer(dtype)) and not same and explains(value, accuracy, truth, cast):
             return True
+    wider = [x.astype(np.int64) if is_integer(x.dtype) and x.itemsize < 8 else x for x in truth.inputs]
+    if not side.reruns or all(x is y for x, y in zip(wider, truth.inputs, strict=True)):
+        return False
+    again = side.run(inputs.replaced(wider))
+    widened = again.value is not None and again.value.dtype != value.dtype and not is_integer(value.dtype)
+    return not widened and measure("", again, truth).grade == "sound"
+
+
+def _is_about_range(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> bool:
+    """For a finite but wrong result: whether a step on the way overflows or underflows."""
+    form, where = FLOATS[accuracy._format], accuracy._decisive
+    with ieee():
+        exact, got = truth.values(), widen(value).reshape(truth.shape)
+        lost = np.median((np.abs(got - exact) / np.abs(exact))[where]) > 0.25
+        peak = max(float(np.abs(widen(x)).max(initial=0, where=np.isfinite(widen(x)))) for x in truth.inputs)
+    if lost and isinstance(truth, Inferred) and truth.meaning.side is side and truth.meaning.leaves(form):
+        return True
+    # A power of two changes no rounding. If it only scales the exact result, it only moves the range.
+    shift = -math.frexp(peak)[1]
+    if not side.reruns or abs(shift) < min(-form.emin / 8, 6):
+        return False
+    with contextlib.suppress(UlpscopeError):
+        with ieee():
+            half = 2.0 ** (shift // 2)
+            arrays = [
+                x if is_integer(x.dtype) else round_to(widen(x) * half * 2.0 ** (shift - shift // 2), x.dtype)
+                for x in truth.inputs
+            ]
+        scaled = truth.at(arrays)
+        with ieee():
+            powers = (np.log2(np.abs(scaled.values())) - np.log2(np.abs(exact)))[where] / shift * 2
+            only_scales = np.abs(powers - np.rint(np.median(powers))).max() * abs(shift) < 1e-2
+        again = measure("", side.run(inputs.replaced(arrays)), scaled)
+        return bool(only_scales and again.grade == "sound")
     return False
 
 
@@ -119,15 +169,25 @@ def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, tr
         return "empty_input"
     if accuracy._kind:
         return accuracy._kind
+    # Against its own formula, a side can only have lost something.
+    own = isinstance(truth, Inferred) and truth.meaning.side is side
+    if _is_about_types(side, value, accuracy, inputs, truth):
+        return "type_semantics"
     if not accuracy._format:
-        return "type_semantics" if _follows_a_cast(value, truth) else "undecided"
+        whole = all(is_integer(x.dtype) for x in inputs.arrays)
+        return "undecided" if not own else "type_semantics" if whole else "precision_loss"
+    if _is_about_range(side, value, accuracy, inputs, truth):
+        return "range"
+    if own and isinstance(truth, Promoted):
+        return "precision_loss"
     form = FLOATS[accuracy._format]
     size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
     assert accuracy._decisive is not None
     if side.reruns and (base := _Run.of(value, truth, accuracy._decisive)) and base.worst:
         if not truth.op.normwise_axes:
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
-        return _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
+        cause = _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
+        return "precision_loss" if own and cause == "undecided" else cause
     # Without a rerun, only an error confined to the low digits can be put down to precision.
     small = 1e-7 if form.precision == 53 else min(max(1e-3, 64 * form.eps), 0.1)
-    return "precision_loss" if size < small else "undecided"
+    return "precision_loss" if size < small or own else "undecided"

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._accuracy import FULL_PROBES
 from ._formats import Array, coarsest, format_of, is_integer, widen
 from ._ieee import ieee
 from ._noise import Noise
@@ -83,7 +82,7 @@ def expectation(truth: Truth, dtype: np.dtype | None, rule: str) -> Expectation 
     if truth.op.is_unrounded or not all(x.size for x in truth.inputs):
         return Expectation(reference.value)
     with ieee():
-        noise = Noise(truth, reference, FULL_PROBES)
+        noise = Noise(truth, reference, truth.probes[-1])
         limit = (noise.limit(math.inf) + 1) * noise.level
         known = np.isfinite(limit) & np.isfinite(widen(reference.value))
         return Expectation(reference.value, np.where(known, limit, 0.0))

@@ -2,26 +2,33 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._backends import Inputs, Side
+import numpy as np
+
+from ._backends import Inputs, Outcome, Side
+from ._bias import examine
 from ._calibrate import FIT_DRAWS, FRESH_DRAWS, ROUNDS
 from ._cases import Cell, shape_text
 from ._errors import UlpscopeError
+from ._functions import fitted, joining
 from ._operators import Operator
+from ._outputs import judge_functions
 from ._overlay import overlay
 from ._recording import Recording
 from ._result import Message, count
 from ._study import Study, Track
-from ._sweep import Trial, check_cells, side_names
+from ._sweep import Trial, check_cells, rows_of, side_names
 from ._tolerance import Tolerance
 from ._verdict import ROLES, Verdict, judge
 
 # Cancel takes effect between draws, so one draw has to stay short.
 MAX_WORK = 5e5
 _BUG_DRAWS = 10
+# The outcomes, the rows, and the verdict, which is worked out only if it is wanted.
+_Draw = tuple[list[Outcome], list[dict[str, Any]], Callable[[], Verdict]]
 
 
 @dataclass
@@ -46,8 +53,18 @@ class Exploration:
     problem: str = ""
 
     def __post_init__(self) -> None:
-        check_cells(self.op, self.cells, MAX_WORK)
-        self.study = Study(self.op, self.sides, self.portable, self.seed, kinds=len(self.cells))
+        if self.op.inferred:
+            if (size := max(math.prod(cell.shape) for cell in self.cells)) > MAX_WORK:
+                raise UlpscopeError(
+                    f"The explorer takes up to {MAX_WORK:,.0f} elements per input, not {size:,}."
+                )
+        else:
+            check_cells(self.op, self.cells, MAX_WORK)
+        first = self._case(0)
+        self.sides = [fitted(side, first) for side in self.sides]
+        self.sides = [joining(side, first) if self.op.inferred else side for side in self.sides]
+        known = None if self.op.inferred else self.op
+        self.study = Study(known, self.sides, self.portable, self.seed, kinds=len(self.cells))
 
     def _case(self, index: int, stream: int = 0) -> Inputs:
         """Draws take turns among the shapes. Stream 0 is what `sweep` draws from the same seed."""
@@ -56,25 +73,45 @@ class Exploration:
         return Inputs.of(cell.inputs(self.op, cell.rng(self.seed, draw + stream * 2**40)))
 
     def run(self, draws: int, track: Track) -> None:
-        total, names, highest = draws * len(self.cells), side_names(self.sides), -1.0
+        total, highest = draws * len(self.cells), (False, -1.0)
         for index in track(range(total), total, self.cells[0].dtype):
-            trial = Trial.run(self.op, self.sides, self._case(index))
-            draw, position = divmod(index, len(self.cells))
-            self.rows += trial.rows(names, self.cells[position], self.seed, draw)
-            self.study.record(trial.accuracies, trial.truth)
-            score = max(0 if math.isnan(side.score) else side.score for side in trial.accuracies)
-            if score > highest:
-                highest, worst = score, trial
+            inputs, (draw, position) = self._case(index), divmod(index, len(self.cells))
+            measure = self._on_functions if self.op.inferred else self._on_operator
+            outcomes, rows, verdict = measure(inputs, (self.cells[position], self.seed, draw))
+            self.rows += rows
+            score = max(0 if math.isnan(row["score"]) else row["score"] for row in rows)
+            if (rank := (self.op.inferred and verdict().culprit != "neither", score)) > highest:
+                highest, worst = rank, verdict
                 self.worst = f"draw {draw} of shape {shape_text(self.cells[position].shape)}"
             try:
-                self.study.add(trial.inputs, *self.study.values(trial.outcomes), with_bugs=index < _BUG_DRAWS)
+                self.study.add(inputs, *self.study.values(outcomes), with_bugs=index < _BUG_DRAWS)
             except UlpscopeError as error:
                 self.problem = self.problem or str(error)
-        self.verdict = judge(self.sides, worst.outcomes, worst.accuracies, worst.inputs, worst.truth)
+        self.verdict = worst()
         try:
             self.proposed = self.chosen = None if self.problem else self.study.fit(self.false_alarm)
         except UlpscopeError as error:
             self.problem = str(error)
+
+    def _on_functions(self, inputs: Inputs, origin: tuple[Cell, int, int]) -> _Draw:
+        verdict, outcomes = judge_functions(self.sides, inputs, None), self.study.outcomes(inputs)
+        self.study.record_verdict(verdict)
+        sides = dict(zip(side_names(self.sides), (verdict.actual, verdict.expected), strict=True))
+        result = np.zeros(0) if outcomes[1].value is None else outcomes[1].value
+        return outcomes, rows_of(self.op.name, inputs, result, sides, origin), lambda: verdict
+
+    def _on_operator(self, inputs: Inputs, origin: tuple[Cell, int, int]) -> _Draw:
+        trial = Trial.run(self.op, self.sides, inputs)
+        self.study.record(trial.accuracies, trial.truth)
+
+        def verdict() -> Verdict:
+            cases = zip(self.sides, trial.outcomes, strict=True)
+            accuracies = [examine(side, outcome, inputs, trial.truth) for side, outcome in cases]
+            if [side.grade for side in accuracies] != [side.grade for side in trial.accuracies]:
+                self.study.record(accuracies, trial.truth)
+            return judge(self.sides, trial.outcomes, accuracies, inputs, trial.truth)
+
+        return trial.outcomes, trial.rows(side_names(self.sides), *origin), verdict
 
     def lay_over(self, recordings: Sequence[Recording], draws: int, track: Track) -> None:
         self.overlays = [(each, overlay(each, self.op, self.cells, draws, track)) for each in recordings]

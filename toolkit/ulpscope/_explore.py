@@ -1,5 +1,6 @@
 """The entry to the explorer. It loads widgets and plotting only when called."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,14 +9,19 @@ from ._cases import Cell, as_shapes
 from ._errors import UlpscopeError, as_limits, several, whole_number
 from ._operators import find
 from ._overlay import plan_of
+from ._pair import Pair, looks_like_pair, read_pair
 from ._recording import Recording, as_recordings
 from ._sides import IN_PROCESS
+from ._stand_in import stand_in
+from ._store import as_path
 from ._study import MIN_DRAWS
 from ._sweep import Sweep
 
 
 def explore(
-    op: str | Sweep | Recording = "matrix_exp",
+    op: Any = "matrix_exp",
+    expected: Any = None,
+    inputs: Any = None,
     *,
     sides: Sequence[Any] | None = None,
     shapes: Any = None,
@@ -31,13 +37,36 @@ def explore(
 ) -> Any:
     """A widget that gives the verdict and a tolerance for the case chosen in it.
 
-    `op` is an operator's name, or a sweep or recording to show. `sides` is (actual, expected): names,
-    "exact" or functions. `current` is the (rtol, atol) that the test has now, drawn for comparison.
-    `recordings` from other machines are drawn over the results. `grad=True`, or an input's name, shows
-    the gradient. Other keywords are the operator's parameters.
+    `op` is an operator, or a sweep, a recording or a saved failing pair to show. `sides` is (actual,
+    expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no operator: `inputs` is
+    an example whose shapes and integers are kept, or a function `draw(rng)`.
+
+    `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
+    machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
+    are the operator's parameters.
     """
     from ._widgets.explorer import Explorer, usable_sides
 
+    if isinstance(op, str | os.PathLike) and (str(op).endswith(".pair") or looks_like_pair(as_path(op))):
+        op = read_pair(as_path(op))
+    if isinstance(op, Pair):
+        from ._widgets.pair import PairExplorer
+
+        return PairExplorer(op)
+    if callable(op) or op is None or isinstance(op, list | tuple):
+        if callable(op) == (sides is not None) and not isinstance(op, list | tuple):
+            raise UlpscopeError(
+                "Give two functions as explore(actual, expected), or an operator with sides=."
+            )
+        sides = (op, "exact" if expected is None else expected) if callable(op) else op or sides
+        op, example = stand_in(several("sides", sides), inputs)
+        shapes, dtypes = (
+            example.shape if shapes is None else shapes,
+            example.dtype if dtypes is None else dtypes,
+        )
+        distribution = distribution or example.distribution
+    elif expected is not None or inputs is not None:
+        raise UlpscopeError("With an operator, name the sides as sides=(actual, expected).")
     saved = op if isinstance(op, Sweep) else None
     plan: dict[str, Any] = saved.plan if saved else {"op": op}
     overlaid = as_recordings(recordings)

@@ -76,6 +76,10 @@ def whole_test(tolerance: Tolerance) -> str:
     actual, expected = tolerance._sides
     if actual.is_exact:
         raise UlpscopeError("A test runs actual, so actual cannot be 'exact'. Swap the sides.")
+    if actual.pick is not None and expected.is_exact:
+        raise UlpscopeError(
+            "This test stores one exact array, but actual has several outputs. Use the numpy export."
+        )
     builds = {(side.backend, side.version) for side in (actual, expected) if side.backend}
     if len(builds) > len({backend for backend, _ in builds}):
         raise UlpscopeError(

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -32,6 +33,24 @@ def other_orders(op: Operator, inputs: tuple[Array, ...], dtype: np.dtype | None
         except np.linalg.LinAlgError:
             return []
         return [result if result.dtype == dtype else round_to(result, dtype) for result in results]
+
+
+def _some(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Array:
+    mask = np.zeros(shape, bool)
+    mask.flat[rng.choice(mask.size, count, replace=False) if count else []] = True
+    return mask
+
+
+def count_terms(inputs: Sequence[Array], change: Callable[[list[Array]], Array]) -> int:
+    """About how many inputs meet in one result, from how few have to move for most results to; 0 under 64."""
+    rng, most = np.random.default_rng(0), max(x.size for x in inputs)
+    for terms in (16384, 4096, 1024, 256, 64):
+        if terms <= 2 * most:
+            with ieee():
+                steps = [widen(x) / 4 * _some(x.shape, round(2 * x.size / terms), rng) for x in inputs]
+            if np.mean(np.abs(change(steps)) > 0) > 0.5:
+                return terms
+    return 0
 
 
 def signed_error(value: Array, reference: Reference, unit: Array | float = 1.0) -> Array:
@@ -99,7 +118,9 @@ class Noise:
     def plain_score(self) -> float:
         """The highest finite score among the other evaluation orders."""
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
-        return max(filter(math.isfinite, scores), default=0.0)
+        # About what a left-to-right sum loses. Narrow formats add up in float32.
+        modelled = math.sqrt(self.truth.terms) / 3 if self.form.precision >= 24 else 0.0
+        return max(filter(math.isfinite, scores), default=modelled)
 
     def limit(self, score: float) -> float:
         """The highest sound score. It is raised where other orders need more, if `score` calls for that."""
@@ -115,7 +136,7 @@ class Noise:
 
     def doubt(self, value: Array, unmatched: Array, limit: float) -> str:
         """Why a low score still does not clear a side, or "" if it does."""
-        if not self.reference.certified:
+        if self.reference.undecided:
             return f"the exact result is not known for {count(self.reference.undecided, 'element')}"
         if self.unrounded:
             return ""

@@ -24,6 +24,7 @@ PRECISIONS = (128, 320, 1280, 5120)
 MAX_WORK = 3e7
 # A ball decides an element once it is this many bits narrower than the element's ULP.
 _GUARD_BITS = 12
+_MANY = 65_537
 # Arb's working precision is one global.
 _LOCK = threading.RLock()
 
@@ -72,7 +73,7 @@ def _objects(items: Sequence[Any], shape: Shape) -> Array:
     return np.fromiter(items, object, len(items)).reshape(shape)
 
 
-def _balls(inputs: Sequence[Array]) -> list[Array]:
+def balls_of(inputs: Sequence[Array]) -> list[Array]:
     import flint
 
     ball = flint.acb if any(x.dtype.kind == "c" for x in inputs) else flint.arb
@@ -83,8 +84,8 @@ def _balls(inputs: Sequence[Array]) -> list[Array]:
 
 
 def _signed_balls(inputs: Sequence[Array]) -> list[Array]:
-    """As `_balls`, but NaN and negative zeros stay Python numbers, which elementwise forms take."""
-    arrays = _balls(inputs)
+    """As `balls_of`, but NaN and negative zeros stay Python numbers, which elementwise forms take."""
+    arrays = balls_of(inputs)
     for x, balls in zip(inputs, arrays, strict=True):
         if not is_integer(x.dtype):
             wide = widen(x)
@@ -92,6 +93,10 @@ def _signed_balls(inputs: Sequence[Array]) -> list[Array]:
             kept = (np.isnan(parts) | (parts == 0) & np.signbit(parts)).any(axis=0)
             balls[kept] = wide[kept].astype(object)
     return arrays
+
+
+def _is_ruled(results: Array) -> Array:
+    return np.asarray(np.frompyfunc(lambda y: isinstance(y, float), 1, 1)(results), bool)
 
 
 def _dyadic(number: Any) -> tuple[int, int]:
@@ -119,8 +124,15 @@ def _round_ball(ball: Any, form: Format) -> tuple[float, int, float, bool]:
     return (0.0 if value == 0 and ball.contains(0) else value), unit, offset, decided
 
 
+class NoReference(UlpscopeError):
+    """A function has no reference of the kind asked for. The message is a clause that says why."""
+
+
 class Truth:
     """One operator at one input: its exact result in any format, and how that moves with the input."""
+
+    # A few probes settle a clear case; one near a limit gets the full number.
+    probes = (3, 8)
 
     def __init__(self, op: Operator, inputs: Sequence[Array]) -> None:
         check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
@@ -129,18 +141,40 @@ class Truth:
         if op.elementwise and all(is_integer(x.dtype) for x in inputs):
             # No rounding takes integers across a jump, but even abs can wrap around.
             op = dataclasses.replace(op, excuse=None, unrounded=False)
-        self.op, self.inputs = op, inputs
-        self.dtype = op.result_dtype([x.dtype for x in inputs])
+        self._start(op, inputs, op.result_dtype([x.dtype for x in inputs]))
+        with ieee():
+            self._balls = _signed_balls(inputs) if op.elementwise else balls_of(inputs)
+        self.shape = self._at(PRECISIONS[0]).shape
+
+    def _start(self, op: Operator, inputs: Sequence[Array], dtype: np.dtype) -> None:
+        self.op, self.inputs, self.dtype = op, inputs, dtype
         self.float_dtype = FLOATS["float64"].dtype if is_integer(self.dtype) else self.dtype
         self.form = format_of(coarsest(*(x.dtype for x in inputs)) or np.dtype(float))
-        with ieee():
-            self._balls = _signed_balls(inputs) if op.elementwise else _balls(inputs)
         self._results: dict[int, Array] = {}
         self._references: dict[np.dtype, Reference] = {}
         self._moves: list[Array] = []
-        self.shape = self._at(PRECISIONS[0]).shape
 
-    def _evaluate(self, balls: Sequence[Array]) -> Array:
+    @property
+    def method(self) -> str:
+        whole = is_integer(self.dtype) and None not in self.integers()
+        return "exact integers" if whole else self.rounded().method
+
+    @property
+    def terms(self) -> float:
+        """About how many inputs meet in one result, where no other evaluation order is known."""
+        return 0
+
+    def jumps_to(self, value: Array, suspect: Array) -> Array:
+        """Which suspect elements are the result for an input within rounding, beyond a jump."""
+        return np.zeros(self.shape, bool)
+
+    def at(self, inputs: Sequence[Array]) -> "Truth":
+        return Truth(self.op, inputs)
+
+    def values(self) -> Array:
+        return self.rounded(np.dtype(complex if self.dtype.kind == "c" else float)).value
+
+    def _evaluate(self, balls: Sequence[Array], seed: int | None = None) -> Array:
         form = {"form": self.form} if self.op.reads_format else {}
         return np.asarray(self.op.exact(*balls, **form, **self.op.params), object)
 
@@ -164,6 +198,9 @@ class Truth:
         for place, item in enumerate(self._at(PRECISIONS[0]).ravel().tolist()):
             if isinstance(item, float) and not math.isfinite(item) and self.dtype.kind != "c":
                 yield place, item
+
+    def _cost(self) -> float:
+        return self.op.cost([x.shape for x in self.inputs])
 
     def _special(self) -> Array:
         assert self.op.special
@@ -227,8 +264,7 @@ class Truth:
                     hopeless = np.isnan(value) & (decided == 0)
                     ruled = hopeless & (~np.isfinite(special) | (special == 0))
                     value[ruled], unit[ruled], decided[ruled] = special[ruled], form.least, 1
-            work = self.op.cost([x.shape for x in self.inputs])
-            if ((decided == 1) | hopeless).all() or work * bits / PRECISIONS[0] > MAX_WORK:
+            if ((decided == 1) | hopeless).all() or self._cost() * bits / PRECISIONS[0] > MAX_WORK:
                 break
         value, unit, proven = value.copy(), np.ldexp(1.0, unit.astype(int)), decided == 1
         if self.dtype.kind == "c":
@@ -244,47 +280,64 @@ class Truth:
         rounded = value.astype(dtype).reshape(self.shape)
         return Reference(self.op.name, rounded, bool(proven.all()), bits, int((~proven).sum()), *arrays)
 
-    def _move(self, nudged: Sequence[Array]) -> tuple[Array, Array]:
-        """How far each element moves, and where the probe fails by leaving the domain, as at acos(1)."""
-        results, base = self._evaluate(nudged), self._at(PRECISIONS[0])
-        move = np.abs(np.asarray(results - base, object).astype(complex if self.dtype.kind == "c" else float))
-        left = np.zeros(self.shape, bool)
-        if self.op.elementwise:
-            leaves = np.frompyfunc(lambda y, z: isinstance(y, float) and not isinstance(z, float), 2, 1)
-            left = np.asarray(leaves(results, base), bool)
-        return np.where(left, 0.0, move), left
+    def _nudged(self, nudges: Sequence[Array], seed: int | None) -> Array:
+        pairs = zip(self._balls, nudges, strict=True)
+        return self._evaluate(
+            [np.where(step == 0, x, np.asarray(x + balls_of([step])[0], object)) for x, step in pairs], seed
+        )
 
-    def sensitivity(self, probes: int) -> Array:
-        """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
+    def moved(self, nudges: Sequence[Array]) -> Array:
+        """The result in float64, once `nudges` are added to the inputs."""
+        with _precision(PRECISIONS[0]), ieee():
+            return self._nudged(nudges, None).astype(complex if self.dtype.kind == "c" else float)
+
+    def change(self, nudges: Sequence[Array], seed: int) -> Array:
+        """How the result moves in one probe. `seed` moves a module's weights too."""
+        base = self._at(PRECISIONS[0])
+        with _precision(PRECISIONS[0]), ieee():
+            results = self._nudged(nudges, seed)
+            change = np.asarray(results - base, object).astype(complex if self.dtype.kind == "c" else float)
+            if self.op.inferred:
+                return np.where(np.isnan(change), 0, change)
+            if not self.op.elementwise or not (left := _is_ruled(results) & ~_is_ruled(base)).any():
+                return change
+            # A probe that leaves the domain, as beside acos(1), says nothing about the result. One input
+            # may have to stay put, as the exponent of a negative base does.
+            change, moving = np.where(left, 0, change), [i for i, step in enumerate(nudges) if step.any()]
+            for i in moving if len(moving) > 1 else ():
+                alone = self.change([step * (n == i) for n, step in enumerate(nudges)], seed)
+                change = np.where(left & (np.abs(alone) > np.abs(change)), alone, change)
+            return change
+
+    def nudges(self, seed: int) -> list[Array]:
+        """One rounding of each input. Integers beside floats are exact."""
         forms = [None if is_integer(x.dtype) else format_of(x.dtype) for x in self.inputs]
         if all(form is None for form in forms):
             forms = [FLOATS["float64"]] * len(forms)
-        with _precision(PRECISIONS[0]), ieee():
-            while len(self._moves) < probes:
-                rng = np.random.default_rng(len(self._moves))
-                nudges = [_nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)]
-                nudged = [
-                    np.where(nudge == 0, x, np.asarray(x + ball, object))
-                    for x, nudge, ball in zip(self._balls, nudges, _balls(nudges), strict=True)
-                ]
-                move, left = self._move(nudged)
-                if left.any() and len(nudged) > 1:
-                    # One input may have to stay put, as the exponent of a negative base does.
-                    for i, x in enumerate(nudged):
-                        alone = self._move([*self._balls[:i], x, *self._balls[i + 1 :]])[0]
-                        move = np.where(left, np.maximum(move, alone), move)
-                self._moves.append(move)
+        rng = np.random.default_rng(seed)
+        with ieee():
+            return [nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)]
+
+    def sensitivity(self, probes: int) -> Array:
+        """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
+        while (seed := len(self._moves)) < probes:
+            self._moves.append(np.abs(self.change(self.nudges(seed), seed)))
+        with ieee():
             moves = np.array(self._moves[:probes])
             peak = moves.max(axis=0)
             return np.where(peak > 0, peak * np.sqrt(np.mean((moves / peak) ** 2, axis=0)), peak)
 
 
-def _nudge(x: Array, form: Format | None, rng: np.random.Generator) -> Array:
+def nudge(x: Array, form: Format | None, rng: np.random.Generator) -> Array:
     """A random change of one unit roundoff, root mean square. Signs alone could cancel exactly."""
     wide = widen(x)
     if form is None:
         return np.zeros_like(wide)
-    size = rng.uniform(0.5, 1.45, x.shape) * rng.choice([-1, 1], x.shape)
+    if x.size > _MANY:
+        # Drawing would cost more than the function itself. The period is prime, so that no axis shares it.
+        size = np.resize(rng.uniform(0.5, 1.45, _MANY) * rng.choice([-1, 1], _MANY), x.shape)
+    else:
+        size = rng.uniform(0.5, 1.45, x.shape) * rng.choice([-1, 1], x.shape)
     turn = np.exp(2j * np.pi * rng.random(x.shape)) if x.dtype.kind == "c" else 1
     return np.where(np.isfinite(wide), wide * (form.eps / 2 * size * turn), 0)
 

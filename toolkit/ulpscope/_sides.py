@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from . import _environments
+from ._arrays import outputs_of
 from ._backends import GIVEN, Side, library, read_result
 from ._errors import UlpscopeError, unknown
 from ._operators import Operator
@@ -194,15 +195,20 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
     elif not isinstance(side, Side):
         if not callable(side) and not results:
             raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
-        side = Side(_name(side), side) if callable(side) else Side(GIVEN, result=read_result(side, bits))
+        if callable(side):
+            side = Side(_name(side), side)
+        elif op is None or op.inferred:
+            first = next((value for _, value in outputs_of(side)), side)
+            side = Side(GIVEN, result=read_result(first, bits), nested=side)
+        else:
+            side = Side(GIVEN, result=read_result(side, bits))
+    op = None if op and op.inferred else op
     if side.function is not None and side.source is None:
         return _bound(side, op) if op else side
-    if side.result is not None:
+    if side.result is not None or side.is_exact:
         return side
     if op is None:
         raise UlpscopeError(f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.")
-    if side.is_exact:
-        return side
     if side.title:
         return dataclasses.replace(side, op=op)
     side = spelled(side, op)

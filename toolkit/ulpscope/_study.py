@@ -1,7 +1,6 @@
 """What two sides did on a series of draws. Tolerances are fitted to it and reported from it."""
 
 import copy
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,9 +10,9 @@ import numpy as np
 from ._accuracy import Accuracy, measure
 from ._arrays import working_dtype
 from ._backends import Inputs, Outcome, Side
+from ._bias import examine
 from ._bugs import plant
 from ._cases import shape_text
-from ._difference import gap
 from ._errors import UlpscopeError
 from ._fit import Evidence, Gaps, fit, fit_relative, rate_bound
 from ._formats import Array, coarsest, format_of, is_integer, widen
@@ -21,16 +20,19 @@ from ._ieee import ieee
 from ._machine import machine_of, versions
 from ._noise import other_orders
 from ._operators import Operator
+from ._outputs import judge_functions, reference_of
+from ._portability import Emulation, between_orders, one_step
 from ._references import MAX_WORK, Truth
 from ._result import count, figure, percent
 from ._tolerance import Tolerance, check_text, split_bugs
-from ._verdict import ROLES, run
+from ._verdict import ROLES, Verdict, is_surprising, run
 
 MIN_DRAWS = 10
 BUG_DRAWS = 20
 _SAMPLES = 3
 _SUSPECTS = 10
 _JUDGED_DRAWS = 30
+_JUDGED_FUNCTIONS = 3
 _JUDGED_WORK = 1e6
 
 Track = Callable[[Iterable[int], int, str], Iterable[int]]
@@ -52,8 +54,19 @@ class Study:
     """With several `kinds` of draw in equal shares, each is held to the target rate on its own."""
 
     def __init__(
-        self, op: Operator | None, sides: Sequence[Side], portable: bool, seed: int, kinds: int = 1
+        self,
+        op: Operator | None,
+        sides: Sequence[Side],
+        portable: bool,
+        seed: int,
+        kinds: int = 1,
+        definition: Side | None = None,
     ) -> None:
+        self.definition = definition
+        live = [side for side in sides if side.reruns and not side.is_exact]
+        self.emulation = Emulation(live[-1]) if live else None
+        # The sides compute different formulas.
+        self.unaligned = False
         self.op, self.sides, self.portable, self.seed = op, (sides[0], sides[1]), portable, seed
         self.kinds, self.gradient = kinds, bool(op and op.forward)
         # Set for a recording, even if one side ran here.
@@ -89,10 +102,15 @@ class Study:
         assert self.op
         return Truth(self.op, inputs.arrays)
 
-    def _results(self, inputs: Inputs, truth: Truth | None = None) -> tuple[Array, Array]:
+    def outcomes(self, inputs: Inputs, truth: Truth | None = None) -> list[Outcome]:
+        if self.op is None:
+            source = self.definition or self.sides[self.sides[0].is_exact]
+            return [
+                reference_of(source, inputs) if side.is_exact else side.run(inputs) for side in self.sides
+            ]
         if truth is None and any(side.is_exact for side in self.sides):
             truth = self._truth(inputs)
-        return self.values([run(side, inputs, truth) for side in self.sides])
+        return [run(side, inputs, truth) for side in self.sides]
 
     def values(self, outcomes: Sequence[Outcome]) -> tuple[Array, Array]:
         """Both results, or the reason why no tolerance can compare them."""
@@ -102,6 +120,12 @@ class Study:
                     f"{role} ({side.label}) gave no result; {outcome.status}: {outcome.reason}"
                 )
         a, e = (outcome.value for outcome in outcomes)
+        if len(outputs := outcomes[0].outputs) > 1:
+            self.notes[
+                f"one tolerance covers {len(outputs)} outputs; assert_close takes them all at once"
+            ] = None
+            if len({is_integer(x.dtype) for x in outputs.values()}) > 1:
+                self.notes["the integer outputs are left out; test those for equality"] = None
         assert a is not None and e is not None
         if a.shape != e.shape:
             raise UlpscopeError(f"The results' shapes differ: {a.shape} against {e.shape}.")
@@ -110,10 +134,10 @@ class Study:
     def draw(self, inputs: Inputs, with_bugs: bool) -> None:
         """Run one fitting draw. The first ones are judged at once; of the rest, only the worst will be."""
         judged = len(self.grades) < min(self._budget(inputs), _JUDGED_DRAWS)
-        truth = self._truth(inputs) if judged else None
-        a, e = self._results(inputs, truth)
-        if truth:
-            self._judge(truth, a, e)
+        truth = self._truth(inputs) if judged and self.op else None
+        a, e = self.values(self.outcomes(inputs, truth))
+        if judged:
+            self._judge(inputs, a, e, truth)
         self.add(inputs, a, e, with_bugs)
         if not judged:
             self._suspect(self.seen[-1], inputs, a, e)
@@ -127,7 +151,7 @@ class Study:
         self.result_dtypes |= {a.dtype, e.dtype}
         self.has_nan |= bool(np.isnan(widen(e)).any())
         for role, value in zip(ROLES, (a, e), strict=True):
-            if value.dtype.name != ((self.op and self.op.result) or dtype.name):
+            if is_surprising(value.dtype, dtype, self.op):
                 self.notes[f"{role} returns {value.dtype} for {dtype} inputs"] = None
         self.seen.append(Gaps.between(a, e, self.gradient))
         self.envelope.append(self._widened(inputs, a, e) if self.portable else self.seen[-1])
@@ -136,29 +160,34 @@ class Study:
             for name, result in plant(a, inputs, lambda changed: side.run(changed).value, -self.gradient):
                 self.planted[name].append(Gaps.between(result, e, self.gradient))
 
+    def _is_unrounded(self) -> bool:
+        modulus = self.op and self.op.real_result and any("complex" in name for name in self.dtypes)
+        return bool(self.op and self.op.is_unrounded and not modulus)
+
     def _widened(self, inputs: Inputs, a: Array, e: Array) -> Gaps:
         """Either side may be another sound implementation on the next machine, and round one step away."""
-        if (dtype := coarsest(a.dtype, e.dtype)) is None or (self.op and self.op.is_unrounded):
+        if (dtype := coarsest(a.dtype, e.dtype)) is None or self._is_unrounded():
             return self.seen[-1]
         orders = enumerate(other_orders(self.op, inputs.arrays) if self.op else [])
-        others = [y.ravel() for i, y in orders if y.shape == e.shape and i not in self.faulty_orders]
-        self.orders_missing |= not others
-        lefts, rights = (
-            [value.ravel(), *(() if side.is_exact else others)]
-            for side, value in zip(self.sides, (a, e), strict=True)
-        )
+        others = [y for i, y in orders if y.shape == e.shape and i not in self.faulty_orders]
         with ieee():
             sizes = np.abs(widen(e.ravel()))
-            gaps = np.where(sizes > 0, format_of(dtype).ulp(sizes), 0.0)
-            for left, right in itertools.product(lefts, rights):
-                gaps = np.maximum(gaps, np.nan_to_num(gap(left, right), posinf=0))
+        gaps = np.maximum(one_step(sizes, dtype), between_orders(self.sides, (a, e), others))
+        if not others and self.emulation:
+            value = e if self.emulation.side is self.sides[1] else a
+            gaps = np.maximum(gaps, self.emulation.gaps(inputs, value, format_of(dtype)))
+            self.notes["other implementations are emulated, by rounding the inputs once more"] = None
+        self.orders_missing |= not (others or self.emulation)
+        with ieee():
             return Gaps.of(gaps, sizes, self.seen[-1].hopeless, e.dtype if self.gradient else None)
 
     def _budget(self, inputs: Inputs) -> int:
         """How many draws of this size can be judged in reasonable time."""
         if self.op is None:
-            self.notes["without op= there is no exact result to judge the sides by"] = None
-        elif (work := self.op.cost([x.shape for x in inputs.arrays])) > MAX_WORK:
+            return int(
+                np.clip(_JUDGED_WORK // (sum(x.size for x in inputs.arrays) + 1) // 4, 1, _JUDGED_FUNCTIONS)
+            )
+        if (work := self.op.cost([x.shape for x in inputs.arrays])) > MAX_WORK:
             self.notes["the inputs are too large for an exact result to judge the sides by"] = None
         else:
             return max(int(_JUDGED_WORK // max(work, 1)), 1)
@@ -170,9 +199,27 @@ class Study:
             ranked = sorted([*self.suspects, (gaps.severity, inputs.copy(), a, e)], key=lambda item: -item[0])
             self.suspects = ranked[:room]
 
-    def _judge(self, truth: Truth, a: Array, e: Array) -> None:
-        sides = zip(self.sides, (a, e), strict=True)
-        self.record([measure(side.label, Outcome(value), truth) for side, value in sides], truth)
+    def _judge(self, inputs: Inputs, a: Array, e: Array, truth: Truth | None = None) -> None:
+        if self.op is None:
+            return self.record_verdict(judge_functions(self.sides, inputs, self.definition))
+        truth = truth or self._truth(inputs)
+        cases = zip(self.sides, (a, e), strict=True)
+        return self.record([examine(side, Outcome(value), inputs, truth) for side, value in cases], truth)
+
+    def record_verdict(self, verdict: Verdict) -> None:
+        """Count one judged draw of functions."""
+        blamed = ROLES if verdict.culprit == "both" else [verdict.culprit]
+        rest = "sound" if verdict.culprit == "neither" else "unclear"
+        self.grades.append(tuple("faulty" if role in blamed else rest for role in ROLES))
+        causes = {each.cause for each in (verdict, *verdict.outputs.values())}
+        self.unaligned |= verdict.culprit == "undecided" and "different_formula" in causes
+        if "non_unique" in causes:
+            self.notes[
+                "the results are not unique, so compare an invariant instead of setting a tolerance"
+            ] = None
+        if verdict.reference == "none":
+            why = [*verdict.notes, verdict.actual.reason, verdict.expected.reason]
+            self.notes[f"there is no reference to judge the sides by; {'; '.join(filter(None, why))}"] = None
 
     def record(self, accuracies: Sequence[Accuracy], truth: Truth) -> None:
         """Count one judged draw. The first also shows which evaluation orders do not deserve room."""
@@ -219,7 +266,7 @@ class Study:
             self.fresh = []
             for index in track(range(fresh), fresh, "checking"):
                 inputs = case(stream, index)
-                a, e = self._results(inputs)
+                a, e = self.values(self.outcomes(inputs))
                 self.fresh.append(Gaps.between(a, e, self.gradient))
                 self._suspect(self.fresh[-1], inputs, a, e)
             if stream == len(rounds) or not _misses(
@@ -230,7 +277,7 @@ class Study:
             self.envelope += self.fresh
         for index in track(range(len(self.suspects)), len(self.suspects), "judging"):
             _, inputs, a, e = self.suspects[index]
-            self._judge(self._truth(inputs), a, e)
+            self._judge(inputs, a, e)
         self.suspects = []
         return rtol, atol
 
@@ -251,13 +298,13 @@ class Study:
         notes = list(self.notes)
         if self.portable and self.orders_missing:
             notes.append("no other evaluation order is known, so this covers only the measured builds")
-        whole = any(map(is_integer, self.result_dtypes)) or (self.op and self.op.is_unrounded)
+        whole = any(map(is_integer, self.result_dtypes)) or self._is_unrounded()
         if whole and (rtol or atol):
             notes.append(
                 "these results involve no rounding, so no tolerance is right; test for equality on inputs "
                 "where both sides are exact"
             )
-        if culprit == "undecided" and self.grades:
+        if culprit == "undecided" and self.grades and not self.unaligned:
             unclear = sum("unclear" in grades for grades in self.grades)
             notes.append(
                 f"no side is blamed, but {unclear} of {count(len(self.grades), 'judged draw')} cleared no "
@@ -326,7 +373,8 @@ class Study:
             culprit=culprit,
             judged=len(self.grades),
             faults=faults,
-            stopgap=any(faults.values()),
+            stopgap=any(faults.values()) or self.unaligned,
+            _unaligned=self.unaligned,
             notes=(*self._remarks(rtol, atol, false_alarm, culprit, seen, fresh), *zeros),
             seed=self.seed,
             machine=self.host(),

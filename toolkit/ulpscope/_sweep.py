@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -106,28 +106,41 @@ class Trial:
         return cls(inputs, truth, outcomes, accuracies)
 
     def rows(self, names: Sequence[str], cell: Cell, seed: int, draw: int) -> list[dict[str, Any]]:
-        with ieee():
-            first = np.abs(widen(self.inputs.arrays[0]))
-            results = np.abs(widen(self.truth.rounded(self.truth.float_dtype).value))
-            case = {
-                "op": self.truth.op.name,
-                "shape": shape_text(cell.shape),
-                "dtype": cell.dtype,
-                "distribution": cell.distribution,
-                "scale": cell.scale,
-                "seed": seed,
-                "draw": draw,
-                "size": first.size,
-                "norm": float(np.atleast_1d(first).sum(-min(max(first.ndim, 1), 2)).max(initial=0)),
-                "magnitude": float(results.max(initial=0)),
-            }
-        return [
-            case
-            | {"side": name, "build": side.side, "status": side.status, "grade": side.grade}
-            | {"reason": side.reason, "result_dtype": side.dtype}
-            | {column: getattr(side, column) for column in _FIGURES}
-            for name, side in zip(names, self.accuracies, strict=True)
-        ]
+        exact = self.truth.rounded(self.truth.float_dtype).value
+        return rows_of(
+            self.truth.op.name,
+            self.inputs,
+            exact,
+            dict(zip(names, self.accuracies, strict=True)),
+            (cell, seed, draw),
+        )
+
+
+def rows_of(
+    op: str, inputs: Inputs, result: Array, sides: Mapping[str, Accuracy], origin: tuple[Cell, int, int]
+) -> list[dict[str, Any]]:
+    cell, seed, draw = origin
+    with ieee():
+        first = np.abs(widen(inputs.arrays[0]))
+        case = {
+            "op": op,
+            "shape": shape_text(cell.shape),
+            "dtype": cell.dtype,
+            "distribution": cell.distribution,
+            "scale": cell.scale,
+            "seed": seed,
+            "draw": draw,
+            "size": first.size,
+            "norm": float(np.atleast_1d(first).sum(-min(max(first.ndim, 1), 2)).max(initial=0)),
+            "magnitude": float(np.abs(widen(result)).max(initial=0)),
+        }
+    return [
+        case
+        | {"side": name, "build": side.side, "status": side.status, "grade": side.grade}
+        | {"reason": side.reason, "result_dtype": side.dtype}
+        | {column: getattr(side, column) for column in _FIGURES}
+        for name, side in sides.items()
+    ]
 
 
 def side_names(sides: Sequence[Side]) -> list[str]:

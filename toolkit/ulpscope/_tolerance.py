@@ -56,6 +56,8 @@ class Tolerance(Result):
     # With recordings, each platform's own tolerance. This one then covers them all.
     platforms: Mapping[str, "Tolerance"] = field(default_factory=dict)
     _relative_check: str = ""
+    # The sides compute different formulas, and nothing says which is meant.
+    _unaligned: bool = False
     # The builds that were pooled, each at this limit.
     _runs: tuple["Tolerance", ...] = ()
 
@@ -98,11 +100,15 @@ class Tolerance(Result):
         ]
         if faults:
             return " and ".join(faults)
+        if self._unaligned:
+            return "the sides compute different formulas"
         if self.culprit == "neither":
             return f"neither side is at fault on {count(self.judged, 'judged draw')}"
         return "it is undecided whether a side is at fault"
 
     def _fix(self) -> str:
+        if self._unaligned and self.culprit == "undecided":
+            return "The real fix is to align the formulas; diagnose() shows how they differ."
         if self.culprit == "expected":
             return "The real fix is to test against exact values."
         faulty = " and ".join(run.actual for run in self._runs or [self] if run.faults["actual"])

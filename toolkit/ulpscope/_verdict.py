@@ -1,33 +1,34 @@
 """Which side is wrong, and why."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ._accuracy import MEANINGFUL_ULP, Accuracy, measure
+from ._accuracy import MEANINGFUL_ULP, Accuracy
 from ._arrays import working_dtype
 from ._backends import Inputs, Outcome, Side
 from ._causes import fault_cause
 from ._errors import UlpscopeError
 from ._formats import DTYPES, coarsest, format_of, is_integer
-from ._operators import Operator, find
+from ._operators import Operator
 from ._references import Truth
 from ._result import Message, Result, figure
-from ._sides import resolve
+from ._symptoms import ADVICE, CAUSES, symptom_of
 
 ROLES = ("actual", "expected")
 _ADVICE = {
     "rounding": "Rounding explains both errors on this input. Set the tolerance that calibrate() measures.",
     "ill_conditioned": "This input amplifies any rounding. Change the input, or test a residual.",
     "different_formula": "Align the definitions, and check that op= and its parameters say what is meant.",
+    "unaligned": "This is no rounding, so no tolerance should cover it. If expected is the definition, "
+    "actual has a bug: pass that function as op= to say so.",
     "range": "The answer fits the format, but a step gives infinity, NaN or zero. Widen it, or rescale.",
     "type_semantics": "Align the dtypes and the rules for integers; no tolerance settles this.",
     "empty_input": "The sides treat 0-size inputs differently. Align the behaviour.",
     "non_unique": "Either side of an exact tie is valid. Keep ties out of the test, or agree on one rule.",
 }
-_NO_RESULT = {
+NO_RESULT = {
     "raised": "Make that side run. Functions get the inputs as given; on('torch', fn) converts them.",
     "crashed": "A crash is a bug whatever the input. Report it, and judge the other side against 'exact'.",
     "timed_out": "Try a smaller input, or add the environment again with a longer --timeout.",
@@ -48,9 +49,19 @@ class Verdict(Result):
     expected: Accuracy
     reference: str
     notes: tuple[str, ...]
+    # A finer cause, such as "narrow accumulator".
+    detail: str = ""
+    # Where there are several outputs, the verdict on each by its path. This one is then the worst of them.
+    outputs: Mapping[str, "Verdict"] = field(default_factory=dict)
 
     def _headline(self) -> str:
         cause = "the cause is undecided" if self.cause == "undecided" else self.cause.replace("_", " ")
+        detail = f" ({self.detail})" * bool(self.detail)
+        if self.culprit == "undecided" and self.cause == "different_formula":
+            return f"the sides compute different formulas{detail}; which one is meant is undecided"
+        if self.culprit == "undecided" and self.cause != "undecided":
+            return f"undecided which side is at fault: {cause}"
+        cause += detail
         if self.culprit in ROLES:
             return f"{self.culprit} ({getattr(self, self.culprit).side}) is at fault: {cause}"
         if self.culprit == "undecided":
@@ -92,7 +103,7 @@ def _advice(culprit: str, cause: str, sides: Sequence[Accuracy], reruns: Sequenc
         statuses = {side.status for side in sides}
         if "raised" in statuses and not all(x.size for x in truth.inputs):
             return "A side refuses this 0-size input. behaviour() shows which ones each side takes."
-        if advice := next((text for status, text in _NO_RESULT.items() if status in statuses), ""):
+        if advice := next((text for status, text in NO_RESULT.items() if status in statuses), ""):
             return advice
         if any(side._ulps is None for side in sides):
             return "Both sides have to give a result of the operator's shape on this input."
@@ -126,8 +137,8 @@ def run(side: Side, inputs: Inputs, truth: Truth | None) -> Outcome:
         reference = truth.rounded()
     except UlpscopeError as error:  # an integer past 64 bits
         return Outcome(None, "unsupported", str(error).rstrip("."))
-    if not reference.certified:
-        return Outcome(None, "raised", f"the exact result is {reference.method}")
+    if reference.undecided:
+        return Outcome(None, "raised", f"the exact result is not known: {truth.method}")
     return Outcome(reference.value)
 
 
@@ -140,87 +151,78 @@ def culprit_of(accuracies: Sequence[Accuracy]) -> str:
     return "neither" if all(side.grade == "sound" for side in accuracies) else "undecided"
 
 
-def judge(
-    sides: Sequence[Side],
-    outcomes: Sequence[Outcome],
-    accuracies: Sequence[Accuracy],
-    inputs: Inputs,
-    truth: Truth,
-) -> Verdict:
-    """The verdict on two measured sides."""
-    culprit, notes = culprit_of(accuracies), []
+def advice_for(cause: str) -> str:
+    return _ADVICE[cause]
+
+
+def is_surprising(result: np.dtype, working: np.dtype, op: Operator | None) -> bool:
+    """Whether a result's dtype deserves a note. A function may well give indices or truth values."""
+    if op and op.result:
+        return result.name != op.result
+    if not (is_integer(result) or is_integer(working)):
+        return format_of(result) is not format_of(working)
+    expected = (
+        (op is None or op.inferred) and is_integer(result) and (result.kind == "b" or not is_integer(working))
+    )
+    return result != working and not expected
+
+
+def _notes(accuracies: Sequence[Accuracy], culprit: str, inputs: Inputs, op: Operator) -> list[str]:
+    notes, working = [], working_dtype(inputs.arrays)
     for role, accuracy in zip(ROLES, accuracies, strict=True):
         notes += [f"{role}: {note}" for note in accuracy.notes]
         if accuracy.grade == "faulty" and culprit == "undecided":
             notes.append(f"{role} is further from exact than rounding explains")
         if accuracy.grade == "unclear" and culprit in ROLES:
             notes.append(f"{role} is not cleared either")
-        if accuracy.dtype not in ("", truth.op.result or working_dtype(inputs.arrays).name):
-            notes.append(f"{role} returns {accuracy.dtype} for {working_dtype(inputs.arrays)} inputs")
-    if (forward := truth.op.forward) and truth.op.wrt is not None:
-        rest = [f"grad={name!r}" for name in forward.gradients if name != forward.inputs[truth.op.wrt]]
+        if accuracy.dtype and is_surprising(DTYPES[accuracy.dtype], working, op):
+            notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
+    if (forward := op.forward) and op.wrt is not None:
+        rest = [f"grad={name!r}" for name in forward.gradients if name != forward.inputs[op.wrt]]
         also = f"; {' and '.join(rest)} checks the other" * bool(rest)
-        notes.append(f"this is the gradient for {forward.inputs[truth.op.wrt]}{also}")
+        notes.append(f"this is the gradient for {forward.inputs[op.wrt]}{also}")
+    return notes
+
+
+def judge(
+    sides: Sequence[Side],
+    outcomes: Sequence[Outcome],
+    accuracies: Sequence[Accuracy],
+    inputs: Inputs,
+    *truths: Truth,
+) -> Verdict:
+    """The verdict on two measured sides, with one truth for both or one for each."""
+    culprit, truth = culprit_of(accuracies), truths[-1]
+    notes, detail = _notes(accuracies, culprit, inputs, truth.op), ""
     cause = _sound_cause(accuracies, inputs) if culprit == "neither" else "undecided"
     if culprit in (*ROLES, "both"):
-        found = sorted(
-            (-accuracy.score, fault_cause(side, outcome.value, accuracy, inputs, truth), role)
-            for role, side, outcome, accuracy in zip(ROLES, sides, outcomes, accuracies, strict=True)
-            if accuracy.grade == "faulty" and outcome.value is not None
-        )
-        cause = found[0][1]
+        found = []
+        for index, (side, value, accuracy) in enumerate(
+            zip(sides, (o.value for o in outcomes), accuracies, strict=True)
+        ):
+            if accuracy.grade == "faulty" and value is not None:
+                case = (side, value, accuracy, inputs, truths[min(index, len(truths) - 1)])
+                own = fault_cause(*case)
+                name, evidence = symptom_of(*case, own) or ("", "")
+                found.append((-accuracy.score, CAUSES.get(name, own), ROLES[index], name))
+                notes += [f"{ROLES[index]}: {evidence}"] * bool(name)
+        _, cause, _, detail = min(found)
         notes += [
-            f"for {role} the cause is {own.replace('_', ' ')}" for _, own, role in found if own != cause
+            f"for {role} the cause is {own.replace('_', ' ')}" for _, own, role, _ in found if own != cause
         ]
-    if cause == "rounding" and not truth.op.result and len({accuracy.dtype for accuracy in accuracies}) > 1:
+    if (
+        cause == "rounding"
+        and not (truth.op.result or truth.op.inferred)
+        and len({a.dtype for a in accuracies}) > 1
+    ):
         narrowest = coarsest(*(DTYPES[accuracy.dtype] for accuracy in accuracies))
-        cause = "rounding" if narrowest == working_dtype(inputs.arrays) else "type_semantics"
-    whole = is_integer(truth.dtype) and None not in truth.integers()
-    method = "exact integers" if whole else truth.rounded().method
+        working = working_dtype(inputs.arrays)
+        same = narrowest and not is_integer(working) and format_of(narrowest) is format_of(working)
+        cause = "rounding" if same else "type_semantics"
     actual, expected = accuracies
-    advice = _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth)
+    advice = ADVICE.get(detail) or _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth)
     if culprit == "neither" and any(np.shape(outcome.value) != truth.shape for outcome in outcomes):  # type: ignore[arg-type]
         advice = "The values are sound, but a shape is not the operator's. Align it; no tolerance does that."
-    return Verdict(
-        culprit,
-        cause,
-        advice,
-        truth.op.name,
-        actual,
-        expected,
-        method,
-        tuple(notes),
-    )
-
-
-def operator_for(op: Any, params: dict[str, Any]) -> Operator | None:
-    if op is None and params:
-        raise UlpscopeError(f"Unknown argument {next(iter(params))!r}. An operator's parameters need op=.")
-    return None if op is None else find(op, params)
-
-
-def diagnose(
-    actual: Any, expected: Any, inputs: Any, op: str | None = None, *, dtype: Any = None, **params: Any
-) -> Verdict:
-    """Say which side is wrong on `inputs`, and why, by measuring both against the exact result of `op`.
-
-    A side is a backend's name, "exact", a function, `on(backend, fn)`, or a result computed
-    elsewhere. `dtype` says how to read raw bits. `grad=True`, or an input's name, judges the
-    gradient; its dy may follow the inputs. Other keywords are the operator's parameters.
-    """
-    operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
-    operator = operator and operator.taking(len(case.arrays))
-    sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
-    given, case = case, case.completed(operator, np.random.default_rng(0))
-    if case is not given and any(side.result is not None for side in sides):
-        raise UlpscopeError(
-            "A finished gradient belongs to one dy. Give that after the inputs, as in (x, dy)."
-        )
-    if operator is None:
-        advice = "Name what the sides compute with op=, so that an exact result can be found."
-        unmeasured = (Accuracy(side.label) for side in sides)
-        return Verdict("undecided", "undecided", advice, None, next(unmeasured), next(unmeasured), "none", ())
-    truth = Truth(operator, case.arrays)
-    outcomes = [run(side, case, truth) for side in sides]
-    accuracies = [measure(side.label, outcome, truth) for side, outcome in zip(sides, outcomes, strict=True)]
-    return judge(sides, outcomes, accuracies, case, truth)
+    methods = dict.fromkeys(each.method for each in truths)
+    op = None if truth.op.inferred else truth.op.name
+    return Verdict(culprit, cause, advice, op, actual, expected, " and ".join(methods), tuple(notes), detail)

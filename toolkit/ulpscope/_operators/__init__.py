@@ -14,6 +14,8 @@ FAMILIES: dict[str, Sequence[Operator]] = {
     for module in pkgutil.iter_modules(__path__)
 }
 CATALOGUE: dict[str, Operator] = dict(sorted((op.name, op) for ops in FAMILIES.values() for op in ops))
+# The exact forms that users supplied, which a replay finds by name.
+DEFINED: dict[str, Operator] = {}
 _GRADIENTS = {op.gradient(name).name: (op, name) for op in CATALOGUE.values() for name in op.gradients}
 
 
@@ -29,6 +31,8 @@ def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
         grad = named if grad is None or grad is True else grad
     elif isinstance(op, str) and op in CATALOGUE:
         op = CATALOGUE[op]
+    elif isinstance(op, str) and op in DEFINED:
+        op = DEFINED[op]
     else:
         raise unknown("operator", op, CATALOGUE)
     op = op.bind(params)
@@ -48,5 +52,5 @@ def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
 
 def changed_params(op: Operator) -> dict[str, Any]:
     """The parameters that differ from their defaults."""
-    defaults = CATALOGUE[(op.forward or op).name].params
+    defaults = find((op.forward or op).name).params
     return {name: value for name, value in op.params.items() if repr(value) != repr(defaults[name])}

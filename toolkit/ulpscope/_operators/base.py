@@ -29,7 +29,7 @@ def _as_literal(name: str, value: Any) -> Any:
         raise UlpscopeError(f"{name} must be a number, string, None or tuple of them.") from None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Operator:
     """Every callable takes the inputs and then the parameters by name, unless its comment says otherwise."""
 
@@ -100,11 +100,18 @@ class Operator:
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     aims: Callable[..., Mapping[str, Sequence[float]]] | None = None
 
+    # It stands for what a user's function computes.
+    inferred: bool = False
+    # For such a one, its inputs from a kind of case and a generator, where they are not all drawn alike.
+    sample: Callable[..., tuple[Array, ...]] | None = None
     # The parameters that the caller set.
     given: frozenset[str] = frozenset()
     # Set on a gradient: its operator, and the position of the input it is for.
     forward: "Operator | None" = None
     wrt: int | None = None
+
+    def __repr__(self) -> str:
+        return f"<operator {self.name}({', '.join(self.inputs)})>"
 
     @property
     def is_unrounded(self) -> bool:
@@ -219,6 +226,18 @@ def rational(ball: Any) -> Any:
 
     mantissa, exponent = ball.mid().man_exp()
     return flint.fmpq(mantissa) * flint.fmpq(2) ** int(exponent)
+
+
+def unknown_where_nan(exact: Callable[..., Any]) -> Callable[..., Array]:
+    """For a form whose NaN means that there is no answer, not that NaN is the answer."""
+
+    def form(*inputs: Array, **params: Any) -> Array:
+        import flint
+
+        ball = np.frompyfunc(lambda y: flint.arb(y) if isinstance(y, float) else y, 1, 1)
+        return np.asarray(ball(exact(*inputs, **params)), object)
+
+    return form
 
 
 def conjugate(x: Array) -> Array:

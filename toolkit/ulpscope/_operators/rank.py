@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array, Format
-from .base import Operator, Shape, rational
+from .base import Operator, Shape, rational, unknown_where_nan
 
 _BISECTIONS = 400
 
@@ -167,7 +167,7 @@ def _jax(**params: Any) -> str | None:
 OPERATORS = (
     Operator(
         "matrix_rank",
-        exact=_rank,
+        exact=unknown_where_nan(_rank),
         spellings={name: functools.partial(_call, name) for name in ("numpy", "torch", "paddle")}
         | {"jax": _jax},
         params={"hermitian": False, "tol": None, "atol": None, "rtol": None},

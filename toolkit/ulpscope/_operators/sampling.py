@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._formats import Array, Format
-from .base import Operator, Shape, rational
+from .base import Operator, Shape, rational, unknown_where_nan
 
 _CHOICES = {
     "mode": ("bilinear", "nearest"),
@@ -277,7 +277,7 @@ OPERATORS = (
     Operator(
         "grid_sample",
         inputs=("x", "grid"),
-        exact=_sample,
+        exact=unknown_where_nan(_sample),
         spellings={"torch": f"torch.{_CALL}", "paddle": f"paddle.{_CALL}", "onnxruntime": _onnx},
         params={name: allowed[0] for name, allowed in _CHOICES.items()},
         choices=_CHOICES,
@@ -292,9 +292,14 @@ OPERATORS = (
         cancels=True,
         complex_inputs=False,
         gradients={
-            "x": {"exact": _gradient_x, "orders": [_gradient_x], "noise": _noise_x, "excuse": _excuse_x},
+            "x": {
+                "exact": unknown_where_nan(_gradient_x),
+                "orders": [_gradient_x],
+                "noise": _noise_x,
+                "excuse": _excuse_x,
+            },
             "grid": {
-                "exact": _gradient_grid,
+                "exact": unknown_where_nan(_gradient_grid),
                 "orders": [_gradient_grid],
                 "noise": _noise_grid,
                 "excuse": _excuse_grid,

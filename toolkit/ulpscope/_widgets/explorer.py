@@ -29,7 +29,7 @@ _STYLE = (
 
 
 def usable_sides(op: Operator) -> list[str]:
-    return [*runnable(op), "exact"]
+    return ["exact"] if op.inferred else [*runnable(op), "exact"]
 
 
 def _heading(text: str) -> w.HTML:
@@ -81,6 +81,7 @@ class Explorer(w.VBox):
 
         shapes = ", ".join(dict.fromkeys(shape_text(cell.shape) for cell in cells))
         dtypes = tuple(dict.fromkeys(cell.dtype for cell in cells))
+        op_name = (self._op.forward or self._op).name
         rates = [
             (percent(rate), rate) for rate in sorted({0.05, 0.01, 1e-3, 1e-4, false_alarm}, reverse=True)
         ]
@@ -88,8 +89,8 @@ class Explorer(w.VBox):
             w.Dropdown,
             "Operator",
             "What both sides compute",
-            options=list(CATALOGUE),
-            value=(self._op.forward or self._op).name,
+            options=[op_name] if self._op.inferred else list(dict.fromkeys([*CATALOGUE, op_name])),
+            value=op_name,
         )
         self._actual = field(w.Dropdown, "Actual", "The side under test")
         self._expected = field(w.Dropdown, "Expected", "What the test compares it with")
@@ -136,6 +137,9 @@ class Explorer(w.VBox):
             [self._draws, self._rate, self._portable],
         ]
         self._controls = [control for column in columns for control in column]
+        self._files.disabled = self._op.inferred
+        # A draw function sets these itself.
+        self._shapes.disabled = self._distribution.disabled = self._op.inferred and not self._op.axes
         self._again = w.Button(description="Run", layout={"width": "80px", "flex": "none"})
         self._jobs, self._limits = Jobs(), LimitsPane(current)
         self._dtype = w.ToggleButtons(layout={"display": "none"})
@@ -179,6 +183,8 @@ class Explorer(w.VBox):
 
     def _chosen_operator(self) -> Operator:
         same = self._operator.value == (self._op.forward or self._op).name
+        if self._op.inferred:
+            return self._op
         return find(self._op if same else self._operator.value, {"grad": self._pass.value or False})
 
     def _offer_passes(self, op: Operator) -> None:
@@ -211,7 +217,7 @@ class Explorer(w.VBox):
     def _switch(self, _: Any) -> None:
         self._quiet = True
         try:
-            self._offer_passes(CATALOGUE[self._operator.value])
+            self._offer_passes(find(self._operator.value))
             self._offer([self._actual.value, self._expected.value])
             self._shapes.value = ", ".join(map(shape_text, self._chosen_operator().shapes))
         finally:

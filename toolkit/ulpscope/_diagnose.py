@@ -1,0 +1,65 @@
+"""From two sides and their inputs to a verdict, with or without an operator."""
+
+from typing import Any
+
+import numpy as np
+
+from ._backends import Inputs
+from ._bias import examine
+from ._errors import UlpscopeError
+from ._functions import fitted
+from ._operators import Operator, find
+from ._outputs import judge_functions
+from ._references import Truth
+from ._sides import resolve
+from ._verdict import Verdict, judge, run
+
+
+def operator_for(op: Any, params: dict[str, Any]) -> Operator | None:
+    if op is not None and not callable(op):
+        return find(op, params)
+    if params:
+        raise UlpscopeError(
+            f"Unknown argument {next(iter(params))!r}. An operator's parameters need op= to name one."
+        )
+    return None
+
+
+def diagnose(
+    actual: Any, expected: Any, inputs: Any, op: Any = None, *, dtype: Any = None, **params: Any
+) -> Verdict:
+    """Say which side is wrong on `inputs`, and why, by measuring both against a reference.
+
+    A side is a function or module, `on(backend, fn)`, a result computed elsewhere, "exact", or with
+    `op` a backend's name. Without `op`, the reference is what each function computes in high precision.
+    `op` is a name from the catalogue, an operator from `define`, or a function that says what is meant.
+
+    `dtype` says how to read raw bits. `grad=True`, or an input's name, judges the gradient; its dy may
+    follow the inputs. Other keywords are the operator's parameters.
+    """
+    operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
+    operator = operator and operator.taking(len(case.arrays))
+    sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
+    if operator is None:
+        return judge_functions(sides, case, None if op is None else resolve(op, None))
+    given, case = case, case.completed(operator, np.random.default_rng(0))
+    if case is not given and any(side.result is not None for side in sides):
+        raise UlpscopeError(
+            "A finished gradient belongs to one dy. Give that after the inputs, as in (x, dy)."
+        )
+    truth, sides = Truth(operator, case.arrays), [fitted(side, case) for side in sides]
+    outcomes = [run(side, case, truth) for side in sides]
+    accuracies = [examine(side, got, case, truth) for side, got in zip(sides, outcomes, strict=True)]
+    return judge(sides, outcomes, accuracies, case, truth)
+
+
+def assert_accurate(fn: Any, inputs: Any, op: Any = None, *, dtype: Any = None, **params: Any) -> None:
+    """Raise AssertionError, with the verdict as its message, unless rounding explains all of `fn`'s error.
+
+    Without `op`, `fn` is held to its own formula, so a wrong formula passes. An undecided verdict fails.
+    The arguments are those of `diagnose`.
+    """
+    __tracebackhide__ = True
+    verdict = diagnose(fn, "exact", inputs, op, dtype=dtype, **params)
+    if verdict.culprit != "neither":
+        raise AssertionError(str(verdict))

@@ -1,0 +1,139 @@
+"""A torch function in float64: its tensors, weights and dtype arguments are all widened."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from .._arrays import to_array
+from .watch import Watch
+
+_KEYED = {"sort", "topk", "argmax", "argmin", "max", "min", "median"}
+_KEYED |= {"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr"}
+_ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__"}
+
+
+def _wide(dtype: Any) -> Any:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and _wide(value.dtype) != value.dtype
+
+
+class _Widener:
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+        # The original is kept, so that its id stays its own. Writes go to the copy.
+        self.copies: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return _wide(value)
+        if not _is_narrow(value):
+            return value
+        if id(value) not in self.copies:
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                self.copies[id(value)] = value, self._weight(value).requires_grad_(value.requires_grad)
+        return self.copies[id(value)][1]
+
+    def _weight(self, value: Any) -> Any:
+        wide, watch = value.detach().to(_wide(value.dtype)), self.watch
+        if wide.layout != torch.strided or (whole := wide.abs().nan_to_num(posinf=0)).equal(whole.round()):
+            return wide  # masks and counts are exact
+        watch.weights.add((torch.finfo(value.dtype).eps, float(f"{whole.sum():.12g}")))
+        if watch.rng and wide.numel() > 1:
+            signs = watch.rng.integers(0, 2, tuple(wide.shape), "int8") * 2 - 1
+            wide = wide * (1 + watch.amount * torch.as_tensor(signs).to(wide.device, torch.float64))
+        return wide
+
+
+class _Calls(TorchFunctionMode):
+    """Composite operators check their arguments' dtypes before any reaches ATen."""
+
+    def __init__(self, widen: _Widener) -> None:
+        super().__init__()
+        self.widen = widen
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        self.widen.watch.names.add(name)
+        self.widen.watch.thorough &= name not in _ESCAPES
+        if name == "view":
+            return func(self.widen(args[0]), *args[1:], **kwargs or {})
+        if name in ("tensor", "as_tensor") and "dtype" not in (kwargs or {}) and len(args) == 1:
+            with torch._C._DisableTorchDispatch():
+                kwargs = {**(kwargs or {}), "dtype": func(*args).dtype}
+        args, kwargs = tree_map(self.widen, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class Mode(TorchDispatchMode):
+    """A dispatch mode that does not load torch's compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Compiled functions run as written, so that their operations can be seen."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
+class _Operations(Mode):
+    def __init__(self, widen: _Widener) -> None:
+        super().__init__()
+        self.widen, self.watch = widen, widen.watch
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self.watch.names.add(name)
+        self.watch.thorough &= func.namespace in ("aten", "prims", "profiler")
+        if func is torch.ops.aten.view.dtype:
+            return self._reinterpret(*args)
+        args, kwargs = tree_map(self.widen, (args, kwargs or {}))
+        if name in _KEYED and len(self.watch.keys) < 8:
+            self.watch.keys.append(to_array(args[0]).copy())
+        result = func(*args, **kwargs)
+        if self.watch.sizes is not None and isinstance(result, torch.Tensor) and "empty" not in name:
+            self.watch.measure(to_array(result))
+        if func.is_view or func._schema.is_mutable or not any(map(_is_narrow, tree_leaves(result))):
+            return result
+        # It fell back on the default dtype, as a factory or the quotient of integers does.
+        if isinstance(result, torch.Tensor) and any(each.name == "dtype" for each in func._schema.arguments):
+            return func(*args, **kwargs | {"dtype": _wide(result.dtype)})
+        return func(*(x.double() if isinstance(x, torch.Tensor) else x for x in args), **kwargs)
+
+    def _reinterpret(self, x: Any, dtype: Any) -> Any:
+        """Bits are those of the narrow value, and a way back that only drops some of them is a cast."""
+        if x.dtype == torch.float64 and dtype.itemsize < 8:
+            own = getattr(torch, self.watch.dtype.name)
+            narrow = (
+                own
+                if own.itemsize == dtype.itemsize
+                else {4: torch.float32}.get(dtype.itemsize, torch.bfloat16)
+            )
+            self.watch.origin = to_array(x).copy()
+            x = x.to(narrow)
+        if not _is_narrow(result := x.view(dtype)):
+            return result
+        if self.watch.is_a_cast(to_array(result := result.to(_wide(dtype)))):
+            return torch.tensor(self.watch.origin, device=x.device)
+        self.watch.thorough = False
+        return result
+
+
+def call_wide(
+    function: Callable[..., Any], inputs: Sequence[Any], given: Mapping[str, Any], watch: Watch
+) -> Any:
+    widen, watch.thorough = _Widener(watch), True
+    with uncompiled(), _Calls(widen), _Operations(widen):
+        return function(*inputs, **given)

@@ -1,0 +1,88 @@
+"""An operator that stands for two functions in the explorer, and says how to draw their inputs."""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ._backends import Inputs
+from ._calibrate import drawn
+from ._cases import Cell
+from ._errors import UlpscopeError
+from ._formats import DTYPES, Array, is_integer, round_to, widen
+from ._ieee import ieee
+from ._meaning import inferred
+from ._operators import Operator
+from ._sides import resolve
+
+
+def _count(function: Any) -> int:
+    try:
+        arguments = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return int(getattr(function, "nin", 1))
+    return (
+        sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in arguments) or 1
+    )
+
+
+def _main(arrays: Sequence[Array]) -> Array:
+    return next((x for x in arrays if not is_integer(x.dtype)), arrays[0])
+
+
+def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
+    """The operator, and the kind of case to begin with."""
+    functions = [each.function for side in sides if (each := resolve(side, None)).function]
+    if not functions:
+        raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
+    if inputs is None:
+        return inferred("your functions", max(map(_count, functions))), Cell(
+            (16, 16), "float32", "normal", 1.0
+        )
+    example = (
+        drawn(inputs, None, np.random.default_rng(0)) if callable(inputs) else Inputs.of(inputs)
+    ).arrays
+    main = _main(example)
+
+    def from_draw(cell: Cell, rng: np.random.Generator) -> tuple[Array, ...]:
+        arrays, dtype = drawn(inputs, None, rng).arrays, DTYPES[cell.dtype]
+        if is_integer(dtype) != is_integer(main.dtype):
+            raise UlpscopeError(f"draw(rng) gives {main.dtype}, which cannot be rounded to {dtype}.")
+        with ieee():
+            return tuple(
+                x
+                if is_integer(x.dtype) or x.dtype != main.dtype
+                else np.asarray(round_to(widen(x) * cell.scale, dtype))
+                for x in arrays
+            )
+
+    def like_example(cell: Cell, rng: np.random.Generator) -> tuple[Array, ...]:
+        """A length that changes in the first input changes wherever it stands. Masks and indices are kept."""
+        if len(cell.shape) != main.ndim and len(example) > 1:
+            raise UlpscopeError(
+                f"The example's first input has {main.ndim} axes. Keep that many in each shape."
+            )
+        ends, arrays = dict(zip(range(-main.ndim, 0), cell.shape, strict=False)), []
+        lengths = dict(zip(main.shape, cell.shape, strict=False))
+        for x in example:
+            shape = (
+                cell.shape
+                if x is main
+                else tuple(
+                    ends[axis] if axis in ends and main.shape[axis] == n else lengths.get(n, n)
+                    for axis, n in zip(range(-x.ndim, 0), x.shape, strict=True)
+                )
+            )
+            with ieee():
+                kept = x is not main and (is_integer(x.dtype) or not x.ndim or np.isinf(widen(x)).any())
+                fresh = np.resize(x, shape) if kept else cell.array(rng, shape)
+                arrays.append(
+                    fresh.astype(DTYPES[cell.dtype]) if x.dtype == main.dtype else fresh.astype(x.dtype)
+                )
+        return tuple(arrays)
+
+    sample, axes = (from_draw, "") if callable(inputs) else (like_example, "...")
+    return inferred("your functions", len(example), sample=sample, axes=axes), Cell(
+        main.shape, main.dtype.name, "normal", 1.0
+    )
