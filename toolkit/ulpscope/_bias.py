@@ -23,12 +23,12 @@ def _truncation(errors: Array, places: Array, exact: Array) -> str:
     """`errors` are outwards and in ULPs, and `places` are the exact values in ULPs."""
     rounds_up = places % 1 > 0.5
     cut = (errors <= 0.01) & (errors > -1.01)
-    if rounds_up.sum() >= 24 and cut.mean() >= 0.99:
+    # Truncation costs half a ULP anywhere in a binade, while a wrong factor costs more towards its top.
+    mantissas = 2 * np.frexp(exact)[0]
+    if rounds_up.sum() >= 24 and cut.mean() >= 0.99 and not abs(np.corrcoef(errors, mantissas)[0, 1]) > 0.6:
         return f"{percent(float(cut.mean()))} of its results are the exact value cut towards zero"
     if errors.size < 256 or errors.mean() > -0.35:
         return ""
-    # Truncation costs half a ULP anywhere in a binade, while a wrong factor costs more towards its top.
-    mantissas = 2 * np.frexp(exact)[0]
     design = np.stack([np.ones(errors.size), mantissas], axis=1)
     if mantissas.std() < 0.1:
         return ""

@@ -7,7 +7,7 @@ import numpy as np
 
 from ._formats import FLOATS, Array, format_of, is_integer, widen
 from ._ieee import ieee
-from ._meaning import Inferred, Promoted
+from ._meaning import Inferred, Promoted, Replayed
 from ._noise import SOUND_SCORE, Noise
 from ._references import NoReference, Truth
 from ._ulp import nonfinite_mismatch
@@ -49,10 +49,11 @@ def _bar(one: Truth, other: Truth, dtype: np.dtype) -> float:
     """In roundings of `dtype`. Constants may be rounded to float32, and weights to their own format."""
     form = format_of(dtype)
     limit = min(SOUND_SCORE, 2 ** (form.precision / 4))
-    if isinstance(one, Inferred) and not isinstance(one, Promoted) and isinstance(other, Inferred):
-        return limit  # a replay keeps constants as the function rounds them
-    coarsest = max([FLOATS["float32"].eps * 4, *(eps for eps, _ in _weights(one) ^ _weights(other))])
-    return min(limit, max(_FINEST, limit * coarsest / form.eps))
+    weights = max((eps for eps, _ in _weights(one) ^ _weights(other)), default=0) / form.eps
+    # A replay keeps constants as the function rounds them.
+    replayed = any(isinstance(truth, Replayed) for truth in (one, other)) and not isinstance(one, Promoted)
+    constants = 1 if replayed else min(4 * FLOATS["float32"].eps / form.eps, 1)
+    return max(limit * max(constants, weights), _FINEST)
 
 
 def _shaken(truth: Truth, amount: float, zeros: bool) -> list[Array]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ._arrays import working_dtype
 from ._backends import Inputs, Side
-from ._formats import Array, Format, coarsest, format_of, is_integer, round_to, widen
+from ._formats import FLOATS, Array, Format, coarsest, format_of, is_integer, round_to, widen
 from ._ieee import ieee
 from ._noise import count_terms
 from ._operators import Operator
@@ -23,7 +23,7 @@ from ._replay.forms import Budget, finished
 
 # Above this much work, a replay's sensitivity comes from differences in float64.
 _QUICK_REPLAY = 1e5
-_PROBED_ELEMENTS = 2e7
+_PROBED_ELEMENTS = 4e7
 
 
 def _undeclared(*inputs: Any) -> Any:
@@ -42,11 +42,30 @@ class Meaning:
     def __init__(self, side: Side, inputs: Inputs, value: Array) -> None:
         self.side, self.inputs, self.value = side, inputs, value
         self.lacks: dict[str, str] = {}
-        self.all_integers = all(is_integer(x.dtype) for x in inputs.arrays)
+        self._counts = all(is_integer(x.dtype) for x in inputs.arrays)
         self.watch = Watch(side.framework, working_dtype(inputs.arrays))
         # Float64 is no reference for itself.
         self.dtype = coarsest(value.dtype, *(x.dtype for x in inputs.arrays))
         self.is_narrow = self.dtype is not None and format_of(self.dtype).precision < 53
+
+    @functools.cached_property
+    def all_integers(self) -> bool:
+        """Whether the inputs are all integers, and numbers to compute with, not indices into weights."""
+        if not self._counts or not self.side.reruns or self.side.is_exact:
+            return self._counts
+        watch = Watch(self.watch.framework, self.watch.dtype)
+        try:
+            promote(self.side, self.inputs, list(map(widen, self.inputs.arrays)), watch)
+        except NoReference:
+            with contextlib.suppress(NoReference):
+                promote(self.side, self.inputs, self.inputs.arrays, watch)
+            return is_integer(self.value.dtype) and not watch.weights
+        return True
+
+    @property
+    def cost(self) -> float:
+        """Of one promoted run, in elements."""
+        return sum(x.size for x in self.inputs.arrays) + self.value.size + 2000 * self.watch.steps + 1
 
     def at(self, arrays: Sequence[Array]) -> "Meaning":
         inputs = self.inputs.replaced(arrays)
@@ -106,6 +125,18 @@ class Inferred(Truth):
         whole = np.dtype("uint64" if value.dtype == np.uint64 else "int64")
         self._start(op, arrays, whole if is_integer(value.dtype) and value.dtype != bool else value.dtype)
         self.shape = value.shape
+        if not meaning.all_integers and all(is_integer(x.dtype) for x in arrays):
+            # Only the weights are rounded.
+            with contextlib.suppress(NoReference):
+                _ = meaning.base
+            eps = max((eps for eps, _ in meaning.watch.weights), default=0)
+            self.form = next((form for form in FLOATS.values() if form.eps == eps), self.form)
+
+    def nudges(self, seed: int) -> list[Array]:
+        pairs = zip(self.inputs, super().nudges(seed), strict=True)
+        return [
+            0 * step if is_integer(x.dtype) and not self.meaning.all_integers else step for x, step in pairs
+        ]
 
     def loosened(self) -> "Inferred":
         """With each element allowed the noise of the largest."""
@@ -115,9 +146,7 @@ class Inferred(Truth):
 
     def _affordable(self) -> int:
         """How many probes a search for jumps may take."""
-        return int(
-            min(_PROBED_ELEMENTS / 8 / (sum(x.size for x in self.inputs) + math.prod(self.shape) + 1), 32)
-        )
+        return int(min(_PROBED_ELEMENTS / 8 / self.meaning.cost, 32))
 
     def jumps_to(self, value: Array, suspect: Array) -> Array:
         beyond = np.zeros(self.shape, bool)
@@ -154,8 +183,11 @@ class Promoted(Inferred):
 
     def __init__(self, meaning: Meaning) -> None:
         super().__init__(meaning)
-        base, size = meaning.base, sum(x.size for x in self.inputs) + meaning.value.size
-        self.probes = (4, int(np.clip(_PROBED_ELEMENTS / max(size, 1), 4, 32)))
+        base = meaning.base
+        self.probes = (
+            4,
+            int(np.clip(_PROBED_ELEMENTS / meaning.cost, 8 if meaning.value.size > 1 else 4, 32)),
+        )
         self._squares: tuple[Array, Array, int] = (np.zeros(self.shape), np.zeros(self.shape), 0)
         self._spreads: dict[int, Array] = {}
         if meaning.dtype and not is_integer(base.dtype):
@@ -266,7 +298,10 @@ class Replayed(Inferred):
         return Replayed(self.meaning.at(inputs))
 
     def _evaluate(self, balls: Sequence[Array], seed: int | None = None) -> Array:
-        meaning, budget = self.meaning, Budget(None if seed is None else np.random.default_rng([1, seed]))
+        meaning, budget = (
+            self.meaning,
+            Budget(None if seed is None else np.random.default_rng([1, seed]), self.form),
+        )
         try:
             result = replay(meaning.side, meaning.inputs, meaning.watch.framework, balls, budget)
         except NoReference:

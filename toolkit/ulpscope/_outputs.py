@@ -18,7 +18,7 @@ from ._inquiry import Inquiry
 from ._meaning import Meaning
 from ._nonunique import decomposition, selection
 from ._references import NoReference, Truth
-from ._verdict import NO_RESULT, ROLES, Verdict, run
+from ._verdict import NO_RESULT, ROLES, Verdict, advice_for, run
 
 MAX_OUTPUTS = 64
 _RUNS = 3
@@ -69,6 +69,16 @@ def _is_random(meaning: Meaning) -> bool:
         return False
     with ieee():
         return bool((gap(first, second) > 1e-6 * np.abs(first).max(initial=0)).any())
+
+
+def _held_to(checks: Sequence[Verdict | None], verdict: Verdict) -> Verdict:
+    """`checks` compare each side's decomposition with that of the definition."""
+    wrong = [
+        role for role, check in zip(ROLES, checks, strict=True) if not check or check.culprit != "neither"
+    ]
+    if len(wrong) != 1:
+        return verdict
+    return dataclasses.replace(verdict, culprit=wrong[0], advice=advice_for("different_formula"))
 
 
 def _worst(verdicts: dict[str, Verdict]) -> Verdict:
@@ -137,6 +147,16 @@ def judge_functions(sides: Sequence[Side], inputs: Inputs, definition: Side | No
     verdicts = {}
     if whole := decomposition(first, [list(own.values()) for own in outputs]):
         verdicts[""] = whole
+        if (
+            definition
+            and ran[2]
+            and (meant := list(ran[2].outputs.values()))
+            and whole.cause == "different_formula"
+        ):
+            model, pairs = Meaning(every[2], inputs, meant[0]), zip(first, outputs, strict=True)
+            verdicts[""] = _held_to(
+                [decomposition([own, model], [list(got.values()), meant]) for own, got in pairs], whole
+            )
     elif not _lined_up(outputs):
         advice = "Both sides have to give the same outputs, in the same shapes."
         verdicts[""] = _unmeasured(sides, [f"gives {_layout(own)}" for own in outputs], advice)

@@ -84,9 +84,7 @@ def short_inputs(
     with ieee():
         is_short = np.array_equal(keep_bits(value, 11), value)
     for name, bits in (("bfloat16-like inputs", 8), ("TF32-like inputs", 11)):
-        for rule in (
-            ("rounded", "truncated", "rounded half away") if FLOATS[accuracy._format].precision > 11 else ()
-        ):
+        for rule in ("rounded", "truncated", "rounded half away"):
             with ieee():
                 arrays = [_cut(x, bits, rule) for x in inputs.arrays]
             if explains(value, accuracy, truth, arrays):

@@ -33,7 +33,7 @@ def _promoted_side(side: Side, inputs: Inputs, watch: Watch) -> Side:
         return calling(call_jaxpr)
     layer: Any = side.function
     if issubclass(type(layer), getattr(sys.modules.get("paddle.nn"), "Layer", ())):
-        return dataclasses.replace(side, function=copy.deepcopy(layer).astype("float64"))
+        return dataclasses.replace(side, function=copy.deepcopy(layer).to(dtype="float64"))
     return calling(Wide.call) if watch.framework == "numpy" else side
 
 

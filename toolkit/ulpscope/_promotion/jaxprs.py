@@ -35,6 +35,7 @@ def _run(jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Any], watch: Wat
             results = _run(getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), values, watch)
         else:
             watch.names.add(name)
+            watch.steps += 3
             watch.thorough &= not any("jaxpr" in key or key == "branches" for key in params)
             for key in {"dtype", "new_dtype", "preferred_element_type"} & params.keys():
                 params[key] = params[key] if params[key] is None else _wide(params[key])

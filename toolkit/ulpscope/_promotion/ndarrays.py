@@ -80,6 +80,7 @@ class Wide(np.ndarray):
             options["out"] = tuple(map(plain, options["out"]))
         result = getattr(ufunc, method)(*map(plain, inputs), **options)
         if self.watch:
+            self.watch.steps += 1
             self.watch.measure(np.asarray(result))
         return self._own(result)
 

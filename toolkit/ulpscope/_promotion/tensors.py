@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from .._arrays import to_array
 from .watch import Watch
@@ -33,6 +32,10 @@ class _Widener:
         self.copies: dict[int, tuple[Any, Any]] = {}
 
     def __call__(self, value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(self, value))
+        if type(value) is dict:
+            return {key: self(item) for key, item in value.items()}
         if isinstance(value, torch.dtype):
             return _wide(value)
         if not _is_narrow(value):
@@ -69,7 +72,7 @@ class _Calls(TorchFunctionMode):
         if name in ("tensor", "as_tensor") and "dtype" not in (kwargs or {}) and len(args) == 1:
             with torch._C._DisableTorchDispatch():
                 kwargs = {**(kwargs or {}), "dtype": func(*args).dtype}
-        args, kwargs = tree_map(self.widen, (args, kwargs or {}))
+        args, kwargs = self.widen(args), self.widen(kwargs or {})
         return func(*args, **kwargs)
 
 
@@ -96,16 +99,21 @@ class _Operations(Mode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         self.watch.names.add(name)
+        self.watch.steps += 1
         self.watch.thorough &= func.namespace in ("aten", "prims", "profiler")
         if func is torch.ops.aten.view.dtype:
             return self._reinterpret(*args)
-        args, kwargs = tree_map(self.widen, (args, kwargs or {}))
+        args, kwargs = self.widen(args), self.widen(kwargs or {})
         if name in _KEYED and len(self.watch.keys) < 8:
             self.watch.keys.append(to_array(args[0]).copy())
         result = func(*args, **kwargs)
         if self.watch.sizes is not None and isinstance(result, torch.Tensor) and "empty" not in name:
             self.watch.measure(to_array(result))
-        if func.is_view or func._schema.is_mutable or not any(map(_is_narrow, tree_leaves(result))):
+        if (
+            func.is_view
+            or func._schema.is_mutable
+            or not any(map(_is_narrow, result if isinstance(result, tuple) else [result]))
+        ):
             return result
         # It fell back on the default dtype, as a factory or the quotient of integers does.
         if isinstance(result, torch.Tensor) and any(each.name == "dtype" for each in func._schema.arguments):

@@ -29,6 +29,7 @@ class Watch:
     amount: float = 0.0
     # Every operation was seen and widened.
     thorough: bool = False
+    steps: int = 0
     names: set[str] = field(default_factory=set)
     # The narrow constants that the function holds, each as (eps, a checksum of its values).
     weights: set[tuple[float, float]] = field(default_factory=set)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array
-from .forms import apply, as_balls, clip, each, exact, ranked, wholes
+from .forms import apply, as_balls, clip, each, exact, ranked, stored, wholes
 
 Form = Callable[..., Any]
 
@@ -94,6 +94,25 @@ def _layer_norm(x: Array, normalized_shape: Any, weight: Any, bias: Any, eps: fl
     y = y if weight is None else exact("multiply", y, weight)
     scale = exact("rsqrt", _plus(exact("var", rows, axis=-1), eps))
     return y if bias is None else _plus(y, bias), exact("mean", rows, axis=-1), scale
+
+
+def _batch_norm(
+    x: Array,
+    weight: Any,
+    bias: Any,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    channels = np.moveaxis(x, 1, -1)
+    if training:
+        y = np.moveaxis(exact("batch_norm", x, eps=eps), 1, -1)
+    else:
+        y = exact("multiply", _plus(channels, running_mean, -1), exact("rsqrt", _plus(running_var, eps)))
+    y = y if weight is None else exact("multiply", y, weight)
+    return np.moveaxis(y if bias is None else _plus(y, bias), -1, 1), None, None
 
 
 def _attention(
@@ -184,11 +203,14 @@ FORMS: dict[str, Form] = {
     "softplus": _softplus,
     "log_sigmoid_forward": lambda x: (exact("log_sigmoid", x), None),
     "polygamma": lambda x, self: exact("polygamma", self, n=x),
-    "complex": lambda x, imag: as_balls(x) + as_balls(imag) * 1j,
+    "complex": lambda x, imag: stored(x, True) + stored(imag, True) * 1j,
     **{name: _reduction(name) for name in ("sum", "mean", "prod", "logsumexp")},
     **{name: _spread(name) for name in ("var", "std")},
     **{name: _extreme(name) for name in ("max", "min")},
     **{name: _along(name) for name in ("cumsum", "cumprod", "logcumsumexp")},
+    "prims.sum": lambda x, dims, output_dtype=None: _reduction("sum")(x, dims) if dims else x,
+    "prims.var": lambda x, dims, correction=1, output_dtype=None: _spread("var")(x, dims, correction),
+    "trace": lambda x: exact("sum", x.diagonal()),
     "_logcumsumexp": _along("logcumsumexp"),
     "amax": _reduction("max"),
     "amin": _reduction("min"),
@@ -208,6 +230,7 @@ FORMS: dict[str, Form] = {
     "_safe_softmax": _along("softmax"),
     "_log_softmax": _along("log_softmax"),
     "native_layer_norm": _layer_norm,
+    "native_batch_norm": _batch_norm,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _product_plus),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import FLOATS, Array, format_of, is_integer
+from .._formats import FLOATS, Array, Format, is_integer
 from .._operators import CATALOGUE, DEFINED, Operator
 from .._references import NoReference, balls_of, nudge
 
@@ -22,9 +22,10 @@ class Unsettled(Exception):
 
 @dataclass
 class Budget:
-    """The work done in one replay. With a generator, a module's weights are moved by one rounding."""
+    """The work done in one replay. With a generator, weights are moved by one rounding to `form`."""
 
     rng: np.random.Generator | None = None
+    form: Format | None = None
     spent: float = 0.0
 
     def spend(self, work: float) -> None:
@@ -36,7 +37,7 @@ class Budget:
         self.spend(x.size)
         balls = as_balls(x, keep_nan=True)
         if weight and self.rng and x.size > 1 and not is_integer(x.dtype) and (x != np.rint(x)).any():
-            return np.asarray(balls + balls_of([nudge(x, format_of(x.dtype), self.rng)])[0], object)
+            return np.asarray(balls + balls_of([nudge(x, self.form, self.rng)])[0], object)
         return balls
 
 

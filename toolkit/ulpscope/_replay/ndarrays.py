@@ -3,6 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Sequence
+from inspect import isfunction
 from typing import Any, NoReturn
 
 import numpy as np
@@ -114,17 +115,18 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         return self.values
 
     def _leave(self, *_: Any, **__: Any) -> NoReturn:
-        frame, name = sys._getframe(1), ""
+        """Name the library function that the user's code called, if it was one."""
+        frame, name = sys._getframe(1), "making a plain array or number, as np.asarray does,"
         while frame.f_back and not (home := str(frame.f_globals.get("__name__"))).endswith("._backends"):
-            if home.startswith(("numpy.", "scipy.")) and frame.f_code.co_name not in (
-                "wrapper",
-                "inner",
-            ):
-                name = f"{home.partition('._')[0]}.{frame.f_code.co_name}"
+            if home.startswith(("numpy.", "scipy.")):
+                # Decorators hold the function as `f`.
+                inner = frame.f_locals.get("f")
+                home, own = (
+                    (inner.__module__, inner.__name__) if isfunction(inner) else (home, frame.f_code.co_name)
+                )
+                name = f"{home.partition('._')[0]}.{own}"
             frame = frame.f_back
-        raise NoReference(
-            f"{name or 'making a plain array or number, as np.asarray does,'} has no exact form"
-        )
+        raise NoReference(f"{name} has no exact form")
 
     __array__ = __float__ = __complex__ = _leave
 

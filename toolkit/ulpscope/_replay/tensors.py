@@ -25,6 +25,7 @@ _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_b
 _INDICES = {"index", "indices", "mask", "condition"}
 _SHAPE_ONLY = ("empty", "zeros", "ones", "full", "new_", "lift_fresh")
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PRODUCTS = ("mm", "attention", "convolution", "dist", "linalg")
 
 
@@ -124,6 +125,12 @@ class _Replay(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, memory, name = kwargs or {}, self.memory, func.overloadpacket.__name__.rstrip("_")
+        if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+            func.name(), _COMPOSITE
+        ):
+            # In inference mode and in decompositions, these arrive before they are taken apart.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         title, operands = f"{func.namespace}.{name}", _tensors((args, {**kwargs, "out": None}))
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise NoReference(f"{title} is random")
@@ -195,14 +202,14 @@ class _Replay(Mode):
 
     def _exact(self, func: Any, name: str, named: dict[str, Any], balls: dict[str, Any], result: Any) -> Any:
         first, *rest = balls
-        if name in ("_to_copy", "copy"):
+        if name in ("_to_copy", "copy", "convert_element_type"):
             source = "src" if name == "copy" else first
             return forms.cast(balls[source], as_dtype(named[source].dtype), as_dtype(result.dtype))
         if func.namespace == "aten" and name in MOVES:
             return self._moved(func, named, balls)
         if getattr(result, "dtype", None) == torch.bool and name in forms.BOOLEAN:
             return forms.apply(forms.BOOLEAN[name], *balls.values())
-        if func.namespace == "aten" and (form := FORMS.get(name)):
+        if form := FORMS.get(name if func.namespace == "aten" else f"{func.namespace}.{name}"):
             given = {key: balls[key] for key in rest}
             if "real" in inspect.signature(form).parameters:
                 given["real"] = tree_map_only(torch.Tensor, to_array, result)
