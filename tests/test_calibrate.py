@@ -98,7 +98,7 @@ def test_fresh_draws_that_refute_the_fit_widen_it():
     t = us.calibrate(rarely_worse, lambda x: x, lambda rng: (1 + rng.random(2),), draws=10, seed=2)
     assert t.draws > 10
     assert t.false_alarm_rate <= 0.002
-    assert (t.culprit, t.portable) == ("undecided", False)
+    assert t.culprit == "undecided" and t.stopgap
 
 
 def test_the_same_seed_gives_the_same_tolerance():
