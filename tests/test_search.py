@@ -178,3 +178,8 @@ def test_an_integer_result_past_64_bits_does_not_end_the_run():
     assert us.search("sum", "numpy", dtypes="int64", examples=80).outcomes["agreed"] > 20
     huge = np.full(2, 2**62)
     assert us.behaviour("matmul", ["numpy", "exact"], [(huge, huge)]).frame["exact"][0] == str(2**125)
+
+
+def test_settings_that_a_backend_cannot_spell_are_left_out():
+    found = us.search("vector_norm", "onnxruntime", "onnxruntime", examples=12, tolerance=(0, 0))
+    assert found.outcomes["agreed"] > 0

@@ -75,7 +75,7 @@ def _torch(t: Tolerance) -> str:
         actual, expected = actual + cast, expected + cast
     elif len(t._result_dtypes) > 1:
         actual, expected = "actual.long()", "expected.long()"
-    if t._sides[1].backend != "torch":
+    if "torch" not in (t._sides[1].backend, t._sides[1].framework):
         # Takes a tensor or an array, in formats that torch cannot read from NumPy too.
         expected = f"{actual}.new_tensor(expected.tolist())"
     call = f"assert_close({actual}, {expected}, {_limits(t)}{', equal_nan=True' * t._has_nan})"

@@ -16,7 +16,7 @@ from ._formats import Array
 from ._layouts import trimmed
 from ._operators import Operator, find
 from ._recording import Recorded, case_key
-from ._sides import resolve
+from ._sides import lacks_spelling, resolve
 from ._sweep import Trial
 
 # New cases that each stage of shrinking may run.
@@ -60,6 +60,8 @@ class Hunt:
                     f"{', '.join(vars(case))}."
                 ) from error
 
+        if any(lacks_spelling(side, op) for side in self.given):
+            return "invalid"
         if self.valid and not holds("valid", self.valid):
             return "invalid"
         return next(

@@ -100,8 +100,11 @@ class Inquiry:
 
     def _by_definition(self, definition: Meaning) -> Verdict:
         promoted = definition.promoted if self._all_narrow() else None
-        if promoted and definition.watch.thorough and known(promoted).all() and self._clears([promoted] * 2):
-            return self._judge([promoted] * 2)
+        if promoted and definition.watch.thorough and known(promoted).all():
+            # Float64 is so much finer than 16 bits that a replay would add nothing.
+            coarse = self._is_coarse() and not definition.watch.follows_dtype
+            if coarse or self._clears([promoted] * 2):
+                return self._judge([promoted] * 2)
         if certified := definition.certified:
             return self._judge([certified] * 2)
         if promoted:
@@ -110,6 +113,9 @@ class Inquiry:
 
     def _all_narrow(self) -> bool:
         return all(meaning.is_narrow or is_integer(meaning.value.dtype) for meaning in self.meanings)
+
+    def _is_coarse(self) -> bool:
+        return self.dtype is not None and self.dtype.itemsize < 4
 
     def _split(self, truths: Sequence[Inferred | None]) -> Split | None:
         one, other = truths
@@ -153,7 +159,7 @@ class Inquiry:
         usable = [truth for truth in promoted if truth and known(truth).all()]
         if len(usable) == 2 and (split := self._split(usable)):
             # In float32, a kernel's approximation can outlast promotion and pass for another formula.
-            coarse = self.dtype and self.dtype.itemsize < 4 and split.kind == "formula"
+            coarse = self._is_coarse() and split.kind == "formula"
             return self._apart(split, usable) if coarse and self._clears(usable) else None
         if len(usable) == 2:
             settled = not any(m.watch.follows_dtype for m in self.meanings) or self._clears(usable)
@@ -308,7 +314,7 @@ class Inquiry:
         if split.kind == "tie":
             note += "; they agree at nearby inputs, so they differ in the rule for exactly these values"
         elif self.dtype and share < 2 * FLOATS[np.empty(0, self.dtype).real.dtype.name].eps:
-            note += f"; {self.dtype}'s rounding hides that, so no tolerance would show it"
+            note += f"; that is within {self.dtype}'s rounding, so a tolerance may well hide it"
         self.notes.append("each side's error is measured against its own formula")
         detail, evidence = tail(where) or constant_scale(a, e) or ("", "")
         evidence = evidence.replace("its results", "actual's results").replace(

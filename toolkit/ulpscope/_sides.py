@@ -87,6 +87,13 @@ def spelled(side: Side, op: Operator) -> Side:
     )
 
 
+def lacks_spelling(side: Any, op: Operator) -> bool:
+    """Whether a named backend has no call for these parameters."""
+    side = place(side, op) if isinstance(side, str) and side != "exact" else side
+    named = isinstance(side, Side) and side.backend and not side.title
+    return bool(named) and _spelling(side.backend, op) is None
+
+
 def _name(function: Callable[..., Any]) -> str:
     name = str(getattr(function, "__name__", type(function).__name__))
     return "lambda" if name == "<lambda>" else name
