@@ -33,8 +33,16 @@ def judged(op: Operator) -> Iterator[tuple[str, str, str, str, float]]:
             for name, other in zip(names, [*names[1:], *names[:1]], strict=True):
                 verdict = us.diagnose(able[name], able[other], inputs)
                 blamed = verdict.culprit in ("actual", "both")
-                outcome = "faulty" if blamed else "unclear" if verdict.culprit == "undecided" else verdict.actual.grade
-                outcome = "another formula" if verdict.cause == "different_formula" and not blamed else outcome
+                outcome = (
+                    "faulty"
+                    if blamed
+                    else "unclear"
+                    if verdict.culprit == "undecided"
+                    else verdict.actual.grade
+                )
+                outcome = (
+                    "another formula" if verdict.cause == "different_formula" and not blamed else outcome
+                )
                 yield "without op=", name, dtype, outcome, verdict.actual.max_ulp
 
 

@@ -84,6 +84,8 @@ TORCH = [
     "torch.linalg.cholesky(x @ x.T, upper=True) + torch.linalg.eigvalsh(x, 'U') + torch.linalg.svdvals(x)",
     "x.matrix_exp() + x.matrix_power(3) + (x if x[0, 0] > 0 else y)",
     "torch.inference_mode()(lambda: F.linear(x, y).softmax(0).to(torch.float64).reshape(-1))()",
+    "((x > 0) + (y > 0)) * y + (x * 3).sum(dtype=int) + x.long().masked_fill(y > 0, 2.7) + torch.any(x > "
+    "0, dim=())",
     "in_place(x, y)",
     "gradient(x, y)",
 ]
@@ -96,6 +98,8 @@ NUMPY = [
     "np.where(x > y, x, 0.1) + np.triu(x).T + np.concatenate([x[:1], y[1:]]) + x.reshape(2, 8).ravel()[:4]",
     "x @ y + x.dot(y[0]) + np.einsum('ij,kj', x, y) + np.outer(x[0], y[0]) + np.trace(x) + x.argmax(1)",
     "np.linalg.solve(x, y) + np.linalg.inv(x) + np.linalg.det(x) + np.fft.fft(x).real + x.astype(int)",
+    "((x > 0) + (y > 0)) * y + (x > 0) @ (y > 0) + np.reciprocal(np.abs(x * 2).astype(int) + 1) + "
+    "x.T.flatten()[:4]",
     "filled(x, y)",
 ]
 

@@ -66,6 +66,16 @@ def naive_softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
+def causal_gradient(q, k, v):
+    out = F.scaled_dot_product_attention(q.requires_grad_(), k, v, is_causal=True)
+    return torch.autograd.grad(out, q, v)[0]
+
+
+def rotary(x):
+    angles = torch.arange(len(x))[:, None] / 10000 ** (torch.arange(8) / 8)
+    return x * angles.cos() + x.flip(1) * angles.sin()
+
+
 def qkv(dtype, *shape):
     return [normal(*shape, dtype=dtype, seed=seed) for seed in range(3)]
 
@@ -106,6 +116,34 @@ ROUNDING = {
         J(jax.nn.softmax),
         [normal(8, 64, dtype=bf16)],
     ),
+    "residual": (
+        T(lambda a, b: a @ torch.linalg.solve(a, b) - b),
+        lambda a, b: a @ np.linalg.solve(a, b) - b,
+        [normal(8, 8), normal(8)],
+    ),
+    "invariant": (
+        T(lambda x: x.softmax(-1).sum(-1) - 1),
+        lambda x: naive_softmax(x).sum(-1) - 1,
+        [normal(9, 20, dtype=f64)],
+    ),
+    "causal_gradient": (
+        T(causal_gradient),
+        T(lambda *x: causal_gradient(*(each.double() for each in x)).float()),
+        qkv(f32, 1, 2, 16, 8),
+    ),
+    "rotary": (T(rotary), T(lambda x: rotary(x.double()).float()), [normal(1024, 8)]),
+    "small_losses": (
+        T(lambda x, y: F.binary_cross_entropy_with_logits(x, y, reduction="none")),
+        wide(lambda x, y: np.logaddexp(0, x * (1 - 2 * y))),
+        [normal(2000, scale=2), whole(0, 2, 2000, dtype=f32)],
+    ),
+    "equality": (T(lambda x: x == 0.1), lambda x: x == 0.1, [f32([0.1, 0.2])]),
+    "masks_add": (
+        T(lambda x: ((x > 0) + (x > 1)) * x),
+        lambda x: ((x > 0) | (x > 1)) * x,
+        [normal(30, dtype=f64)],
+    ),
+    "pseudoinverse": (T(torch.linalg.pinv), np.linalg.pinv, [normal(4, 7, dtype=f64)]),
     "rank": (T(torch.linalg.matrix_rank), np.linalg.matrix_rank, [graded(6, 10, f32)]),
     "masked": (
         T(lambda x: x.masked_fill(x < 0, -torch.inf).softmax(-1)),
@@ -125,6 +163,11 @@ ILL_CONDITIONED = {
         T(lambda a, b: torch.linalg.solve(a, b)),
         scipy.linalg.solve,
         [graded(12, 1e12), normal(12, dtype=f64)],
+    ),
+    "lstsq": (
+        T(lambda a, b: torch.linalg.lstsq(a, b).solution),
+        lambda a, b: np.linalg.lstsq(a, b)[0],
+        [graded(9, 1e9), normal(9, 1, dtype=f64)],
     ),
     "cancelling_sum": (
         T(torch.sum),
@@ -189,6 +232,7 @@ ACTUAL_LOSES = {
     "column_sums": (lambda x: x.mean(0), T(lambda x: x.mean(0)), [np.full((200_000, 2), 0.1, f32)]),
     "matrix_exp": (T(torch.matrix_exp), scipy.linalg.expm, [np.array([[0, 0.01], [-0.01, 0]])]),
     "bessel": (T(torch.special.bessel_j0), scipy.special.j0, [uniform(5, 8, 30, dtype=f64)]),
+    "lost_in_float64_too": (T(lambda x: (1 + x).log()), np.log1p, [uniform(1e-20, 1e-19, 9)]),
     "gram_schmidt": (gram_schmidt, lambda a: np.linalg.qr(a)[0], [graded(10, 1e6)]),
 }
 ACTUAL_LEAVES_RANGE = {
@@ -198,6 +242,7 @@ ACTUAL_LEAVES_RANGE = {
         scipy.special.softmax,
         [normal(9, mean=1000)],
     ),
+    "beside_a_mask": (naive_softmax, T(lambda x: x.softmax(-1)), [f32([-np.inf, 1000, 999])]),
     "softplus": (
         T(lambda x: x.exp().log1p()),
         lambda x: np.logaddexp(0, x),
@@ -234,6 +279,7 @@ NEITHER_TYPES = {
     "scalar_does_not_promote": (T(torch.mul), np.multiply, [normal(20, dtype=f16), np.array(0.1)]),
     "integers_cancel": (T(torch.sub), np.subtract, [whole(2**26, 2**26 + 99, 20), np.full(20, 2**26, f32)]),
     "compared_as_floats": (T(torch.gt), np.greater, [whole(2**24, 2**24 + 9, 40), np.full(40, 2**24, f32)]),
+    "cast_overflows": (T(lambda x: x.int()), lambda x: x.astype(np.int64), [f32([3e9, 5e9, 1])]),
     "sum_wraps": (T(lambda x: x.sum(dtype=torch.int8)), np.sum, [whole(50, 100, 20, dtype=np.int8)]),
     "abs_of_least": (T(torch.abs), lambda x: np.abs(x.astype(np.int16)), [np.int8([-128, 5, -7])]),
     "power_wraps": (T(lambda x: x**5), lambda x: x.astype(f64) ** 5, [whole(100, 999, 9, dtype=np.int32)]),
@@ -317,6 +363,11 @@ NON_UNIQUE = {
         lambda x: np.argsort(-np.abs(x), kind="stable")[:5],
         [whole(-3, 4, 50, dtype=f32)],
     ),
+    "mode": (
+        T(lambda x: x.mode().indices),
+        lambda x: np.argmax(x == scipy.stats.mode(x)[0]),
+        [f32([1, 2, 2, 0, 2])],
+    ),
     "partition": (T(lambda x: x.topk(9).indices), lambda x: np.argpartition(x, -9)[-9:], [normal(99)]),
     "unsorted_values": (
         T(lambda x: x.topk(9, sorted=False).values),
@@ -343,6 +394,16 @@ FORMULAS = {
     "epsilon": (J(lambda x: x / (x.std() + 1e-3)), J(lambda x: x / jnp.sqrt(x.var() + 1e-3)), [normal(64)]),
     "opaque": (T(lambda x: x.std()), scipy.stats.sem, [normal(20, dtype=f64)]),
     "domain": (T(torch.acos), lambda x: np.arccos(np.clip(x, -1, 1)), [f32([0.5, 2])]),
+    "sign_bug": (
+        T(lambda a, b: torch.linalg.solve((qr := torch.linalg.qr(a)).R, -qr.Q.T @ b)),
+        np.linalg.solve,
+        [normal(5, 5), normal(5)],
+    ),
+    "float32_inside": (
+        lambda x: np.asarray(x, f32).var(-1, ddof=1).astype(x.dtype),
+        T(lambda x: x.var(-1, correction=0)),
+        [normal(4, 768)],
+    ),
     "transposed_v": (T(torch.svd), np.linalg.svd, [normal(4, 4)]),
     "direction": (T(lambda x: x.argsort(descending=True)), np.argsort, [normal(20)]),
 }
@@ -385,8 +446,28 @@ def test_agreement_clears_nobody():
 
 
 @pytest.mark.parametrize(
+    ("side", "x"),
+    [
+        (lambda x: (1 + x).log(), uniform(1e-20, 1e-19, 9)),
+        (F.gelu, uniform(-12, -9, 9)),
+        (lambda x: x.exp() / x.exp().sum(), f32([-np.inf, 1000, 999])),
+    ],
+)
+def test_what_float64_loses_too_is_not_cleared(side, x):
+    assert us.diagnose(T(side), "exact", (x,)).culprit == "actual"
+
+
+def test_an_empty_sum_is_no_matter_of_convention():
+    verdict = us.diagnose(lambda x: x.sum() + 1, np.sum, (np.zeros(0),))
+    assert (verdict.culprit, verdict.cause) == ("undecided", "empty_input")
+
+
+@pytest.mark.parametrize(
     ("one", "other", "inputs"),
     [
+        (T(torch.atan2), np.arctan2, [np.array([-0.0, 1]), np.array([-1.0, 1])]),
+        (lambda x: np.log(np.conj(x + 0j)), "exact", [np.array([-2.0, 3])]),
+        (T(lambda x: F.interpolate(x, scale_factor=3, mode="bilinear")), "exact", [normal(1, 1, 2, 200)]),
         (T(torch.linalg.matrix_rank), np.linalg.matrix_rank, [normal(6, 2) @ normal(2, 6)]),
         (T(torch.linalg.pinv), np.linalg.pinv, [normal(6, 2) @ normal(2, 6)]),
         (

@@ -180,6 +180,7 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
     gaps: list[float] = []
     conventions = set()
     cuts = truth.op.truncates and (truth.op.inferred or all(is_integer(x.dtype) for x in truth.inputs))
+    from_floats = not all(is_integer(x.dtype) for x in truth.inputs)
     low, high = (0, 1) if value.dtype == bool else (np.iinfo(value.dtype).min, np.iinfo(value.dtype).max)
     for got, whole, near, offset in zip(results, wholes, nearest, offsets, strict=True):
         if whole is not None:
@@ -188,6 +189,8 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
             wraps &= not truth.op.result
             clips = truth.op.inferred and got == min(max(whole, low), high)
             kind = f"it wraps around in {value.dtype}" if wraps else "it saturates" if clips else "wrong"
+            if kind == "wrong" and truth.op.inferred and from_floats and not low <= whole <= high:
+                kind = f"it casts a value that {value.dtype} cannot hold"
             conventions.add("" if got == whole else kind)
         elif isinstance(near, float) and math.isfinite(near):
             error = got - int(near) - (near - int(near)) - offset
@@ -200,7 +203,8 @@ def _measure_integers(name: str, value: Array, truth: Truth, notes: list[str]) -
                 conventions.add("it cuts the result to an integer" if cut and cuts else "wrong")
         else:
             gaps.append(math.inf)
-            conventions.add("unknown")
+            cast = truth.op.inferred and from_floats and reference.undecided == 0
+            conventions.add("it casts a NaN or infinity to an integer" if cast else "unknown")
     ulps, size = np.array(gaps, float).reshape(value.shape), np.abs(reference.value)
     # A function's wrong integer need have nothing to do with types.
     typed = (

@@ -11,7 +11,7 @@ from ._accuracy import Accuracy, measure
 from ._arrays import working_dtype
 from ._backends import Inputs, Side
 from ._errors import UlpscopeError
-from ._formats import FLOATS, Array, format_of, is_integer, keep_bits, round_to, widen
+from ._formats import FLOATS, Array, coarsest, format_of, is_integer, keep_bits, round_to, widen
 from ._ieee import ieee
 from ._meaning import Inferred, Promoted
 from ._noise import signed_error
@@ -85,7 +85,9 @@ def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: f
         return "precision_loss"
     if is_integer(dtype := working_dtype(base.arrays)):
         return "undecided"
-    eps = format_of(dtype).eps
+    # Given narrower inputs, a kernel may well compute in float32 whatever it gets.
+    narrow = coarsest(*(x.dtype for x in inputs.arrays))
+    eps = max(format_of(dtype).eps, min(format_of(narrow or dtype).eps, FLOATS["float32"].eps))
 
     # bfloat16, float16 and TF32 all hold these inputs exactly.
     coarse = rerun(lambda x: keep_bits(x, 8))
@@ -165,7 +167,7 @@ def _is_about_range(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs
 
 
 def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> str:
-    if any(x.size == 0 for x in inputs.arrays):
+    if (all if truth.op.inferred else any)(x.size == 0 for x in inputs.arrays):
         return "empty_input"
     if accuracy._kind:
         return accuracy._kind
@@ -187,7 +189,8 @@ def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, tr
         if not truth.op.normwise_axes:
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         cause = _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
-        return "precision_loss" if own and cause == "undecided" else cause
+        # A kernel that approximates an operation too coarsely has lost digits, not changed its meaning.
+        return "precision_loss" if own and (cause == "undecided" or size < 1e-3) else cause
     # Without a rerun, only an error confined to the low digits can be put down to precision.
     small = 1e-7 if form.precision == 53 else min(max(1e-3, 64 * form.eps), 0.1)
     return "precision_loss" if size < small or own else "undecided"

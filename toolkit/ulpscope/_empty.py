@@ -7,7 +7,12 @@ import numpy as np
 from ._accuracy import Accuracy
 from ._backends import Inputs, Outcome, Side
 from ._formats import Array, is_integer, widen
+from ._meaning import Meaning
+from ._nonunique import seen
 from ._verdict import ROLES, Verdict, advice_for
+
+_DEFINED = {"sum", "prod", "mm", "matmul", "dot", "bmm"}
+_OPEN = {"mean", "div", "divide", "true_divide", "var", "std", "max", "min"}
 
 
 def _is_conventional(x: Array) -> bool:
@@ -54,6 +59,12 @@ def on_empty(sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs)
                 culprit, grades[index] = "undecided", "unclear"
         if own is None and outcomes[index].status != "raised":
             culprit, grades[index] = "undecided", "unclear"
+    if not same and a is not None and e is not None and a.shape == e.shape and culprit == "neither":
+        # Sums and products of nothing are defined, so that another value for them is no convention.
+        names = seen([Meaning(side, inputs, x) for side, x in zip(sides, (a, e), strict=True)])[0]
+        if names & _DEFINED and not names & _OPEN:
+            culprit, grades = "undecided", ["unclear", "unclear"]
+            notes.append("an empty sum is 0 and an empty product is 1; op= would say which side is wrong")
     accuracies = [
         Accuracy(side.label, outcome.status, grade, _said(outcome))
         for side, outcome, grade in zip(sides, outcomes, grades, strict=True)

@@ -19,6 +19,8 @@ from ._result import count
 from ._symptoms import constant_scale, misplaces, tail
 from ._verdict import ROLES, Verdict, advice_for, judge, run
 
+# The share of the elements that counts as many.
+_MANY = 0.15
 _SUPPLY = (
     "Say what is computed: op= takes a catalogue name, a function that can be replayed, or us.define(...)."
 )
@@ -70,7 +72,7 @@ class Inquiry:
             side.grade != "sound" and side._format and not side._symptom and side._wide is None
             for side in found
         ):
-            found = self._tempered(found, measured([truth.loosened() for truth in truths]))
+            found = self._tempered(found, measured([truth.loosened() for truth in truths]), truths)
         return outcomes, found
 
     def _clears(self, truths: Sequence[Inferred]) -> bool:
@@ -80,22 +82,38 @@ class Inquiry:
         outcomes, accuracies = self._measure(truths)
         return judge(self.sides, outcomes, accuracies, self.inputs, *truths)
 
-    def _tempered(self, strict: Sequence[Accuracy], loose: Sequence[Accuracy]) -> list[Accuracy]:
-        """An error in small elements alone is a fault if the other side avoids it, or half the digits go."""
+    def _tempered(
+        self, strict: Sequence[Accuracy], loose: Sequence[Accuracy], truths: Sequence[Inferred]
+    ) -> list[Accuracy]:
+        """Errors that are rounding at the output's scale are a fault only if they spoil many elements."""
         seen(self.meanings)
-        by_design = any(meaning.watch.normwise for meaning in self.meanings)
-        found = []
-        for own, wide, other, partner in zip(strict, loose, strict[::-1], self.sides[::-1], strict=True):
-            if own.grade != "sound" and wide.grade == "sound":
+        by_design, found = any(meaning.watch.normwise for meaning in self.meanings), []
+        for index, (own, wide, truth) in enumerate(zip(strict, loose, truths, strict=True)):
+            avoidable = strict[1 - index].grade == "sound"
+            sizes = np.nan_to_num(np.abs(truth.values()), posinf=0)
+            if own.grade != "sound" and wide.grade == "sound" and own._suspect is not None:
+                share = np.mean(
+                    own._suspect & (sizes > (2.0**-44 * sizes.max() if isinstance(truth, Promoted) else 0))
+                )
                 halved = own.score > 2 ** (FLOATS[own._format].precision / 2)
                 note = "its small elements are accurate only relative to the largest"
-                if by_design or (not halved and (partner.is_exact or other.grade != "sound")):
-                    own = dataclasses.replace(wide, notes=(*own.notes, note))
-                elif other.grade != "sound":
-                    own = dataclasses.replace(own, grade="unclear", reason=f"{note}, as the other side's are")
-                else:
+                if not by_design and share >= _MANY and own.grade == "faulty" and (avoidable or halved):
                     own = dataclasses.replace(own, notes=(*own.notes, f"{note}, which an atol would hide"))
-            found.append(own)
+                elif halved and share and not by_design and truth.meaning.side is not self.sides[index]:
+                    own = dataclasses.replace(own, grade="unclear", reason=note)
+                else:
+                    own = dataclasses.replace(
+                        wide, notes=(*own.notes, *[note] * bool(own.grade == "faulty" and sizes.any()))
+                    )
+            elif (
+                own.grade == "faulty"
+                and not (sizes.any() or own._kind)
+                and (self.sides[1 - index].is_exact or not avoidable)
+            ):
+                own = dataclasses.replace(
+                    own, grade="unclear", reason="the exact result is 0, which gives no scale"
+                )
+            found.append(own if sizes.any() else dataclasses.replace(own, amplification=0.0))
         return found
 
     def _by_definition(self, definition: Meaning) -> Verdict:
@@ -199,9 +217,17 @@ class Inquiry:
     def _agreed(self, verdict: Verdict) -> Verdict:
         """Sides that agree on something else than the reference may both mean that."""
         same = np.array_equal(self.values[0], self.values[1])
-        if verdict.culprit == "both" and (
-            verdict.cause == "different_formula" or (same and verdict.cause == "type_semantics")
-        ):
+        discrete = same and (verdict.cause == "type_semantics" or is_integer(self.values[0].dtype))
+        names = {name for meaning in self.meanings for name in meaning.watch.names}
+        if verdict.cause == "precision_loss" and any(name.startswith("upsample") for name in names):
+            return self.withdrawn(
+                verdict, "interpolation rounds its positions, which no probe moves", _SUPPLY
+            )
+        if verdict.cause == "precision_loss" and "autocast" in names:
+            self.notes.append(
+                "autocast narrows on purpose; return its format to have the result judged in that"
+            )
+        if verdict.culprit == "both" and (verdict.cause == "different_formula" or discrete):
             note = "both sides differ alike from unbounded arithmetic, which may be what they are meant to do"
             return self.withdrawn(verdict, note, _SUPPLY)
         return verdict
@@ -268,13 +294,16 @@ class Inquiry:
                 return None
         neither = "neither" if verdict.culprit == "neither" else "undecided"
         kinds = [is_integer(x.dtype) for x in self.values]
-        if kinds[0] != kinds[1] and split.largest < 1:
-            self.notes.append(f"{ROLES[kinds.index(True)]} cuts the result to an integer")
+        truth_values = [x.dtype == bool for x in self.values]
+        counted = truth_values[0] != truth_values[1] and np.array_equal(a != 0, e != 0)
+        if counted or (kinds[0] != kinds[1] and split.largest < 1):
+            index = (truth_values if counted else kinds).index(True)
+            self.notes.append(f"{ROLES[index]} cuts the result to {self.values[index].dtype}")
             return dataclasses.replace(
                 verdict, culprit=neither, cause="type_semantics", advice=advice_for("type_semantics")
             )
         names = seen(self.meanings)[0]
-        if any(map(UNORDERED.search, names)) and is_reordered(a, e):
+        if any(map(UNORDERED.search, names)) and not any(kinds) and is_reordered(a, e):
             self.notes.append("they hold the same values, in an order that the operation leaves open")
             return dataclasses.replace(
                 verdict,
@@ -282,9 +311,9 @@ class Inquiry:
                 cause="non_unique",
                 advice="Sort both results before comparing them.",
             )
-        if any(map(DECOMPOSES.search, names)):
+        if all(any(map(DECOMPOSES.search, meaning.watch.names)) for meaning in self.meanings):
             with ieee():
-                flipped = np.allclose(np.abs(a), np.abs(e), 0, 1e-6 * np.abs(e).max())
+                flipped = a.size > 1 and np.allclose(np.abs(a), np.abs(e), 0, 1e-6 * np.abs(e).max())
             if flipped:
                 self.notes.append("they differ only by signs, which a decomposition leaves open")
                 return dataclasses.replace(

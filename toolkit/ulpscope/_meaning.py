@@ -1,6 +1,7 @@
 """What a function computes, found without op=: its promoted result, or its replayed, certified one."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -17,6 +18,7 @@ from ._noise import count_terms
 from ._operators import Operator
 from ._promotion import promote
 from ._promotion.watch import Watch
+from ._properties import RANKS
 from ._references import NoReference, Reference, Truth, balls_of
 from ._replay import replay
 from ._replay.forms import Budget, finished
@@ -91,13 +93,46 @@ class Meaning:
         with self.watch.reading_calls():
             return self.wide(watch=self.watch)
 
-    def leaves(self, form: Format) -> bool:
-        """Whether some step's result lies outside the normal range of `form`."""
+    @functools.cached_property
+    def sizes(self) -> list[float]:
+        """The least and the greatest size in each step's result, where the steps can be seen."""
         watch = Watch(self.watch.framework, self.watch.dtype, sizes=[])
         with contextlib.suppress(NoReference):
             self.wide(watch=watch)
-        hidden = watch.names & {"prod", "cumprod", "det", "linalg_det"} and not widen(self.value).all()
-        return bool(hidden) or any(not 2.0**form.emin <= size <= form.largest for size in watch.sizes or ())
+        self.watch.names |= watch.names
+        return watch.sizes or []
+
+    def leaves(self, form: Format) -> bool:
+        """Whether some step's result lies outside the normal range of `form`."""
+        if any(not 2.0**form.emin <= size <= form.largest for size in self.sizes):
+            return True
+        return (
+            bool(self.watch.names & {"prod", "cumprod", "det", "linalg_det"}) and not widen(self.value).all()
+        )
+
+    @functools.cached_property
+    def by_rule(self) -> Array:
+        """The promoted result where it is finite or stays as it is for inputs near 1, and elsewhere 1.
+
+        A NaN or infinity that goes away there may be an overflow on the way, which proves nothing.
+        """
+        base, rng = widen(self.base), np.random.default_rng(0)
+        if np.isfinite(base).all():
+            return base
+        with ieee():
+            tame = [
+                x
+                if is_integer(x.dtype)
+                else np.where(
+                    np.isfinite(x) & (x != 0),
+                    widen(x) / np.abs(widen(x)) * rng.uniform(0.5, 1, x.shape),
+                    widen(x),
+                )
+                for x in self.inputs.arrays
+            ]
+        again = widen(promote(self.side, self.inputs, tame, Watch(self.watch.framework, self.watch.dtype)))
+        same = again.shape == base.shape and (base == again) | (np.isnan(base) & np.isnan(again))
+        return np.where(np.isfinite(base) | same, base, 1)
 
     def _attempt(self, kind: Any) -> Any:
         try:
@@ -139,9 +174,15 @@ class Inferred(Truth):
         ]
 
     def loosened(self) -> "Inferred":
-        """With each element allowed the noise of the largest."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), op=dataclasses.replace(self.op, normwise_axes=max(len(self.shape), 1)))
+        """With each element allowed the noise of the largest, or if all are 0, that of the largest step."""
+        op = dataclasses.replace(self.op, normwise_axes=max(len(self.shape), 1))
+        if not self.values().any():
+            with ieee():
+                sizes = [*self.meaning.sizes, *(np.abs(widen(x)).max(initial=0) for x in self.inputs)]
+            floor = max(filter(math.isfinite, sizes), default=1.0) / 2
+            op = dataclasses.replace(op, noise=lambda *inputs, form: np.asarray(floor * form.eps))
+        twin = copy.copy(self)
+        twin.op = op
         return twin
 
     def _affordable(self) -> int:
@@ -155,11 +196,17 @@ class Inferred(Truth):
         while (seed := len(self._jumps)) < self._affordable():
             self._jumps.append(self.change([3 * step for step in self.nudges(seed)], seed))
         errors = widen(value) - self.values()
+        if is_integer(value.dtype) and self._jumps:
+            # An index may jump anywhere, but any other integer only about as far as a probe moves it.
+            reach = np.abs(self._jumps).max(axis=0)
+            ranks = any(map(RANKS.search, self.meaning.watch.names))
+            return suspect & (reach > 0) & (ranks | (np.abs(errors) <= 2 * reach))
         # Where the result is smooth, most probes move it about as far as any does.
         usual = np.quantile(np.abs(self._jumps), 0.25, axis=0) if self._jumps else 0
         for change in self._jumps:
-            lands = True if is_integer(value.dtype) else np.abs(errors - change) < np.abs(errors) / 16
-            beyond |= suspect & lands & (np.abs(change) > 64 * usual * (not is_integer(value.dtype)))
+            beyond |= (
+                suspect & (np.abs(errors - change) < np.abs(errors) / 16) & (np.abs(change) > 64 * usual)
+            )
         return beyond
 
     def _difference(self, nudges: Sequence[Array], seed: int | None, amount: float) -> Array:
@@ -183,7 +230,7 @@ class Promoted(Inferred):
 
     def __init__(self, meaning: Meaning) -> None:
         super().__init__(meaning)
-        base = meaning.base
+        base, _ = meaning.base, meaning.by_rule
         self.probes = (
             4,
             int(np.clip(_PROBED_ELEMENTS / meaning.cost, 8 if meaning.value.size > 1 else 4, 32)),
@@ -196,6 +243,13 @@ class Promoted(Inferred):
                 raise NoReference(f"it returns {base.dtype} for float64 inputs too")
             if not meaning.watch.thorough and not meaning.all_integers and self._is_stuck():
                 raise NoReference("it rounds inside even for float64 inputs")
+
+    def _has_cancelled(self) -> bool:
+        """Whether all of the result may be float64's own rounding, or lost in it."""
+        if is_integer(self.meaning.value.dtype) or not self.meaning.value.size:
+            return False
+        size, error = np.abs(self.values()).max(), np.abs(widen(self.meaning.value) - self.values()).max()
+        return bool(size == 0 or size < 2.0**-20 * error < math.inf)
 
     def _is_stuck(self) -> bool:
         """Whether the results ignore a small change of the inputs, though not a larger one."""
@@ -231,8 +285,9 @@ class Promoted(Inferred):
         size = np.where(finite, np.maximum(np.abs(base.real), np.abs(base.imag)), 1.0)
         unit = np.asarray(form.ulp(size))
         offset = np.where(finite, (base - widen(value)) / unit, 0.0)
-        # Float64 can overflow on the way too, so a NaN or infinity from finite inputs proves nothing.
-        known = np.isfinite(base) | (not all(np.isfinite(widen(x)).all() for x in self.inputs))
+        known = np.isfinite(base) | ~np.isfinite(self.meaning.by_rule)
+        if self._has_cancelled():
+            known = known & False
         if is_integer(self.dtype) and not is_integer(self.meaning.base.dtype):
             known = known & (np.abs(base) < 2**53)
         return Reference(self.op.name, value, False, 53, int((~known).sum()), unit, offset, np.asarray(known))
@@ -280,7 +335,7 @@ class Replayed(Inferred):
 
     def _by_float64(self, *_: Array) -> Array:
         try:
-            return widen(self.meaning.base)
+            return self.meaning.by_rule
         except NoReference:
             return np.ones(self.shape)
 

@@ -230,6 +230,15 @@ def selection(meanings: Sequence[Meaning]) -> Verdict | None:
                 answer = ("neither", "non_unique", _TIES)
             return _verdict(meanings, shared[0], figures, 0, say, answer, notes)
 
+        # These have no rule here, but indices that pick equal values are equally right.
+        if names & {"mode", "cummax", "cummin"} and not np.array_equal(values[0], values[1]):
+            for name in readings[0].keys() & readings[1].keys():
+                if np.array_equal(readings[0][name].invariant, readings[1][name].invariant):
+                    figures = [Reading("indices of equal values", 0, key)] * 2
+                    return _verdict(
+                        meanings, figures[0].name, figures, 0, say, ("neither", "non_unique", _TIES)
+                    )
+
         def wide(index: int, name: str, key: Array = key) -> bool | None:
             promoted = meanings[index].base if meanings[index].promoted else None
             found = None if promoted is None else as_selection(key, promoted).get(name)

@@ -10,7 +10,7 @@ import numpy as np
 from ._formats import Array, coarsest, format_of, is_integer, widen
 
 DECOMPOSES = re.compile(r"(^|_)(eigh?|eigvals|svd|svds|eigsh?|qr|null_space|orth|schur)$")
-RANKS = re.compile(r"sort|top_?k|partition|arg(max|min)|^(cum)?(max|min)$|median|kthvalue")
+RANKS = re.compile(r"sort|top_?k|partition|arg(max|min)|^(cum)?(max|min)$|median|kthvalue|^mode$")
 UNORDERED = re.compile(r"top_?k|partition|unique")
 _MOST_ROWS = 2048
 

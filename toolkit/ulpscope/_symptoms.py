@@ -45,7 +45,9 @@ def explains(value: Array, accuracy: Accuracy, truth: Truth, arrays: Sequence[Ar
         return other.integers() == value.ravel().tolist()
     with ieee():
         got, exact = widen(value).reshape(other.shape), other.values()
-        return bool(((np.abs(got - exact) <= accuracy._allowed) | (got == exact) | np.isnan(exact)).all())
+        errors, before = np.abs(got - exact), np.abs(got - truth.values())
+        closer = np.median(errors[accuracy._decisive]) <= np.median(before[accuracy._decisive]) / 16
+        return bool(closer and ((errors <= accuracy._allowed) | (got == exact) | np.isnan(exact)).all())
 
 
 def flushed(value: Array, accuracy: Accuracy, truth: Truth) -> Symptom | None:
@@ -210,10 +212,10 @@ def symptom_of(
         moves = misplaces(side, value, inputs, where, float(np.nan_to_num(there, nan=1)) / 4)
         if moves or (moves is None and cause in ("different_formula", "undecided")):
             return found[0], found[1] + ", and stay there when the inputs are rotated" * bool(moves)
-    if cause in ("precision_loss", "undecided") and (
-        found := short_inputs(side, value, accuracy, inputs, truth)
-    ):
-        return found
-    if cause in ("precision_loss", "undecided") and (found := accumulator(side, accuracy, inputs, truth)):
-        return found
+    if cause in ("precision_loss", "undecided"):
+        found = accumulator(side, accuracy, inputs, truth) or short_inputs(
+            side, value, accuracy, inputs, truth
+        )
+        if found:
+            return found
     return constant_scale(value, truth.values()) if cause in ("different_formula", "undecided") else None

@@ -78,6 +78,7 @@ class Wide(np.ndarray):
             options["dtype"] = _wide(options["dtype"])
         if "out" in options:
             options["out"] = tuple(map(plain, options["out"]))
+        inputs = tuple(self.watch.compared(ufunc.__name__, x) for x in inputs) if self.watch else inputs
         result = getattr(ufunc, method)(*map(plain, inputs), **options)
         if self.watch:
             self.watch.steps += 1

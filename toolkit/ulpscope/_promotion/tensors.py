@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from .._arrays import to_array
 from .watch import Watch
@@ -23,6 +24,11 @@ def _wide(dtype: Any) -> Any:
 
 def _is_narrow(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and _wide(value.dtype) != value.dtype
+
+
+def _storages(tree: Any) -> list[int]:
+    tensors = (x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.layout == torch.strided)
+    return [x.untyped_storage()._cdata for x in tensors]
 
 
 class _Widener:
@@ -50,10 +56,15 @@ class _Widener:
         if wide.layout != torch.strided or (whole := wide.abs().nan_to_num(posinf=0)).equal(whole.round()):
             return wide  # masks and counts are exact
         watch.weights.add((torch.finfo(value.dtype).eps, float(f"{whole.sum():.12g}")))
-        if watch.rng and wide.numel() > 1:
-            signs = watch.rng.integers(0, 2, tuple(wide.shape), "int8") * 2 - 1
-            wide = wide * (1 + watch.amount * torch.as_tensor(signs).to(wide.device, torch.float64))
-        return wide
+        return _shaken(wide, watch, watch.amount)
+
+
+def _shaken(x: Any, watch: Watch, amount: float) -> Any:
+    """In a probe, a constant is moved by one rounding. Whole numbers, as in masks and counts, are exact."""
+    if not watch.rng or x.numel() < 2 or not x.is_floating_point():
+        return x
+    signs = torch.as_tensor(watch.rng.integers(0, 2, tuple(x.shape), "int8") * 2 - 1).to(x.device, x.dtype)
+    return x * (1 + amount * signs * (x != x.round()))
 
 
 class _Calls(TorchFunctionMode):
@@ -67,6 +78,8 @@ class _Calls(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         self.widen.watch.names.add(name)
         self.widen.watch.thorough &= name not in _ESCAPES
+        if torch._C._is_any_autocast_enabled():
+            self.widen.watch.names.add("autocast")
         if name == "view":
             return func(self.widen(args[0]), *args[1:], **kwargs or {})
         if name in ("tensor", "as_tensor") and "dtype" not in (kwargs or {}) and len(args) == 1:
@@ -92,11 +105,24 @@ def uncompiled() -> contextlib.AbstractContextManager[Any]:
 
 
 class _Operations(Mode):
-    def __init__(self, widen: _Widener) -> None:
+    def __init__(self, widen: _Widener, inputs: Sequence[Any]) -> None:
         super().__init__()
         self.widen, self.watch = widen, widen.watch
+        # The storages that depend on the inputs. A reused address only spares a constant its probe.
+        self.varying = set(_storages(inputs))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._widened(func, args, kwargs)
+        if self.watch.rng is None:
+            return result
+        if not self.varying.isdisjoint(_storages([args, kwargs])):
+            self.varying.update(_storages(result))
+        elif isinstance(result, torch.Tensor) and not (func.is_view or func._schema.is_mutable):
+            # A table that the function builds, such as of frequencies, is as good as float32 can make it.
+            return _shaken(result, self.watch, min(self.watch.amount, 2.0**-24))
+        return result
+
+    def _widened(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
         self.watch.names.add(name)
         self.watch.steps += 1
@@ -104,6 +130,7 @@ class _Operations(Mode):
         if func is torch.ops.aten.view.dtype:
             return self._reinterpret(*args)
         args, kwargs = self.widen(args), self.widen(kwargs or {})
+        args = [self.watch.compared(name, x) for x in args]
         if name in _KEYED and len(self.watch.keys) < 8:
             self.watch.keys.append(to_array(args[0]).copy())
         result = func(*args, **kwargs)
@@ -143,5 +170,6 @@ def call_wide(
     function: Callable[..., Any], inputs: Sequence[Any], given: Mapping[str, Any], watch: Watch
 ) -> Any:
     widen, watch.thorough = _Widener(watch), True
-    with uncompiled(), _Calls(widen), _Operations(widen):
+    operations = _Operations(widen, inputs)
+    with uncompiled(), _Calls(widen), operations:
         return function(*inputs, **given)

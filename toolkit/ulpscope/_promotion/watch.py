@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array, keep_bits
+from .._formats import Array, format_of, is_integer, keep_bits, round_to
 
 # Their default thresholds follow the dtype, so that they mean something else in float64.
 _BY_DTYPE = re.compile(r"matrix_rank|pinv|lstsq|rms_norm|nan_to_num|null_space|\borth\b")
 _NORMWISE = re.compile(
     r"fft|linalg_(?!vector_norm|norm|cross|vecdot)|matrix_exp|^(expm|inv|inverse|solve|svd|eig\w*)$"
 )
+EQUALITIES = {"eq", "ne", "equal", "not_equal"}
 _FRAMEWORKS = ("jax", "paddle", "torch", "ml_dtypes", "ulpscope")
 
 
@@ -54,6 +55,12 @@ class Watch:
         if self.sizes is not None and result.dtype.kind in "fc":
             sizes = np.abs(result[(result != 0) & (result.real > -1e30)])
             self.sizes += [sizes.min(), sizes.max()] if sizes.size else []
+
+    def compared(self, name: str, value: Any) -> Any:
+        """A Python number is tested for equality in the array's own format."""
+        if name.rstrip("_") in EQUALITIES and type(value) is float and not is_integer(self.dtype):
+            return float(round_to(np.array(value), format_of(self.dtype).dtype))
+        return value
 
     def is_a_cast(self, back: Array) -> bool:
         """Whether `back`, made from bits, is just the last values taken apart, cut to a narrow format."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array
-from .forms import apply, as_balls, clip, each, exact, ranked, stored, wholes
+from .forms import apply, as_balls, clip, each, exact, least_squares, pseudoinverse, ranked, stored, wholes
 
 Form = Callable[..., Any]
 
@@ -188,7 +188,9 @@ def _matmul(x: Array, **other: Array) -> Array:
 
 
 def _truth(name: str) -> Form:
-    return lambda x, dim=None, keepdim=False: _reduction(name)(apply("ne", x, 0), dim, keepdim)
+    return lambda x, dim=None, keepdim=False: (
+        x if dim == [] else _reduction(name)(apply("ne", x, 0), dim, keepdim)
+    )
 
 
 FORMS: dict[str, Form] = {
@@ -246,6 +248,10 @@ FORMS: dict[str, Form] = {
     "linalg_inv_ex": lambda x, check_errors=False: (exact("inv", x), None),
     "_linalg_det": lambda x: (exact("det", x), None, None),
     "_linalg_slogdet": lambda x: (exact("sign", exact("det", x)), exact("logdet", x), None, None),
+    "linalg_pinv": lambda x, atol=None, rtol=None, hermitian=False: (
+        None if atol is not None or rtol is not None or hermitian else pseudoinverse(x)
+    ),
+    "linalg_lstsq": lambda x, b, rcond=None: (least_squares(x, b, rcond), None, None, None),
     "linalg_cholesky_ex": _cholesky,
     "_linalg_eigh": lambda x, UPLO="L", compute_v=True: (
         exact("eigvalsh", x if UPLO == "L" else x.swapaxes(-1, -2)),

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from .._formats import FLOATS, Array, Format, is_integer
 from .._operators import CATALOGUE, DEFINED, Operator
+from .._promotion.watch import Watch
 from .._references import NoReference, balls_of, nudge
 
 MAX_WORK = 6e6
@@ -36,9 +37,14 @@ class Budget:
     def constant(self, x: Array, weight: bool = False) -> Array:
         self.spend(x.size)
         balls = as_balls(x, keep_nan=True)
-        if weight and self.rng and x.size > 1 and not is_integer(x.dtype) and (x != np.rint(x)).any():
-            return np.asarray(balls + balls_of([nudge(x, self.form, self.rng)])[0], object)
-        return balls
+        return self.shaken(balls, x, weight=True) if weight and x.size > 1 else balls
+
+    def shaken(self, balls: Array, x: Array, weight: bool = False) -> Array:
+        """Whole numbers are exact, and a table that the function builds is at least as good as float32."""
+        if not (self.rng and self.form) or is_integer(x.dtype) or (x == np.rint(x)).all():
+            return balls
+        form = self.form if weight or self.form.precision > 24 else FLOATS["float32"]
+        return np.asarray(balls + balls_of([nudge(x, form, self.rng) * (x != np.rint(x))])[0], object)
 
 
 def each(function: Callable[..., Any], *arrays: Any) -> Array:
@@ -190,6 +196,31 @@ def cast(balls: Array, source: np.dtype, target: np.dtype) -> Array:
     return stored(balls, target.kind == "c")
 
 
+def held(balls: Any, dtype: np.dtype) -> Any:
+    """As an array of integers or truth values holds them, except that nothing wraps."""
+    return cast(as_balls(balls), np.dtype(float), dtype) if is_integer(dtype) else balls
+
+
+def compared(name: str, value: Any, dtype: np.dtype) -> Any:
+    return Watch("", dtype).compared(name, value)
+
+
+def unless_signs_matter(balls: Any, real: Array, operands: Iterable[Any]) -> Any:
+    """Arb has no -0, so an element that seems to depend on that sign, as across a branch cut, is unknown."""
+    for x in (
+        np.asarray(x) for x in operands if np.asarray(x).dtype.kind in "fc" and np.ndim(x) <= real.ndim
+    ):
+        signed = functools.reduce(
+            np.logical_or, ((part == 0) & np.signbit(part) for part in (x.real, x.imag))
+        )
+        if signed.any() and np.shape(balls) == real.shape == np.broadcast_shapes(x.shape, real.shape):
+            with np.errstate(all="ignore"):
+                values = np.asarray(balls, object).astype(complex)
+                apart = ~np.isclose(values, real.astype(complex), 0.1, 1e-30, equal_nan=True)
+            balls = np.where(signed & apart, as_balls(np.array(math.nan)), balls)
+    return balls
+
+
 def clip(x: Any, low: Any = None, high: Any = None) -> Array:
     x = x if low is None else exact("maximum", x, low)
     return x if high is None else exact("minimum", x, high)
@@ -208,3 +239,19 @@ def ranked(x: Array, axis: int, descending: bool = False) -> Array:
     if not wholes(apply("ge" if descending else "le", ordered[..., :-1], ordered[..., 1:])).all():
         raise Unsettled
     return np.moveaxis(order, -1, axis)
+
+
+def pseudoinverse(x: Array, rcond: Any = None) -> Array:
+    """Only of full rank, and so far from any default threshold that none could drop a singular value."""
+    values = exact("svdvals", x).astype(float)
+    if rcond not in (None, -1) or not (values[..., -1] > 1e-13 * max(x.shape[-2:]) * values[..., 0]).all():
+        raise TypeError("a threshold may matter")
+    adjoint = as_balls(apply("conjugate", x.swapaxes(-1, -2)))
+    if x.shape[-2] >= x.shape[-1]:
+        return exact("solve", exact("matmul", adjoint, x), adjoint)
+    return exact("matmul", adjoint, exact("inv", exact("matmul", x, adjoint)))
+
+
+def least_squares(x: Array, b: Array, rcond: Any = None) -> Array:
+    vectors = np.ndim(b) < x.ndim
+    return exact("matmul", pseudoinverse(x, rcond), b[..., None] if vectors else b)

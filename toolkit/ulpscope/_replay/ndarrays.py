@@ -66,6 +66,8 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "median": lambda x, axis=None: exact("median", x, axis=axis),
     "sort": lambda x, axis=-1: exact("sort", x, axis=axis),
     "norm": _norm,
+    "pinv": forms.pseudoinverse,
+    "lstsq": forms.least_squares,
     "matrix_power": lambda x, n: exact("matrix_power", x, n=n),
     "clip": forms.clip,
     "where": lambda mask, x, y: np.where(wholes(apply("ne", mask, 0)), as_balls(x), as_balls(y)),
@@ -92,8 +94,16 @@ def _index(key: Any) -> Any:
     return key._settled() if isinstance(key, Twin) else key
 
 
+class _Formless:
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise NoReference("only the first output of numpy.linalg.lstsq has an exact form")
+
+
 class Twin(np.lib.mixins.NDArrayOperatorsMixin):
     """It is no ndarray, so that no value can leave the replay unseen."""
+
+    # Setting anything else, such as `real`, has to fail.
+    __slots__ = ("balls", "budget", "values")
 
     def __init__(self, values: Any, balls: Any, budget: Budget) -> None:
         self.values, self.budget = values, budget
@@ -105,6 +115,11 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
     def _new(self, values: Any, balls: Any) -> Any:
         if isinstance(values, list):
             return [self._new(*pair) for pair in zip(values, balls, strict=True)]
+        if isinstance(values, tuple):
+            # Only the first output has a form.
+            return (self._new(values[0], balls), *(_Formless() for _ in values[1:]))
+        if getattr(values, "dtype", None) == np.bool_ and not np.isin(wholes(balls), (0, 1)).all():
+            balls = forms.held(balls, values.dtype)
         return Twin(values, balls, self.budget)
 
     def _settled(self) -> Any:
@@ -147,7 +162,9 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         balls = forms.cast(as_balls(_part(value, "balls")), np.asarray(real).dtype, self.values.dtype)
         self.balls[key] = balls[()]
 
-    def astype(self, dtype: Any, **_: Any) -> Any:
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        if not copy and self.values.dtype == dtype:
+            return self
         return self._new(
             self.values.astype(dtype), forms.cast(self.balls, self.values.dtype, np.dtype(dtype))
         )
@@ -159,7 +176,9 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
             return self._new(getattr(self.values, name), getattr(self.balls, name))
         if name in ("real", "imag"):
             return getattr(np, name)(self)
-        if name in ("reshape", "transpose", "flatten"):
+        if name == "flatten":
+            return lambda: np.ravel(self).copy()
+        if name in ("reshape", "transpose"):
             return lambda *rest: self._new(
                 getattr(self.values, name)(*rest), getattr(self.balls, name)(*rest)
             )
@@ -173,6 +192,17 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         name, values = func.__name__, func(*_part(args, "values"), **_part(kwargs, "values"))
         if name in ("shape", "ndim", "size", "result_type", "iscomplexobj"):
             return values
+        if name in ("real", "imag") and isinstance(values, np.ndarray):
+            if values is self.values:
+                return self
+            values.flags.writeable = False  # its balls are a copy
+        casts = (
+            "dtype" in kwargs and is_integer(np.asarray(values).dtype) and not is_integer(self.values.dtype)
+        )
+        ordered = "order" in kwargs or (name in ("ravel", "copy") and len(args) > 1)
+        narrow = name in ("pinv", "lstsq") and self.values.dtype not in (np.float64, np.complex128)
+        if casts or ordered or narrow:
+            raise NoReference(f"{func.__module__}.{name} has no exact form for these arguments")
         if name.endswith("_like") and not any(isinstance(x, Twin) for x in args[1:]):
             return self._new(values, as_balls(values))
         form = func if name in _GENERIC.split() else _FORMS.get(name)
@@ -199,11 +229,13 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         elif name == "clip" and not options:
             found = forms.clip(*balls)
         elif method == "__call__" and not options and (form := forms.elementwise(name)):
-            found = form(*balls)
+            found = form(*(forms.compared(name, x, self.values.dtype) for x in balls))
+            found = forms.held(found, values.dtype) if name == "reciprocal" else found
+            found = forms.unless_signs_matter(found, np.asarray(values), _part(inputs, "values"))
         else:
             raise NoReference(f"the ufunc {name} has no exact form")
         result = self._new(values, found)
-        if out and isinstance(out[0], Twin) and np.ndim(out[0].values):
+        if out and isinstance(out[0], Twin) and isinstance(out[0].values, np.ndarray):
             out[0][...] = result
             return out[0]
         if out and isinstance(out[0], np.ndarray):

@@ -90,7 +90,9 @@ class _Memory:
 
     def write(self, tensor: Any, balls: Any, varies: bool) -> None:
         twin, places = self.twin(tensor), self._places(tensor)
-        balls = forms.stored(balls, tensor.is_complex())
+        balls = forms.stored(forms.held(balls, as_dtype(tensor.dtype)), tensor.is_complex())
+        if not varies and self.budget.rng and tensor.is_floating_point() and balls.size == places.size > 1:
+            balls = self.budget.shaken(balls.reshape(tensor.shape), to_array(tensor))
         balls = balls if balls.size == places.size else np.broadcast_to(balls, tensor.shape)
         twin.balls[places] = self._flagged(tensor, balls).ravel()
         twin.seen[places], twin.known[places] = _values(tensor).ravel(), True
@@ -205,6 +207,14 @@ class _Replay(Mode):
         if name in ("_to_copy", "copy", "convert_element_type"):
             source = "src" if name == "copy" else first
             return forms.cast(balls[source], as_dtype(named[source].dtype), as_dtype(result.dtype))
+        whole = isinstance(result, torch.Tensor) and not (result.is_floating_point() or result.is_complex())
+        if whole and name in ("sum", "cumsum", "prod", "cumprod") and named[first].is_floating_point():
+            balls = balls | {first: forms.held(balls[first], as_dtype(result.dtype))}
+        if name in ("linalg_pinv", "linalg_lstsq") and named[first].dtype not in (
+            torch.float64,
+            torch.complex128,
+        ):
+            return None  # its form keeps clear of float64's threshold only
         if func.namespace == "aten" and name in MOVES:
             return self._moved(func, named, balls)
         if getattr(result, "dtype", None) == torch.bool and name in forms.BOOLEAN:
@@ -216,7 +226,16 @@ class _Replay(Mode):
             return form(balls[first], **given)
         own = func.namespace in ("aten", "prims") or name in forms.DEFINED
         plain: Callable[..., Array] | None = forms.elementwise(name) if own else None
-        return plain(*balls.values()) if plain else None
+        if plain is None:
+            return None
+        dtype = as_dtype(_tensors(named)[0].dtype)
+        found = plain(*(forms.compared(name, x, dtype) for x in balls.values()))
+        reals = tree_map_only(torch.Tensor, to_array, list(named.values()))
+        return (
+            forms.unless_signs_matter(found, to_array(result), reals)
+            if isinstance(result, torch.Tensor)
+            else found
+        )
 
     def _moved(self, func: Any, named: dict[str, Any], balls: dict[str, Any]) -> Any:
         if named.get("accumulate") or named.get("reduce"):
