@@ -91,6 +91,27 @@ def test_portable_covers_an_order_that_was_never_measured():
     )
 
 
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(
+    ("op", "dtype", "kernel", "steps"),
+    [
+        ("tanh", "f4", torch.tanh, lambda x: (m := (2 * x).expm1()) / (m + 2)),
+        ("softmax", "f2", lambda x: x.softmax(-1), lambda x: (p := (x - x.max()).exp()) / p.sum()),
+    ],
+)
+def test_portable_covers_a_kernel_composed_of_rounded_steps(op, dtype, kernel, steps, named):
+    draw, side = normal(dtype, 64), us.on("torch", kernel)
+    t = us.calibrate(side, side, draw, op if named else None, fresh_draws=0)
+    xs = [torch.from_numpy(draw(np.random.default_rng(seed))[0]) for seed in range(200)]
+    assert sum(not us.compare(steps(x), kernel(x), t).ok for x in xs) <= 2
+    assert t.rtol < 12 * np.finfo(dtype).eps
+
+
+def test_portable_leaves_an_addition_one_step():
+    t = us.calibrate("numpy", "numpy", normal("f4", 64, 64), "add", draws=50, fresh_draws=0)
+    assert t.rtol + t.atol < 1.5 * np.finfo("f4").eps
+
+
 def test_fresh_draws_that_refute_the_fit_widen_it():
     def rarely_worse(x):
         return x * (1 + (1e-6 if x[0] < 1.01 else 1e-12) * x[1])
@@ -98,7 +119,7 @@ def test_fresh_draws_that_refute_the_fit_widen_it():
     t = us.calibrate(rarely_worse, lambda x: x, lambda rng: (1 + rng.random(2),), draws=10, seed=2)
     assert t.draws > 10
     assert t.false_alarm_rate <= 0.002
-    assert t.culprit == "undecided" and t.stopgap
+    assert (t.culprit, t.portable) == ("undecided", True)
 
 
 def test_the_same_seed_gives_the_same_tolerance():

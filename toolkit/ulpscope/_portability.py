@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,11 +11,16 @@ from ._backends import Inputs, Side
 from ._difference import gap
 from ._formats import Array, Format, format_of, is_integer, round_to, widen
 from ._ieee import ieee
-from ._noise import MOST_SOUND_SCORE, count_terms
+from ._noise import MOST_SOUND_SCORE, count_terms, other_orders
+from ._operators import Operator
 from ._references import nudge
 
 # The root mean square of a rounding error, in unit roundoffs.
 _ROUNDING = 0.42
+# The roundings in a narrow kernel composed of eager steps, each stored in the result's format.
+_STEPS = 8
+# In float32 and float64, vectorised functions and other algorithms are a few ULP off, as if from this many.
+_LIBRARY = 16
 
 
 def between_orders(sides: Sequence[Side], results: Sequence[Array], others: Sequence[Array]) -> Array:
@@ -31,49 +37,55 @@ def between_orders(sides: Sequence[Side], results: Sequence[Array], others: Sequ
 
 
 class Emulation:
-    """Where no other order is known: a sound implementation errs about as if it rounded its inputs."""
+    """A sound implementation errs about as if it rounded its inputs and its result a few times.
 
-    def __init__(self, side: Side) -> None:
-        self.side, self.rng = side, np.random.default_rng(0)
+    An operator's orders cannot show that: they share NumPy's functions, and round a narrow result only once.
+    """
+
+    def __init__(self, op: Operator | None, side: Side | None) -> None:
+        self.op, self.side, self.rng = op, side, np.random.default_rng(0)
         self.terms: dict[tuple[tuple[int, ...], ...], float] = {}
 
-    def _change(self, inputs: Inputs, value: Array, steps: Sequence[Array]) -> Array:
+    def _run(self, inputs: Inputs, steps: Sequence[Array], ordered: bool) -> Array | None:
         with ieee():
             pairs = zip(inputs.arrays, steps, strict=True)
-            arrays = [
+            arrays = tuple(
                 x if is_integer(x.dtype) else np.asarray(round_to(widen(x) + step, x.dtype))
                 for x, step in pairs
-            ]
-        again = self.side.run(inputs.replaced(arrays)).value
-        if again is None or again.shape != value.shape:
-            return np.zeros(value.shape)
-        with ieee():
-            return np.nan_to_num(np.abs(widen(again) - widen(value)), posinf=0)
+            )
+        if self.op and ordered:
+            return next(iter(other_orders(replace(self.op, orders=self.op.orders[-1:]), arrays)), None)
+        return self.side.run(inputs.replaced(arrays)).value if self.side else None
 
-    def gaps(self, inputs: Inputs, value: Array, form: Format) -> Array:
-        """One random gap per element between two such implementations. `value` is the side's result."""
+    def gaps(self, inputs: Inputs, value: Array, form: Format, ordered: bool) -> Array:
+        """One random gap per element. `value` is the last order's result if `ordered`, or else the side's."""
+        op, wide = self.op, form.precision >= 24
+        if op and (op.excuse or (op.correctly_rounded and value.dtype.kind != "c")):
+            return np.zeros(value.size)
+
+        def change(steps: Sequence[Array]) -> Array:
+            if (again := self._run(inputs, steps, ordered)) is None or again.shape != value.shape:
+                return np.zeros(value.shape)
+            with ieee():
+                return np.nan_to_num(np.abs(widen(again) - widen(value)), posinf=0)
+
         # The step has to stand out from the side's own rounding, and is scaled back after.
         factor = 2 ** (form.precision / 3)
         with ieee():
             steps = [
                 factor * nudge(x, None if is_integer(x.dtype) else form, self.rng) for x in inputs.arrays
             ]
-        change, shapes = self._change(inputs, value, steps) / factor, tuple(x.shape for x in inputs.arrays)
-        if shapes not in self.terms:
-            # Narrow formats add up in float32, so that the length of a sum costs them nothing.
-            wide = form.precision >= 24
-            self.terms[shapes] = (
-                count_terms(inputs.arrays, lambda s: self._change(inputs, value, s)) if wide else 0
-            )
-        roundings = min(max(math.sqrt(self.terms[shapes]) / 2, math.sqrt(2)), MOST_SOUND_SCORE / 2)
+        # Orders measure what a long sum loses. Narrow formats add up in float32, so it costs them nothing.
+        if (shapes := tuple(x.shape for x in inputs.arrays)) not in self.terms:
+            self.terms[shapes] = count_terms(inputs.arrays, change) if wide and not ordered else 0
+        # A left-to-right sum rounds once per term.
+        roundings = max(self.terms[shapes], _LIBRARY if wide else _STEPS)
+        spread = _ROUNDING * min(math.sqrt(roundings), MOST_SOUND_SCORE / 2)
+        moved = change(steps) / factor
         with ieee():
-            own = (
-                np.nan_to_num(np.abs(widen(value)), posinf=0)
-                * form.eps
-                / 2
-                * np.abs(self.rng.standard_normal(value.shape))
-            )
-            return np.ravel(_ROUNDING * roundings * np.hypot(change, own))
+            sizes = np.nan_to_num(np.abs(widen(value)), posinf=0)
+            own = np.maximum(sizes * (form.eps / 2), one_step(sizes, form.dtype) / 2)
+            return np.ravel(spread * np.hypot(moved, own * self.rng.standard_normal(value.shape)))
 
 
 def one_step(sizes: Array, dtype: np.dtype) -> Array:

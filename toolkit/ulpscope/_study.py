@@ -64,7 +64,7 @@ class Study:
     ) -> None:
         self.definition = definition
         live = [side for side in sides if side.reruns and not side.is_exact]
-        self.emulation = Emulation(live[-1]) if live else None
+        self.emulation = Emulation(op, live[-1] if live else None)
         # The sides compute different formulas.
         self.unaligned = False
         self.op, self.sides, self.portable, self.seed = op, (sides[0], sides[1]), portable, seed
@@ -173,11 +173,12 @@ class Study:
         with ieee():
             sizes = np.abs(widen(e.ravel()))
         gaps = np.maximum(one_step(sizes, dtype), between_orders(self.sides, (a, e), others))
-        if not others and self.emulation:
-            value = e if self.emulation.side is self.sides[1] else a
-            gaps = np.maximum(gaps, self.emulation.gaps(inputs, value, format_of(dtype)))
-            self.notes["other implementations are emulated, by rounding the inputs once more"] = None
-        self.orders_missing |= not (others or self.emulation)
+        if others or self.emulation.side:
+            value = others[-1] if others else e if self.emulation.side is self.sides[1] else a
+            gaps = np.maximum(gaps, self.emulation.gaps(inputs, value, format_of(dtype), bool(others)))
+        if not others and self.emulation.side:
+            self.notes["other implementations are emulated, by rounding inputs and result again"] = None
+        self.orders_missing |= not (others or self.emulation.side)
         with ieee():
             return Gaps.of(gaps, sizes, self.seen[-1].hopeless, e.dtype if self.gradient else None)
 

@@ -107,13 +107,15 @@ def _by_zero(*balls: Any) -> bool:
     return bool(balls[-1].is_zero())
 
 
+# Not division or the square root, which libraries refine from an estimate.
+_BASIC: dict[str, Any] = {**_WHOLE, "on_complex": True, "correctly_rounded": True}
 _DIVIDES: dict[str, Any] = {"on_complex": True, "edge": _by_zero, "truncates": True}
 _RESTS: dict[str, Any] = {**_WHOLE, "edge": _by_zero, "excuse": _rest_excuse}
 
 OPERATORS = (
-    like_numpy("add", operator.add, np.add, "Add", on_complex=True, **_WHOLE),
-    like_numpy("subtract", operator.sub, np.subtract, "Sub", "sub", on_complex=True, **_WHOLE),
-    like_numpy("multiply", operator.mul, np.multiply, "Mul", "mul", on_complex=True, **_WHOLE),
+    like_numpy("add", operator.add, np.add, "Add", **_BASIC),
+    like_numpy("subtract", operator.sub, np.subtract, "Sub", "sub", **_BASIC),
+    like_numpy("multiply", operator.mul, np.multiply, "Mul", "mul", **_BASIC),
     like_numpy("divide", operator.truediv, np.divide, "Div", "div true_divide", **_DIVIDES),
     like_numpy(
         "pow",
@@ -146,7 +148,7 @@ OPERATORS = (
     like_numpy("negative", operator.neg, np.negative, "Neg", "neg", paddle="neg", on_complex=True, **_COPIES),
     like_numpy("abs", abs, np.absolute, "Abs", "fabs", on_complex=True, real_result=True, **_COPIES),
     like_numpy("sign", lambda x: x.sgn(), np.sign, "Sign", "sgn", **_COPIES),
-    like_numpy("square", lambda x: x * x, np.square, on_complex=True, **_WHOLE),
+    like_numpy("square", lambda x: x * x, np.square, **_BASIC),
     like_numpy("reciprocal", lambda x: 1 / x, np.reciprocal, "Reciprocal", **_DIVIDES),
     like_numpy(
         "sqrt", lambda x: x.sqrt(), np.sqrt, "Sqrt", on_complex=True, cut="real", edge=lambda x: x < 0

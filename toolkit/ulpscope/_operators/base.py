@@ -63,6 +63,8 @@ class Operator:
     cancels: bool = False
     # It copies, counts or compares, so that any error is a fault. It may be a function of `params`.
     unrounded: bool | Callable[..., bool] = False
+    # On real numbers it is one instruction, which every implementation rounds correctly.
+    correctly_rounded: bool = False
     # Per element, the effect of the roundings that every algorithm makes on the way. It also takes `form`.
     noise: Callable[..., Array] | None = None
     # For results that jump: given an index and a wrong value before the inputs, and `form`, the cause
