@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -124,9 +125,10 @@ def run(cell: Cell, seed: int, draws: int, libraries: Sequence[str]) -> Results:
 
 def calibrated(cell: Cell, seed: int, portable: bool, **options: int) -> us.Tolerance:
     family, expected = cell.family, cell.expected()
-    sides = us.on("torch", family.kernel), expected if cell.dtype == np.float64 else us.on("torch", expected)
-    named = {} if cell.plain else {"op": family.op, **family.params}
-    return us.calibrate(*sides, cell.draw, portable=portable, seed=seed, progress=False, **named, **options)
+    actual = us.on("torch", family.kernel)
+    expected = expected if cell.dtype == np.float64 else us.on("torch", expected)
+    named: dict[str, Any] = options if cell.plain else {"op": family.op, **family.params, **options}
+    return us.calibrate(actual, expected, cell.draw, portable=portable, seed=seed, progress=False, **named)
 
 
 def rules(cell: Cell, results: Results, tolerances: Sequence[us.Tolerance]) -> dict[str, Rule]:
