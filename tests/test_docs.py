@@ -12,13 +12,22 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_readme_example_runs(capsys):
     for block in re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S):
         exec(block, {})
-    assert "assert_allclose(actual, expected, rtol=" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.startswith("actual (variance) is at fault: precision loss")
+    assert "assert_allclose(actual, expected, rtol=" in printed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_examples_for_functions_run():
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/functions.md").read_text(), re.S):
+        exec(block, names)
+    assert names["verdict"].culprit == "neither"
 
 
 def test_the_edge_case_examples_run(tmp_path, monkeypatch, paddle):
