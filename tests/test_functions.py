@@ -108,6 +108,42 @@ def test_sides_that_are_not_deterministic():
         assert verdict.culprit == "undecided" and "random" in str(verdict)
 
 
+def test_seeded_random_numbers_blame_nobody():
+    def noisy(x):
+        torch.manual_seed(0)
+        return x + torch.randn_like(x)
+
+    for side in (noisy, lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape)):
+        verdict = us.diagnose(side, "exact", (X,))
+        assert verdict.culprit == "undecided" and "random" in str(verdict)
+
+
+def test_inputs_that_are_no_arrays():
+    us.assert_accurate(F.layer_norm, (torch.tensor(X), (16,)))
+    with pytest.warns(us.UlpscopeWarning, match="tuple"):
+        us.diagnose(np.exp, np.exp, [X])
+    for other in (None, "tanh", jax.random.key(0)):
+        with pytest.raises(us.UlpscopeError, match=r"input 1.*partial"):
+            us.diagnose(np.exp, np.exp, (X, other))
+
+
+@pytest.mark.parametrize("op", ["sum", lambda x: x.sum()])
+def test_a_wrong_shape_is_not_accurate(op):
+    with pytest.raises(AssertionError, match="shape"):
+        us.assert_accurate(lambda x: x.sum(keepdims=True), (X,), op=op)
+
+
+def test_the_explorer_begins_with_the_example():
+    panel = us.explore(lambda x: (x * x).mean(1) - x.mean(1) ** 2, lambda x: x.var(1), (X + 100,), draws=10)
+    panel.wait(60)
+    assert "is at fault: precision loss" in panel._verdict.value and "faulty on 10" in panel._verdict.value
+
+
+def test_an_exported_jax_test_keeps_float64():
+    t = us.calibrate(lambda x: jnp.tanh(x), np.tanh, lambda rng: rng.random(4), draws=10, fresh_draws=0)
+    assert 'jax.config.update("jax_enable_x64", True)' in t.export("pytest")
+
+
 def test_a_function_as_the_definition():
     unscaled, inputs = T(lambda q, k, v: attention(q * 1.01, k, v)), tuple(qkv(bf16, 2, 32, 16))
     assert answer(unscaled, T(attention), inputs) == ("undecided", "different_formula")
@@ -182,6 +218,11 @@ def test_one_tolerance_for_several_outputs():
     )
     assert t.culprit == "neither" and 0 < t.rtol < 1e-5
     assert "integer outputs are left out" in str(t)
+    outputs = stats(torch.rand(50, 3))
+    for form in ("numpy", "torch"):
+        exec(t.export(form), {"actual": outputs, "expected": outputs})
+        with pytest.raises(AssertionError):
+            exec(t.export(form), {"actual": outputs, "expected": [outputs[0], outputs[1] * 1.01, outputs[2]]})
 
 
 @pytest.mark.parametrize("inputs", [None, tuple(qkv("f4", 2, 8, 4)), draw], ids=["none", "example", "draw"])

@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ._arrays import framework_of, is_jax, outputs_of, to_array, to_inputs
-from ._errors import UlpscopeError, unknown
+from ._errors import UlpscopeError, UlpscopeWarning, unknown
 from ._formats import DTYPES, Array, as_dtype, is_integer
 from ._ieee import ieee
 from ._operators import Operator
@@ -83,6 +84,8 @@ def _like(given: Any, x: Array) -> Any:
     if is_jax(given):
         with sixty_four_bits(True):
             return library("jax").device_put(x.copy(), given.sharding)
+    if type(given) is tuple and x.ndim:
+        return tuple(x.tolist())
     return x.tolist() if type(given) in (list, int, float, complex, bool) else x
 
 
@@ -100,6 +103,15 @@ class Inputs:
         given = inputs if isinstance(inputs, tuple) else (inputs,)
         if not given:
             raise UlpscopeError("There are no inputs. Give a tuple of arrays, such as (x,).")
+        if isinstance(inputs, list) and inputs and all(getattr(x, "ndim", 0) for x in inputs):
+            text = "A list is stacked into one input. Give several inputs, or just one, as a tuple."
+            warnings.warn(text, UlpscopeWarning, stacklevel=3)
+        for index, x in enumerate(given):
+            if x is None or isinstance(x, str | Mapping) or "key" in str(getattr(x, "dtype", "")):
+                raise UlpscopeError(
+                    f"Expected an array or a number as input {index}, not {type(x).__name__}. Bind other "
+                    "arguments in a lambda, or with functools.partial."
+                )
         with ieee():
             return cls(given, to_inputs(given, bits), bits)
 

@@ -40,8 +40,15 @@ def define(name: str, exact: Callable[..., Any], *, elementwise: bool = False) -
             else:
                 found = exact(*balls, **params)
         except Exception as error:
-            raise UlpscopeError(f"The exact form of {name} raised {type(error).__name__}: {error}") from error
+            hint = "; to get single balls, pass elementwise=True" * (
+                isinstance(error, AttributeError) and not elementwise
+            )
+            raise UlpscopeError(
+                f"The exact form of {name} raised {type(error).__name__}: {error}{hint}"
+            ) from error
         result = np.asarray(found, object)
+        if any(x is None or isinstance(x, str) for x in result.flat):
+            raise UlpscopeError(f"The exact form of {name} gives no number. Does it return its result?")
         if any(isinstance(x, float | complex) and np.isfinite(x) and x != 0 for x in result.flat):
             raise UlpscopeError(
                 f"The exact form of {name} gives floats, which are rounded. Keep to Arb's methods."

@@ -12,7 +12,7 @@ from ._operators import Operator, find
 from ._outputs import judge_functions
 from ._references import Truth
 from ._sides import resolve
-from ._verdict import Verdict, judge, run
+from ._verdict import MISSHAPEN, Verdict, judge, run
 
 
 def operator_for(op: Any, params: dict[str, Any]) -> Operator | None:
@@ -20,7 +20,8 @@ def operator_for(op: Any, params: dict[str, Any]) -> Operator | None:
         return find(op, params)
     if params:
         raise UlpscopeError(
-            f"Unknown argument {next(iter(params))!r}. An operator's parameters need op= to name one."
+            f"Unknown argument {next(iter(params))!r}. Keywords, grad= among them, need op= to name an "
+            "operator of the catalogue. Bind your own function's with functools.partial."
         )
     return None
 
@@ -61,5 +62,5 @@ def assert_accurate(fn: Any, inputs: Any, op: Any = None, *, dtype: Any = None, 
     """
     __tracebackhide__ = True
     verdict = diagnose(fn, "exact", inputs, op, dtype=dtype, **params)
-    if verdict.culprit != "neither":
+    if verdict.culprit != "neither" or verdict.advice == MISSHAPEN:
         raise AssertionError(str(verdict))

@@ -70,6 +70,8 @@ class Exploration:
         """Draws take turns among the shapes. Stream 0 is what `sweep` draws from the same seed."""
         draw, position = divmod(index, len(self.cells))
         cell = self.cells[position]
+        if self.op.sample and draw == stream == 0:
+            return Inputs.of(self.op.sample(cell, None))
         return Inputs.of(cell.inputs(self.op, cell.rng(self.seed, draw + stream * 2**40)))
 
     def run(self, draws: int, track: Track) -> None:
@@ -142,6 +144,10 @@ class Exploration:
         tallies = "; ".join(_tally(self.rows[i :: len(ROLES)]) for i in range(len(ROLES)))
         draws = count(len(self.rows) // len(ROLES), "draw")
         remarks = [*message.remarks, f"this is the most suspect of {draws} ({self.worst}); {tallies}"]
+        if self.op.sample and self.op.axes:
+            remarks.append(
+                "draw 0 is your example, where the shape allows; the others have its mean and spread"
+            )
         for recording, rows in self.overlays:
             width = len(recording.sides)
             held = "; ".join(_tally(rows[i::width]) for i in range(width)) if rows else ""

@@ -39,7 +39,7 @@ def explore(
 
     `op` is an operator, or a sweep, a recording or a saved failing pair to show. `sides` is (actual,
     expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no operator: `inputs` is
-    an example whose shapes and integers are kept, or a function `draw(rng)`.
+    an example that the draws resemble, or a function `draw(rng)`.
 
     `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
     machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
@@ -66,7 +66,10 @@ def explore(
         )
         distribution = distribution or example.distribution
     elif expected is not None or inputs is not None:
-        raise UlpscopeError("With an operator, name the sides as sides=(actual, expected).")
+        raise UlpscopeError(
+            "explore(actual, expected, inputs) takes two functions. With an operator, give sides=(actual, "
+            "expected)."
+        )
     saved = op if isinstance(op, Sweep) else None
     plan: dict[str, Any] = saved.plan if saved else {"op": op}
     overlaid = as_recordings(recordings)

@@ -53,6 +53,15 @@ def _narrow(t: Tolerance) -> bool:
     return any(dtype.itemsize < 4 and not is_integer(dtype) for dtype in t._result_dtypes)
 
 
+def _snippet(t: Tolerance, imports: Sequence[str], body: Sequence[str]) -> str:
+    if t._sides[0].pick is not None:
+        body = [
+            "for actual, expected in zip(actual, expected, strict=True):",
+            *(f"    {line}" for line in body),
+        ]
+    return _comment([t]) + "".join(f"{line}\n" for line in (*imports, *body))
+
+
 def _numpy(t: Tolerance) -> str:
     name, arguments = numpy_assertion(t)
     lines, sides = [f"from numpy.testing import {name}"], "actual, expected"
@@ -65,7 +74,8 @@ def _numpy(t: Tolerance) -> str:
         )
     elif _narrow(t):
         sides = 'actual.astype("float64"), expected.astype("float64")'
-    return _comment([t]) + "\n".join([*lines, f"{name}({sides}{arguments})\n"])
+    imports = [line for line in lines if "import " in line]
+    return _snippet(t, imports, [*lines[len(imports) :], f"{name}({sides}{arguments})"])
 
 
 def _torch(t: Tolerance) -> str:
@@ -79,7 +89,7 @@ def _torch(t: Tolerance) -> str:
         # Takes a tensor or an array, in formats that torch cannot read from NumPy too.
         expected = f"{actual}.new_tensor(expected.tolist())"
     call = f"assert_close({actual}, {expected}, {_limits(t)}{', equal_nan=True' * t._has_nan})"
-    return f"{_comment([t])}from torch.testing import assert_close\n{call}\n"
+    return _snippet(t, ["from torch.testing import assert_close"], [call])
 
 
 def _paddle_gradient(t: Tolerance, name: str) -> str:

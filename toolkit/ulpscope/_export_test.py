@@ -1,5 +1,6 @@
 """A tolerance as a whole pytest file that needs only NumPy and the frameworks under test."""
 
+import dataclasses
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -71,14 +72,18 @@ def _cases(samples: Sequence[tuple[Inputs, Array]], with_results: bool) -> str:
     return f"CASES = [\n{textwrap.indent(''.join(rows), '    ')}]"
 
 
+def _stacks(side: Side, inputs: Inputs) -> bool:
+    return side.framework == "numpy" and dataclasses.replace(side, pick=None).run(inputs).value is not None
+
+
 def whole_test(tolerance: Tolerance) -> str:
     """The file's text, without the comment line. Exact results are stored; other sides run live."""
     actual, expected = tolerance._sides
     if actual.is_exact:
         raise UlpscopeError("A test runs actual, so actual cannot be 'exact'. Swap the sides.")
-    if actual.pick is not None and expected.is_exact:
+    if actual.pick is not None and (expected.is_exact or not _stacks(actual, tolerance._samples[0][0])):
         raise UlpscopeError(
-            "This test stores one exact array, but actual has several outputs. Use the numpy export."
+            "This test compares one array, but actual has several outputs. Use the numpy or torch export."
         )
     builds = {(side.backend, side.version) for side in (actual, expected) if side.backend}
     if len(builds) > len({backend for backend, _ in builds}):
@@ -95,6 +100,10 @@ def whole_test(tolerance: Tolerance) -> str:
             imports |= {name for name in ("torch", "paddle") if name in frameworks}
             script.add(f"run_{role}", side)
             steps.append(_step(role, side, first))
+    plain_jax = any(side.framework == "jax" and side.backend is None for side in (actual, expected))
+    if plain_jax and any(x.dtype in (np.float64, np.complex128) for x in first.arrays):
+        imports.add("jax")
+        script.statements.insert(0, 'jax.config.update("jax_enable_x64", True)')
     name, arguments = numpy_assertion(tolerance)
     wide = ", 'complex128'" if any(dtype.kind == "c" for dtype in tolerance._result_dtypes) else ", 'float64'"
     wide = wide if arguments else ""

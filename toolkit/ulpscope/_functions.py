@@ -77,7 +77,9 @@ def fitted(side: Side, inputs: Inputs) -> Side:
                 outputs = [value for _, value in outputs_of(other.call(inputs))]
                 if not outputs or (_whose(outputs) or "numpy") == backend:
                     return _tried(other, inputs) or side
-    return side
+    # A framework's own function has the more telling error on its own tensors.
+    home = str(getattr(side.function, "__module__", "")).partition(".")[0]
+    return _on(side, home) if home in _TENSORS and not side.backend and home != _whose(inputs.given) else side
 
 
 def joining(side: Side, inputs: Inputs) -> Side:

@@ -84,9 +84,9 @@ class Meaning:
                 keep = is_integer(x.dtype) and (not self.all_integers or type(self.inputs.given[i]) is int)
                 exact.append(x if keep else widen(x) if nudges is None else widen(x) + nudges[i])
         watch = watch or Watch(self.watch.framework, self.watch.dtype)
-        if (result := promote(self.side, self.inputs, exact, watch)).shape != self.value.shape:
+        if (result := promote(self.side, self.inputs, exact, watch)).size != self.value.size:
             raise NoReference("its result has another shape in float64")
-        return result
+        return result.reshape(self.value.shape)
 
     @functools.cached_property
     def base(self) -> Array:
@@ -231,6 +231,8 @@ class Promoted(Inferred):
     def __init__(self, meaning: Meaning) -> None:
         super().__init__(meaning)
         base, _ = meaning.base, meaning.by_rule
+        if meaning.watch.is_random:
+            raise NoReference("it draws random numbers, which are others in float64; pass them as an input")
         self.probes = (
             4,
             int(np.clip(_PROBED_ELEMENTS / meaning.cost, 8 if meaning.value.size > 1 else 4, 32)),

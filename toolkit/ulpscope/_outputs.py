@@ -14,11 +14,12 @@ from ._formats import Array
 from ._formulas import known
 from ._functions import fitted
 from ._ieee import ieee
-from ._inquiry import Inquiry
+from ._inquiry import inquire
 from ._meaning import Meaning
+from ._measuring import Sides
 from ._nonunique import decomposition, selection
 from ._references import NoReference, Truth
-from ._verdict import NO_RESULT, ROLES, Verdict, advice_for, run
+from ._verdict import MISSHAPEN, NO_RESULT, ROLES, Verdict, advice_for, run
 
 MAX_OUTPUTS = 64
 _RUNS = 3
@@ -144,7 +145,7 @@ def judge_functions(sides: Sequence[Side], inputs: Inputs, definition: Side | No
                 f"{role} is not deterministic: its results change by up to {change:.2g} between runs"
             )
 
-    verdicts = {}
+    verdicts, misshapen = {}, False
     if whole := decomposition(first, [list(own.values()) for own in outputs]):
         verdicts[""] = whole
         if (
@@ -169,25 +170,28 @@ def judge_functions(sides: Sequence[Side], inputs: Inputs, definition: Side | No
             else None
         )
         shape = (third.value if third else values[1]).shape
-        if values[0].shape != values[1].shape:
-            notes.append(f"the shapes differ, {values[0].shape} against {values[1].shape}; align them")
-        inquiry = Inquiry(picked[:2], [Outcome(x.reshape(shape)) for x in values], inputs, third)
-        meanings = dict(zip(ROLES, inquiry.meanings, strict=True))
+        if wrong := {x.shape for x in values} - {shape}:
+            misshapen = True
+            notes.append(f"the shapes differ, {wrong.pop()} against {shape}")
+        pair = Sides(picked[:2], [Outcome(x.reshape(shape)) for x in values], inputs, third)
+        meanings = dict(zip(ROLES, pair.meanings, strict=True))
         if random := [role for role in varying if _is_random(meanings[role])]:
             reasons = ["it is random, even in float64" * (role in random) for role in ROLES]
             verdicts[path] = _unmeasured(
-                sides, reasons, "Seed it inside the function, or switch dropout off with eval()."
+                sides, reasons, "Switch dropout off with eval(), or pass the random numbers as an input."
             )
             continue
-        verdict = selection(inquiry.meanings) or inquiry.verdict()
+        verdict = selection(pair.meanings) or inquire(pair)
         if verdict.culprit in (*varying, *["both"] * bool(varying)) and not all(
             meanings[role].promoted for role in varying
         ):
-            verdict = inquiry.withdrawn(
+            verdict = pair.withdrawn(
                 verdict, "", "Make that side deterministic, so that chance can be told from error."
             )
         verdicts[path] = verdict
     verdict = _worst(verdicts)
+    if misshapen and verdict.culprit == "neither":
+        verdict = dataclasses.replace(verdict, advice=MISSHAPEN)
     return dataclasses.replace(verdict, notes=(*verdict.notes, *notes))
 
 

@@ -1,5 +1,6 @@
 """An operator that stands for two functions in the explorer, and says how to draw their inputs."""
 
+import dataclasses
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -31,6 +32,17 @@ def _main(arrays: Sequence[Array]) -> Array:
     return next((x for x in arrays if not is_integer(x.dtype)), arrays[0])
 
 
+def _like(x: Array, cell: Cell, shape: tuple[int, ...], rng: np.random.Generator | None) -> Array:
+    """Without a generator, the example itself. Otherwise the cell's values, at its mean and spread."""
+    values = widen(x)
+    if rng is not None or x.shape != shape:
+        fresh = dataclasses.replace(cell, dtype=values.dtype.name, scale=1.0).array(
+            rng or np.random.default_rng(0), shape
+        )
+        values = values.mean() + values.std() * fresh
+    return np.asarray(values * cell.scale)
+
+
 def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
     """The operator, and the kind of case to begin with."""
     functions = [each.function for side in sides if (each := resolve(side, None)).function]
@@ -45,8 +57,8 @@ def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
     ).arrays
     main = _main(example)
 
-    def from_draw(cell: Cell, rng: np.random.Generator) -> tuple[Array, ...]:
-        arrays, dtype = drawn(inputs, None, rng).arrays, DTYPES[cell.dtype]
+    def from_draw(cell: Cell, rng: np.random.Generator | None) -> tuple[Array, ...]:
+        arrays, dtype = drawn(inputs, None, rng or np.random.default_rng(0)).arrays, DTYPES[cell.dtype]
         if is_integer(dtype) != is_integer(main.dtype):
             raise UlpscopeError(f"draw(rng) gives {main.dtype}, which cannot be rounded to {dtype}.")
         with ieee():
@@ -57,7 +69,7 @@ def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
                 for x in arrays
             )
 
-    def like_example(cell: Cell, rng: np.random.Generator) -> tuple[Array, ...]:
+    def like_example(cell: Cell, rng: np.random.Generator | None) -> tuple[Array, ...]:
         """A length that changes in the first input changes wherever it stands. Masks and indices are kept."""
         if len(cell.shape) != main.ndim and len(example) > 1:
             raise UlpscopeError(
@@ -76,7 +88,7 @@ def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
             )
             with ieee():
                 kept = x is not main and (is_integer(x.dtype) or not x.ndim or np.isinf(widen(x)).any())
-                fresh = np.resize(x, shape) if kept else cell.array(rng, shape)
+                fresh = np.resize(x, shape) if kept else _like(x, cell, shape, rng)
                 arrays.append(
                     fresh.astype(DTYPES[cell.dtype]) if x.dtype == main.dtype else fresh.astype(x.dtype)
                 )

@@ -121,9 +121,7 @@ class Study:
                 )
         a, e = (outcome.value for outcome in outcomes)
         if len(outputs := outcomes[0].outputs) > 1:
-            self.notes[
-                f"one tolerance covers {len(outputs)} outputs; assert_close takes them all at once"
-            ] = None
+            self.notes[f"one tolerance covers {len(outputs)} outputs"] = None
             if len({is_integer(x.dtype) for x in outputs.values()}) > 1:
                 self.notes["the integer outputs are left out; test those for equality"] = None
         assert a is not None and e is not None

@@ -15,6 +15,7 @@ from ._references import Truth
 from ._result import figure, percent
 
 Symptom = tuple[str, str]
+ROTATED = ", and stay there when the inputs are rotated"
 ADVICE = {
     "narrow accumulator": "Accumulate in a wider format, or in blocks or pairs, and round once at the end.",
     "TF32-like inputs": "Switch TF32 off (in torch, backends.cuda.matmul.allow_tf32), or test at 11 bits.",
@@ -115,7 +116,7 @@ def accumulator(side: Side, accuracy: Accuracy, inputs: Inputs, truth: Truth) ->
             if (
                 short.score < accuracy.score / 3
                 and short._ulps is not None
-                and _same_places(short, accuracy, length)
+                and _shrinks(short, accuracy, length)
             ):
                 return "narrow accumulator", (
                     f"its error grows with the number of terms, from {figure(short.scale_ulp)} ULP for "
@@ -124,10 +125,10 @@ def accumulator(side: Side, accuracy: Accuracy, inputs: Inputs, truth: Truth) ->
     return None
 
 
-def _same_places(short: Accuracy, full: Accuracy, length: int) -> bool:
+def _shrinks(short: Accuracy, full: Accuracy, length: int) -> bool:
     """A maximum over fewer results is smaller too, so the typical error has to shrink as well."""
     assert short._ulps is not None and full._ulps is not None
-    return bool(np.median(short._ulps) < np.median(full._ulps) / 3)
+    return bool(np.median(short._ulps) < np.median(full._ulps) / 3 and short.scale_ulp < full.scale_ulp / 3)
 
 
 def constant_scale(got: Array, want: Array) -> Symptom | None:
@@ -211,7 +212,7 @@ def symptom_of(
     if (found := tail(where)) and not there <= 16 * elsewhere:
         moves = misplaces(side, value, inputs, where, float(np.nan_to_num(there, nan=1)) / 4)
         if moves or (moves is None and cause in ("different_formula", "undecided")):
-            return found[0], found[1] + ", and stay there when the inputs are rotated" * bool(moves)
+            return found[0], found[1] + ROTATED * bool(moves)
     if cause in ("precision_loss", "undecided"):
         found = accumulator(side, accuracy, inputs, truth) or short_inputs(
             side, value, accuracy, inputs, truth

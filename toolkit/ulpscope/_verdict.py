@@ -28,8 +28,9 @@ _ADVICE = {
     "empty_input": "The sides treat 0-size inputs differently. Align the behaviour.",
     "non_unique": "Either side of an exact tie is valid. Keep ties out of the test, or agree on one rule.",
 }
+MISSHAPEN = "The values are sound, but a shape is not the operator's. Align it; no tolerance does that."
 NO_RESULT = {
-    "raised": "Make that side run. Functions get the inputs as given; on('torch', fn) converts them.",
+    "raised": "Make that side run on these inputs, a tuple. If it needs tensors, on('torch', fn) makes them.",
     "crashed": "A crash is a bug whatever the input. Report it, and judge the other side against 'exact'.",
     "timed_out": "Try a smaller input, or add the environment again with a longer --timeout.",
     "unsupported": "Choose a dtype and device that both sides support, or judge the other against 'exact'.",
@@ -222,7 +223,7 @@ def judge(
     actual, expected = accuracies
     advice = ADVICE.get(detail) or _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth)
     if culprit == "neither" and any(np.shape(outcome.value) != truth.shape for outcome in outcomes):  # type: ignore[arg-type]
-        advice = "The values are sound, but a shape is not the operator's. Align it; no tolerance does that."
+        advice = MISSHAPEN
     methods = dict.fromkeys(each.method for each in truths)
     op = None if truth.op.inferred else truth.op.name
     return Verdict(culprit, cause, advice, op, actual, expected, " and ".join(methods), tuple(notes), detail)

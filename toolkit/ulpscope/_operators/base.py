@@ -104,7 +104,7 @@ class Operator:
 
     # It stands for what a user's function computes.
     inferred: bool = False
-    # For such a one, its inputs from a kind of case and a generator, where they are not all drawn alike.
+    # For such a one, its inputs from a kind of case and a generator. With no generator, the user's example.
     sample: Callable[..., tuple[Array, ...]] | None = None
     # The parameters that the caller set.
     given: frozenset[str] = frozenset()

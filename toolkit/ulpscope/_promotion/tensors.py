@@ -1,6 +1,7 @@
 """A torch function in float64: its tensors, weights and dtype arguments are all widened."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from .watch import Watch
 
 _KEYED = {"sort", "topk", "argmax", "argmin", "max", "min", "median"}
 _KEYED |= {"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr"}
+_DRAWS = re.compile(r"rand|bernoulli|normal|uniform|multinomial|poisson|exponential|native_dropout")
 _ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__"}
 
 
@@ -24,6 +26,11 @@ def _wide(dtype: Any) -> Any:
 
 def _is_narrow(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and _wide(value.dtype) != value.dtype
+
+
+def is_random(func: Any) -> bool:
+    """Attention and recurrent kernels are tagged so even without dropout."""
+    return torch.Tag.nondeterministic_seeded in func.tags and bool(_DRAWS.search(func.name()))
 
 
 def _storages(tree: Any) -> list[int]:
@@ -126,6 +133,8 @@ class _Operations(Mode):
         name = func.overloadpacket.__name__
         self.watch.names.add(name)
         self.watch.steps += 1
+        if is_random(func):
+            self.watch.names.add("random_numbers")
         self.watch.thorough &= func.namespace in ("aten", "prims", "profiler")
         if func is torch.ops.aten.view.dtype:
             return self._reinterpret(*args)

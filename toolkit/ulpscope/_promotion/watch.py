@@ -17,6 +17,7 @@ _NORMWISE = re.compile(
     r"fft|linalg_(?!vector_norm|norm|cross|vecdot)|matrix_exp|^(expm|inv|inverse|solve|svd|eig\w*)$"
 )
 EQUALITIES = {"eq", "ne", "equal", "not_equal"}
+_DRAWS = {"rand", "randn", "uniform", "normal", "gaussian", "bernoulli"}
 _FRAMEWORKS = ("jax", "paddle", "torch", "ml_dtypes", "ulpscope")
 
 
@@ -44,6 +45,11 @@ class Watch:
     @property
     def follows_dtype(self) -> bool:
         return "finfo" in self.names or any(map(_BY_DTYPE.search, self.names))
+
+    @property
+    def is_random(self) -> bool:
+        drawn = self.framework != "torch" and self.names & _DRAWS
+        return bool(drawn) or any(name.startswith("random_") for name in self.names)
 
     @property
     def normwise(self) -> bool:

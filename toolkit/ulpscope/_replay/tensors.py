@@ -284,8 +284,10 @@ def replay(side: Side, inputs: Inputs, balls: Sequence[Array], budget: Budget) -
     for argument, own in zip(arguments, balls, strict=True):
         if isinstance(argument, torch.Tensor):
             memory.write(argument, own, varies=True)
-        elif not isinstance(argument, int | float | complex):
-            raise NoReference("it makes its own tensors from the inputs; give it as on('torch', fn)")
+        elif not all(isinstance(x, int | float | complex) for x in tree_leaves(argument)):
+            raise NoReference(
+                "an input is neither one tensor nor Python numbers; on('torch', fn) converts arrays"
+            )
     with uncompiled(), _Escapes(memory), _Replay(memory):
         result = side.apply(arguments)
     output = list(outputs_of(result))[side.pick or 0][1]

@@ -28,6 +28,9 @@ class PairExplorer(w.VBox):
         self._back.on_click(self._reset)
         self._reset()
 
+    def wait(self, timeout: float | None = None) -> None:
+        """As the explorer's. Nothing here runs in the background."""
+
     def _repr_mimebundle_(self, **options: Any) -> Any:
         return {**super()._repr_mimebundle_(**options), "text/plain": repr(self.pair)}
 
