@@ -134,9 +134,18 @@ def test_a_wrong_shape_is_not_accurate(op):
 
 
 def test_the_explorer_begins_with_the_example():
-    panel = us.explore(lambda x: (x * x).mean(1) - x.mean(1) ** 2, lambda x: x.var(1), (X + 100,), draws=10)
+    panel = us.explore(
+        lambda x: (x * x).mean(1) - x.mean(1) ** 2,
+        lambda x: x.var(1, correction=0),
+        (torch.tensor(X + 100),),
+        draws=10,
+    )
     panel.wait(60)
-    assert "is at fault: precision loss" in panel._verdict.value and "faulty on 10" in panel._verdict.value
+    assert (
+        "is at fault: precision loss" in panel._verdict.value
+        and "actual (lambda on torch" in panel._verdict.value
+        and "faulty on 10" in panel._verdict.value
+    )
 
 
 def test_an_exported_jax_test_keeps_float64():

@@ -457,6 +457,16 @@ def test_what_float64_loses_too_is_not_cleared(side, x):
     assert us.diagnose(T(side), "exact", (x,)).culprit == "actual"
 
 
+def test_a_faulty_promoted_reference_blames_no_one_else():
+    def opaque(x):
+        return scipy.special.ndtr(np.asarray(x, f64)).astype(f32)
+
+    def cancelling(x):
+        return (1 + jax.scipy.special.erf(x / 2**0.5)) / 2
+
+    assert us.diagnose(J(cancelling), opaque, (uniform(-8, -5, 30),)).culprit == "actual"
+
+
 def test_an_empty_sum_is_no_matter_of_convention():
     verdict = us.diagnose(lambda x: x.sum() + 1, np.sum, (np.zeros(0),))
     assert (verdict.culprit, verdict.cause) == ("undecided", "empty_input")
@@ -465,6 +475,8 @@ def test_an_empty_sum_is_no_matter_of_convention():
 @pytest.mark.parametrize(
     ("one", "other", "inputs"),
     [
+        (lambda x: np.angle(-(x + 0j)), "exact", [np.array([2.0, 3])]),
+        (T(lambda x: (x * 4).to(torch.uint8) * x), "exact", [normal(9, dtype=f64)]),
         (T(torch.atan2), np.arctan2, [np.array([-0.0, 1]), np.array([-1.0, 1])]),
         (lambda x: np.log(np.conj(x + 0j)), "exact", [np.array([-2.0, 3])]),
         (T(lambda x: F.interpolate(x, scale_factor=3, mode="bilinear")), "exact", [normal(1, 1, 2, 200)]),

@@ -190,7 +190,8 @@ def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, tr
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         cause = _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
         # A kernel that approximates an operation too coarsely has lost digits, not changed its meaning.
-        return "precision_loss" if own and (cause == "undecided" or size < 1e-3) else cause
+        lost = cause == "undecided" or size < 1e-3 or not base.value.any()
+        return "precision_loss" if own and lost else cause
     # Without a rerun, only an error confined to the low digits can be put down to precision.
     small = 1e-7 if form.precision == 53 else min(max(1e-3, 64 * form.eps), 0.1)
     return "precision_loss" if size < small or own else "undecided"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,17 @@ from ._verdict import ROLES, Verdict, advice_for
 
 
 def guarded(pair: Sides, verdict: Verdict, truths: Sequence[Inferred]) -> Verdict:
-    for role, truth in zip(ROLES, truths, strict=True):
+    for role, side, truth in zip(ROLES, pair.sides, truths, strict=True):
+        own = truth.meaning.side is side
+        if own and verdict.culprit == role and verdict.cause == "different_formula" and not verdict.detail:
+            note = f"{role} differs from its own replay by more than rounding, so the replay may misread it"
+            return pair.withdrawn(verdict, note, SUPPLY)
+        if not own and verdict.culprit == "both" and isinstance(truth, Promoted) and not pair.definition:
+            # A formula that loses its digits in a narrow format loses many in float64 too.
+            lender = ROLES[1 - ROLES.index(role)]
+            pair.notes.append(f"{role} is not judged, since the reference shares the fault of {lender}")
+            changes: dict[str, Any] = {role: dataclasses.replace(getattr(verdict, role), grade="unclear")}
+            verdict = dataclasses.replace(verdict, culprit=lender, advice=f"Fix {lender} first.", **changes)
         if (
             verdict.culprit in (role, "both")
             and isinstance(truth, Promoted)

@@ -59,7 +59,7 @@ def explore(
                 "Give two functions as explore(actual, expected), or an operator with sides=."
             )
         sides = (op, "exact" if expected is None else expected) if callable(op) else op or sides
-        op, example = stand_in(several("sides", sides), inputs)
+        op, example, sides = stand_in(several("sides", sides), inputs)
         shapes, dtypes = (
             example.shape if shapes is None else shapes,
             example.dtype if dtypes is None else dtypes,

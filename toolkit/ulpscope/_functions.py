@@ -92,3 +92,12 @@ def joining(side: Side, inputs: Inputs) -> Side:
     except Exception:
         return side
     return joined if isinstance(result, tuple | Mapping) or len(list(outputs_of(result))) > 1 else side
+
+
+def bound_to(side: Side, example: Inputs) -> Side:
+    """The side with the framework and device of `example`, so that arrays drawn later reach it alike."""
+    side, backend = fitted(side, example), _whose(example.given)
+    if side.backend or side.function is None or not backend:
+        return side
+    devices = (str(x.device) for x in example.given if framework_of(x) == "torch")
+    return _on(side, backend, next(devices, "cpu"))

@@ -12,6 +12,7 @@ from ._calibrate import drawn
 from ._cases import Cell
 from ._errors import UlpscopeError
 from ._formats import DTYPES, Array, is_integer, round_to, widen
+from ._functions import bound_to
 from ._ieee import ieee
 from ._meaning import inferred
 from ._operators import Operator
@@ -43,18 +44,20 @@ def _like(x: Array, cell: Cell, shape: tuple[int, ...], rng: np.random.Generator
     return np.asarray(values * cell.scale)
 
 
-def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
-    """The operator, and the kind of case to begin with."""
+def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell, Sequence[Any]]:
+    """The operator, the kind of case to begin with, and the sides."""
     functions = [each.function for side in sides if (each := resolve(side, None)).function]
     if not functions:
         raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
     if inputs is None:
-        return inferred("your functions", max(map(_count, functions))), Cell(
-            (16, 16), "float32", "normal", 1.0
+        return (
+            inferred("your functions", max(map(_count, functions))),
+            Cell((16, 16), "float32", "normal", 1.0),
+            sides,
         )
-    example = (
-        drawn(inputs, None, np.random.default_rng(0)) if callable(inputs) else Inputs.of(inputs)
-    ).arrays
+    given = drawn(inputs, None, np.random.default_rng(0)) if callable(inputs) else Inputs.of(inputs)
+    example = given.arrays
+    sides = [side if isinstance(side, str) else bound_to(resolve(side, None), given) for side in sides]
     main = _main(example)
 
     def from_draw(cell: Cell, rng: np.random.Generator | None) -> tuple[Array, ...]:
@@ -95,6 +98,8 @@ def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell]:
         return tuple(arrays)
 
     sample, axes = (from_draw, "") if callable(inputs) else (like_example, "...")
-    return inferred("your functions", len(example), sample=sample, axes=axes), Cell(
-        main.shape, main.dtype.name, "normal", 1.0
+    return (
+        inferred("your functions", len(example), sample=sample, axes=axes),
+        Cell(main.shape, main.dtype.name, "normal", 1.0),
+        sides,
     )

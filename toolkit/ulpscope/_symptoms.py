@@ -82,7 +82,7 @@ def _cut(x: Array, bits: int, rule: str) -> Array:
 def short_inputs(
     side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth
 ) -> Symptom | None:
-    if FLOATS[accuracy._format].precision <= 11:
+    if FLOATS[accuracy._format].precision <= 11 or not widen(value).any():
         return None
     with ieee():
         is_short = np.array_equal(keep_bits(value, 11), value)

@@ -210,7 +210,10 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
             self.budget.spend(np.size(values) * max(self.balls.shape, default=1))
         try:
             if form and "out" not in kwargs:
-                return self._new(values, form(*_part(args, "balls"), **_part(kwargs, "balls")))
+                found = form(*_part(args, "balls"), **_part(kwargs, "balls"))
+                if name == "angle":
+                    found = forms.unless_signs_matter(found, np.asarray(values), [self.values])
+                return self._new(values, found)
         except TypeError:
             pass
         raise NoReference(f"{func.__module__}.{name} has no exact form{' for these arguments' * bool(form)}")
