@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ._accuracy import measure
-from ._formats import FLOATS, is_integer
+from ._formats import format_of, is_integer
 from ._formulas import Split
 from ._ieee import ieee
 from ._meaning import Inferred, Promoted
@@ -32,36 +32,29 @@ def apart(pair: Sides, split: Split, truths: Sequence[Inferred]) -> Verdict | No
     for side, truth in zip(sides, truths, strict=True):
         if isinstance(truth, Promoted) and side.grade == "faulty" and side.max_abs > split.largest:
             return None
-    neither = "neither" if verdict.culprit == "neither" else "undecided"
+
+    def by_convention(cause: str, note: str, advice: str) -> Verdict:
+        pair.notes.append(note)
+        culprit = "neither" if verdict.culprit == "neither" else "undecided"
+        return dataclasses.replace(verdict, culprit=culprit, cause=cause, advice=advice)
+
     kinds = [is_integer(x.dtype) for x in pair.values]
     truth_values = [x.dtype == bool for x in pair.values]
     counted = truth_values[0] != truth_values[1] and np.array_equal(a != 0, e != 0)
     if counted or (kinds[0] != kinds[1] and split.largest < 1):
         index = (truth_values if counted else kinds).index(True)
-        pair.notes.append(f"{ROLES[index]} cuts the result to {pair.values[index].dtype}")
-        return dataclasses.replace(
-            verdict, culprit=neither, cause="type_semantics", advice=advice_for("type_semantics")
-        )
+        note = f"{ROLES[index]} cuts the result to {pair.values[index].dtype}"
+        return by_convention("type_semantics", note, advice_for("type_semantics"))
     names = seen(pair.meanings)[0]
     if any(map(UNORDERED.search, names)) and not any(kinds) and is_reordered(a, e):
-        pair.notes.append("they hold the same values, in an order that the operation leaves open")
-        return dataclasses.replace(
-            verdict,
-            culprit=neither,
-            cause="non_unique",
-            advice="Sort both results before comparing them.",
-        )
+        note = "they hold the same values, in an order that the operation leaves open"
+        return by_convention("non_unique", note, "Sort both results before comparing them.")
     if all(any(map(DECOMPOSES.search, meaning.watch.names)) for meaning in pair.meanings):
         with ieee():
             flipped = a.size > 1 and np.allclose(np.abs(a), np.abs(e), 0, 1e-6 * np.abs(e).max())
         if flipped:
-            pair.notes.append("they differ only by signs, which a decomposition leaves open")
-            return dataclasses.replace(
-                verdict,
-                culprit=neither,
-                cause="non_unique",
-                advice="Fix the signs on both sides, or compare an invariant.",
-            )
+            note = "they differ only by signs, which a decomposition leaves open"
+            return by_convention("non_unique", note, "Fix the signs on both sides, or compare an invariant.")
         return pair.withdrawn(
             verdict,
             "they differ in high precision, but may only use different bases",
@@ -83,7 +76,7 @@ def _different(pair: Sides, verdict: Verdict, split: Split) -> Verdict:
     note = f"in high precision {differing} still differ, by {amount}"
     if split.kind == "tie":
         note += "; they agree at nearby inputs, so they differ in the rule for exactly these values"
-    elif pair.dtype and share < 2 * FLOATS[np.empty(0, pair.dtype).real.dtype.name].eps:
+    elif pair.dtype and share < 2 * format_of(pair.dtype).eps:
         note += f"; that is within {pair.dtype}'s rounding, so a tolerance may well hide it"
     pair.notes.append("each side's error is measured against its own formula")
     detail, evidence = tail(where) or constant_scale(a, e) or ("", "")

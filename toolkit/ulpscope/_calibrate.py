@@ -9,7 +9,7 @@ from ._backends import Inputs, Side
 from ._diagnose import operator_for
 from ._errors import UlpscopeError, non_negative, whole_number
 from ._formats import as_dtype
-from ._functions import fitted, joining
+from ._functions import check_some_function, fitted, joining
 from ._operators import Operator
 from ._platforms import Run, pooled, recorded_runs
 from ._progress import tracked
@@ -88,8 +88,8 @@ def calibrate(
         return Study(operator, sides, bool(portable), seed, definition=definition)
 
     def prepared(side: Any) -> Side:
-        found = fitted(resolve(side, operator), case(0, 0))
-        return found if operator else joining(found, case(0, 0))
+        found = fitted(resolve(side, operator), first := case(0, 0))
+        return found if operator else joining(found, first)
 
     if operator and operator.variants and draw is not None:
         operator = operator.taking(len(drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype).arrays))
@@ -103,10 +103,8 @@ def calibrate(
             runs += recorded_runs((actual, expected), each, operator, samples, chosen, new_study, rate, track)
     if draw is not None or not recorded:
         study = new_study([prepared(side) for side in (actual, expected)])
-        if operator is None and definition is None and all(side.is_exact for side in study.sides):
-            raise UlpscopeError(
-                "Without the name of an operator, 'exact' needs a function as the other side."
-            )
+        if operator is None and definition is None:
+            check_some_function(study.sides)
         if not all(side.reruns for side in study.sides):
             raise UlpscopeError(
                 "A recorded side cannot run new draws. Name its backend as the side, and give the file as "

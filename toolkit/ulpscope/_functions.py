@@ -9,6 +9,7 @@ from typing import Any
 
 from ._arrays import framework_of, is_jax, outputs_of, to_array
 from ._backends import JOINED, Inputs, Side
+from ._errors import UlpscopeError
 
 _TENSORS = ("torch", "paddle", "jax")
 
@@ -61,6 +62,11 @@ def _tried(side: Side, inputs: Inputs) -> Side | None:
         note = f"it changes input {' and '.join(map(str, changed))} in place; each run here gets a copy"
         return dataclasses.replace(side, notes=(note,))
     return side
+
+
+def check_some_function(sides: Sequence[Side]) -> None:
+    if all(side.is_exact for side in sides):
+        raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
 
 
 def fitted(side: Side, inputs: Inputs) -> Side:

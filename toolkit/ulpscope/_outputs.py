@@ -12,7 +12,7 @@ from ._empty import on_empty
 from ._errors import UlpscopeError
 from ._formats import Array
 from ._formulas import known
-from ._functions import fitted
+from ._functions import check_some_function, fitted
 from ._ieee import ieee
 from ._inquiry import inquire
 from ._meaning import Meaning
@@ -106,8 +106,7 @@ def _worst(verdicts: dict[str, Verdict]) -> Verdict:
 
 def judge_functions(sides: Sequence[Side], inputs: Inputs, definition: Side | None) -> Verdict:
     """`definition` is a third function that says what both are meant to compute."""
-    if all(side.is_exact for side in sides):
-        raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
+    check_some_function(sides)
     every = [
         dataclasses.replace(fitted(side, inputs), pick=0) for side in (*sides, *filter(None, [definition]))
     ]

@@ -12,7 +12,7 @@ from ._calibrate import drawn
 from ._cases import Cell
 from ._errors import UlpscopeError
 from ._formats import DTYPES, Array, is_integer, round_to, widen
-from ._functions import bound_to
+from ._functions import bound_to, check_some_function
 from ._ieee import ieee
 from ._meaning import inferred
 from ._operators import Operator
@@ -46,12 +46,11 @@ def _like(x: Array, cell: Cell, shape: tuple[int, ...], rng: np.random.Generator
 
 def stand_in(sides: Sequence[Any], inputs: Any) -> tuple[Operator, Cell, Sequence[Any]]:
     """The operator, the kind of case to begin with, and the sides."""
-    functions = [each.function for side in sides if (each := resolve(side, None)).function]
-    if not functions:
-        raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
+    check_some_function(resolved := [resolve(side, None) for side in sides])
+    functions = [each.function for each in resolved if each.function]
     if inputs is None:
         return (
-            inferred("your functions", max(map(_count, functions))),
+            inferred("your functions", max(map(_count, functions), default=1)),
             Cell((16, 16), "float32", "normal", 1.0),
             sides,
         )

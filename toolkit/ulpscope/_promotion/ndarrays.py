@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import DTYPES, is_integer, round_to, widen
-from .watch import Watch
+from .watch import Watch, compared
 
 
 def _wide(dtype: Any) -> Any:
@@ -78,7 +78,9 @@ class Wide(np.ndarray):
             options["dtype"] = _wide(options["dtype"])
         if "out" in options:
             options["out"] = tuple(map(plain, options["out"]))
-        inputs = tuple(self.watch.compared(ufunc.__name__, x) for x in inputs) if self.watch else inputs
+        inputs = (
+            tuple(compared(ufunc.__name__, x, self.watch.dtype) for x in inputs) if self.watch else inputs
+        )
         result = getattr(ufunc, method)(*map(plain, inputs), **options)
         if self.watch:
             self.watch.steps += 1

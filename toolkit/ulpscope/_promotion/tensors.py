@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._arrays import to_array
-from .watch import Watch
+from .watch import Watch, compared
 
 _KEYED = {"sort", "topk", "argmax", "argmin", "max", "min", "median"}
 _KEYED |= {"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr"}
@@ -139,7 +139,7 @@ class _Operations(Mode):
         if func is torch.ops.aten.view.dtype:
             return self._reinterpret(*args)
         args, kwargs = self.widen(args), self.widen(kwargs or {})
-        args = [self.watch.compared(name, x) for x in args]
+        args = [compared(name, x, self.watch.dtype) for x in args]
         if name in _KEYED and len(self.watch.keys) < 8:
             self.watch.keys.append(to_array(args[0]).copy())
         result = func(*args, **kwargs)

@@ -16,9 +16,16 @@ _BY_DTYPE = re.compile(r"matrix_rank|pinv|lstsq|rms_norm|nan_to_num|null_space|\
 _NORMWISE = re.compile(
     r"fft|linalg_(?!vector_norm|norm|cross|vecdot)|matrix_exp|^(expm|inv|inverse|solve|svd|eig\w*)$"
 )
-EQUALITIES = {"eq", "ne", "equal", "not_equal"}
+_EQUALITIES = {"eq", "ne", "equal", "not_equal"}
 _DRAWS = {"rand", "randn", "uniform", "normal", "gaussian", "bernoulli"}
 _FRAMEWORKS = ("jax", "paddle", "torch", "ml_dtypes", "ulpscope")
+
+
+def compared(name: str, value: Any, dtype: np.dtype) -> Any:
+    """A Python number is tested for equality in the array's own format."""
+    if name.rstrip("_") in _EQUALITIES and type(value) is float and not is_integer(dtype):
+        return float(round_to(np.array(value), format_of(dtype).dtype))
+    return value
 
 
 @dataclass
@@ -61,12 +68,6 @@ class Watch:
         if self.sizes is not None and result.dtype.kind in "fc":
             sizes = np.abs(result[(result != 0) & (result.real > -1e30)])
             self.sizes += [sizes.min(), sizes.max()] if sizes.size else []
-
-    def compared(self, name: str, value: Any) -> Any:
-        """A Python number is tested for equality in the array's own format."""
-        if name.rstrip("_") in EQUALITIES and type(value) is float and not is_integer(self.dtype):
-            return float(round_to(np.array(value), format_of(self.dtype).dtype))
-        return value
 
     def is_a_cast(self, back: Array) -> bool:
         """Whether `back`, made from bits, is just the last values taken apart, cut to a narrow format."""

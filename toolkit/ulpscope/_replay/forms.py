@@ -11,7 +11,6 @@ import numpy as np
 
 from .._formats import FLOATS, Array, Format, is_integer
 from .._operators import CATALOGUE, DEFINED, Operator
-from .._promotion.watch import Watch
 from .._references import NoReference, balls_of, nudge
 
 MAX_WORK = 6e6
@@ -199,10 +198,6 @@ def cast(balls: Array, source: np.dtype, target: np.dtype) -> Array:
 def held(balls: Any, dtype: np.dtype) -> Any:
     """As an array of integers or truth values holds them, except that nothing wraps."""
     return cast(as_balls(balls), np.dtype(float), dtype) if is_integer(dtype) else balls
-
-
-def compared(name: str, value: Any, dtype: np.dtype) -> Any:
-    return Watch("", dtype).compared(name, value)
 
 
 def unless_signs_matter(balls: Any, real: Array, operands: Iterable[Any]) -> Any:

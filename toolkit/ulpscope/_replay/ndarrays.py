@@ -11,6 +11,7 @@ import numpy as np
 from .._arrays import outputs_of
 from .._backends import Inputs, Side
 from .._formats import Array, is_integer
+from .._promotion.watch import compared
 from .._references import NoReference
 from . import forms
 from .forms import Budget, apply, as_balls, exact, wholes
@@ -232,7 +233,7 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         elif name == "clip" and not options:
             found = forms.clip(*balls)
         elif method == "__call__" and not options and (form := forms.elementwise(name)):
-            found = form(*(forms.compared(name, x, self.values.dtype) for x in balls))
+            found = form(*(compared(name, x, self.values.dtype) for x in balls))
             found = forms.held(found, values.dtype) if name == "reciprocal" else found
             found = forms.unless_signs_matter(found, np.asarray(values), _part(inputs, "values"))
         else:

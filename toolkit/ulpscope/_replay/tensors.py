@@ -16,6 +16,7 @@ from .._arrays import outputs_of, to_array
 from .._backends import Inputs, Side
 from .._formats import Array, as_dtype
 from .._promotion.tensors import Mode, uncompiled
+from .._promotion.watch import compared
 from .._references import NoReference
 from . import forms
 from .aten import FORMS, MOVES
@@ -229,7 +230,7 @@ class _Replay(Mode):
         if plain is None:
             return None
         dtype = as_dtype(_tensors(named)[0].dtype)
-        found = plain(*(forms.compared(name, x, dtype) for x in balls.values()))
+        found = plain(*(compared(name, x, dtype) for x in balls.values()))
         reals = tree_map_only(torch.Tensor, to_array, list(named.values()))
         return (
             forms.unless_signs_matter(found, to_array(result), reals)
