@@ -62,16 +62,20 @@ class Result:
     def _message(self) -> Message:
         raise NotImplementedError
 
+    def _messages(self) -> Sequence[Message]:
+        """A result with parts adds a message for each."""
+        return [self._message()]
+
     def to_dict(self) -> dict[str, Any]:
         """The attributes by name, ready for `json.dumps`."""
         names = (field.name for field in dataclasses.fields(self))
         return {name: plain(getattr(self, name)) for name in names if not name.startswith("_")}
 
     def __repr__(self) -> str:
-        return self._message().text()
+        return "\n\n".join(message.text() for message in self._messages())
 
     def _repr_html_(self) -> str:
-        return self._message().html()
+        return "<br>".join(message.html() for message in self._messages())
 
 
 def figure(x: float) -> str:
