@@ -18,6 +18,7 @@ dependencies:
   - pyarrow>=15
   - python-flint>=0.8
   - pytorch-cpu>=2.3
+  - safetensors>=0.4
   - scipy>=1.11
   - setuptools
   - tqdm>=4.66

@@ -18,6 +18,7 @@ from ._pair import Pair
 from ._record import record
 from ._recording import Recording
 from ._references import Reference, exact
+from ._report import report
 from ._safe_range import SafeRange, safe_range
 from ._search import Search, search
 from ._sides import on
@@ -52,6 +53,7 @@ __all__ = [
     "load",
     "on",
     "record",
+    "report",
     "safe_range",
     "search",
     "sweep",

@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from ._arrays import outputs_of
 from ._backends import Inputs
 from ._bias import examine
 from ._errors import UlpscopeError
 from ._functions import fitted
 from ._operators import Operator, find
 from ._outputs import judge_functions
+from ._printed import refuse_printed
 from ._references import Truth
 from ._sides import resolve
 from ._verdict import MISSHAPEN, Verdict, judge, run
@@ -41,6 +43,11 @@ def diagnose(
     operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
     operator = operator and operator.taking(len(case.arrays))
     sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
+    if any(side.result is not None for side in sides):
+        # Sides that run here get the very inputs that the reference gets, printed or not.
+        for what, values in (("actual", actual), ("expected", expected), ("An input", case.given)):
+            for _, value in outputs_of(values):
+                refuse_printed(value, what)
     if operator is None:
         return judge_functions(sides, case, None if op is None else resolve(op, None))
     given, case = case, case.completed(operator, np.random.default_rng(0))

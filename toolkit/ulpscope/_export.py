@@ -25,7 +25,11 @@ _OPTEST_FLOORS = {
 
 def markdown_text(text: str) -> str:
     """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])", r"\\\g<0>", printable(text))
+    return re.sub(
+        r":(?=//)|(?<=www)\.|[\\`*\[\]<>|~$&@#!]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])",
+        r"\\\g<0>",
+        printable(text),
+    )
 
 
 def csv_text(value: Any) -> Any:

@@ -54,7 +54,7 @@ class Pair(Result):
 
     def _message(self) -> Message:
         comparison = self._compare()
-        answer, rows, remarks, _ = comparison._message()
+        answer, rows, remarks, *_ = comparison._message()
         if self.max_ulp is None and None in (self.rtol, self.atol):
             remarks = [*remarks, "note: the test's tolerance was no single finite number, and counts as 0"]
         if comparison.ok:

@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -21,6 +22,7 @@ from ._portable.frameworks import IMPORTS, printable
 from ._portable.recorder import RECORDING_VERSION
 from ._result import Message, Result, count, plain
 from ._store import as_path, check_version
+from ._text import decoded
 
 MAX_BYTES = 2**28
 
@@ -141,13 +143,22 @@ def _document(path: Path) -> Any:
 
 
 def looks_like_recording(path: Path) -> bool:
+    """By its usual name, or by its format key, which a program that sorts keys puts after the cases."""
+    if path.name.lower().endswith(".json.gz"):
+        return True
     try:
         with path.open("rb") as file:
-            start = file.read(200)
-    except OSError:
-        return False
-    text = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-    return start.startswith(b"\x1f\x8b") or text.startswith(b"{") or path.suffix.lower() in (".gz", ".json")
+            text = decoded(file)
+            seen = text.read(2**16)
+            for _ in range(MAX_BYTES // 2**20) if seen.lstrip().startswith("{") else ():
+                if re.search(r'"format"\s*:\s*"recording"', seen):
+                    return True
+                if not (more := text.read(2**20)):
+                    break
+                seen = seen[-200:] + more
+    except (OSError, EOFError, zlib.error, UlpscopeError):
+        pass
+    return False
 
 
 def read_recording(path: Path) -> Recording:

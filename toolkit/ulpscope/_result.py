@@ -3,10 +3,13 @@
 import dataclasses
 import html
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Message(NamedTuple):
@@ -16,19 +19,23 @@ class Message(NamedTuple):
     rows: Sequence[Sequence[str]] = ()
     remarks: Sequence[str] = ()
     advice: str = ""
+    # The first row names the columns.
+    header: bool = False
 
     def text(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]
         rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in self.rows]
         lines = [self.answer, *(f"  {line}" for line in (*rows, *self.remarks)), self.advice]
-        return "\n".join(filter(None, lines))
+        # A name from a file must not move the cursor or recolour the terminal.
+        return _CONTROL.sub(" ", "\n".join(filter(None, lines)))
 
     def html(self) -> str:
         # No colours of its own, so it reads in light and dark themes. The class keeps MathJax off "$".
         cell = '<td style="text-align:left;padding:1px 14px 1px 0;vertical-align:top">{}</td>'
         rows = "".join(
-            f'<tr style="background:none">{"".join(cell.format(html.escape(text)) for text in row)}</tr>'
-            for row in self.rows
+            f'<tr style="background:none{";font-weight:600" * (self.header and not i)}">'
+            f"{''.join(cell.format(html.escape(text)) for text in row)}</tr>"
+            for i, row in enumerate(self.rows)
         )
         remarks = "".join(f'<div style="opacity:.8">{html.escape(text)}</div>' for text in self.remarks)
         return (

@@ -85,7 +85,9 @@ class Sweep(Result):
         cases = len(self.frame.drop_duplicates(["shape", "dtype", "distribution", "scale", "seed", "draw"]))
         where = platform_name(self.machine)
         return Message(
-            f"{self.plan.get('op')}: largest error per case, over {count(cases, 'case')} on {where}", rows
+            f"{self.plan.get('op')}: largest error per case, over {count(cases, 'case')} on {where}",
+            rows,
+            header=True,
         )
 
 

@@ -9,6 +9,7 @@ from ._arrays import to_pair
 from ._errors import UlpscopeError, UlpscopeWarning
 from ._formats import Array, Format, as_dtype, coarsest, format_of, is_integer, widen
 from ._ieee import ieee
+from ._printed import refuse_printed
 
 UNBOUNDED = np.uint64(2**64 - 1)
 
@@ -81,6 +82,8 @@ def ulp_distance(a: Any, b: Any, dtype: Any = None) -> Array:
     """
     if np.ma.is_masked(a) or np.ma.is_masked(b):
         raise UlpscopeError("Masked elements have no distance. Use compare(), or fill the mask first.")
+    refuse_printed(a, "The first array")
+    refuse_printed(b, "The second array")
     with ieee():
         x, y = to_pair(a, b, None if dtype is None else as_dtype(dtype))
         if x.shape != y.shape:

@@ -29,7 +29,7 @@ class Taps:
         self._torch: Any = None
         self._tap(
             "ulpscope.assert_close",
-            lambda: (_compare.assert_close, _compare._Tally, "add", 2),
+            lambda: (_compare.assert_close, _compare.Tally, "add", 2),
             calls.from_ulpscope,
             failures=lambda tally, *_: tally.mismatched + len(tally.problems),
         )

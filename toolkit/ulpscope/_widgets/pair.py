@@ -8,6 +8,7 @@ import ipywidgets as w
 from .._errors import UlpscopeError, non_negative
 from .._pair import Pair
 from .._pair_canvas import PairPicture
+from .._sample import Sample
 from .jobs import notice
 from .limits import _Limit
 
@@ -18,7 +19,11 @@ class PairExplorer(w.VBox):
     def __init__(self, pair: Pair) -> None:
         self.pair = pair
         drawable = pair.actual.shape == pair.expected.shape and pair.expected.size
-        self._canvas = PairPicture(pair) if drawable else None
+        self._canvas = (
+            PairPicture(Sample.whole(pair.actual, pair.expected, pair.equal_nan), pair.max_ulp)
+            if drawable
+            else None
+        )
         self._rtol, self._atol = _Limit("rtol", self._moved), _Limit("atol", self._moved)
         self._back = w.Button(description="Use the test's", layout={"width": "auto"})
         self._summary = w.HTML()
@@ -56,7 +61,7 @@ class PairExplorer(w.VBox):
         if own is not None and own != lines.get("test"):
             lines["yours"] = own
             tried = dataclasses.replace(pair, rtol=own[0], atol=own[1], max_ulp=None)._compare()
-            answer, rows, remarks, _ = tried._message()
+            answer, rows, remarks, *_ = tried._message()
             if tried.ok:
                 remarks = [*remarks, "note: this passes one pair; calibrate() measures a tolerance for all"]
             message = message._replace(answer=answer, rows=[*rows, *pair._origin()], remarks=remarks)

@@ -1,0 +1,98 @@
+"""ulpscope diagnose."""
+
+import sys
+from typing import Any
+
+import click
+
+from .._calibrate import calibrate
+from .._cases import shape_text
+from .._diagnose import diagnose as judge
+from .._errors import UlpscopeError, whole_number
+from .._export import FORMATS
+from .._operators import find
+from .._result import Result
+from .._sweep import check_cells, grid
+from . import options, output, sides
+
+
+def _from_files(names: list[str], given: dict[str, Any]) -> tuple[tuple[Any, ...], list[tuple[str, str]]]:
+    if given["export"]:
+        raise UlpscopeError("A tolerance needs many inputs. Drop --inputs, and describe them with --shape.")
+    arrays: list[Any] = []
+    for name in names:
+        found = sides.arrays(name, given["dtype"], given["shape"])
+        arrays += found.values() if isinstance(found, dict) else [found]
+    return tuple(arrays), [("inputs", ", ".join(names))]
+
+
+@click.command()
+@click.argument("actual", required=False)
+@click.argument("expected", default="exact")
+@click.option("--op", help="An operator of the catalogue, or a function that says what is meant.")
+@click.option(
+    "--inputs", "--input", multiple=True, metavar="FILE", help="Once per input, or one .npz of all."
+)
+@click.option("--shape", help="Of random inputs, or of raw files.  [default: the operator's]")
+@click.option("--dtype", help="Of random inputs, or of raw bits.  [default: float64]")
+@click.option("--distribution", default="uniform", show_default=True)
+@click.option("--scale", default=1.0, show_default=True)
+@click.option("--seed", default=0, show_default=True)
+@options.parameters
+@click.option("--export", type=click.Choice(FORMATS), help="Also measure a tolerance, and print it so.")
+@output.options
+def diagnose(
+    actual: str | None, expected: str, op: str | None, inputs: tuple[str, ...], **given: Any
+) -> None:
+    """Say which side is wrong, and why.
+
+    A side is a backend such as torch or paddle:cuda, an environment, exact, a file with a result or a
+    recording, or a function as MODULE:NAME or FILE.py:NAME. EXPECTED defaults to exact. The exit status is 1
+    unless neither side is at fault.
+
+    \b
+    ulpscope diagnose torch scipy --op matrix_exp --shape 5x5
+    ulpscope diagnose torch numpy --op sum --shape 1000 --dtype float32 --export numpy
+    ulpscope diagnose gpu.npy cpu.npy --op matmul --inputs a.npy --inputs b.npy --html verdict.html
+    ulpscope diagnose kernels.py:my_softmax torch --op softmax --shape 4x512 --dtype bfloat16
+    """
+    if actual is None:
+        raise UlpscopeError("Name a side, as in: ulpscope diagnose torch scipy --op matrix_exp")
+    shown = output.Output(given, sides.paths([actual, expected, op or "", *inputs]))
+    with output.quiet():
+        params, code = options.keywords(given), ""
+        meant: Any = sides.side(op) if op and ":" in op else op and find(op, params)
+        params = params if callable(meant) or not meant else {}
+        pair = [sides.side(text, given["dtype"]) for text in (actual, expected)]
+        if inputs:
+            arrays, facts = _from_files(list(inputs), given)
+        elif not meant or callable(meant) or any(sides.is_result(each) for each in pair):
+            raise UlpscopeError("Give --inputs. Random ones need --op NAME, and sides that can run on them.")
+        else:
+            cell, *others = grid(
+                meant, given["shape"], given["dtype"] or "float64", given["distribution"], given["scale"]
+            )
+            if others and given["shape"]:
+                raise UlpscopeError("Give one shape, such as 5x5. `ulpscope sweep` takes several.")
+            check_cells(meant, [cell])
+            arrays = cell.inputs(meant, cell.rng(whole_number("seed", given["seed"]), 0))
+            drawn = f"{cell.dtype} {shape_text(cell.shape)}, {cell.distribution} times {cell.scale:g}"
+            facts = [("inputs", f"{drawn}, seed {given['seed']}")]
+        verdict = judge(pair[0], pair[1], arrays, meant, **params)
+        results: list[Result] = [verdict]
+        data = verdict.to_dict()
+        if given["export"]:
+            progress = None if sys.stderr.isatty() else False
+            tolerance = calibrate(
+                pair[0],
+                pair[1],
+                lambda rng: cell.inputs(meant, rng),
+                meant,
+                seed=given["seed"],
+                progress=progress,
+            )
+            results.append(tolerance)
+            code = tolerance.export(given["export"])
+            data |= {"tolerance": tolerance.to_dict(), "export": code}
+    shown.finish(results, facts, data, code)
+    sys.exit(int(verdict.culprit != "neither"))

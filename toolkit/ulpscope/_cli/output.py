@@ -1,0 +1,70 @@
+"""Prints a result and saves its reports."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .._errors import UlpscopeError
+from .._report import Facts, rendered
+from .._result import Result
+from .._store import as_path, check_free, write_text
+from .options import together
+
+options = together(
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+    click.option("--html", metavar="FILE", help="Save one self-contained page with the pictures."),
+    click.option("--markdown", metavar="FILE", help="Save Markdown for a review, or with -, print it."),
+    click.option("--overwrite", is_flag=True, help="Replace those files if they exist."),
+)
+
+
+def echo(text: str, end: bool = True) -> None:
+    """A console that lacks a character shows its escape."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=end)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """What frameworks and the user's functions print must not end up in the JSON."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+class Output:
+    """Checks before the work that its results can be written."""
+
+    def __init__(self, given: dict[str, Any], inputs: Iterable[str], also: Sequence[Path] = ()) -> None:
+        self.as_json, self._overwrite = given["as_json"], given["overwrite"]
+        self._targets = {name: given[name] for name in ("html", "markdown") if given[name] is not None}
+        if self.as_json + [*self._targets.values()].count("-") > 1:
+            raise UlpscopeError("Only one of --json, --html - and --markdown - can be printed.")
+        paths = [*also, *(as_path(target) for target in self._targets.values() if target != "-")]
+        if len({os.path.realpath(path) for path in paths}) < len(paths):
+            raise UlpscopeError("Two outputs have the same file name.")
+        read = [Path(os.path.realpath(each)) for each in inputs if os.path.exists(each)]
+        for path in paths:
+            real = Path(os.path.realpath(path))
+            if os.path.exists(real) and any(real.is_relative_to(each) for each in read):
+                raise UlpscopeError(f"{path} is an input, and is never overwritten.")
+            check_free(path, self._overwrite)
+
+    @property
+    def has_reports(self) -> bool:
+        return bool(self._targets)
+
+    def finish(self, results: Sequence[Result], facts: Facts, data: Any = None, more: str = "") -> None:
+        """`data` is the JSON if that is not the first result's, and `more` follows the text."""
+        text = json.dumps(results[0].to_dict() if data is None else data) if self.as_json else ""
+        for name, target in self._targets.items():
+            report = write_text(
+                None if target == "-" else target, rendered(results, name, facts), self._overwrite
+            )
+            text = report.rstrip() if target == "-" else text
+        echo(text or "\n\n".join(filter(None, [*map(str, results), more.rstrip()])))

@@ -1,0 +1,78 @@
+"""Compares two files, folders or pasted texts, for the command line and the notebook."""
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _readers
+from ._compare import Comparison, compare
+from ._errors import UlpscopeError, UlpscopeWarning
+from ._load import saved_result
+from ._readers.binary import Arrays
+from ._text import Source, unreadable
+
+
+def arrays_in(source: Source, dtype: Any, shape: Any, as_written: bool = False) -> Arrays:
+    if (saved := saved_result(source)) is not None:
+        raise unreadable(
+            source.name, f"it is a saved {type(saved).__name__}, not arrays. Open it with ulpscope.explore"
+        )
+    found = _readers.read_arrays(source, dtype, shape)
+    if as_written:
+        return (
+            {name: np.asarray(x) for name, x in found.items()}
+            if isinstance(found, dict)
+            else np.asarray(found)
+        )
+    return found
+
+
+def _check_bits(sources: Sequence[Source], sides: Sequence[Arrays], dtypes: Sequence[Any]) -> list[str]:
+    """Equal bits are equal whatever they stand for. Any other figure would rest on a guess."""
+    notes = []
+    for source, own, other, dtype in zip(sources, sides, sides[::-1], dtypes, strict=True):
+        for name in _readers.maybe_bits(own) if dtype is None else ():
+            x, y = _readers.by_name(own)[name], _readers.by_name(other).get(name)
+            if y is not None and not (x.dtype == y.dtype and np.array_equal(x, y)):
+                raise UlpscopeError(_readers.bits_doubt(source, name))
+            notes = ["uint16 may be bfloat16 bits, which dtype='bfloat16' would read as values"]
+    return notes
+
+
+def compare_files(
+    sources: Sequence[Source], dtypes: Sequence[Any], shape: Any, as_written: bool = False, **limits: Any
+) -> Comparison:
+    """What the readers warn about is among the notes, so that a report has it too."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UlpscopeWarning)
+        sides = [
+            arrays_in(source, dtype, shape, as_written) for source, dtype in zip(sources, dtypes, strict=True)
+        ]
+    notes = [str(each.message).rstrip(".") for each in caught if each.category is UlpscopeWarning]
+    for dtype in dict.fromkeys(dtypes):
+        _readers.check_used(
+            dtype, shape, [(source.name, side) for source, side in zip(sources, sides, strict=True)]
+        )
+    if isinstance(sides[0], dict) != isinstance(sides[1], dict):
+        i = isinstance(sides[1], dict)
+        named = _readers.by_name(sides[i])
+        if len(named) > 1:
+            raise UlpscopeError(
+                f"{sources[i].name} holds {len(named):,} named arrays, but {sources[not i].name} holds one "
+                "without a name."
+            )
+        (sides[i],) = named.values()
+    notes += _check_bits(sources, sides, dtypes)
+    a, e = sides
+    if not isinstance(a, dict) and not isinstance(e, dict):
+        notes += ["the sizes agree; shape= gives raw bits or text a shape"] * (
+            a.shape != e.shape and a.size == e.size
+        )
+    with warnings.catch_warnings():
+        # The same remarks are among the comparison's notes.
+        warnings.simplefilter("ignore", UlpscopeWarning)
+        result = compare(*sides, **limits)
+    return dataclasses.replace(result, notes=(*notes, *result.notes))

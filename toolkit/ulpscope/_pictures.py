@@ -1,0 +1,53 @@
+"""The pictures that go with a result, as captioned PNG."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import plots
+from ._canvas import Limits, _Canvas
+from ._comparison import Comparison
+from ._pair import Pair
+from ._pair_canvas import PairPicture
+from ._sweep import Sweep
+from ._tolerance import Tolerance
+from ._verdict import ROLES, Verdict
+
+Picture = tuple[str, bytes]
+
+
+def _comparison(result: Comparison) -> Iterator[Picture]:
+    if (sample := result._sample) is None:
+        return
+    lines = {"limit": (result.rtol or 0.0, result.atol or 0.0)} if result.rtol or result.atol else {}
+    gaps = "The least gaps that the printed digits allow" if result.printed else "The gaps"
+    caption = f"{gaps}{f' in {sample.name}' * bool(sample.name)}, by size and by position"
+    yield caption, PairPicture(sample, result.ulp_limit).draw(lines)
+
+
+def _verdict(result: Verdict) -> Iterator[Picture]:
+    canvas = _Canvas(10.5, 2, left=0.075, right=0.95)
+    for role, ax in zip(ROLES, canvas.axes, strict=True):
+        plots.error_map(result, role, ax)
+    yield "Where actual (left) and expected (right) differ from the reference", canvas.png()
+
+
+def _sweep(result: Sweep) -> Iterator[Picture]:
+    for dtype, rows in result.frame.groupby("dtype", sort=False):
+        canvas = _Canvas(10.5, 2, left=0.075, right=0.97)
+        plots.error_distribution(rows, canvas.axes[0])
+        against = next((name for name in ("size", "scale") if rows[name].nunique() > 1), "norm")
+        if legend := plots.error_against(rows, against, canvas.axes[1]).get_legend():
+            legend.remove()
+        yield f"Each side's error in {dtype}, and its trend", canvas.png()
+
+
+def pictures(result: Any) -> list[Picture]:
+    if isinstance(result, Pair):
+        result = result._compare()
+    if isinstance(result, Tolerance):
+        return [("The measured gaps under the tolerance", Limits().draw(result, {}))]
+    if isinstance(result, Comparison):
+        return list(_comparison(result))
+    if isinstance(result, Verdict):
+        return list(_verdict(result))
+    return list(_sweep(result)) if isinstance(result, Sweep) else []

@@ -1,0 +1,219 @@
+"""Binary array files. Each header is checked against the file before anything is allocated."""
+
+import io
+import math
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import IO, Any
+
+import numpy as np
+import safetensors
+
+from .._arrays import to_array
+from .._errors import UlpscopeError
+from .._formats import DTYPES, Array
+from .._text import PICKLE
+from .limits import MAX_UNPACKED, check_shape, collected, named
+
+Arrays = Array | dict[str, Array]
+_SAFETENSORS = {
+    **{
+        f"{short}{bits}": f"{long}{bits}"
+        for short, long in (("I", "int"), ("U", "uint"), ("F", "float"))
+        for bits in (8, 16, 32, 64)
+    },
+    **{
+        "BF16": "bfloat16",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "C64": "complex64",
+        "BOOL": "bool",
+    },
+}
+_ONNX = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2"}
+_ONNX |= {name.upper() for name, dtype in DTYPES.items() if dtype.kind in "iubc"}
+
+
+@contextmanager
+def _damage(what: str) -> Iterator[None]:
+    """Libraries meet a damaged file with every kind of exception, and with warnings about its age."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (UlpscopeError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:120] or type(error).__name__
+        raise UlpscopeError(f"it is truncated, damaged or no {what} ({cause})") from error
+
+
+def _size(stream: IO[bytes]) -> int:
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    return size
+
+
+def _filled(stream: IO[bytes], dtype: np.dtype, size: int) -> Array:
+    data = np.empty(size, np.uint8)
+    for start in range(0, size, 2**24):
+        if len(chunk := stream.read(min(size - start, 2**24))) < min(size - start, 2**24):
+            raise UlpscopeError("it is truncated")
+        data[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
+    return data.view(dtype)
+
+
+def npy(stream: IO[bytes], size: int | None = None) -> Array:
+    size = _size(stream) if size is None else size
+    with _damage(".npy file"):
+        major, _ = np.lib.format.read_magic(stream)
+        prefix = stream.read(2 if major == 1 else 4)
+        # NumPy writes float8_e5m2 under a name that it cannot read back.
+        header = stream.read(min(int.from_bytes(prefix, "little"), 2**16)).replace(b"'<f1'", b"'|V1'")
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read(io.BytesIO(prefix + header))
+    if dtype.hasobject:
+        raise UlpscopeError(PICKLE.replace("it is a", "its objects are in a"))
+    if dtype.kind not in "biufcV" or dtype.names or dtype.shape or not dtype.itemsize:
+        raise UlpscopeError(f"it holds {dtype!s:.80}, not numbers")
+    needed, held = check_shape(shape, dtype.itemsize), size - 8 - len(prefix + header)
+    if needed > held:
+        raise UlpscopeError(f"it is truncated: its header claims {needed:,} bytes, but {held:,} follow")
+    if needed < held:
+        raise UlpscopeError(f"{held - needed:,} bytes follow its array; save several arrays with np.savez")
+    return _filled(stream, dtype, needed).reshape(shape, order="F" if fortran else "C")
+
+
+def _checked_zip(stream: IO[bytes]) -> zipfile.ZipFile:
+    size, archive = _size(stream), zipfile.ZipFile(stream)
+    members = archive.infolist()
+    stored = [each for each in members if each.compress_type == zipfile.ZIP_STORED]
+    if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in members):
+        raise UlpscopeError("it is compressed in a way that neither NumPy nor torch writes")
+    if (plain := sum(each.file_size for each in stored)) > size:
+        raise UlpscopeError(f"it is damaged: its index claims {plain:,} bytes, but it has {size:,}")
+    if sum(each.file_size for each in members) - plain > MAX_UNPACKED:
+        raise UlpscopeError(f"it unpacks to more than {MAX_UNPACKED // 2**30} GiB; save it uncompressed")
+    return archive
+
+
+def is_torch(stream: IO[bytes]) -> bool:
+    with _damage("zip archive"):
+        return any(name.endswith("/data.pkl") for name in _checked_zip(stream).namelist())
+
+
+def npz(stream: IO[bytes]) -> Arrays:
+    def member(info: zipfile.ZipInfo) -> tuple[str, Array]:
+        try:
+            with archive.open(info) as inner:
+                return info.filename.removesuffix(".npy"), npy(inner, info.file_size)
+        except UlpscopeError as error:
+            raise UlpscopeError(f"in {info.filename!r:.80}, {error}") from error
+
+    with _damage(".npz file"):
+        archive = _checked_zip(stream)
+        infos = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
+        return collected(member(each) for each in infos if not each.is_dir())
+
+
+def safetensors_file(stream: IO[bytes]) -> Arrays:
+    size = _size(stream)
+    if (claimed := int.from_bytes(stream.read(8), "little")) > size - 8:
+        raise UlpscopeError(
+            f"it is truncated or no safetensors file: its header claims {claimed:,} of {size:,} bytes"
+        )
+    stream.seek(0)
+
+    def tensor(name: str, entry: dict[str, Any]) -> tuple[str, Array]:
+        if (dtype := _SAFETENSORS.get(entry["dtype"])) is None:
+            raise UlpscopeError(f"{name!r:.80} has the unsupported dtype {entry['dtype']}")
+        check_shape(entry["shape"], 1)
+        return name, _little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
+
+    with _damage("safetensors file"):
+        return collected(tensor(*item) for item in sorted(safetensors.deserialize(stream.read())))
+
+
+def _little_endian(x: Array) -> Array:
+    return x if np.little_endian else x.byteswap()
+
+
+def _library(name: str, extra: str) -> Any:
+    try:
+        return __import__(name)
+    except ImportError as error:
+        raise UlpscopeError(f"that needs {name}. Install it with: pip install 'ulpscope[{extra}]'") from error
+
+
+def torch_file(stream: IO[bytes]) -> Arrays:
+    torch = _library("torch", "torch")
+    if torch.__version__ < (2, 6):
+        raise UlpscopeError("torch before 2.6 can run code even when it loads only weights. Upgrade torch")
+    size = _size(stream)
+    with _damage("torch file"):
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stream):
+            raise UlpscopeError(
+                f"it holds a pickled {min(unsafe):.80}, and loading that could run code. Save only tensors, "
+                "such as a state_dict()"
+            )
+        stream.seek(0)
+        tree = torch.load(stream, map_location="cpu", weights_only=True)
+        found = named(tree, lambda value: isinstance(value, torch.Tensor | int | float | complex))
+        tensors = [value for value in found.values() if isinstance(value, torch.Tensor)]
+        # Expanded and sparse tensors take no room in the file. Tied weights appear a few times.
+        if sum(check_shape(x.shape, x.element_size()) for x in tensors) > 4 * size + MAX_UNPACKED:
+            raise UlpscopeError(
+                f"its tensors expand to more than {MAX_UNPACKED // 2**30} GiB beyond its size"
+            )
+        for x in tensors:
+            if x.is_sparse:
+                torch._validate_sparse_coo_tensor_args(x._indices(), x._values(), x.shape)
+            elif x.layout != torch.strided or x.is_quantized:
+                raise UlpscopeError(
+                    "it holds a quantised or compressed sparse tensor. Save it as a plain one"
+                )
+        arrays = {name: to_array(value) for name, value in found.items()}
+    return arrays[""] if isinstance(tree, torch.Tensor) else arrays
+
+
+def tensor_proto(stream: IO[bytes]) -> Array:
+    onnx = _library("onnx", "onnxruntime")
+    with _damage("ONNX TensorProto"):
+        tensor = onnx.load_tensor_from_string(stream.read())
+        if (kind := onnx.TensorProto.DataType.Name(tensor.data_type)) not in _ONNX:
+            raise UlpscopeError(f"it is no ONNX TensorProto of a supported type (its type reads as {kind})")
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise UlpscopeError(
+                "its data lies in another file. Read that one as raw binary, with dtype= and shape="
+            )
+        check_shape(tensor.dims, 1)
+        array = np.array(onnx.numpy_helper.to_array(tensor))
+    narrow = {"BFLOAT16": "bfloat16", "FLOAT8E4M3FN": "float8_e4m3fn", "FLOAT8E5M2": "float8_e5m2"}.get(kind)
+    if narrow is None:
+        return array
+    # Older releases of onnx give these as bits, or widened.
+    return array.view(DTYPES[narrow]) if array.itemsize < 4 else array.astype(DTYPES[narrow])
+
+
+def raw(stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None) -> Array:
+    if dtype is None:
+        raise UlpscopeError(
+            "it is binary data of no known format. If it is raw values, give dtype= and shape="
+        )
+    size = _size(stream)
+    if shape is not None and size != (needed := math.prod(shape) * dtype.itemsize):
+        raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {needed:,}")
+    if size % dtype.itemsize:
+        raise UlpscopeError(f"its {size:,} bytes are no whole number of {dtype} values")
+    return _little_endian(_filled(stream, dtype, size))
+
+
+READERS: dict[str, Callable[[IO[bytes]], Arrays]] = {
+    ".npy": npy,
+    ".npz": npz,
+    "safetensors": safetensors_file,
+    "torch": torch_file,
+    "ONNX TensorProto": tensor_proto,
+}

@@ -1,0 +1,138 @@
+"""Which format a file has, and its arrays with their raw bits resolved."""
+
+import io
+import json
+import math
+import re
+from typing import IO
+
+import numpy as np
+
+from .._arrays import to_array
+from .._errors import UlpscopeError
+from .._formats import DTYPES, Array, is_integer, is_storage_only
+from .._ieee import ieee
+from .._printed import Printed
+from .._text import PICKLE, Source, decoded, is_pickle, reading
+from . import binary, nested
+from .binary import Arrays
+from .limits import MAX_TEXT
+from .numbers import tidy
+from .tables import table
+
+Shape = tuple[int, ...] | None
+SUFFIXES = {
+    **{".npy": ".npy", ".npz": ".npz", ".safetensors": "safetensors", ".json": "JSON"},
+    **dict.fromkeys((".pt", ".pth"), "torch"),
+    **dict.fromkeys((".pb", ".tensorproto"), "ONNX TensorProto"),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
+    **dict.fromkeys((".bin", ".raw"), "raw"),
+}
+_NOISE = re.compile(r"^ *```.*$|\x1b\[[0-9;]{0,20}m", re.M)
+
+
+def _by_content(stream: IO[bytes]) -> str | None:
+    start = stream.read(9)
+    size = stream.seek(0, io.SEEK_END)
+    if start.startswith(b"\x93NUMPY"):
+        return ".npy"
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
+        return "torch" if binary.is_torch(stream) else ".npz"
+    if start[8:] == b"{" and 2 <= int.from_bytes(start[:8], "little") < 2**27:
+        return "safetensors"
+    stream.seek(max(size - 1, 0))
+    return (
+        "pickle" if is_pickle(start) and stream.read(1) == b"." else "pickle?" if is_pickle(start) else None
+    )
+
+
+def _is_text(start: bytes) -> bool:
+    seen = start.decode(json.detect_encoding(start), "ignore" if len(start) < 512 else "replace")
+    return start.startswith(b"\x1f\x8b") or (
+        seen.count("\ufffd") <= len(seen) / 20
+        and not re.search("[\0-\b\x0e-\x1a]", seen)
+        and bool(re.search("[0-9]|nan|inf|true|false", seen, re.I))
+    )
+
+
+def _kind(stream: IO[bytes], suffix: str, dtype: np.dtype | None, shape: Shape) -> str:
+    label, content = SUFFIXES.get(suffix), _by_content(stream)
+    if not stream.seek(0, io.SEEK_END) and not (label == "raw" and shape and 0 in shape):
+        raise UlpscopeError("it is empty")
+    stream.seek(0)
+    if content in ("pickle", "pickle?"):
+        # Raw values can begin as a pickle does.
+        if label in ("raw", None) and dtype is not None and (shape is not None or content != "pickle"):
+            return "raw"
+        raise UlpscopeError(PICKLE + ". If torch before 1.6 saved it, save it again" * (label == "torch"))
+    if content and label not in (content, "raw", None):
+        raise UlpscopeError(f"it is named {suffix}, but is a {content} file. Rename it")
+    if not content and label in (".npy", ".npz", "torch"):
+        raise UlpscopeError(f"it is named {suffix}, but does not begin as such a file does")
+    return content or label or ("text" if _is_text(stream.read(512)) else "raw")
+
+
+def _text(stream: IO[bytes], name: str, is_json: bool, dtype: np.dtype | None, shape: Shape) -> Arrays:
+    text = decoded(stream).read(MAX_TEXT + 1)
+    if len(text) > MAX_TEXT:
+        raise UlpscopeError(f"it has more than {MAX_TEXT // 2**20} MiB of text. Save it as .npy")
+    if not (text := _NOISE.sub("", tidy(text))).strip():
+        raise UlpscopeError("it is empty")
+    if is_json or text.lstrip().startswith(("{", "[")):
+        try:
+            return nested.from_json(nested.parse_json(text), dtype)
+        except json.JSONDecodeError as error:
+            if is_json or text.lstrip().startswith("{"):
+                raise UlpscopeError(f"it is truncated, damaged or no JSON ({error})") from error
+    return (
+        nested.pasted(text, dtype) if nested.is_printed(text) else table(text, dtype, name, shape is not None)
+    )
+
+
+def _resolved(x: Array, dtype: np.dtype | None, where: str) -> Array:
+    """Integers and void data as the `dtype` whose bits they hold. Other arrays stay as they are."""
+    if isinstance(x, Printed):
+        return x
+    if x.dtype.kind == "V" and x.dtype not in DTYPES.values():
+        if dtype is None or dtype.itemsize != x.itemsize:
+            guess = {1: "float8_e4m3fn or float8_e5m2", 2: "bfloat16"}.get(x.itemsize, "another format")
+            raise UlpscopeError(
+                f"{where} holds unnamed {8 * x.itemsize}-bit values, as NumPy saves {guess}. Say which "
+                "with dtype="
+            )
+        return x.view(dtype)
+    x = to_array(x)
+    if x.dtype.kind == "b":
+        return x.view(np.uint8).astype(bool)  # a byte other than 0 and 1 would be unequal to True
+    kinds = "iu" if dtype is not None and is_storage_only(dtype) else "u"
+    if dtype is not None and not is_integer(dtype) and x.dtype.kind in kinds and x.itemsize == dtype.itemsize:
+        return x.view(dtype)
+    return x
+
+
+def read_file(source: Source, dtype: np.dtype | None, shape: Shape) -> Arrays:
+    """`dtype` and `shape` apply where the file does not give its own."""
+    suffix = source.path.suffix.lower() if source.path else ".txt" * (source.data is not None)
+    with reading(source.name), source.open() as opened, ieee():
+        stream = opened if opened.seekable() else io.BytesIO(opened.read(MAX_TEXT + 1))
+        if stream is not opened and len(stream.getbuffer()) > MAX_TEXT:  # type: ignore[attr-defined]
+            raise UlpscopeError(f"a pipe may carry {MAX_TEXT // 2**20} MiB. Save it to a file")
+        kind = _kind(stream, suffix, dtype, shape)
+        stream.seek(0)
+        if kind in binary.READERS:
+            found = binary.READERS[kind](stream)
+        else:
+            found = (
+                binary.raw(stream, dtype, shape)
+                if kind == "raw"
+                else _text(stream, source.name, kind == "JSON", dtype, shape)
+            )
+            if shape is not None and not isinstance(found, dict):
+                if found.size != math.prod(shape):
+                    raise UlpscopeError(
+                        f"it holds {found.size:,} values, but the shape {shape} takes {math.prod(shape):,}"
+                    )
+                found = found.reshape(shape)
+        if isinstance(found, dict):
+            return {name: _resolved(x, dtype, f"its {name!r:.80}") for name, x in found.items()}
+        return _resolved(found, dtype, "it")

@@ -1,0 +1,66 @@
+"""What every array reader refuses, and the walk that names the arrays of a nested file."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from .._arrays import MAX_NESTING
+from .._errors import UlpscopeError
+from .._portable.frameworks import printable
+
+MAX_TEXT = 2**27
+MAX_UNPACKED = 2**30
+MAX_ARRAYS = 100_000
+
+
+class NoNumbers(UlpscopeError):
+    """The file is sound, but about something else. A folder may hold such files."""
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise UlpscopeError(f"it is nested more than {MAX_NESTING} deep")
+
+
+def check_shape(shape: Iterable[int], itemsize: int) -> int:
+    """The bytes that `shape` needs."""
+    shape = tuple(shape)
+    check_depth(len(shape))
+    if any(n < 0 for n in shape) or math.prod(n or 1 for n in shape) >= 2**56:
+        raise UlpscopeError(f"it claims the impossible shape {shape!r:.80}")
+    return math.prod(shape) * itemsize
+
+
+def collected(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for name, value in items:
+        if (name := printable(name)) in found:
+            raise UlpscopeError(f"it holds two arrays named {name!r:.80}")
+        found[name] = value
+        if len(found) > MAX_ARRAYS:
+            raise UlpscopeError(f"it holds more than {MAX_ARRAYS:,} arrays")
+    if not found:
+        raise NoNumbers("it holds no array")
+    return found
+
+
+def named(tree: Any, is_array: Callable[[Any], bool]) -> dict[str, Any]:
+    """The arrays in nested dictionaries and lists, with dotted names. Anything else is left out."""
+    visits = 0
+
+    def walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+        nonlocal visits
+        check_depth(len(path))
+        # A checkpoint can refer to one list many times over, at no cost in size.
+        if (visits := visits + 1) > 10 * MAX_ARRAYS:
+            raise UlpscopeError(f"it holds more than {10 * MAX_ARRAYS:,} entries")
+        if is_array(value):
+            yield ".".join(path), value
+        elif isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                if not isinstance(key, tuple):
+                    yield from walk(item, (*path, str(key)))
+                elif all(isinstance(part, str | int) for part in key):
+                    yield from walk(item, (*path, *map(str, key)))
+
+    return collected(walk(tree, ()))

@@ -1,0 +1,203 @@
+"""CSV and whitespace text, as programs and spreadsheets in any locale save it."""
+
+import csv
+import re
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._errors import UlpscopeError, UlpscopeWarning
+from .._formats import Array
+from .limits import NoNumbers
+from .numbers import is_number, to_values
+
+Row = tuple[int, list[str]]
+_COMMENT = re.compile(r"#(?!N/A|NUM!|DIV/0|VALUE!|REF!|NAME\?)|%|//|[|: +]*[-=]{3}[-=|: +]*$")
+_MISSING = re.compile(r"n/?a|null|none|#\w[\w/]*[!?]?|<na>|-+|\?", re.I)
+_COMMA = re.compile(r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[,.' ][0-9]{3})+(?:[.,][0-9]+)?")
+_WHOLE = re.compile(r"[+-]?[0-9]+")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        cells = line.split()
+        return [cell.strip('"') for cell in cells] if '"' in line else cells
+    try:
+        cells = (
+            next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if '"' in line
+            else line.split(separator)
+        )
+    except csv.Error:
+        cells = line.split(separator)
+    return [cell.strip() for cell in cells]
+
+
+def _numeric(cell: str) -> bool:
+    return is_number(cell) or bool(_COMMA.fullmatch(cell))
+
+
+def _separator(lines: Sequence[str]) -> str:
+    """The one that turns most of the last lines into numbers. Titles and headers are at the other end."""
+    sample = [line[:2000] for line in lines if line.strip(",;\t| ")][-50:]
+
+    def score(separator: str) -> tuple[float, int]:
+        cells = [cell for line in sample for cell in _cells(line, separator) if cell]
+        return sum(map(_numeric, cells)) / (len(cells) or 1), len(cells)
+
+    present = [each for each in ";\t|," if any(each in line for line in sample)]
+    # A comma that could be a decimal one only separates if nothing else does.
+    others = [each for each in present if each != ","] + [" "] * any(
+        re.search(r"\d +[-+\d]", line) for line in sample
+    )
+    return max([*others, *present, " "], key=lambda each: score(each)[0])
+
+
+def _is_heading(cells: Sequence[str], width: int) -> bool:
+    """A damaged first row is no heading: dropping it would shift every row."""
+    filled = [cell for cell in cells if cell]
+    data = [
+        _numeric(cell) or _MISSING.fullmatch(cell) or re.fullmatch(r"[-+(]?[\d.,' ]+\S?", cell)
+        for cell in filled
+    ]
+    if len(filled) == 1 and re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b", filled[0]):
+        return True
+    if all(data):
+        return not filled
+    if len(filled) < width:
+        return True
+    return (
+        2 * sum(map(bool, data)) < len(filled)
+        or (len(filled) > width and not all(data[-width:]))
+        or (filled[0].endswith(":") and len(filled) == 2)
+    )
+
+
+def _split(text: str) -> tuple[list[Row], list[Row], str, bool]:
+    """The headings, the rows, the separator, and whether the file names that."""
+    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    numbered = [(n, line) for n, line in numbered if not _COMMENT.match(line.lstrip())]
+    told = re.fullmatch(r'"?sep=(.)"?', numbered[0][1].strip(" ")) if numbered else None
+    separator = (
+        told[1] if told and told[1] in ",;\t| " else _separator([line for _, line in numbered[-1000:]])
+    )
+    rows = [(n, _cells(line, separator)) for n, line in numbered[bool(told) :]]
+    rows = [(n, cells) for n, cells in rows if any(cells) or cells == [""]]
+    last = next((cells for _, cells in reversed(rows) if all(map(_numeric, filter(None, cells)))), None)
+    width = sum(map(bool, last or (rows[-1][1] if rows else ())))
+    first = next(
+        (i for i, (_, cells) in enumerate(rows) if cells == [""] or not _is_heading(cells, width)), len(rows)
+    )
+    return rows[:first], rows[first:], separator, bool(told)
+
+
+def _trimmed(rows: list[Row]) -> list[Row]:
+    """Without the empty columns that a closing separator or a Markdown table leaves."""
+    for end in (-1, 0):
+        if all(len(cells) > 1 and not cells[end] for _, cells in rows):
+            for _, cells in rows:
+                cells.pop(end)
+    return rows
+
+
+def _counts(cells: Sequence[str], start: int) -> bool:
+    return all(cell == str(n) for n, cell in enumerate(cells, start))
+
+
+def _without_labels(headings: list[Row], rows: list[Row], name: str) -> list[Row]:
+    """pandas and R number the rows under an empty name, and pandas numbers unnamed columns."""
+    top = rows[0][1]
+    numbered = len(rows) > 1 and len(top) > 1 and not headings and _counts(top, 0)
+    if len(rows) > 1 and len(top) > 1 and top[0] == "" and _counts(top[1:], 0):
+        headings, rows = rows[:1], rows[1:]
+    elif numbered and not any(_WHOLE.fullmatch(cell) for _, cells in rows[1:] for cell in cells):
+        text = f"{name}: line {rows[0][0]} is taken for column numbers. If it is data, write 0.0 for its 0."
+        warnings.warn(text, UlpscopeWarning, stacklevel=2)
+        return rows[1:]
+    if headings and len(names := headings[-1][1]) == len(rows[0][1]) > 1 and not names[0]:
+        index = [cells[0] for _, cells in rows]
+        if _counts(index, 0) or _counts(index, 1):
+            return [(n, cells[1:]) for n, cells in rows]
+        raise UlpscopeError(
+            "its first column has no name, so it could be row labels or data. Name or delete it"
+        )
+    return rows
+
+
+def _points(rows: list[Row], separator: str) -> None:
+    """Turns decimal commas into points, unless they could separate thousands."""
+    commas = [(n, cell) for n, cells in rows for cell in cells if "," in cell and _COMMA.fullmatch(cell)]
+    if not commas:
+        return
+    line, cell = commas[0]
+    if point := next((each for _, cells in rows for each in cells if "." in each and is_number(each)), None):
+        raise UlpscopeError(
+            f"line {line} has {cell!r:.40}, but {point!r:.40} has a point. Use one decimal mark and no "
+            "thousands separators"
+        )
+    if separator != ";" and all(_GROUPED.fullmatch(each) for _, each in commas):
+        raise UlpscopeError(
+            f"in {cell!r:.40} on line {line}, the comma could mark decimals or thousands. Save it with "
+            "decimal points"
+        )
+    for _, cells in rows:
+        cells[:] = [each.replace(",", ".") if _COMMA.fullmatch(each) else each for each in cells]
+
+
+def _check_two_columns(text: str, headings: list[Row], rows: list[Row], name: str) -> None:
+    """1,5 alone on each line is two integers, or one number with a decimal comma."""
+    pairs = [cells for _, cells in rows if len(cells) == 2]
+    if ", " in text[-200:] or (headings and len(headings[-1][1]) == 2) or not pairs:
+        return
+    if all(len(cells) <= 2 for _, cells in rows) and all(
+        _COMMA.fullmatch(",".join(cells)) for cells in pairs
+    ):
+        doubt = (
+            f"{','.join(pairs[0])!r:.40} could be two integers or one number with a decimal comma. Say "
+            "which with "
+            "a first line of 'sep=,' or 'sep=;'"
+        )
+        hints = (whole == "-0" or re.match(r"0\d|.*[eE]", rest) for whole, rest in pairs)
+        if (
+            any(hints)
+            or (headings and len(headings[-1][1]) == 1)
+            or all(len(b) > len(a) + 1 for a, b in pairs)
+        ):
+            raise UlpscopeError(doubt)
+        warnings.warn(f"{name} is read as two columns, but {doubt}.", UlpscopeWarning, stacklevel=2)
+
+
+def _refusal(line: int, column: int, cell: str) -> UlpscopeError:
+    place = f"line {line}, column {column}"
+    if not cell or _MISSING.fullmatch(cell):
+        what = repr(cell[:40]) if cell else "empty"
+        return UlpscopeError(
+            f"{place} is {what}, which could be NaN or a missing value. Write nan if it is NaN"
+        )
+    hint = ". Save it without thousands separators" * bool(_GROUPED.fullmatch(cell[:100]))
+    return UlpscopeError(f"{cell[:40]!r} at {place} is no number{hint}")
+
+
+def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Array:
+    """A single row or column is one-dimensional. With `any_layout`, rows may differ in length."""
+    headings, rows, separator, told = _split(text)
+    if not rows:
+        raise NoNumbers("it holds no rows of numbers")
+    if separator == "," and not told:
+        _check_two_columns(text, headings, rows, name)
+    rows = _without_labels(headings, _trimmed(rows), name)
+    _points(rows, separator)
+    width = len(rows[0][1])
+    for line, cells in rows:
+        if not all(map(is_number, cells)):
+            raise next(_refusal(line, i, cell) for i, cell in enumerate(cells, 1) if not is_number(cell))
+        if len(cells) != width and not any_layout:
+            raise UlpscopeError(
+                f"line {line} has {len(cells):,} values, but line {rows[0][0]} has {width:,}. It is "
+                "truncated, or "
+                "needs shape="
+            )
+    values = to_values([cell for _, cells in rows for cell in cells], "table", None, dtype)
+    return values if any_layout or 1 in (width, len(rows)) else values.reshape(len(rows), width)
