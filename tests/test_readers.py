@@ -123,6 +123,8 @@ def test_bits_are_never_guessed(saved):
         "0x1.34a4p+10 -0x.4p0 3.0D-05\n-nan(ind) -1.#INF00 0.30000000000000004f",
         "| a | b | c |\n|---|---|---|\n| 1234.5625 | -0.25 | 3e-05 |\n| 1.#QNAN | -∞ | 0.30000000000000004 |",
         json.dumps(TABLE.tolist()),
+        json.dumps(TABLE.astype(str).tolist()),
+        "a,b,c\n-,-,-\n" + CLEAN,
         json.dumps({"shape": [2, 3], "data": [1234.5625, -0.25, 3e-05, "NaN", "-inf", 0.1 + 0.2]}),
     ],
 )
@@ -142,6 +144,7 @@ def test_text_as_people_save_it(saved, data):
         ("a,b,c\nn/a,2,3\n4,5,6\n", "line 2, column 1 is 'n/a'"),
         ("a,b,c\nabout 1,2,3\n4,5,6\n", "'about 1' at line 2"),
         ("1,2,3\n4,5\n", "line 2 has 2 values"),
+        ("a,b\n1.5,\n2.5,\n", "line 2, column 2 is empty"),
         ("a,b\n", "no rows of numbers"),
         (",a\n7,1.5\n9,2.5\n", "row labels or data"),
         ("9007199254740993 0.5\n", "no float64 holds"),

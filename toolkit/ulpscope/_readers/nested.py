@@ -147,9 +147,8 @@ def parse_json(text: str) -> Any:
 
 
 def _is_numeric(item: Any) -> bool:
-    # Strict JSON has no NaN, so writers quote it.
-    quoted = type(item) is str and re.search("nan|inf|0x", item[:20], re.I) and is_number(item)
-    return isinstance(item, _Number | bool) or bool(quoted)
+    # Writers quote what strict JSON or JavaScript cannot hold: NaN, infinities and large integers.
+    return isinstance(item, bool) or (isinstance(item, str) and is_number(item))
 
 
 def _data_key(value: Any) -> str | None:
@@ -161,7 +160,9 @@ def _data_key(value: Any) -> str | None:
 
 def _is_array(value: Any) -> bool:
     if not isinstance(value, list):
-        return _is_numeric(value) or bool(_data_key(value))
+        # A lone quoted number is more likely a version or a name.
+        label = type(value) is str and not re.search("nan|inf", value[:20], re.I)
+        return (_is_numeric(value) and not label) or bool(_data_key(value))
     level = value
     for depth in range(1, 2**30):
         check_depth(depth)

@@ -65,7 +65,8 @@ def _is_heading(cells: Sequence[str], width: int) -> bool:
     if len(filled) == 1 and re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b", filled[0]):
         return True
     if all(data):
-        return not filled
+        # A row of units has a dash for each column without one.
+        return set(filled) <= {"-"} and width > 1
     if len(filled) < width:
         return True
     return (
@@ -93,11 +94,13 @@ def _split(text: str) -> tuple[list[Row], list[Row], str, bool]:
     return rows[:first], rows[first:], separator, bool(told)
 
 
-def _trimmed(rows: list[Row]) -> list[Row]:
+def _trimmed(headings: list[Row], rows: list[Row]) -> list[Row]:
     """Without the empty columns that a closing separator or a Markdown table leaves."""
+    names = headings[-1:] if headings and len(headings[-1][1]) == len(rows[0][1]) else []
     for end in (-1, 0):
-        if all(len(cells) > 1 and not cells[end] for _, cells in rows):
-            for _, cells in rows:
+        # An empty column with a name is how pandas saves one of NaN.
+        if all(len(cells) > 1 and not cells[end] for _, cells in names + rows):
+            for _, cells in names + rows:
                 cells.pop(end)
     return rows
 
@@ -187,7 +190,7 @@ def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Arr
         raise NoNumbers("it holds no rows of numbers")
     if separator == "," and not told:
         _check_two_columns(text, headings, rows, name)
-    rows = _without_labels(headings, _trimmed(rows), name)
+    rows = _without_labels(headings, _trimmed(headings, rows), name)
     _points(rows, separator)
     width = len(rows[0][1])
     for line, cells in rows:
