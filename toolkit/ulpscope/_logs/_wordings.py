@@ -1,0 +1,136 @@
+"""The phrases that the tools print. Every repeat is bounded, so matching is linear in a line's length."""
+
+import re
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+# A number that runs into "..." or a letter was cut short.
+_NUMBER = r"(?>[-+]?(?:\d{1,320}(?:\.\d{0,320})?(?:[eE][-+]?\d{1,3})?|inf|nan))(?!\w|\.\.)"
+_COUNT = r"\d{1,19}(?!\w|\.\.)"
+
+
+class Part(IntEnum):
+    """The parts of a message in their printed order. A part that comes again belongs to the next failure."""
+
+    CASE = 0
+    HEADER = 1
+    TITLE = 2
+    DETAIL = 3
+    COUNT = 4
+    ABSOLUTE = 5
+    RELATIVE = 6
+    ACTUAL = 7
+    EXPECTED = 8
+    SAMPLE = 9
+
+
+class Wording(NamedTuple):
+    part: Part
+    tool: str  # empty if several print it
+    opens: bool  # distinctive enough to be a failure with no header above it
+    pattern: re.Pattern[str]
+
+
+_WORDINGS: dict[str, list[Wording]] = {}
+
+
+def _add(part: Part, tool: str, starts: str, rest: str, opens: bool = True) -> None:
+    """`starts` lists literal first words. In `rest`, <x> captures a number and <#x> a count."""
+    rest = re.sub(r"(?<!P)<(#?)(\w+)>", lambda m: f"(?P<{m[2]}>{_COUNT if m[1] else _NUMBER})", rest)
+    for start in starts.split("|"):
+        pattern = re.compile(re.escape(start) + rest.replace(" ", " {1,4}"), re.ASCII)
+        _WORDINGS.setdefault(start, []).append(Wording(part, tool, opens, pattern))
+
+
+def _torch_difference(figure: str, limit: str) -> str:
+    index = rf"(?: at (?:index )?(?P<{figure}_at>\([\d,\s]{{0,400}}\)|\d{{1,19}}))?"
+    return rf" difference: <{figure}>{index}(?: \(up to <{limit}> allowed)?"
+
+
+_CALL = r"(?P<phase>[\w\s/|]{1,80}?)(?=paddle\.)"
+_add(Part.CASE, "paddleapitest", "[accuracy error]|[paddle_accuracy]", _CALL)
+
+_add(Part.HEADER, "numpy", "Not equal to tolerance", r" rtol=(?=\d|inf)(?:<rtol>(?:, atol=<atol>)?)?")
+_add(Part.HEADER, "numpy", "Arrays are", r" not almost equal to <#decimals> decimals")
+_add(
+    Part.HEADER, "numpy", "Arrays are", r" not almost equal up to <allowed> ULP(?: \(max \w{1,10} is <ulps>)?"
+)
+_add(Part.HEADER, "numpy", "Arrays are|X and Y are", r" not equal to <allowed> ULP(?: \(max is <ulps>)?")
+_add(Part.HEADER, "numpy", "Arrays are", r" not (?:(?P<equal>equal)|almost equal)\b(?! to| up)")
+_add(Part.HEADER, "numpy", "Arrays are", r" not (?P<order>strictly |less-)ordered")
+_add(Part.HEADER, "numpy", "Items are", r" not (?P<items>equal)(?: to <#digits> significant digits)?:")
+_add(Part.DETAIL, "numpy", "JVP|VJP|LIN", r" (?P<jax>tangent|cotangent projection|primal)", False)
+_add(Part.COUNT, "", "Mismatched elements:", r" (?!0)<#mismatched> /(?: <#total>)?")
+_add(Part.COUNT, "numpy", "(mismatch|Mismatch:", r" <share>%", False)
+_add(Part.COUNT, "numpy", "nan location|inf location|inf values", r" (?P<special>mismatch):", False)
+_add(Part.COUNT, "numpy", "(shapes|(dtypes", r" (?P<differ>[\w\s(),]{1,400}?) mismatch\)", False)
+_add(Part.ABSOLUTE, "numpy", "Max absolute", r" difference (?P<violations>among) violations: <max_abs>")
+_add(Part.ABSOLUTE, "numpy", "Max absolute", r" difference: (?P<everywhere>)<max_abs>", False)
+_add(Part.RELATIVE, "numpy", "Max relative", r" difference(?: among violations)?: <max_rel>", False)
+for _part, _name, _letter in ((Part.ACTUAL, "ACTUAL:", "x:"), (Part.EXPECTED, "DESIRED:", "y:")):
+    _add(_part, "numpy", f"{_name}|{_letter}", r" (?=(?:masked_|Device)?[aA]rray\()", False)
+    _add(_part, "numpy", _name, r" (?:np\.(?P<printed>\w{1,12})\()?<value>(?![-+j])", False)
+    _add(_part, "", _name, r" \(shape=[^=]{1,400}=(?:torch|paddle)\.(?P<printed>\w{1,20})\)", False)
+
+_SUBJECTS = "Tensor-likes|Tensors|Scalars|Quantized tensor-likes"
+_add(Part.TITLE, "torch", _SUBJECTS, r" are not (?:close|'?(?P<equal>equal)'?)!")
+_add(Part.TITLE, "torch", "Sparse", r" \w{3} \w{1,12} are not (?:close|(?P<equal>equal))!")
+_add(Part.TITLE, "torch", "Tensors|Scalars", r" failed to compare as equal!")
+_add(
+    Part.TITLE, "torch", "The values for", r" attribute '(?P<attribute>shape|dtype)' do not match: (?=\w|\()"
+)
+_add(
+    Part.COUNT, "torch", "With rtol=", r"<rtol> and atol=<atol>, found <#mismatched> \S{10} \(out of <#total>"
+)
+_add(Part.ABSOLUTE, "torch", "The greatest", r" difference was <max_abs>(?: \(<got> vs\. <want>\))?", False)
+_add(
+    Part.ABSOLUTE,
+    "torch",
+    "Comparing",
+    r" <got> and <want> gives a difference of <max_abs>"
+    r"(?:, but the allowed difference with rtol=<rtol> and atol=<atol>)?",
+)
+_add(Part.ABSOLUTE, "torch", "Greatest absolute", _torch_difference("max_abs", "atol"))
+_add(Part.ABSOLUTE, "torch", "Absolute", _torch_difference("max_abs", "atol"), False)
+_add(Part.RELATIVE, "torch", "Greatest relative|Relative", _torch_difference("max_rel", "rtol"), False)
+_add(Part.SAMPLE, "", "Caused by", r" (?:sample|reference) input", False)
+
+_add(Part.TITLE, "paddle_optest", ") has diff", r" at [A-Za-z]")
+_add(
+    Part.TITLE,
+    "paddle_optest",
+    "Gradient Check On",
+    r" \S{1,60} [vV]ariable \S{1,200} (?:\(shape: [\d\s(),L]{1,400}dtype: (?:<class\s'numpy\.)?"
+    r"(?P<declared>\w{1,20})(?:'>)?\) )?max (?P<gradient>gradient) diff"
+    r"(?: (?P<floored>)<max_rel>(?: over limit <rtol>)?)?",
+)
+
+# Literal first words let `re` skip most characters of a line without trying any pattern.
+_STARTS = re.compile("|".join(map(re.escape, _WORDINGS)))
+OPENERS = "|".join(re.escape(start) for start, each in _WORDINGS.items() if any(w.opens for w in each))
+
+
+def phrases(text: str) -> Iterator[tuple[Wording, re.Match[str], str]]:
+    """Each phrase in a line, with the text that follows it up to the next."""
+    last, position = None, 0
+    while start := _STARTS.search(text, position):
+        position = start.end()
+        for wording in _WORDINGS[start[0]]:
+            if (match := wording.pattern.match(text, start.start())) and not _is_quoted(match):
+                if last:
+                    yield *last, text[last[1].end() : match.start()]
+                last, position = (wording, match), match.end()
+                break
+    if last:
+        yield *last, text[last[1].end() :]
+
+
+def _is_quoted(match: re.Match[str]) -> bool:
+    """A phrase alone in quotes is source code or a variable's value."""
+    quote = match.string[match.start() - 1 : match.start()]
+    return quote in ("'", '"') and match.string.startswith(quote, match.end())
+
+
+def mentions_failure(text: str) -> bool:
+    return any(wording.opens for wording, _, _ in phrases(text))
