@@ -60,6 +60,7 @@ class Printed:
 class Block:
     line: int
     test: str | None
+    located: bool = False  # it starts behind "file.py:12:"
     seen: dict[str, str] = field(default_factory=dict)  # the captures of `_wordings`, as printed
     tools: set[str] = field(default_factory=set)
     arrays: dict[Part, Printed] = field(default_factory=dict)
@@ -97,6 +98,8 @@ class Block:
             self.seen["sample"] = " ".join(set(_DTYPE.findall(after)) & DTYPES.keys())
         elif "special" in found:
             self.seen["problem"] = match[0][:3]
+            if "values" in match[0]:
+                self.seen["excerpt"] = ""  # NumPy then prints only the infinite elements
         elif "differ" in found or "attribute" in found:
             self.seen["problem"] = found.get("attribute") or match[0][1:6]
             self.seen.setdefault("differ", after[:200].rstrip("."))
@@ -128,7 +131,7 @@ class Block:
         if tool == "numpy" and "jax" in seen:
             tool = "jax"
         sides = [self.arrays.get(part, Printed()) for part in (Part.ACTUAL, Part.EXPECTED)]
-        actual, expected = (side.whole() for side in sides)
+        actual, expected = (None if "excerpt" in seen else side.whole() for side in sides)
         compared = _coarsest([side.dtype for side in sides])
         if actual and expected and not any(side.dtype for side in sides) and "torch" not in self.tools:
             compared = _default_dtype(actual + expected)

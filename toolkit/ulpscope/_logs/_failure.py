@@ -1,6 +1,7 @@
 """A failure as a log states it, and what its figures do and do not show."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ _TORCH_DEFAULTS = {
     (1e-3, 1e-5): "float16",
     (1.6e-2, 1e-5): "bfloat16",
 }
+_ZERO = re.compile(r"(?<![\w.+-])[-+]?0\.0*+(?!\d)")
 _PROBLEMS = {
     "nan": "the sides have NaN in different places",
     "inf": "the sides have different infinities",
@@ -61,9 +63,18 @@ class Failure(Result):
     @property
     def _is_whole(self) -> bool:
         """NumPy and torch print a difference of floats with a point or an exponent."""
-        if self.dtype and self.compared_dtype:
-            return is_integer(DTYPES[self.compared_dtype])
-        return self._seen.get("max_abs", "").isdigit() or (bool(self.dtype) and not self._format)
+        return self._seen.get("max_abs", "").isdigit()
+
+    @property
+    def _hides_zeros(self) -> bool:
+        """NumPy leaves elements whose expected value is 0 out of the relative error."""
+        by_numpy = "violations" in self._seen or "everywhere" in self._seen
+        return by_numpy and self.total != 1 and (not self.expected or bool(_ZERO.search(self.expected)))
+
+    @property
+    def _failed_at_zero(self) -> bool:
+        """Every element with a relative error is within rtol, so the ones that failed have none."""
+        return self._hides_zeros and self.max_rel is not None and self.max_rel <= 0.99 * (self.rtol or 0)
 
     @property
     def _relative(self) -> float | None:
@@ -73,9 +84,12 @@ class Failure(Result):
             got, want = float(self._seen["got"]), float(self._seen["want"])
             error = abs(got - want) / abs(want)
         usable = self.problem == "values" and not self._is_whole and "order" not in self._seen
-        return error if usable and error and 0 < error < math.inf else None
+        usable = usable and not self._failed_at_zero and (not self.dtype or self._format is not None)
+        return error if usable and error and 0 < error < math.inf and not self._is_bits else None
 
     def _ulps(self, error: float, form: Format) -> str:
+        if 2 * form.largest < (self.max_abs or 0) < math.inf:
+            return "beyond the format's range"
         if self.max_abs and self.max_rel and 0 < self.max_abs / error < 2.0**form.emin:
             # The worst element is subnormal here, where the spacing stops shrinking.
             most = self.max_abs / 2.0**form.least
@@ -97,10 +111,10 @@ class Failure(Result):
         if "ulps" in seen:
             return f"{what} by up to {figure(float(seen['ulps']))} ULP"
         if error:
-            which = "the worst" if self.max_rel else "the printed pair"
+            which = "the largest relative error" if self.max_rel else "the printed pair's error"
             if form:
-                return f"{what}; {which} is {self._ulps(error, form)} apart in {self.dtype}"
-            return f"{what}; {which} by {error:.2g} of its size, in a dtype that the log does not give"
+                return f"{what}; {which} is {self._ulps(error, form)} in {self.dtype}"
+            return f"{what}; {which} is {error:.2g}, in a dtype that the log does not give"
         if self.max_abs is None:
             return f"{what}; the log does not say by how much"
         if not math.isfinite(self.max_abs):
@@ -141,6 +155,8 @@ class Failure(Result):
         yield from self._about_dtype()
         if error := self._relative:
             yield from self._about_size(error)
+        elif self._failed_at_zero:
+            yield "it failed where the expected value is 0: only atol applies there, and ULPs say little"
         elif self.max_rel == math.inf and self.max_abs != math.inf:
             yield "an expected value is 0, or too near it for a relative error, so the size in ULP is unknown"
         if form and self.rtol and 0 < self.rtol < form.eps and not self._is_whole:
@@ -154,6 +170,7 @@ class Failure(Result):
             yield "the expected gradient is usually a finite difference, which has an error of its own"
 
     def _about_dtype(self) -> Iterator[str]:
+        widens = self.tool in ("jax", "paddle_optest") or "bfloat16" in (self.case or "")
         if self._is_bits:
             yield "Paddle keeps bfloat16 as uint16 bits: these are differences of bit patterns, not of values"
         elif self.compared_dtype == "uint16":
@@ -162,10 +179,8 @@ class Failure(Result):
             yield f"the operator ran in {self.dtype}; its results were compared as {self.compared_dtype}"
         elif self.dtype and not self.compared_dtype and "declared" not in self._seen:
             yield f"{self.dtype} is the inputs' dtype; the log does not give the result's"
-        elif self.dtype == "float32" and (
-            self.tool in ("jax", "paddle_optest") or "bfloat16" in (self.case or "")
-        ):
-            yield "this harness compares bfloat16 as float32; in bfloat16 the ULPs are 65,536 times fewer"
+        elif self.compared_dtype == "float32" and widens and "declared" not in self._seen:
+            yield "this harness widens bfloat16 to float32; if it did so here, divide the ULPs by 65,536"
 
     def _about_size(self, error: float) -> Iterator[str]:
         seen, form = self._seen, self._format
@@ -177,11 +192,17 @@ class Failure(Result):
                 sure = "are" if "max_rel_at" in seen else "may be"
                 yield f"the largest absolute and relative errors {sure} at different elements"
                 size = f"at most {size}"
-            yield f"the worst expected value is {size} in size; far larger inputs could explain it by rounding"
+            yield f"the worst relative error is at an expected value of {size}"
+            yield "if the terms behind that value are far larger, cancellation alone can explain the error"
+        located = "max_abs_at" in seen and seen["max_abs_at"] == seen.get("max_rel_at")
+        if form and form.emin > -126 and self.max_rel and self.total != 1 and not located:
+            yield f"if the worst element is below {2.0**form.emin:.2g}, it is subnormal and fewer ULP off"
         if "everywhere" in seen and (self.total or 2) > (self.mismatched or 0):
             yield "this NumPy takes its maxima over all elements, so the worst may be one that passed"
         elif self.mismatched and self.total and self.mismatched < self.total and self.max_rel and self.atol:
             yield "the maxima cover only the elements that failed"
+        if self._hides_zeros:
+            yield "NumPy's relative error leaves out expected values of 0, which may be further off"
 
     def _advice(self) -> str:
         if self.case:
@@ -189,7 +210,7 @@ class Failure(Result):
         if self.problem in ("shape", "dtype"):
             return f"No values were compared. Check which {self.problem} the operator's documentation gives."
         if self.backward:
-            return "To see which side is wrong, pass both functions and the inputs to `us.diagnose`, with grad=True."
+            return "To see which side is wrong, run `us.diagnose(A, B, inputs, op=OP, grad=True)`."
         return (
             "To see which side is wrong, save the pair with `pytest --ulpscope`, "
             "then run `ulpscope diagnose --op OP --inputs X.npy ACTUAL EXPECTED`."

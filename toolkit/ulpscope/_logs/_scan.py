@@ -17,22 +17,22 @@ LONGEST_LINE = 1_000_000
 # These bound the memory: writers and failures in hand, lines that one is held for, and test names.
 _WRITERS, _HELD, _REACH, _NAMES = 1000, 256, 2000, 200_000
 
-_NOTABLE = re.compile(
-    rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py|, \d+ passed|1 failed"
-)
+_NOTABLE = re.compile(rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py")
 _LANDMARK = re.compile(
     r"""(?:_{1,200}+[ ](?P<report>(?!_[ ]).{1,1000})[ ]_{1,200}$)
-    | (?:FAILED|ERROR|SUBFAILED\S{0,200})[ ](?:\[[\d.]{1,12}s\][ ])?(?P<summary>[^\s(].{0,1000}?)[ ]-[ ]
+    | (?:FAILED[ ](?:\[[\d.]{1,12}s\][ ])?|ERROR[ ]|SUBFAILED.{0,200}?[\])][ ])
+      (?P<summary>[^\s:]{1,300}+(?::[^\s:]{1,300}+)?::[^\s\[]{1,300}+(?:\[.{0,1000}?\])?)[ ]-[ ]
     | (?:FAIL|ERROR):[ ](?P<unittest>\w{1,300}[ ]\([\w.]{1,600}\).{0,200})
     | (?P<captured>-{1,200}+[ ]Captured[ ])
     | (?P<chained>During[ ]handling[ ]of[ ]the[ ]above|The[ ]above[ ]exception[ ]was)
     | (?P<session>={3,200}+[ ]test[ ]session[ ]starts)
-    | (?P<end>={3}|Ran[ ]\d{1,9}[ ]test|\d{1,9}[ ]failed\b|FAILED[ ])
+    | (?P<end>={3}|Ran[ ]\d{1,9}[ ]test|FAILED[ ])
     | (?P<boundary>Traceback[ ]\(most|\[[Pp]ass\]|(?:GPU[ \d]{1,30}|Worker[ \w:]{1,30})?test[ ]begin:)""",
     re.VERBOSE | re.ASCII,
 )
 _RAISED = re.compile(r"(?:Error|Exception):")
-_CRASH = re.compile(r"\S{1,500}\.py:\d{1,9}: ")
+_LOCATION = re.compile(r"[^\s:]{1,300}+(?::[^\s:]{1,300})?(?<=\.py):\d{1,9}: ")
+_SUBTEST = re.compile(r" [\[(]")
 _VARIABLE = re.compile(r"\w{1,100}+ {1,20}+= ")
 _JAX = re.compile(r"jax[/\\](?:_src[/\\])?(?:public_)?test_util\.py")
 _BREAK = re.compile(r"(?:\\{1,2}r)?\\{1,2}n")
@@ -44,12 +44,18 @@ class _Writer:
 
     test: str | None = None
     place: str = ""  # the last landmark: "report", "captured", "summary" or "unittest"
-    margin: int = 0
+    since: int = 0  # the line of that landmark
+    margin: int = 0  # and its indent
+    spent: bool = False  # its failure has been read, so what follows may be from elsewhere
     doctest: int = -_REACH  # the line of the last ">>>" in a source listing
     jax: int = -_REACH  # the line of the last frame in JAX's test helpers
     chained: bool = False
     open: Block | None = None
     last: Block | None = None
+
+    def enter(self, place: str = "", test: str | None = None, number: int = 0, margin: int = 0) -> None:
+        self.place, self.test, self.since, self.margin = place, test, number, margin
+        self.spent = self.chained = False
 
 
 class _Scanner:
@@ -67,7 +73,9 @@ class _Scanner:
         writer = self.writers.get(line.writer) or self.new_writer(line.writer)
         landmark = _LANDMARK.match(text)
         if not landmark and not line.raised and self.is_source(writer, number, line):
-            self.close(writer)
+            return
+        if writer.open and not writer.open.located and _LOCATION.match(text):
+            self.close(writer)  # pytest ends with a location, and `--tb=line` repeats the message behind it
             return
         if not nested and "\\n" in text and mentions_failure(text):
             keep = landmark.end() if landmark and landmark.lastgroup == "summary" else 0
@@ -77,7 +85,7 @@ class _Scanner:
                 self.read(number, part._replace(writer=line.writer + part.writer), True)
             return
         if landmark:
-            self.arrive(writer, landmark, line.indent)
+            self.arrive(writer, landmark, number, line.indent)
             text = text[landmark.end() :]
         elif writer.open and writer.open.part > Part.CASE and _RAISED.search(text, 0, 600):
             self.close(writer)
@@ -91,14 +99,11 @@ class _Scanner:
                     continue
                 self.close(writer)
             if not writer.open and wording.opens:
-                self.begin(writer, number, text)
+                self.begin(writer, number, line)
             if writer.open:
                 writer.open.take(wording, match, after)
         if writer.open and not known and not writer.open.skip(text):
             self.close(writer)
-        elif writer.open and not known and not writer.place and _CRASH.match(text):
-            self.close(writer)
-            writer.chained = True
 
     def new_writer(self, name: str) -> _Writer:
         if len(self.writers) >= _WRITERS:
@@ -109,33 +114,38 @@ class _Scanner:
         """pytest lists source and arguments, and docstrings there hold examples of failure messages."""
         if line.indent >= 8 and line.text.startswith(">>> "):
             writer.doctest = number
-        if writer.open:
-            return False
         if writer.place == "report":
-            return line.indent >= writer.margin + 2 or bool(_VARIABLE.match(line.text))
-        return line.indent >= 8 and number - writer.doctest < 30
+            if _VARIABLE.match(line.text):
+                return True
+            listed = not writer.open and (not writer.spent or line.text[0] in "'\"")
+            return listed and line.indent >= writer.margin + 2
+        return not writer.open and line.indent >= 8 and number - writer.doctest < 30
 
-    def arrive(self, writer: _Writer, landmark: re.Match[str], indent: int) -> None:
+    def arrive(self, writer: _Writer, landmark: re.Match[str], number: int, indent: int) -> None:
         self.close(writer)
-        kind = landmark.lastgroup
+        kind = landmark.lastgroup or ""
         if kind == "chained":
-            writer.chained = True
+            writer.chained, writer.spent = True, False
         elif kind == "captured":
             writer.place = "captured" if writer.place else ""
+        elif kind in ("report", "summary", "unittest"):
+            writer.enter(kind, printable(landmark[kind]), number, indent)
+            writer.jax, writer.last = -_REACH, None
         elif kind != "boundary" or writer.place == "summary":
-            named = kind in ("report", "summary", "unittest")
-            writer.test = printable(landmark[kind]) if kind and named else None
-            writer.place = kind if kind and named else ""
-            writer.margin, writer.jax, writer.chained, writer.last = indent, -_REACH, False, None
+            writer.enter()
         if kind == "session" and len(self.writers) == 1:
             self.reported, self.unnamed, self.spare = set(), Counter(), 0
 
-    def begin(self, writer: _Writer, number: int, text: str) -> None:
-        writer.open = Block(number, writer.test)
+    def begin(self, writer: _Writer, number: int, line: Line) -> None:
+        if writer.place == "summary":
+            stale = writer.spent or number - writer.since > (200 if line.writer else 5)
+        else:
+            stale = writer.spent and writer.place != "captured" and not line.raised
+        if stale:
+            writer.enter()
+        writer.open = Block(number, writer.test, located=bool(_LOCATION.match(line.text)))
         if number - writer.jax < 200:
             writer.open.tools.add("jax")
-        # `--tb=line` prints a message again behind its location.
-        writer.chained = writer.chained or bool(_CRASH.match(text))
         writer.jax = -_REACH
         self.held.append((writer.open, writer))
         self.open += 1
@@ -150,7 +160,7 @@ class _Scanner:
             block.line = 0
         else:
             writer.last = block
-        writer.chained = False
+        writer.chained, writer.spent = False, True
 
     def is_repeat(self, writer: _Writer, block: Block) -> bool:
         figures, last = block.figures(), writer.last
@@ -159,7 +169,8 @@ class _Scanner:
             return True
         if writer.place != "summary":
             if block.test and len(self.reported) < _NAMES:
-                self.reported.add(hash(block.test.removeprefix("ERROR at setup of ")))
+                title = block.test.removeprefix("ERROR at setup of ").removeprefix("ERROR at teardown of ")
+                self.reported |= {hash(title), hash(_SUBTEST.split(title, maxsplit=1)[0])}
             elif not block.test:
                 self.spare += 1
                 if len(self.unnamed) < _NAMES:
