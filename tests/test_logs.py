@@ -367,6 +367,17 @@ def test_a_message_flattened_to_one_line():
         assert contents(json.dumps({"message": text})) == contents(text)
 
 
+def test_spaces_as_a_web_page_leaves_them():
+    for text in (allclose(A[:2], B[:2]), close(A, B), WRITTEN[-1][0]):
+        assert contents(text.replace(" ", "\xa0")) == contents(text)
+        assert figures(only(" ".join(text.split()))) == figures(only(text))
+
+
+def test_a_long_custom_message_does_not_split_a_failure():
+    custom = "Error: see below\n" + 20 * "words\n" + str(np.arange(900) / 7)
+    assert contents(allclose(A, B, err_msg=custom)) == contents(allclose(A, B))
+
+
 def test_a_cut_log_gives_no_wrong_figure(tmp_path):
     path = tmp_path / "cut.log"
     for text in (allclose(A[:2], 1.000001 * B[:2], atol=1.5e-12), close(A, B), WRITTEN[8][0]):

@@ -1,14 +1,15 @@
 """One failure's message, gathered phrase by phrase."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 
-from .._formats import DTYPES, coarsest, is_integer
+from .._formats import DTYPES, coarsest
 from ._failure import Failure
 from ._wordings import Part, Wording
 
 LONGEST_TEXT = 20_000  # of a case or a printed array
-_PATIENCE = 12  # foreign lines between two parts of a message
+_PATIENCE, _CUSTOM = 12, 50  # foreign lines within a message, and where NumPy prints the caller's own
 _VALUES = r"(?:[-+\d\s.,\[\]ej]|nan|inf|True|False)"
 _ARRAY = re.compile(
     rf"(?:array|tensor)\({_VALUES}+(?:shape=\([\d, ]*\),? ?)?(?:dtype=[\w.]+)?\)", re.ASCII | re.IGNORECASE
@@ -63,7 +64,7 @@ class Block:
     located: bool = False  # it starts behind "file.py:12:"
     seen: dict[str, str] = field(default_factory=dict)  # the captures of `_wordings`, as printed
     tools: set[str] = field(default_factory=set)
-    arrays: dict[Part, Printed] = field(default_factory=dict)
+    arrays: dict[int, Printed] = field(default_factory=dict)
     part: int = -1
     foreign: int = 0
 
@@ -72,7 +73,7 @@ class Block:
             return False
         if wording.part <= Part.TITLE:
             # A wrapper's header is directly above the message that it wraps.
-            return self.part < 0 or self.foreign <= (self.part == Part.CASE or wording.tool != "torch")
+            return self.foreign <= (0 if (self.part, wording.tool) == (Part.HEADER, "torch") else 3)
         body = "torch" if "torch" in self.tools else "numpy" if self.part > Part.COUNT else ""
         if wording.tool == "torch":
             return body == "torch" or not (body or "numpy" in self.tools)
@@ -106,7 +107,7 @@ class Block:
 
     def skip(self, text: str) -> bool:
         """Takes a line with no phrase in it. False once the message must have ended."""
-        array = self.arrays.get(Part(self.part))
+        array = self.arrays.get(self.part)
         is_row = bool(_ROW.match(text))
         if array and (array.depth > 0 or (array.sound and not array.text and text.startswith("tensor("))):
             if is_row or not array.depth:
@@ -117,7 +118,7 @@ class Block:
             self.seen["shows_nan"] = ""
         # A custom message may print whole arrays between the header and the figures.
         self.foreign += not (is_row and self.foreign and self.part <= Part.DETAIL)
-        return self.foreign <= _PATIENCE
+        return self.foreign <= (_CUSTOM if self.part == Part.HEADER else _PATIENCE)
 
     def figures(self) -> int:
         """Equal for two printings of one failure."""
@@ -132,7 +133,7 @@ class Block:
             tool = "jax"
         sides = [self.arrays.get(part, Printed()) for part in (Part.ACTUAL, Part.EXPECTED)]
         actual, expected = (None if "excerpt" in seen else side.whole() for side in sides)
-        compared = _coarsest([side.dtype for side in sides])
+        compared = _coarsest(*(side.dtype for side in sides))
         if actual and expected and not any(side.dtype for side in sides) and "torch" not in self.tools:
             compared = _default_dtype(actual + expected)
         numbers = {n: float(seen[n]) if n in seen else None for n in ("rtol", "atol", "max_abs", "max_rel")}
@@ -147,7 +148,7 @@ class Block:
             or "tangent" in seen.get("jax", ""),
             problem=seen.get("problem", "values"),
             **numbers,  # type: ignore[arg-type]
-            **counts,  # type: ignore[arg-type]
+            **counts,
             dtype=_working_dtype(compared, seen, tool),
             compared_dtype=compared,
             actual=actual,
@@ -156,7 +157,8 @@ class Block:
         )
 
 
-def _coarsest(names: list[str | None]) -> str | None:
+@functools.lru_cache
+def _coarsest(*names: str | None) -> str | None:
     known = [DTYPES[name] for name in names if name in DTYPES]
     return (coarsest(*known) or known[0]).name if known else None
 
@@ -171,7 +173,7 @@ def _default_dtype(printed: str) -> str | None:
 def _working_dtype(compared: str | None, seen: dict[str, str], tool: str) -> str | None:
     """The dtype that the operator ran in, which a harness may widen before it compares."""
     named = re.findall(r"\b(?:b?float|complex)\d\w{0,12}", seen.get("case") or seen.get("sample", ""))
-    floats = {name for name in named if name in DTYPES and not is_integer(DTYPES[name])}
+    floats = set(named) & DTYPES.keys()
     given = seen.get("declared") or (floats.pop() if len(floats) == 1 else None)
     if tool.startswith("paddle") and "uint16" in (given, compared):
         return "bfloat16"

@@ -33,13 +33,14 @@ class Line(NamedTuple):
 
 
 def uncoloured(line: str) -> str:
-    return _COLOUR.sub("", line) if "[" in line else line
+    """Without colour codes, and with plain spaces for the no-break ones of text copied from a web page."""
+    suspect = "\x1b" in line or "^" in line or "\\" in line or not line.isascii()
+    return _COLOUR.sub("", line).replace("\xa0", " ") if suspect else line
 
 
 def bare(line: str) -> Line:
     """A line without its prefixes, however they are stacked."""
     start, writer, raised = 0, "", False
-    line = line.replace("\xa0", " ")
     for _ in range(_DEEPEST):
         if not (prefix := _PREFIX.match(line, start)):
             break

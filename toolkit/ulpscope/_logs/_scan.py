@@ -30,7 +30,7 @@ _LANDMARK = re.compile(
     | (?P<boundary>Traceback[ ]\(most|\[[Pp]ass\]|(?:GPU[ \d]{1,30}|Worker[ \w:]{1,30})?test[ ]begin:)""",
     re.VERBOSE | re.ASCII,
 )
-_RAISED = re.compile(r"(?:Error|Exception):")
+_RAISED = re.compile(r"Error:(?<=\wError:)|Exception:")
 _LOCATION = re.compile(r"[^\s:]{1,300}+(?::[^\s:]{1,300})?(?<=\.py):\d{1,9}: ")
 _SUBTEST = re.compile(r" [\[(]")
 _VARIABLE = re.compile(r"\w{1,100}+ {1,20}+= ")
@@ -42,6 +42,7 @@ _BREAK = re.compile(r"(?:\\{1,2}r)?\\{1,2}n")
 class _Writer:
     """Where one job, ctest test or rank has got to."""
 
+    run: tuple[str, int]  # its name, and the line where its pytest session began
     test: str | None = None
     place: str = ""  # the last landmark: "report", "captured", "summary" or "unittest"
     since: int = 0  # the line of that landmark
@@ -51,7 +52,8 @@ class _Writer:
     jax: int = -_REACH  # the line of the last frame in JAX's test helpers
     chained: bool = False
     open: Block | None = None
-    last: Block | None = None
+    last: Block | None = None  # while it is held
+    figures: int | None = None  # those of the last failure
 
     def enter(self, place: str = "", test: str | None = None, number: int = 0, margin: int = 0) -> None:
         self.place, self.test, self.since, self.margin = place, test, number, margin
@@ -108,7 +110,7 @@ class _Scanner:
     def new_writer(self, name: str) -> _Writer:
         if len(self.writers) >= _WRITERS:
             self.close(self.writers.pop(next(iter(self.writers))))
-        return self.writers.setdefault(name, _Writer())
+        return self.writers.setdefault(name, _Writer((name, 0)))
 
     def is_source(self, writer: _Writer, number: int, line: Line) -> bool:
         """pytest lists source and arguments, and docstrings there hold examples of failure messages."""
@@ -130,11 +132,13 @@ class _Scanner:
             writer.place = "captured" if writer.place else ""
         elif kind in ("report", "summary", "unittest"):
             writer.enter(kind, printable(landmark[kind]), number, indent)
-            writer.jax, writer.last = -_REACH, None
+            writer.jax, writer.last, writer.figures = -_REACH, None, None
         elif kind != "boundary" or writer.place == "summary":
             writer.enter()
-        if kind == "session" and len(self.writers) == 1:
-            self.reported, self.unnamed, self.spare = set(), Counter(), 0
+        if kind == "session":
+            writer.run = (writer.run[0], number)
+            if len(self.writers) == 1:
+                self.unnamed, self.spare = Counter(), 0
 
     def begin(self, writer: _Writer, number: int, line: Line) -> None:
         if writer.place == "summary":
@@ -163,14 +167,16 @@ class _Scanner:
         writer.chained, writer.spent = False, True
 
     def is_repeat(self, writer: _Writer, block: Block) -> bool:
-        figures, last = block.figures(), writer.last
-        if last and (writer.chained or writer.place) and last.figures() == figures:
-            last.seen = block.seen | last.seen  # an exception raised from another may add the inputs
+        previous, figures = writer.figures, block.figures()
+        writer.figures = figures
+        if (writer.chained or writer.place) and previous == figures:
+            if writer.last:  # an exception raised from another may add the inputs
+                writer.last.seen = block.seen | writer.last.seen
             return True
         if writer.place != "summary":
             if block.test and len(self.reported) < _NAMES:
                 title = block.test.removeprefix("ERROR at setup of ").removeprefix("ERROR at teardown of ")
-                self.reported |= {hash(title), hash(_SUBTEST.split(title, maxsplit=1)[0])}
+                self.reported |= {hash((writer.run, each)) for each in (title, _SUBTEST.split(title)[0])}
             elif not block.test:
                 self.spare += 1
                 if len(self.unnamed) < _NAMES:
@@ -178,7 +184,7 @@ class _Scanner:
             return False
         path, bracket, parameters = (block.test or "").partition("[")
         title = path.partition("::")[2].replace("::", ".") + bracket + parameters
-        if hash(title) in self.reported or len(self.reported) >= _NAMES:
+        if hash((writer.run, title)) in self.reported or len(self.reported) >= _NAMES:
             return True
         # Unless pytest runs in CI, its summary keeps only the first line of a message.
         if self.spare and (self.unnamed[figures] or block.part <= Part.TITLE):
@@ -196,6 +202,8 @@ class _Scanner:
                     return
                 if block is writer.open:
                     self.close(writer)
+                if block is writer.last:
+                    writer.last = None
             self.held.popleft()
             if block.line:
                 yield block.failure()

@@ -64,7 +64,13 @@ _add(Part.DETAIL, "numpy", "JVP|VJP|LIN", r" (?P<jax>tangent|cotangent projectio
 _add(Part.COUNT, "", "Mismatched elements:", r" (?!0)<#mismatched> /(?: <#total>)?")
 _add(Part.COUNT, "numpy", "(mismatch|Mismatch:", r" <share>%", False)
 _add(Part.COUNT, "numpy", "nan location|inf location|inf values", r" (?P<special>mismatch):", False)
-_add(Part.COUNT, "numpy", "(shapes|(dtypes", r" (?P<differ>[\w\s(),]{1,400}?) mismatch\)", False)
+_add(
+    Part.COUNT,
+    "numpy",
+    "(shapes|(dtypes",
+    r" (?P<differ>[\d\s(),L]{1,400}\)|\w{1,20}, \w{1,20}) mismatch\)",
+    False,
+)
 _add(Part.ABSOLUTE, "numpy", "Max absolute", r" difference (?P<violations>among) violations: <max_abs>")
 _add(Part.ABSOLUTE, "numpy", "Max absolute", r" difference: (?P<everywhere>)<max_abs>", False)
 _add(Part.RELATIVE, "numpy", "Max relative", r" difference(?: among violations)?: <max_rel>", False)
