@@ -225,6 +225,11 @@ def test_arrays_are_kept_only_when_whole():
     assert only(allclose([np.inf, 1], [-np.inf, 1])).actual in (None, "array([inf,  1.])")
 
 
+def test_another_order_is_pointed_out():
+    assert "another order" in repr(only(allclose(A, A[::-1])))
+    assert "another order" not in repr(only(allclose(A, B)))
+
+
 def test_a_case_is_kept_as_printed():
     failure = only(WRITTEN[-2][0])
     assert (failure.case, failure.backward, failure.compared_dtype) == (CASE, True, "float32")
@@ -385,7 +390,8 @@ def test_a_cut_log_gives_no_wrong_figure(tmp_path):
         for end in range(1, len(text)):
             path.write_text(text[:end])
             for failure in triage(path):
-                assert all(x in (None, y) for x, y in zip(figures(failure), whole, strict=True)), text[:end]
+                kept = all(x in (None, y) for x, y in zip(figures(failure), whole, strict=True))
+                assert kept or failure.cut_short, text[:end]
     assert (
         only("FAILED a.py::t - AssertionError: Not equal to tolerance rtol=0.01, atol=0.0...\n").atol is None
     )

@@ -14,9 +14,9 @@ import numpy.testing._private.utils as numpy_utils
 import pytest
 
 import ulpscope as us
-from ulpscope._compare import _Tally
 from ulpscope._pair import write_pair
 from ulpscope._plugin.taps import Taps
+from ulpscope._tally import Tally
 from ulpscope._widgets.pair import PairExplorer
 
 STORED = Path(__file__).parent / "stored/pair_v1.pair"
@@ -261,7 +261,7 @@ def test_the_entry_point(tmp_path):
 
 def test_everything_is_restored():
     def state():
-        return numpy_utils.assert_array_compare, _Tally.add, list(sys.meta_path)
+        return numpy_utils.assert_array_compare, Tally.add, list(sys.meta_path)
 
     before, heard = state(), []
     taps = Taps(lambda name, *_: heard.append(name), [])

@@ -12,8 +12,9 @@ from ._compare import Comparison, assert_close, compare
 from ._define import define
 from ._diagnose import assert_accurate, diagnose
 from ._errors import UlpscopeError, UlpscopeWarning
-from ._explore import explore
+from ._explore import explore, investigate
 from ._load import load
+from ._logs import Triage, triage
 from ._pair import Pair
 from ._record import record
 from ._recording import Recording
@@ -37,6 +38,7 @@ __all__ = [
     "Search",
     "Sweep",
     "Tolerance",
+    "Triage",
     "UlpscopeError",
     "UlpscopeWarning",
     "Verdict",
@@ -49,6 +51,7 @@ __all__ = [
     "diagnose",
     "exact",
     "explore",
+    "investigate",
     "live_or_recorded",
     "load",
     "on",
@@ -57,5 +60,6 @@ __all__ = [
     "safe_range",
     "search",
     "sweep",
+    "triage",
     "ulp_distance",
 ]

@@ -1,4 +1,4 @@
-"""The entry to the explorer. It loads widgets and plotting only when called."""
+"""The entries to the widgets. They load widgets and plotting only when called."""
 
 import os
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from typing import Any
 
 from ._calibrate import check_rate
 from ._cases import Cell, as_shapes
-from ._errors import UlpscopeError, as_limits, several, whole_number
+from ._errors import UlpscopeError, as_limits, non_negative, several, whole_number
+from ._formats import as_dtype
 from ._operators import find
 from ._overlay import plan_of
 from ._pair import Pair, looks_like_pair, read_pair
@@ -105,3 +106,23 @@ def explore(
     else:
         panel._run()
     return panel
+
+
+def investigate(
+    *given: Any, rtol: float = 0.0, atol: float = 0.0, dtype: Any = None, shape: Any = None
+) -> Any:
+    """A widget to paste a log into, or to pick two files in, that shows the comparison and the next step.
+
+    It starts empty, with one log, or with two files, folders or printed arrays. Each is a path or the text.
+    """
+    from ._widgets.failure import Investigator
+
+    if len(given) > 2 or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise UlpscopeError(
+            "investigate() takes one log or two files, as paths or text. compare() takes arrays."
+        )
+    limits = non_negative("rtol", rtol), non_negative("atol", atol)
+    named = None if dtype is None else as_dtype(dtype).name
+    return Investigator(
+        [os.fspath(each) for each in given], limits, named, "" if shape is None else str(shape)
+    )

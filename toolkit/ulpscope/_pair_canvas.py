@@ -67,10 +67,11 @@ class PairPicture(_Canvas):
         for (name, (rtol, atol)), limit in zip(lines.items(), limits, strict=True):
             colour, dashes = ("#000000", "-") if name != "yours" else ("#E69F00", "--")
             ax.plot(grid, limit, dashes, color=colour, label=f"{name}: rtol={rtol:.3g}, atol={atol:.3g}")
-        which = "finite values" if self._sample.is_whole else "blocks"
-        finding = f"{gaps.size:,} of {int(self._finite.sum()):,} {which} differ"
+        finding = f"{gaps.size:,} of {int(self._finite.sum()):,} finite values differ"
         finding += f", by\xa0up\xa0to\xa0{gaps.max():.3g}" if gaps.size else ""
-        plots._title(ax, finding if self._sample.is_whole else f"{finding}; a point is a block's worst")
+        if not self._sample.is_whole:
+            finding = f"The worst element in each of {self._gaps.size:,} blocks"
+        plots._title(ax, finding)
         plots._legend(ax)
 
     def _map(self, ax: Axes, shares: Array, in_ulp: bool) -> None:

@@ -18,6 +18,7 @@ from ._store import as_path
 
 MAX_UNPACKED = 4 * 2**30
 PICKLE = "it is a pickle, which ulpscope never opens, as that could run code"
+_PASTED = "the pasted text"
 _NOT_TEXT = {
     b"\x93NUMPY": "a .npy file",
     b"PK\x03\x04": "a zip archive",
@@ -68,10 +69,14 @@ class Source:
         if isinstance(given, Source):
             return given
         if isinstance(given, str) and ("\n" in given or (one_line and not os.path.lexists(given))):
-            return cls("the pasted text", data=given.encode(errors="replace"))
+            return cls(_PASTED, data=given.encode(errors="replace"))
         if given == "-":
             return cls("standard input")
         return cls(str(path := as_path(given)), path)
+
+    @property
+    def suffix(self) -> str:
+        return ".txt" if self.name == _PASTED else Path(self.name).suffix.lower()
 
     def open(self) -> contextlib.AbstractContextManager[IO[bytes]]:
         if self.path is not None:

@@ -158,7 +158,7 @@ def _ranking(worst: dict[str, float], unit: str) -> str:
     if math.isinf(worst[high]):
         return f"{high} has unmatched NaN or infinity"
     if worst[high] < 2 * worst[low] or worst[low] <= 0.5:
-        who = high if worst[high] >= 2 * worst[low] or high == low else "Every side"
+        who = high if worst[high] >= 2 * worst[low] or len(worst) == 1 else "Every side"
         return f"{who} stays within {figure(worst[high])} {unit}"
     return f"At worst, {high} errs {figure(worst[high] / worst[low])}× as much as {low}"
 

@@ -12,6 +12,7 @@ from .compare import compare
 from .diagnose import diagnose
 from .env import env
 from .sweep import record, sweep
+from .triage import triage
 
 
 class _BadInput(click.ClickException):
@@ -22,7 +23,7 @@ def _for_shell(message: object) -> str:
     """One line, with the flags for the Python keywords that it names."""
     text = printable(str(message))
     names = dict.fromkeys(re.findall(r"(?<=\s)(dtype|shape|op)=", f" {text}"))
-    return text + f" (Here: {', '.join(f'--{name}' for name in names)})" * bool(names)
+    return text + f" In the shell, that is {' and '.join(f'--{name}' for name in names)}." * bool(names)
 
 
 class _Commands(click.Group):
@@ -42,7 +43,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[compare, diagnose, sweep, record, env],
+    commands=[compare, diagnose, sweep, triage, record, env],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ulpscope")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -22,6 +23,22 @@ options = together(
     click.option("--markdown", metavar="FILE", help="Save Markdown for a review, or with -, print it."),
     click.option("--overwrite", is_flag=True, help="Replace those files if they exist."),
 )
+
+
+_COMMANDS = {
+    "diagnose() says": "With the inputs, `ulpscope diagnose` says",
+    "that calibrate() measures": "that --export measures",
+    "sweep() over": "`ulpscope sweep` over",
+}
+
+
+def shown(result: Result) -> str:
+    """The text form, with commands in the advice where Python has functions."""
+
+    def advice(text: str) -> str:
+        return re.sub("|".join(map(re.escape, _COMMANDS)), lambda match: _COMMANDS[match[0]], text)
+
+    return "\n\n".join(each._replace(advice=advice(each.advice)).text() for each in result._messages())
 
 
 def echo(text: str, end: bool = True) -> None:
@@ -56,15 +73,21 @@ class Output:
             check_free(path, self._overwrite)
 
     @property
-    def has_reports(self) -> bool:
-        return bool(self._targets)
+    def prints_text(self) -> bool:
+        return not self.as_json and "-" not in self._targets.values()
+
+    def reports(self, results: Sequence[Result], facts: Facts) -> None:
+        for name, target in self._targets.items():
+            text = rendered(results, name, facts)
+            if target == "-":
+                echo(text, end=False)
+            else:
+                write_text(target, text, self._overwrite)
 
     def finish(self, results: Sequence[Result], facts: Facts, data: Any = None, more: str = "") -> None:
         """`data` is the JSON if that is not the first result's, and `more` follows the text."""
-        text = json.dumps(results[0].to_dict() if data is None else data) if self.as_json else ""
-        for name, target in self._targets.items():
-            report = write_text(
-                None if target == "-" else target, rendered(results, name, facts), self._overwrite
-            )
-            text = report.rstrip() if target == "-" else text
-        echo(text or "\n\n".join(filter(None, [*map(str, results), more.rstrip()])))
+        if self.as_json:
+            echo(json.dumps(results[0].to_dict() if data is None else data))
+        elif self.prints_text:
+            echo("\n\n".join(filter(None, [*map(shown, results), more.rstrip()])))
+        self.reports(results, facts)

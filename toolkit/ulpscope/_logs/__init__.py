@@ -42,6 +42,8 @@ class Triage(Result):
 
     failures: tuple[Failure, ...]
     cut_lines: int = 0
+    # Failures that the command line counted and did not keep.
+    _dropped: int = 0
 
     def __len__(self) -> int:
         return len(self.failures)
@@ -53,10 +55,13 @@ class Triage(Result):
         return self.failures[index]
 
     def _message(self) -> Message:
-        return summary(len(self), self.cut_lines)
+        return summary(len(self) + self._dropped, self.cut_lines)
 
     def _messages(self) -> Sequence[Message]:
-        rest = [Message(f"{len(self) - SHOWN:,} more are in .failures.")] if len(self) > SHOWN else []
+        more = len(self) + self._dropped - SHOWN
+        rest = [Message(f"{more:,} more are in .failures, and `ulpscope triage` prints them all.")] * (
+            more > 0
+        )
         return [self._message(), *(failure._message() for failure in self.failures[:SHOWN]), *rest]
 
 

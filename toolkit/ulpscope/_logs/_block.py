@@ -153,6 +153,7 @@ class Block:
             compared_dtype=compared,
             actual=actual,
             expected=expected,
+            cut_short="ends" in seen,
             _seen=seen,
         )
 

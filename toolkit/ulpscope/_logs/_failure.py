@@ -17,6 +17,7 @@ _TORCH_DEFAULTS = {
     (1.6e-2, 1e-5): "bfloat16",
 }
 _ZERO = re.compile(r"(?<![\w.+-])[-+]?0\.0*+(?!\d)")
+_VALUE = re.compile(r"-?(?:[\d.]+(?:e[-+]\d+)?|nan|inf)")
 _PROBLEMS = {
     "nan": "the sides have NaN in different places",
     "inf": "the sides have different infinities",
@@ -45,6 +46,7 @@ class Failure(Result):
     compared_dtype: str | None  # what the printed arrays are
     actual: str | None
     expected: str | None
+    cut_short: bool  # the log stops in a number, which may have lost its end
     _seen: Mapping[str, str] = field(default_factory=dict, compare=False)  # every capture, as printed
 
     def _message(self) -> Message:
@@ -152,6 +154,10 @@ class Failure(Result):
             yield "the printed values include NaN, which no tolerance covers"
         if self.problem != "values":
             return
+        if self.actual and self.expected:
+            a, e = (_VALUE.findall(text.partition("dtype")[0]) for text in (self.actual, self.expected))
+            if a != e and sorted(a) == sorted(e):
+                yield "both sides print the same values in another order, so look at sorting, ties or layout"
         yield from self._about_dtype()
         if error := self._relative:
             yield from self._about_size(error)

@@ -231,10 +231,10 @@ def failures(source: _text.Source, on_cut: Callable[[int], object] | None = None
             raw = uncoloured(raw)
             if scanner.open or _NOTABLE.search(raw):
                 unsure = not text.last.endswith("\n") and raw[-1:] in tuple("0123456789.")
-                # Pasted text seldom has a last line end, so there the number stands, with a warning.
-                line = bare(raw + "..." if not whole or (unsure and source.data is None) else raw)
+                line = bare(raw if whole else raw + "...")
                 scanner.read(number, line)
                 writer = scanner.writers.get(line.writer)
+                # An excerpt seldom has a last line end, so the number stands, with a warning.
                 if unsure and writer and writer.open and not writer.open.foreign and not writer.open.arrays:
                     writer.open.seen["ends"] = printable(line.text[-40:])
             if scanner.held:

@@ -112,12 +112,11 @@ def _resolved(x: Array, dtype: np.dtype | None, where: str) -> Array:
 
 def read_file(source: Source, dtype: np.dtype | None, shape: Shape) -> Arrays:
     """`dtype` and `shape` apply where the file does not give its own."""
-    suffix = source.path.suffix.lower() if source.path else ".txt" * (source.data is not None)
     with reading(source.name), source.open() as opened, ieee():
         stream = opened if opened.seekable() else io.BytesIO(opened.read(MAX_TEXT + 1))
         if stream is not opened and len(stream.getbuffer()) > MAX_TEXT:  # type: ignore[attr-defined]
             raise UlpscopeError(f"a pipe may carry {MAX_TEXT // 2**20} MiB. Save it to a file")
-        kind = _kind(stream, suffix, dtype, shape)
+        kind = _kind(stream, source.suffix, dtype, shape)
         stream.seek(0)
         if kind in binary.READERS:
             found = binary.READERS[kind](stream)
