@@ -48,7 +48,7 @@ def reading(name: object) -> Iterator[None]:
 
 
 def unreadable(name: object, cause: str) -> UlpscopeError:
-    return UlpscopeError(printable(f"Cannot read {name}: {cause.rstrip('.')}."))
+    return UlpscopeError(printable(f"Cannot read {name!s:.1000}: {cause.rstrip('.')}."))
 
 
 def is_pickle(start: bytes) -> bool:

@@ -69,11 +69,7 @@ def _is_heading(cells: Sequence[str], width: int) -> bool:
         return set(filled) <= {"-"} and width > 1
     if len(filled) < width:
         return True
-    return (
-        2 * sum(map(bool, data)) < len(filled)
-        or (len(filled) > width and not all(data[-width:]))
-        or (filled[0].endswith(":") and len(filled) == 2)
-    )
+    return 2 * sum(map(bool, data)) < len(filled) or (filled[0].endswith(":") and len(filled) == 2)
 
 
 def _split(text: str) -> tuple[list[Row], list[Row], str, bool]:
