@@ -4,12 +4,16 @@ import math
 import operator
 from collections.abc import Callable
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .._formats import Array, Format
+from .base import ORDERS, conjugate
 from .elementwise import arb, elementwise, is_minus_zero, like_numpy, pi, refined
+from .enclosures import by_signs, enclosing
+from .reductions import total
 
 _WHOLE: dict[str, Any] = {"integer_result": "int", "dtypes": ("float32", "int32", "int64")}
 _COPIES: dict[str, Any] = {**_WHOLE, "unrounded": True}
@@ -107,16 +111,47 @@ def _by_zero(*balls: Any) -> bool:
     return bool(balls[-1].is_zero())
 
 
+def _pulled_back(
+    term: Callable[..., Any], index: int, x: Array, y: Array, dy: Array, order: str = "pairwise"
+) -> Array:
+    """Each element's share of a gradient, summed over the axes along which the input was broadcast."""
+    shape, terms = (x, y)[index].shape, np.asarray(term(conjugate(x), conjugate(y), dy))
+    lengths = (1,) * (dy.ndim - len(shape)) + shape
+    spread = tuple(axis for axis, n in enumerate(lengths) if n != dy.shape[axis])
+    return (total(terms, spread, False, order) if spread else terms).reshape(shape)
+
+
+def _gradients(*terms: Callable[..., Any]) -> dict[str, dict[str, Any]]:
+    """From the shares for x and for y, as functions of x, y and dy."""
+    pulls = (partial(_pulled_back, term, index) for index, term in enumerate(terms))
+    return {
+        name: {
+            "exact": enclosing(pull, 3),
+            "special": by_signs(pull, infinities=False),
+            "orders": [partial(pull, order=order) for order in ORDERS],
+            "elementwise": False,
+            "correctly_rounded": False,
+        }
+        for name, pull in zip("xy", pulls, strict=True)
+    }
+
+
+_SUM = _gradients(lambda x, y, dy: dy, lambda x, y, dy: dy)
+_DIFFERENCE = _gradients(lambda x, y, dy: dy, lambda x, y, dy: -dy)
+_PRODUCT = _gradients(lambda x, y, dy: dy * y, lambda x, y, dy: dy * x)
+_QUOTIENT = _gradients(lambda x, y, dy: dy / y, lambda x, y, dy: -dy * (x / y) / y)
 # Not division or the square root, which libraries refine from an estimate.
 _BASIC: dict[str, Any] = {**_WHOLE, "on_complex": True, "correctly_rounded": True}
 _DIVIDES: dict[str, Any] = {"on_complex": True, "edge": _by_zero, "truncates": True}
 _RESTS: dict[str, Any] = {**_WHOLE, "edge": _by_zero, "excuse": _rest_excuse}
 
 OPERATORS = (
-    like_numpy("add", operator.add, np.add, "Add", **_BASIC),
-    like_numpy("subtract", operator.sub, np.subtract, "Sub", "sub", **_BASIC),
-    like_numpy("multiply", operator.mul, np.multiply, "Mul", "mul", **_BASIC),
-    like_numpy("divide", operator.truediv, np.divide, "Div", "div true_divide", **_DIVIDES),
+    like_numpy("add", operator.add, np.add, "Add", gradients=_SUM, **_BASIC),
+    like_numpy("subtract", operator.sub, np.subtract, "Sub", "sub", gradients=_DIFFERENCE, **_BASIC),
+    like_numpy("multiply", operator.mul, np.multiply, "Mul", "mul", gradients=_PRODUCT, **_BASIC),
+    like_numpy(
+        "divide", operator.truediv, np.divide, "Div", "div true_divide", gradients=_QUOTIENT, **_DIVIDES
+    ),
     like_numpy(
         "pow",
         power,

@@ -94,6 +94,8 @@ class Operator:
     prepare: Callable[..., Sequence[Array]] | None = None
     # The cost of one exact evaluation for these input shapes, in units of one ball operation.
     work: Callable[..., float] = _elements
+    # The same, where the parameters decide it. It takes the shapes and then the parameters.
+    more_work: Callable[..., float] | None = None
     shapes: tuple[Shape, ...] = ((16,), (256,))
     # For generated cases. Each input's axes: a letter is a shared length, and "..." broadcasts.
     axes: str = "..."
@@ -181,7 +183,8 @@ class Operator:
         )
 
     def cost(self, shapes: Sequence[Shape]) -> float:
-        return max(math.prod(self.check(shapes, ())), self.work(*shapes))
+        least = max(math.prod(self.check(shapes, ())), self.work(*shapes))
+        return max(least, self.more_work(*shapes, **self.params)) if self.more_work else least
 
     def bind(self, params: Mapping[str, Any]) -> "Operator":
         for name in params:

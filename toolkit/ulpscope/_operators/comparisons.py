@@ -7,7 +7,9 @@ import numpy as np
 from .base import Operator
 
 
-def _comparison(name: str, function: Any, torch_name: str, node: str) -> Operator:
+def _comparison(
+    name: str, function: Any, torch_name: str, node: str, complex_inputs: bool = False
+) -> Operator:
     return Operator(
         name,
         inputs=("x", "y"),
@@ -23,7 +25,7 @@ def _comparison(name: str, function: Any, torch_name: str, node: str) -> Operato
         domain=lambda x, y: np.broadcast_shapes(x.shape, y.shape),
         result="bool",
         unrounded=True,
-        complex_inputs=False,
+        complex_inputs=complex_inputs,
         dtypes=("float32", "int32", "int64"),
     )
 
@@ -31,4 +33,5 @@ def _comparison(name: str, function: Any, torch_name: str, node: str) -> Operato
 OPERATORS = (
     _comparison("greater_than", np.greater, "gt", "Greater"),
     _comparison("greater_equal", np.greater_equal, "ge", "GreaterOrEqual"),
+    _comparison("equal", np.equal, "eq", "Equal", complex_inputs=True),
 )

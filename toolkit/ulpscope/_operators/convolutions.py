@@ -115,7 +115,7 @@ def _convolution(rank: int, bias: bool = False) -> Operator:
         },
         params={"stride": 1, "padding": 0, "dilation": 1, "groups": 1},
         choices={"stride": (1, 2), "padding": (1, 0, 2), "dilation": (1, 2)},
-        axes=("ncw,ocj", "nchw,ocij")[rank - 1] + ",o" * bias,
+        axes=("ncw,ocj", "nchw,ocij", "ncdhw,ocijk")[rank - 1] + ",o" * bias,
         domain=partial(_conv_domain, rank),
         special=by_signs(_conv),
         orders=in_orders(_conv),
@@ -127,7 +127,7 @@ def _convolution(rank: int, bias: bool = False) -> Operator:
             *[shape[1:2]] * bias,
         ),
         work=_conv_work,
-        shapes=(((1, 4, 16),), ((1, 3, 6, 6),))[rank - 1],
+        shapes=(((1, 4, 16),), ((1, 3, 6, 6),), ((1, 2, 4, 4, 4),))[rank - 1],
     )
     return plain if bias else dataclasses.replace(plain, variants=[_convolution(rank, bias=True)])
 
@@ -155,6 +155,7 @@ def _onnx_pool(**params: Any) -> str:
 OPERATORS = (
     _convolution(1),
     _convolution(2),
+    _convolution(3),
     Operator(
         "avg_pool2d",
         exact=enclosing(_avg_pool),

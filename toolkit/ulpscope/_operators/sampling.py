@@ -1,8 +1,8 @@
-"""grid_sample: an image read at the positions that a grid gives, from -1 to 1 across it."""
+"""grid_sample: an image or a volume read at the positions that a grid gives, from -1 to 1 across it."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,20 +82,41 @@ def _taps(g: Array, size: int, mode: str, padding_mode: str, align_corners: bool
     return [_Tap(_pixel(whole, size), weight, slope) for whole, weight, slope in taps]
 
 
-def _corners(x: Array, grid: Array, **params: Any) -> Iterator[tuple[_Tap, _Tap]]:
-    rows, columns = _taps(grid[..., 1], x.shape[2], **params), _taps(grid[..., 0], x.shape[3], **params)
-    return itertools.product(rows, columns)
+def _sizes(x: Array, grid: Array) -> list[tuple[Array, int]]:
+    """Per axis of the image, its positions and its length. The grid lists them from the last axis."""
+    return [(grid[..., -1 - axis], size) for axis, size in enumerate(x.shape[2:])]
+
+
+def _corners(x: Array, grid: Array, **params: Any) -> Iterator[tuple[_Tap, ...]]:
+    return itertools.product(*(_taps(g, size, **params) for g, size in _sizes(x, grid)))
 
 
 def _framed(x: Array) -> Array:
     """Channels last, with a row and a column of zeros for whatever lies outside."""
-    framed = np.zeros((x.shape[0], x.shape[2] + 1, x.shape[3] + 1, x.shape[1]), x.dtype)
-    framed[:, :-1, :-1] = np.moveaxis(x, 1, -1)
+    framed = np.zeros((len(x), *(size + 1 for size in x.shape[2:]), x.shape[1]), x.dtype)
+    _inside(framed)[...] = x
     return framed
 
 
-def _at(rows: Array, columns: Array) -> tuple[Array, Array, Array]:
-    return np.arange(len(rows))[:, None, None], rows, columns
+def _inside(framed: Array) -> Array:
+    return np.moveaxis(framed[(slice(None), *[slice(-1)] * (framed.ndim - 2))], -1, 1)
+
+
+def _space(x: Array) -> Shape:
+    """The axes between batch and channel, where channels come last."""
+    return tuple(range(1, x.ndim - 1))
+
+
+def _at(*pixels: Array) -> tuple[Array, ...]:
+    return np.arange(len(pixels[0])).reshape(-1, *[1] * len(pixels)), *pixels
+
+
+def _place(taps: Sequence[_Tap]) -> tuple[Array, ...]:
+    return _at(*(tap.pixel for tap in taps))
+
+
+def _weight(taps: Sequence[_Tap]) -> Array:
+    return np.asarray(math.prod(tap.weight for tap in taps))[..., None]
 
 
 def _lost(grid: Array) -> Array:
@@ -106,34 +127,30 @@ def _lost(grid: Array) -> Array:
 
 def _sample(x: Array, grid: Array, **params: Any) -> Array:
     framed = _framed(x)
-    terms = (
-        framed[_at(row.pixel, column.pixel)] * (row.weight * column.weight)[..., None]
-        for row, column in _corners(x, grid, **params)
-    )
+    terms = (framed[_place(taps)] * _weight(taps) for taps in _corners(x, grid, **params))
     return np.moveaxis(np.where(_lost(grid), np.nan, sum(terms)), -1, 1)
 
 
 def _special(x: Array, grid: Array, **params: Any) -> Array:
     """Only the nearest pixel carries an infinity or NaN by rule. A finite value here decides nothing."""
-    row, column = next(_corners(x, grid.astype(object), **params))
+    taps = next(_corners(x, grid.astype(object), **params))
     ruled = ~_lost(grid) & (params["mode"] == "nearest")
-    return np.moveaxis(np.where(ruled, _framed(x)[_at(row.pixel, column.pixel)], 1.0), -1, 1)
+    return np.moveaxis(np.where(ruled, _framed(x)[_place(taps)], 1.0), -1, 1)
 
 
 def _gradient_x(x: Array, grid: Array, dy: Array, **params: Any) -> Array:
     total = np.zeros_like(_framed(x))
-    for row, column in _corners(x, grid, **params):
-        terms = np.moveaxis(dy, 1, -1) * (row.weight * column.weight)[..., None]
-        np.add.at(total, _at(row.pixel, column.pixel), terms)
-    lost = _lost(grid).any((1, 2), keepdims=True)
-    return np.moveaxis(np.where(lost, np.nan, total[:, :-1, :-1]), -1, 1)
+    for taps in _corners(x, grid, **params):
+        np.add.at(total, _place(taps), np.moveaxis(dy, 1, -1) * _weight(taps))
+    return np.where(_lost(grid).any(_space(x), keepdims=True), np.nan, _inside(total))
 
 
 def _gradient_grid(x: Array, grid: Array, dy: Array, **params: Any) -> Array:
     framed, total = _framed(x), np.zeros(grid.shape, dy.dtype)
-    for row, column in _corners(x, grid, **params):
-        pull = (framed[_at(row.pixel, column.pixel)] * np.moveaxis(dy, 1, -1)).sum(-1)
-        total += np.stack([pull * row.weight * column.slope, pull * row.slope * column.weight], -1)
+    for taps in _corners(x, grid, **params):
+        pull = (framed[_place(taps)] * np.moveaxis(dy, 1, -1)).sum(-1)
+        factors = ([tap.slope if tap is own else tap.weight for tap in taps] for own in taps[::-1])
+        total += np.stack([math.prod(each, start=pull) for each in factors], -1)
     return np.where(_lost(grid), np.nan, total)
 
 
@@ -145,7 +162,7 @@ def _drift(g: Any, size: int, form: Format) -> Any:
 def _nearby(x: Array, grid: Array, form: Format, mode: str, **params: Any) -> tuple[list[Any], Array]:
     """The pixels that a rounded position could touch, and how far one rounding moves the weights."""
     axes, drifts = [], []
-    for g, size in ((grid[..., 1], x.shape[2]), (grid[..., 0], x.shape[3])):
+    for g, size in _sizes(x, grid):
         g = np.clip(np.nan_to_num(g), -1e30, 1e30)
         drifts.append(_drift(g, size, form))
         reach = np.maximum(8 * drifts[-1], 1e-9 * size * (1 + abs(g)))
@@ -165,7 +182,7 @@ def _spread(x: Array, grid: Array, form: Format, **params: Any) -> tuple[Array, 
     spread, size = np.ptp(values, axis=0), np.abs(values).max(0)
     if params["padding_mode"] == "reflection":
         # Far enough out, rounding can land on any pixel.
-        anywhere = 2 * np.abs(framed).max((1, 2), keepdims=True)
+        anywhere = 2 * np.abs(framed).max(_space(x), keepdims=True)
         spread, size = (np.where(drift > 1 / 16, anywhere, each) for each in (spread, size))
     return spread, size, drift
 
@@ -180,16 +197,16 @@ def _noise_x(x: Array, grid: Array, dy: Array, form: Format, **params: Any) -> A
     drift = drift if params["mode"] == "bilinear" else 0 * drift
     total, terms = np.zeros_like(_framed(x)), np.abs(np.moveaxis(dy, 1, -1)) * (drift + form.eps / 2)
     for place in places:
-        np.add.at(total, place, terms / 4)
+        np.add.at(total, place, terms / 2 ** (x.ndim - 2))
     if params["padding_mode"] == "reflection":
-        total += np.where(drift > 1 / 16, terms, 0).sum((1, 2), keepdims=True)
-    return np.moveaxis(total[:, :-1, :-1], -1, 1)
+        total += np.where(drift > 1 / 16, terms, 0).sum(_space(x), keepdims=True)
+    return _inside(total)
 
 
 def _noise_grid(x: Array, grid: Array, dy: Array, form: Format, **params: Any) -> Array:
     spread, size, drift = _spread(x, grid, form, **params)
     pull = (np.abs(np.moveaxis(dy, 1, -1)) * (spread * drift + size * form.eps)).sum(-1, keepdims=True)
-    return pull * np.array([x.shape[3], x.shape[2]]) / 2 * (params["mode"] == "bilinear")
+    return pull * np.array(x.shape[:1:-1]) / 2 * (params["mode"] == "bilinear")
 
 
 def _candidates(g: Any, size: int, form: Format, exactly: bool, mode: str, **params: Any) -> set[int]:
@@ -207,7 +224,7 @@ def _candidates(g: Any, size: int, form: Format, exactly: bool, mode: str, **par
 
 
 def _choices_at(point: Array, x: Array, form: Format, exactly: bool, **params: Any) -> list[list[int]]:
-    axes = ((point[1], x.shape[2]), (point[0], x.shape[3]))
+    axes = zip(point[::-1], x.shape[2:], strict=True)
     return [sorted(_candidates(g, size, form, exactly, **params)) for g, size in axes]
 
 
@@ -228,9 +245,9 @@ def _excuse(index: Shape, got: Any, x: Array, grid: Array, form: Format, **param
 
 
 def _excuse_x(index: Shape, got: Any, x: Array, grid: Array, dy: Array, form: Format, **params: Any) -> str:
-    for point in grid[index[0]].reshape(-1, 2) if params["mode"] == "nearest" else ():
-        rows, columns = _choices_at(point, x, form, False, **params)
-        if len(rows) * len(columns) > 1 and index[2] in rows and index[3] in columns:
+    for point in grid[index[0]].reshape(-1, x.ndim - 2) if params["mode"] == "nearest" else ():
+        choices = _choices_at(point, x, form, False, **params)
+        if max(map(len, choices)) > 1 and all(map(list.__contains__, choices, index[2:])):
             return "undecided"
     return ""
 
@@ -239,7 +256,7 @@ def _excuse_grid(
     index: Shape, got: Any, x: Array, grid: Array, dy: Array, form: Format, **params: Any
 ) -> str:
     """The derivative jumps at each pixel's centre."""
-    size, g = x.shape[3 - index[-1]], np.array([grid[index]], float)
+    size, g = x.shape[-1 - index[-1]], np.array([grid[index]], float)
     c, reach = _position(g, size, params["align_corners"])[0], 8 * _drift(g[0], size, form)
     within = params["padding_mode"] == "reflection" or -1 - reach <= c <= size + reach
     return "undecided" if params["mode"] == "bilinear" and within and abs(c - np.rint(c)) <= reach else ""
@@ -249,11 +266,11 @@ def _domain(x: Array, grid: Array, **params: Any) -> Shape:
     for name, allowed in _CHOICES.items():
         if repr(params[name]) not in map(repr, allowed):
             raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}")
-    if x.ndim != 4 or grid.ndim != 4 or grid.shape[-1] != 2 or len(grid) != len(x):
-        raise ValueError("x must be (n, c, h, w) and grid (n, i, j, 2)")
+    if x.ndim not in (4, 5) or grid.ndim != x.ndim or grid.shape[-1] != x.ndim - 2 or len(grid) != len(x):
+        raise ValueError("x must be (n, c, h, w) and grid (n, i, j, 2), or a volume and (n, i, j, k, 3)")
     if 0 in x.shape[2:]:
         raise ValueError("an image without pixels cannot be sampled")
-    return *x.shape[:2], *grid.shape[1:3]
+    return *x.shape[:2], *grid.shape[1:-1]
 
 
 def _aims(x: Shape, grid: Shape, align_corners: bool, **params: Any) -> dict[str, list[float]]:
@@ -305,7 +322,7 @@ OPERATORS = (
                 "excuse": _excuse_grid,
             },
         },
-        input_shapes=lambda shape: (shape, (*shape[:1], *shape[2:], 2)),
+        input_shapes=lambda shape: (shape, (*shape[:1], *shape[2:], len(shape[2:]))),
         work=lambda x, grid: math.prod(x) + math.prod(grid) * (30 + 5 * x[1]),
         shapes=((1, 1, 4, 4),),
     ),

@@ -9,8 +9,8 @@ import numpy as np
 
 from .._formats import Array, Format
 from .base import Operator, Shape, conjugate, rational, summed
-from .enclosures import enclosing, in_orders, log, mapped
-from .linalg import as_matrix, per_matrix, product
+from .enclosures import as_balls, enclosing, in_orders, log, mapped, squares
+from .linalg import as_matrix, exact_product, per_matrix, product
 
 # Reversing the rows or columns changes the pivots, or the order of elimination.
 _FLIPS = ((), (-1,), (-2, -1))
@@ -148,6 +148,58 @@ def _matrix_power(x: Array, n: int = 2, order: str = "pairwise") -> Array:
     return even if n % 2 == 0 else product(x, even, order) if order == "backward" else product(even, x, order)
 
 
+def _adjoint(x: Array) -> Array:
+    return conjugate(x).swapaxes(-1, -2)
+
+
+def _substituted(lower: Array, b: Array, order: str) -> Array:
+    """Forward substitution, which reads only the lower triangle."""
+    x = np.zeros(np.broadcast_shapes((*lower.shape[:-1], 1), b.shape), np.result_type(lower, b))
+    for j in range(x.shape[-2]):
+        known = summed(lower[..., j : j + 1, :j] * x[..., :j, :].swapaxes(-1, -2), order)
+        x[..., j, :] = (b[..., j, :] - known) / lower[..., j, j : j + 1]
+    return x
+
+
+def _cholesky_solve(b: Array, factor: Array, upper: bool = False, order: str = "pairwise") -> Array:
+    lower = _adjoint(factor) if upper else factor
+    half = _substituted(lower, b, order)
+    return np.flip(_substituted(np.flip(_adjoint(lower), (-2, -1)), np.flip(half, -2), order), -2)
+
+
+def _cholesky_solve_domain(b: Array, factor: Array, upper: Any) -> Shape:
+    if type(upper) is not bool or b.ndim < 2 or b.shape[-2] != square(factor)[-1]:
+        raise ValueError("b must be matrices with as many rows as the factor, and upper True or False")
+    return *np.broadcast_shapes(b.shape[:-2], factor.shape[:-2]), *b.shape[-2:]
+
+
+def _stack(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+
+
+def _pinv(x: Array, rcond: float = 1e-15, flips: tuple[int, ...] = ()) -> Array:
+    """Of balls it is known only at full rank, where `rcond` is proven to cut off no singular value."""
+    if x.size == 0:
+        return x.swapaxes(-1, -2)
+    if x.shape[-2] < x.shape[-1]:
+        return _pinv(x.swapaxes(-1, -2), rcond, flips).swapaxes(-1, -2)
+    if x.dtype != object:
+        import scipy.linalg
+
+        inverse = stacked(partial(scipy.linalg.pinv, rtol=rcond), x.shape[:-3:-1], np.flip(x, flips))
+        return np.flip(inverse, tuple(-3 - axis for axis in flips))
+    inverse = _solve(exact_product(_adjoint(x), x), _adjoint(x))
+    # The Frobenius norms bound the condition number. The factor keeps rounding from reaching the cut.
+    bound = squares(x).sum((-2, -1), keepdims=True) * squares(inverse).sum((-2, -1), keepdims=True)
+    return np.where(bound * (2 * rcond) ** 2 < 1, inverse, as_balls(math.nan))
+
+
+def _pinv_domain(x: Array, rcond: Any) -> Shape:
+    if x.ndim < 2 or type(rcond) not in (int, float) or not 0 <= rcond <= 1:
+        raise ValueError("a matrix needs two axes, and rcond must be a number from 0 to 1")
+    return x.swapaxes(-1, -2).shape
+
+
 def square(x: Array, n: Any = 0) -> Shape:
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ValueError("it needs square matrices on the last two axes")
@@ -224,6 +276,35 @@ OPERATORS = (
         orders=in_orders(_cholesky),
         normwise_axes=2,
         prepare=_positive_definite,
+    ),
+    _declared(
+        "cholesky_solve",
+        _cholesky_solve,
+        inputs=("b", "factor"),
+        exact=enclosing(_cholesky_solve, 2),
+        spellings={
+            "torch": "torch.cholesky_solve(b, factor, upper)",
+            "paddle": "paddle.linalg.cholesky_solve(b, factor, upper)",
+        },
+        params={"upper": False},
+        choices={"upper": (False, True)},
+        domain=_cholesky_solve_domain,
+        axes="...nk,...nn",
+        orders=in_orders(_cholesky_solve),
+        normwise_axes=lambda b, factor, upper: (-2,),
+        more_work=lambda b, factor, upper: 3 * math.prod(_stack(b, factor)) * b[-1] * b[-2] ** 2,
+    ),
+    _declared(
+        "pinv",
+        _pinv,
+        spellings={name: f"{name}.linalg.pinv(x, rtol=rcond)" for name in ("numpy", "scipy", "torch")}
+        | {"jax": "jax.numpy.linalg.pinv(x, rtol=rcond)", "paddle": "paddle.linalg.pinv(x, rcond)"},
+        params={"rcond": 1e-15},
+        domain=_pinv_domain,
+        axes="...mn",
+        normwise_axes=2,
+        work=lambda shape: math.prod(shape) * (20 + min(shape[-2:])),
+        shapes=((3, 3), (6, 4)),
     ),
     _declared(
         "matrix_power",

@@ -1,4 +1,4 @@
-"""unfold (im2col): every sliding window of an image as a column."""
+"""Sliding windows: of an image as columns (unfold, or im2col), or along one axis."""
 
 import functools
 import math
@@ -8,6 +8,7 @@ import numpy as np
 
 from .._formats import Array
 from .base import Operator, Shape, signs_only
+from .reductions import along_axis
 
 
 def _pairs(**params: Any) -> list[tuple[int, int]]:
@@ -66,7 +67,31 @@ def _paddle(**params: Any) -> str:
     return f"paddle.nn.functional.unfold(x, {', '.join(str(list(pair)) for pair in _pairs(**params))})"
 
 
+def _slide(x: Array, axis: int, size: int, step: int) -> Array:
+    view: Any = np.lib.stride_tricks.sliding_window_view(x, size, axis)
+    return view[(*[slice(None)] * (axis % x.ndim), slice(None, None, step))]
+
+
+def _slide_domain(x: Array, axis: Any, size: Any, step: Any) -> Shape:
+    along_axis(x, axis)
+    if type(size) is not int or type(step) is not int or min(size, step) < 1:
+        raise ValueError("size and step must be whole numbers of at least 1")
+    return _slide(x, axis, size, step).shape
+
+
 OPERATORS = (
+    Operator(
+        "unfold_axis",
+        exact=_slide,
+        spellings={"torch": "x.unfold(axis, size, step)", "paddle": "paddle.unfold(x, axis, size, step)"},
+        params={"axis": -1, "size": 2, "step": 1},
+        choices={"axis": (-1, 0), "size": (2, 1, 3), "step": (1, 2)},
+        domain=_slide_domain,
+        special=_slide,
+        orders=[_slide],
+        unrounded=True,
+        integer_result="int",
+    ),
     Operator(
         "unfold",
         exact=_unfold,

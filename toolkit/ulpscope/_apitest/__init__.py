@@ -1,0 +1,7 @@
+"""PaddleAPITest's one-line cases: read without `eval`, and run on Paddle against torch and exact."""
+
+from .grammar import Call, case_lines, parse
+from .results import Case, Cases
+from .running import DRAWS, diagnose_cases, run_case
+
+__all__ = ["DRAWS", "Call", "Case", "Cases", "case_lines", "diagnose_cases", "parse", "run_case"]

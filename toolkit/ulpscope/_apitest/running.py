@@ -1,0 +1,263 @@
+"""From a line to a verdict and a tolerance."""
+
+import dataclasses
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._accuracy import measure
+from .._backends import Inputs, Outcome, Side, library
+from .._bias import examine
+from .._calibrate import ROUNDS
+from .._errors import UlpscopeError, whole_number
+from .._formats import DTYPES, Array, is_integer
+from .._operators import Operator
+from .._portable.frameworks import one_line
+from .._progress import tracked
+from .._references import Truth
+from .._result import figure
+from .._sides import place
+from .._study import MIN_DRAWS, Study
+from .._text import Source
+from .._tolerance import Tolerance
+from .._verdict import Verdict, judge, run
+from .apis import translate
+from .grammar import Call, case_lines, parse, written
+from .inputs import cotangent, draw, fills_format
+from .plan import held, operator_of
+from .results import Case, Cases
+from .shrinking import Shrunk, shrink
+from .sides import side_of
+
+DRAWS = 50
+FRESH_PER_DRAW = 2
+FALSE_ALARM = 1e-2
+_BUG_DRAWS = 5
+# The ball operations that one line may spend where each draw needs an exact result.
+_EXACT_WORK = 1e6
+_RANKS = ("neither", "undecided", "expected", "actual", "both")
+
+Draw = Callable[[int, int], Inputs]
+
+
+class _Study(Study):
+    """Judges only the first draw and the one with the largest gap, and keeps those verdicts."""
+
+    def __init__(self, op: Operator, sides: Sequence[Side], seed: int) -> None:
+        super().__init__(op, sides, True, seed)
+        self.verdicts: list[tuple[Verdict, Inputs]] = []
+
+    def _budget(self, inputs: Inputs) -> int:
+        return 1
+
+    def _judge(self, inputs: Inputs, a: Array, e: Array, truth: Truth | None = None) -> None:
+        self.examine(inputs, [Outcome(a), Outcome(e)], truth or self._truth(inputs))
+
+    def examine(self, inputs: Inputs, outcomes: Sequence[Outcome], truth: Truth) -> None:
+        found = [examine(side, got, inputs, truth) for side, got in zip(self.sides, outcomes, strict=True)]
+        self.record(found, truth)
+        self.verdicts.append((judge(self.sides, outcomes, found, inputs, truth), inputs))
+
+    def fitted(self, case: Draw, draws: int) -> Tolerance:
+        for index in range(draws):
+            self.draw(case(0, index), with_bugs=index < _BUG_DRAWS)
+        limits = self.check(case, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, lambda items, *_: items)
+        return self.tolerance(*limits, FALSE_ALARM)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Judged:
+    verdict: Verdict
+    tolerance: Tolerance | None
+    reason: str
+    notes: list[str]
+
+
+def _badness(verdict: Verdict) -> tuple[int, float]:
+    return _RANKS.index(verdict.culprit), float(np.nan_to_num(verdict.actual.score))
+
+
+def _refusal(paddle: Side, outcome: Outcome, torch: Side, inputs: Inputs, truth: Truth) -> UlpscopeError:
+    """Why Paddle gives nothing to judge, and what is known without it."""
+    dtypes = " and ".join(dict.fromkeys(x.dtype.name for x in inputs.arrays))
+    why = f"Paddle refuses it ({outcome.reason[:160]})"
+    if "no CUDA device" in outcome.reason:
+        return UlpscopeError(outcome.reason.partition(": ")[2])
+    if outcome.status == "unsupported" and "kernel" in outcome.reason and paddle.device == "cpu":
+        why = f"Paddle has no CPU kernel for {dtypes} here" + ', so it needs device="cuda"' * (
+            "float16" in dtypes
+        )
+    other = examine(torch, torch.run(inputs), inputs, truth)
+    if other.status != "ok":
+        return UlpscopeError(f"{why}; torch gives no result either")
+    return UlpscopeError(f"{why}; torch alone is {other.grade}, {other._evidence()}")
+
+
+def _stored_numbers(call: Call, shrunk: Shrunk, wrt: str | None, paddle: Side, inputs: Inputs) -> list[str]:
+    """A note if Paddle's fault goes once the line's numbers are rounded, as its kernel may hold them."""
+    a = shrunk.arguments
+    numbers = {name: a.raw(name) for name in a.read if type(a.raw(name)) in (int, float)}
+    for dtype in dict.fromkeys([DTYPES["float32"], inputs.arrays[0].dtype]):
+        changed = {name: held(x, dtype) for name, x in numbers.items() if held(x, dtype) != x == x}
+        if changed and not is_integer(dtype):
+            plan, rounded = translate(call, shrunk.changes | changed)
+            truth = Truth(operator_of(plan, rounded, wrt), inputs.arrays)
+            if measure("", paddle.run(inputs), truth).grade == "sound" or math.inf in map(
+                abs, changed.values()
+            ):
+                pairs = ", ".join(f"{numbers[name]!r} is {x!r}" for name, x in changed.items())
+                return [f"Paddle's result fits the numbers as {dtype} holds them: {pairs}"]
+    return []
+
+
+def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, device: str) -> _Judged:
+    plan, a, notes = shrunk.plan, shrunk.arguments, []
+    op, shapes = operator_of(plan, a, wrt), [x.shape for x in a.tensors.values()]
+
+    def case(stream: int, index: int) -> Inputs:
+        arrays = draw(a, rng := np.random.default_rng([seed, stream, index]))
+        if op.forward:
+            arrays += (cotangent(op.with_dy(shapes)[-1], op.result_dtype([x.dtype for x in arrays]), rng),)
+        return Inputs(arrays, arrays)
+
+    sides = [side_of(backend, device, plan, a, op) for backend in ("paddle", "torch")]
+    # The fitting draws are stream 0, and the fresh ones follow it.
+    truth = Truth(op, (first := case(ROUNDS + 1, 0)).arrays)
+    if (outcome := sides[0].run(first)).status in ("unsupported", "raised"):
+        raise _refusal(sides[0], outcome, sides[1], first, truth)
+    if (other := sides[1].run(first)).value is None:
+        notes.append(
+            f"Paddle is compared with exact alone, as torch gave no result; {other.status}: {other.reason}"
+        )
+        other = run(exact := Side("exact"), first, truth)
+        sides[1] = exact
+        draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth._cost() + 1))), MIN_DRAWS)
+    study, tolerance, reason = _Study(op, sides, seed), None, ""
+    study.examine(first, [outcome, other], truth)
+    if outcome.value is None:
+        reason = "Paddle gave no result"
+    elif outcome.value.size == 0:
+        reason = "the result has no elements"
+    elif sides[1].is_exact and is_integer(outcome.value.dtype):
+        reason = "Paddle's result is an integer, and torch gives none"
+    else:
+        try:
+            tolerance = study.fitted(case, draws)
+        except UlpscopeError as error:
+            reason = str(error).partition(". ")[0].rstrip(".")
+            reason = reason[0].lower() + reason[1:]
+            for _, inputs, *values in study.suspects:
+                study._judge(inputs, *values)
+    if tolerance and (tolerance.rtol or tolerance.atol) and any(map(is_integer, study.result_dtypes)):
+        tolerance, reason = None, "the sides give different integers, which no tolerance should pass"
+    verdict, inputs = max(study.verdicts, key=lambda item: _badness(item[0]))
+    if verdict.actual.grade == "faulty":
+        notes += _stored_numbers(call, shrunk, wrt, sides[0], inputs)
+    return _Judged(verdict, tolerance, reason, notes)
+
+
+def _notes(call: Call, shrunk: Shrunk, device: str) -> list[str]:
+    plan, a, notes = shrunk.plan, shrunk.arguments, []
+    original = translate(call, {})[1]
+    if shrunk.shortened:
+        notes.append(
+            "a length that rounding errors grow with was shortened, so neither the verdict nor the tolerance "
+            "holds for the line's own shapes"
+        )
+    elif shrunk.changes:
+        before, after = (sum(math.prod(x.shape) for x in each.tensors.values()) for each in (original, a))
+        more = f"{figure(before / after)} times as many elements" if after else "longer axes"
+        notes.append(
+            f"every reduction kept its length, but with {more} the line may fail the tolerance more often"
+        )
+    for name, value in shrunk.changes.items():
+        if name not in a.tensors and value != original.raw(name):
+            notes.append(f"{name} shrank with the shapes, to {written(value)}")
+    if any(x.place is not None for x in a.tensors.values()):
+        notes.append(f"every tensor was placed on {device}, whatever its place= says")
+    for name, x in a.tensors.items():
+        if fills_format(a.api, name) and not is_integer(DTYPES[x.dtype]):
+            notes.append(
+                f"PaddleAPITest draws {name} from half of {x.dtype}'s range, which leaves little to round"
+            )
+    return [*notes, plan.pick[1]] if plan.pick else notes
+
+
+def _ran(call: Call, backward: bool, seed: int, draws: int, device: str) -> dict[str, Any]:
+    shrunk = shrink(call, backward)
+    tensors, wanted = shrunk.arguments.tensors, list[str | None]([None])
+    if backward:
+        wanted = [name for name, x in tensors.items() if not is_integer(DTYPES[x.dtype])]
+        if not wanted or not shrunk.plan.op.gradients:
+            raise UlpscopeError(
+                f"the catalogue has no exact gradient of {shrunk.plan.op.name} for these inputs"
+            )
+    for backend in ("paddle", "torch"):
+        if importlib.util.find_spec(backend) is None:
+            library(backend)  # it raises, and says how to install it
+    results = {wrt: _judged(call, shrunk, wrt, seed, draws, device) for wrt in wanted}
+    wrt, worst = max(results.items(), key=lambda item: _badness(item[1].verdict))
+    notes = [*worst.notes, *_notes(call, shrunk, device)]
+    for name, other in results.items():
+        if name != wrt:
+            limit = (
+                f"needs rtol={t.rtol!r}, atol={t.atol!r}" if (t := other.tolerance) else "has no tolerance"
+            )
+            notes.append(
+                f"this is the gradient for {wrt}; that for {name} {limit}, and {other.verdict._headline()}"
+            )
+    return {
+        "reason": worst.reason,
+        "shrunk": bool(shrunk.changes),
+        "shortened": shrunk.shortened,
+        "shapes": tuple(x.shape for x in tensors.values()),
+        "verdict": worst.verdict,
+        "tolerance": worst.tolerance,
+        "notes": tuple(notes),
+    }
+
+
+def _check(seed: int, draws: int, device: str) -> None:
+    whole_number("seed", seed), whole_number("draws", draws, MIN_DRAWS)
+    place(f"paddle:{device}", None)
+    if not device:
+        raise UlpscopeError('device is "cpu", "cuda" or "cuda:1".')
+
+
+def run_case(
+    text: str, line: int, *, backward: bool = False, seed: int = 0, draws: int = DRAWS, device: str = "cpu"
+) -> Case:
+    """Judge one line, or its gradients. Whatever is wrong with the line or a framework becomes the reason."""
+    _check(seed, draws, device)
+    try:
+        call = parse(text)
+    except UlpscopeError as error:
+        return Case(line, text, "unparsed", f"c{str(error)[1:-1]}", backward=backward)
+    try:
+        return Case(
+            line, text, "ran", api=call.api, backward=backward, **_ran(call, backward, seed, draws, device)
+        )
+    except UlpscopeError as error:
+        reason = str(error).rstrip(".")
+    except Exception as error:  # one odd line must not end a file of thousands
+        reason = f"ulpscope failed on it ({type(error).__name__}: {error})"
+    return Case(line, text, "skipped", one_line(reason), call.api, backward)
+
+
+def diagnose_cases(
+    cases: Any, *, seed: int = 0, draws: int = DRAWS, device: str = "cpu", progress: bool | None = None
+) -> Cases:
+    """Run PaddleAPITest's cases on Paddle against torch and exact: a verdict and a tolerance for each line.
+
+    `cases` is a path, or the lines themselves. Each tolerance is fitted on `draws` inputs in that tool's
+    ranges, and checked on twice as many. Shapes too large for an exact result are shrunk, and marked so.
+    """
+    _check(seed, draws, device)
+    pasted = isinstance(cases, str) and cases.lstrip().startswith("paddle.") and "(" in cases
+    lines = list(case_lines(Source.of(cases, one_line=pasted)))
+    bar: Any = tracked(lines, len(lines), "cases", progress)
+    bar.unit = "case"
+    return Cases(tuple(run_case(text, number, seed=seed, draws=draws, device=device) for number, text in bar))
