@@ -14,11 +14,14 @@ CASES = [
     ("matmul", [(2, 1, 3, 4), (3, 4, 2)], {}),
     ("matmul", [(4,), (2, 4, 3)], {}),
     ("matmul", [(4,), (4,)], {}),
+    *((op, [(2, 1, 3), (4, 1)], {}) for op in ("add", "subtract", "multiply", "divide")),
+    ("divide", [(), ()], {}),
     ("sum", [(2, 3, 4)], {"axis": (0, -1)}),
     ("mean", [(2, 3)], {"axis": 1, "keepdims": True}),
     ("softmax", [(3, 4)], {"axis": 0}),
     ("unfold", [(2, 2, 5, 4)], {"kernel_size": (2, 3), "padding": 1, "stride": (2, 1)}),
     *(("grid_sample", [(2, 2, 3, 4), (2, 2, 3, 2)], params) for params in SETTINGS),
+    *(("grid_sample", [(2, 2, 3, 4, 2), (2, 1, 2, 2, 3)], params) for params in SETTINGS[::3]),
 ]
 EVERY = [(op, name) for op, declared in CATALOGUE.items() for name in declared.gradients]
 

@@ -95,6 +95,8 @@ ORACLES = {
     "attention": ((3, 5), attend),
     "conv1d": ((2, 2, 6), conv),
     "conv2d": ((1, 2, 5, 6), conv),
+    "conv3d": ((1, 1, 5, 5, 5), conv),
+    "linear": ((2, 3), np.matmul),
     "avg_pool2d": ((1, 1, 4, 5), lambda x: x[..., :4].reshape(1, 1, 2, 2, 2, 2).sum((3, 5)) / 4),
     "cdist": ((3, 4), lambda x, y: [[norm(a - b) for b in y] for a in x]),
     "cosine_similarity": (
@@ -116,6 +118,13 @@ ORACLES = {
     "det": ((3, 3), lambda x: mp.det(matrix(x))),
     "logdet": ((3, 3), lambda x: mp.log(abs(mp.det(matrix(x))))),
     "cholesky": ((3, 3), lambda x: mp.cholesky(hermitian(x)).tolist()),
+    "cholesky_solve": (
+        (3, 3),
+        lambda b, factor: ((matrix(np.tril(factor)) * matrix(np.tril(factor)).H) ** -1 * matrix(b)).tolist(),
+    ),
+    "pinv": ((4, 2), lambda x: ((matrix(x).H * matrix(x)) ** -1 * matrix(x).H).tolist()),
+    "diff": ((3, 5), lambda x: x[:, 1:] - x[:, :-1]),
+    "unfold_axis": ((3, 5), rows(lambda v: list(itertools.pairwise(v)))),
     "matrix_power": ((3, 3), lambda x: x @ x),
     "eigvalsh": ((4, 4), lambda x: list(mp.eigh(hermitian(x), eigvals_only=True))),
     "svdvals": ((4, 3), lambda x: list(mp.svd(matrix(x), compute_uv=False))),
@@ -171,7 +180,15 @@ def test_every_spelling_is_sound(backend):
 def test_wide_balls_enclose_every_result(name):
     rng, op = np.random.default_rng(1), CATALOGUE[name]
     inputs = drawn(CATALOGUE["sort"] if name == "softmax" else op)
-    delicate = name in ("solve", "inv", "logdet", "cholesky", "kl_div") or name.endswith(("_norm", "lize"))
+    delicate = name in (
+        "solve",
+        "inv",
+        "logdet",
+        "cholesky",
+        "cholesky_solve",
+        "pinv",
+        "kl_div",
+    ) or name.endswith(("_norm", "lize"))
     radius = 2.0**-9 if delicate else 0.25
     ball = np.frompyfunc(flint.arb, 2, 1)
     with _precision(128):
@@ -219,6 +236,14 @@ def test_special_values():
         ("logdet", [np.arange(25.0).reshape(5, 5)], {}, -INF),
         ("logdet", [np.arange(25.0).reshape(5, 5) * (1 + 3j)], {}, -INF),
         ("det", [np.zeros((0, 0))], {}, 1),
+        ("pinv", [[[2.0, 0, 0], [0, 4, 0]]], {}, [[0.5, 0], [0, 0.25], [0, 0]]),
+        ("diff", [[1.0], [4.0, 9.0], [16.0]], {"n": 2}, [2, 2]),
+        ("clip", [[NAN, INF, -INF, 0.3, 2]], {"min": -0.1, "max": 0.7}, [NAN, 0.7, -0.1, 0.3, 0.7]),
+        ("clip", [[INF, -1]], {"min": 0, "max": None}, [INF, 0]),
+        ("nan_to_num", [np.float16([NAN, INF, -INF, 3])], {"nan": 2, "neginf": -1}, [2, 65504, -1, 3]),
+        ("copysign", [[1.5, -2, INF, 3], [-0.0, 0.0, -1, -INF]], {}, [-1.5, 2, -INF, -3]),
+        ("equal", [[NAN, INF, 0.0, 1], [NAN, INF, -0.0, 2]], {}, [False, True, True, False]),
+        ("equal", [[1 + 1j, 1 + 2j], [1 + 1j]], {}, [True, False]),
         ("eigvalsh", [np.ones((6, 6)) + np.eye(6)], {}, [1, 1, 1, 1, 1, 7]),
         ("eigvalsh", [np.zeros((3, 3))], {}, [0, 0, 0]),
         ("svdvals", [np.ones((4, 9))], {}, [6, 0, 0, 0]),
@@ -233,6 +258,8 @@ def test_what_has_no_result_is_not_certified():
     for name, *inputs in [
         ("inv", np.ones((3, 3))),
         ("cholesky", -np.eye(2)),
+        ("pinv", np.ones((3, 2))),
+        ("pinv", np.diag([1, 1e-16])),
         ("eigvalsh", np.full((2, 2), NAN)),
         ("svdvals", np.full((2, 2), INF)),
         ("cross_entropy", np.ones((2, 2)), np.array([0, -100])),
@@ -264,6 +291,32 @@ def test_groups_labels_and_stacks():
         ("svdvals", (normal((2, 2, 4)),), {}),
     ]:
         assert grade(CATALOGUE[name], "torch", inputs, **params) == "sound", name
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("ij,ij->j", [(3, 2), (1, 2)]),
+        ("b h i, ...i -> ...h b", [(2, 3, 4), (2, 1, 4)]),
+        ("jii", [(2, 3, 3)]),
+        ("bA,Ac,", [(2, 3), (3, 2), ()]),
+        ("...ab,...ba,a,b", [(2, 2, 3), (3, 2), (2,), (3,)]),
+        ("ij,jk", [(2, 0), (0, 3)]),
+    ],
+)
+def test_einsum_is_numpys_on_whole_numbers(equation, shapes):
+    inputs = [np.asarray(np.random.default_rng(5).integers(-99, 99, shape)) for shape in shapes]
+    reference = us.exact("einsum", *inputs, equation=equation)
+    assert reference.certified
+    np.testing.assert_array_equal(reference.value, np.einsum(equation, *inputs), strict=True)
+
+
+def test_a_volume_is_sampled_with_trilinear_weights():
+    x, grid = np.random.default_rng(6).random((1, 1, 2, 2, 2)), np.array([0.1, -0.7, 0.4])
+    with mp.workprec(300):
+        w, h, d = ([(1 - g) / 2, (1 + g) / 2] for g in to_mp(grid))
+        value = sum(to_mp(x)[0, 0, i, j, k] * d[i] * h[j] * w[k] for i, j, k in np.ndindex(2, 2, 2))
+        assert us.exact("grid_sample", x, grid.reshape(1, 1, 1, 1, 3)).value == rounded([value], x.dtype)
 
 
 def test_a_small_transform_is_not_excused_by_a_large_one_beside_it():

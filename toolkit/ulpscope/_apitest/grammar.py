@@ -121,6 +121,13 @@ class _Reader:
         while not self.take(end):
             if not (keywords and (key := self.match(_KEYWORD))):
                 args.append(self.value(depth))
+                # The tool writes a NumPy array as numbers between spaces, and reads each as an argument.
+                if (
+                    _is_number(args[-1])
+                    and self.text[self.at - 1] == " "
+                    and _NUMBER.match(self.text, self.at)
+                ):
+                    continue
             elif key[1] in kwargs:
                 raise self.error(f"{key[1]:.40} is given twice", key.start())
             else:

@@ -51,7 +51,8 @@ def _range(a: Arguments, name: str, dtype: np.dtype) -> Range:
     if api in _NOT_ZERO:
         return (1, 256 if dtype.itemsize == 1 else _WHOLE) if whole else (0.5, 1.5)
     if short in _POWERS:
-        return _power_range((name == "x") != (short == "__rpow__"), a.raw("xy"[name == "x"]), _largest(dtype))
+        other = None if is_integer(dtype) else a.raw("xy"[name == "x"])
+        return _power_range((name == "x") != (short == "__rpow__"), other, _largest(dtype))
     if short in ("sqrt", "rsqrt"):
         return 1e-7 * (short == "rsqrt"), 1000
     if short == "cross_entropy" and name == "label":

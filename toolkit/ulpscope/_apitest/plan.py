@@ -142,7 +142,8 @@ def operator_of(plan: Plan, a: Arguments, wrt: str | None = None) -> Operator:
         operands, names = [*operands, View("dy", shape=own)], [*names, "dy"]
     found = _adapted(op, operands, result, names)
     stored = [x if isinstance(x, View) else held(x, dtype) for x in operands]
-    if stored != operands and not any(x != x for x in numbers):
+    # A number that the dtype turns into zero or infinity has been lost, not rounded.
+    if stored != operands and all(0 < abs(held(x, dtype)) < math.inf for x in numbers):
         found = _either_way(found, _adapted(op, stored, result, names))
     return dataclasses.replace(found, **extra)
 

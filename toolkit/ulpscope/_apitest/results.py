@@ -51,7 +51,10 @@ class Case(Result):
             return "the values are sound, but a result has another shape"
         if verdict.culprit == "neither" and verdict.expected.side == "exact":
             return f"Paddle alone ran, and is not at fault: {cause}"
-        return f"{who[verdict.culprit]} at fault: {'cause undecided' if cause == 'undecided' else cause}"
+        faulty = [side for side in (verdict.actual, verdict.expected) if side.grade == "faulty"]
+        if faulty and not any(side.nonfinite_mismatches for side in faulty):
+            cause += f", off by up to {max(side.max_abs for side in faulty):.2g}"
+        return f"{who[verdict.culprit]} at fault: {cause.replace('undecided', 'cause undecided')}"
 
     def _shrinkage(self) -> str:
         shapes = ", ".join(map(shape_text, self.shapes))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._accuracy import measure
+from .._accuracy import Accuracy, measure
 from .._backends import Inputs, Outcome, Side, library
 from .._bias import examine
 from .._calibrate import ROUNDS
@@ -25,9 +25,9 @@ from .._text import Source
 from .._tolerance import Tolerance
 from .._verdict import Verdict, judge, run
 from .apis import translate
-from .grammar import Call, case_lines, parse, written
+from .grammar import MAX_LINE, Call, case_lines, parse, written
 from .inputs import cotangent, draw, fills_format
-from .plan import held, operator_of
+from .plan import View, held, operator_of
 from .results import Case, Cases
 from .shrinking import Shrunk, shrink
 from .sides import side_of
@@ -41,13 +41,20 @@ _EXACT_WORK = 1e6
 _RANKS = ("neither", "undecided", "expected", "actual", "both")
 
 Draw = Callable[[int, int], Inputs]
+Grade = Callable[[Side, Outcome, Inputs, Truth], Accuracy]
+
+
+def _without_drift(side: Side, outcome: Outcome, inputs: Inputs, truth: Truth) -> Accuracy:
+    """Rounding a constant, or its reciprocal, moves all results one way, as a truncating store would."""
+    return measure(side.label, outcome, truth)
 
 
 class _Study(Study):
     """Judges only the first draw and the one with the largest gap, and keeps those verdicts."""
 
-    def __init__(self, op: Operator, sides: Sequence[Side], seed: int) -> None:
+    def __init__(self, op: Operator, sides: Sequence[Side], seed: int, grade: Grade) -> None:
         super().__init__(op, sides, True, seed)
+        self.grade = grade
         self.verdicts: list[tuple[Verdict, Inputs]] = []
 
     def _budget(self, inputs: Inputs) -> int:
@@ -57,7 +64,7 @@ class _Study(Study):
         self.examine(inputs, [Outcome(a), Outcome(e)], truth or self._truth(inputs))
 
     def examine(self, inputs: Inputs, outcomes: Sequence[Outcome], truth: Truth) -> None:
-        found = [examine(side, got, inputs, truth) for side, got in zip(self.sides, outcomes, strict=True)]
+        found = [self.grade(side, got, inputs, truth) for side, got in zip(self.sides, outcomes, strict=True)]
         self.record(found, truth)
         self.verdicts.append((judge(self.sides, outcomes, found, inputs, truth), inputs))
 
@@ -80,20 +87,20 @@ def _badness(verdict: Verdict) -> tuple[int, float]:
     return _RANKS.index(verdict.culprit), float(np.nan_to_num(verdict.actual.score))
 
 
-def _refusal(paddle: Side, outcome: Outcome, torch: Side, inputs: Inputs, truth: Truth) -> UlpscopeError:
+def _refusal(outcome: Outcome, torch: Accuracy, inputs: Inputs, device: str) -> str:
     """Why Paddle gives nothing to judge, and what is known without it."""
-    dtypes = " and ".join(dict.fromkeys(x.dtype.name for x in inputs.arrays))
-    why = f"Paddle refuses it ({outcome.reason[:160]})"
     if "no CUDA device" in outcome.reason:
-        return UlpscopeError(outcome.reason.partition(": ")[2])
-    if outcome.status == "unsupported" and "kernel" in outcome.reason and paddle.device == "cpu":
-        why = f"Paddle has no CPU kernel for {dtypes} here" + ', so it needs device="cuda"' * (
-            "float16" in dtypes
+        return outcome.reason.partition(": ")[2]
+    why, dtypes = f"Paddle refuses it ({outcome.reason[:160]})", sorted({x.dtype.name for x in inputs.arrays})
+    if outcome.status == "unsupported" and "kernel" in outcome.reason and device == "cpu":
+        narrow = any(name.endswith("float16") for name in dtypes)
+        why = (
+            f"Paddle has no CPU kernel for it in {' and '.join(dtypes)}"
+            + ', so it needs device="cuda"' * narrow
         )
-    other = examine(torch, torch.run(inputs), inputs, truth)
-    if other.status != "ok":
-        return UlpscopeError(f"{why}; torch gives no result either")
-    return UlpscopeError(f"{why}; torch alone is {other.grade}, {other._evidence()}")
+    if torch.status != "ok":
+        return f"{why}; torch gives no result either"
+    return f"{why}; torch alone is {torch.grade}, {torch._evidence()}"
 
 
 def _stored_numbers(call: Call, shrunk: Shrunk, wrt: str | None, paddle: Side, inputs: Inputs) -> list[str]:
@@ -123,11 +130,14 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
             arrays += (cotangent(op.with_dy(shapes)[-1], op.result_dtype([x.dtype for x in arrays]), rng),)
         return Inputs(arrays, arrays)
 
+    grade: Grade = examine if all(isinstance(x, View) for x in plan.operands) else _without_drift
     sides = [side_of(backend, device, plan, a, op) for backend in ("paddle", "torch")]
     # The fitting draws are stream 0, and the fresh ones follow it.
     truth = Truth(op, (first := case(ROUNDS + 1, 0)).arrays)
     if (outcome := sides[0].run(first)).status in ("unsupported", "raised"):
-        raise _refusal(sides[0], outcome, sides[1], first, truth)
+        raise UlpscopeError(
+            _refusal(outcome, grade(sides[1], sides[1].run(first), first, truth), first, device)
+        )
     if (other := sides[1].run(first)).value is None:
         notes.append(
             f"Paddle is compared with exact alone, as torch gave no result; {other.status}: {other.reason}"
@@ -135,7 +145,7 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         other = run(exact := Side("exact"), first, truth)
         sides[1] = exact
         draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth._cost() + 1))), MIN_DRAWS)
-    study, tolerance, reason = _Study(op, sides, seed), None, ""
+    study, tolerance, reason = _Study(op, sides, seed, grade), None, ""
     study.examine(first, [outcome, other], truth)
     if outcome.value is None:
         reason = "Paddle gave no result"
@@ -149,8 +159,8 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         except UlpscopeError as error:
             reason = str(error).partition(". ")[0].rstrip(".")
             reason = reason[0].lower() + reason[1:]
-            for _, inputs, *values in study.suspects:
-                study._judge(inputs, *values)
+            for _, inputs, actual, expected in study.suspects:
+                study._judge(inputs, actual, expected)
     if tolerance and (tolerance.rtol or tolerance.atol) and any(map(is_integer, study.result_dtypes)):
         tolerance, reason = None, "the sides give different integers, which no tolerance should pass"
     verdict, inputs = max(study.verdicts, key=lambda item: _badness(item[0]))
@@ -235,6 +245,7 @@ def run_case(
     try:
         call = parse(text)
     except UlpscopeError as error:
+        text = text if len(text) <= MAX_LINE else f"{text[:300]}..."
         return Case(line, text, "unparsed", f"c{str(error)[1:-1]}", backward=backward)
     try:
         return Case(

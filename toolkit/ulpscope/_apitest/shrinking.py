@@ -66,6 +66,12 @@ def _halved(call: Call, now: Shrunk, labels: list[str | int], floor: int) -> Shr
     return None
 
 
+def _down_to(aim: float, call: Call, now: Shrunk, labels: list[str | int], floor: int = 2) -> Shrunk:
+    while cost(*now[:2]) > aim and (smaller := _halved(call, now, labels, floor)):
+        now = smaller
+    return now
+
+
 def shrink(call: Call, backward: bool = False) -> Shrunk:
     """The call's plan at shapes that fit. No array is made for the line's own shapes."""
     now = Shrunk(*translate(call, {}), {})
@@ -73,12 +79,10 @@ def shrink(call: Call, backward: bool = False) -> Shrunk:
     original, long = _lengths(*now[:2]), _long(now.plan, now.arguments, backward)
     labels = [label for label in original if label != FIXED]
     free = [label for label in labels if label not in long]
+    now = _down_to(AIM, call, now, free)
     # A batch of two still shows a wrong stride, so batches become 1 only to save a reduction.
-    batch: list[str | int] = [label for label in free if isinstance(label, int)]
-    for todo, above, aim, floor in ((free, AIM, AIM, 2), (batch, LONG, LONG, 1), (labels, LONG, LONG / 4, 2)):
-        if cost(*now[:2]) > above:
-            while cost(*now[:2]) > aim and (smaller := _halved(call, now, todo, floor)):
-                now = smaller
+    whole = _down_to(LONG, call, now, [label for label in free if isinstance(label, int)], floor=1)
+    now = whole if cost(*whole[:2]) <= LONG else _down_to(LONG / 4, call, now, labels)
     if (work := cost(*now[:2])) > MOST:
         raise UlpscopeError(f"at its smallest, an exact result needs about {work:.0e} operations")
     return now._replace(shortened=any(_lengths(*now[:2])[label] < original[label] for label in long))

@@ -67,7 +67,7 @@ def _paddle(**params: Any) -> str:
     return f"paddle.nn.functional.unfold(x, {', '.join(str(list(pair)) for pair in _pairs(**params))})"
 
 
-def _slide(x: Array, axis: int, size: int, step: int) -> Array:
+def _slide(x: Array, axis: int = -1, size: int = 2, step: int = 1) -> Array:
     view: Any = np.lib.stride_tricks.sliding_window_view(x, size, axis)
     return view[(*[slice(None)] * (axis % x.ndim), slice(None, None, step))]
 

@@ -16,8 +16,10 @@ from .table import add
 def _elementwise(op: str, names: str, a: Arguments, **params: Any) -> Plan:
     operands: list[View | Number] = []
     for name in names.split():
-        number = isinstance(a.raw(name), int | float | complex) and " " in names
-        operands.append(a[name] * 1 if isinstance(a.raw(name), bool) else a[name] if number else View(name))
+        if " " not in names or not isinstance(value := a.raw(name), int | float | complex):
+            operands.append(View(name))
+        else:
+            operands.append(int(a[name]) if isinstance(value, bool) else a[name])
     axes = {x.name: labels_of("...", len(a.tensor(x.name).shape)) for x in operands if isinstance(x, View)}
     if not axes:
         raise UlpscopeError("it has no tensor")
@@ -45,6 +47,8 @@ def _softplus_beta(a: Arguments) -> float:
 
 def _scale(a: Arguments) -> Plan:
     a.flag("bias_after_scale")
+    if "int" in a.tensor("x").dtype and a.number("scale", -math.inf, math.inf) % 1:
+        raise a.refusal("scale", "for integers it is no plain product")
     return _elementwise("multiply", "x scale", a)
 
 

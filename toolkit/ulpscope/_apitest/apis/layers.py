@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-from ..._errors import UlpscopeError
 from ..._operators.contractions import labels_of
 from ..arguments import Arguments
 from ..plan import FIXED, Plan, View
@@ -28,7 +27,7 @@ def _padding(a: Arguments, name: str, rank: int, last: bool = False) -> tuple[in
     value = _each(0 if a[name] in ("valid", "VALID") else a[name], rank)
     if len(value) == rank + 2 and all(isinstance(pair, tuple) for pair in value):
         ends = [value[0], value[-1 if last else 1]]
-        value = sum(value[1:-1] if last else value[2:], ()) if ends == [(0, 0)] * 2 else ()  # type: ignore[arg-type,comparison-overlap]
+        value = sum(value[1:-1] if last else value[2:], ()) if ends == [(0, 0)] * 2 else ()  # type: ignore[arg-type]
     if len(value) == 2 * rank and name == "paddings":
         value = value[:2] if value[:2] == value[2:] else ()
     elif len(value) == 2 * rank:
