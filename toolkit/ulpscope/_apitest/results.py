@@ -64,7 +64,8 @@ class Case(Result):
         """The line's number, its API, its status, and the outcome."""
         parts = [self._finding()]
         if t := self.tolerance:
-            parts.append(f"rtol={t.rtol!r}, atol={t.atol!r}{' (a stop-gap)' * t.stopgap}")
+            doubts = " (a stop-gap)" * t.stopgap + " (all zeros would pass)" * ("all zeros" in t.hidden)
+            parts.append(f"rtol={t.rtol!r}, atol={t.atol!r}{doubts}")
         elif self.verdict:
             parts.append(f"no tolerance: {self.reason}")
         api = _short(self.api.removeprefix("paddle."), 40) + " (backward)" * self.backward

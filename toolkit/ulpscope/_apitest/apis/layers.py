@@ -4,7 +4,6 @@ import math
 from functools import partial
 from typing import Any
 
-from ..._operators.contractions import labels_of
 from ..arguments import Arguments
 from ..plan import FIXED, Plan, View
 from .table import add, long_axes, planned
@@ -132,7 +131,10 @@ def _batch_norm(a: Arguments) -> Plan:
     """In training, the running statistics are only written."""
     a.among("data_format", "NCHW", "NC", "NCL", "NCDHW")
     a.among("training", True), a.among("use_global_stats", None, False), a["momentum"]
-    unused = {name: labels_of("c", len(a.tensor(name).shape)) for name in ("running_mean", "running_var")}
+    unused = {"running_mean": ("c",), "running_var": ("c",)}
+    for name in unused:
+        if a.tensor(name).shape != a.tensor("x").shape[1:2]:
+            raise a.refusal(name, "it needs one element per channel")
     axes = "BcUVW"[: len(a.tensor("x").shape)]
     return planned(a, "batch_norm", {"eps": a["epsilon"]}, ("x", axes), unused=unused)
 
