@@ -22,6 +22,9 @@ import ml_dtypes
 import numpy as np
 
 import ulpscope as us
+from ulpscope import _apitest
+from ulpscope._apitest.shrinking import shrink
+from ulpscope._text import Source
 
 X = np.array([[1.5, -2 / 3, np.nan], [1e-7, np.inf, 12345.678]])
 ARRAYS = [X, X.astype("f4").T, X.astype(">f2"), np.arange(5), X > 0, X[0, :2] * 1j, np.zeros((0, 2)), X[0, 0]]
@@ -159,6 +162,30 @@ def load(path, rng):
     return result
 
 
+def case_lists():
+    lines = [
+        'paddle.add(Tensor([2, 3],"float32",place=Place(gpu:0)), y=Tensor(paddle.Size([3]), "float32"), )',
+        'paddle.einsum("ij,j->i", Tensor([4, 5],"float64"), Tensor([5],"float64"), name=None, )',
+        "paddle.nn.functional.conv2d(Tensor([9, 2, 50, 50],'float16'), Tensor([3, 2, 3, 3],'float16'), )",
+        'paddle.Tensor.sum(Tensor([7, 0, 99999],"int32"), axis=tuple(0,-1,), dtype=Dtype(int64), )',
+        "paddle.f(slice(None,-1,2), Ellipsis, complex(1.5,nan), -math.inf, type(numpy.int8), list[1,2,])",
+        'paddle.f(VarType(bool), "a\\"b", "", keepdim=True)',
+    ]
+    return [line.encode() for line in (*lines, "# all\n" + "\r\n".join(lines))]
+
+
+def plan_cases(path, _):
+    """All that comes before a framework is called."""
+    rows = []
+    for line, text in _apitest.case_lines(Source.of(path)):
+        try:
+            shrink(_apitest.parse(text), False)
+            rows.append(_apitest.Case(line, text, "ran"))
+        except us.UlpscopeError as error:
+            rows.append(_apitest.Case(line, text, "skipped", str(error)))
+    return us.Cases(tuple(rows))
+
+
 # The file's name, its sound samples, and the reader.
 PARSERS = {
     "npy": ("x.npy", lambda: [written(np.save, x) for x in ARRAYS], load),
@@ -171,6 +198,7 @@ PARSERS = {
     "table": ("x.csv", tables, load),
     "printed": ("x.txt", prints, load),
     "log": ("x.log", logs, lambda path, _: us.triage(path)),
+    "cases": ("x.txt", case_lists, plan_cases),
 }
 
 

@@ -277,7 +277,7 @@ def test_a_file_gives_one_row_per_case(tmp_path, paddle, capfd):
     assert half.verdict is None and 'needs device="cuda"; torch alone is sound' in half.reason
     assert (whole.verdict.cause, whole.verdict.expected.side) == ("type_semantics", "exact")
     assert (empty.tolerance, empty.reason) == (None, "the result has no elements")
-    assert str(cases).startswith("6 cases: 3 ran, 1 skipped, 2 unparsed\n  2  mean")
+    assert str(cases).startswith("6 cases: 3 ran, 1 skipped, 2 unparsed\n  line  API")
     assert "neither is at fault" in str(cases[0])
 
 

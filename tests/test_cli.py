@@ -53,6 +53,7 @@ def run(tmp_path, monkeypatch):
         {name: torch.ones(4) * k for name, k in factors.items()}, "ported.safetensors"
     )
     (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "configs.txt").write_text("# two\npaddle.ones(list[2], )\npaddle.abs(\n")
     (tmp_path / "ci.log").write_text(failure([1, 2], [1, 3]) + failure([1], [0]))
     return lambda line, **options: CliRunner().invoke(
         main, shlex.split(line), catch_exceptions=False, **options
@@ -68,7 +69,7 @@ def examples():
 def test_the_examples_in_the_help_run(run, line):
     result = run(line)
     assert result.exit_code in (0, 1), result.output
-    assert re.search("close|at fault|largest error", result.stdout)
+    assert re.search("close|at fault|largest error|2 cases", result.stdout)
 
 
 def test_compare_gives_the_figures_and_the_status(run):
@@ -127,6 +128,8 @@ def test_uint16_is_compared_only_if_no_guess_is_needed(run):
         ("compare a.npy b.npy --json --markdown -", "Only one"),
         ("triage a.npy --json", "a.npy: it is a .npy file"),
         ("triage ci.log --html ci.log --overwrite", "is an input"),
+        ("diagnose --cases ci.log", "none of its failures names"),
+        ("diagnose --cases configs.txt --dtype float16", "dtype cannot be given"),
         ("diagnose", "Name a side"),
         ("diagnose gpu.npy cpu.npy --op matmul", "Give --inputs"),
         ("diagnose kernels.py:absent --op exp", "defines no absent"),
@@ -169,3 +172,22 @@ def test_triage_prints_a_list(run, tmp_path):
     assert run("triage - --json", input="all passed\n").stdout == "[]\n"
     many = run("triage - --markdown -", input=failure([1], [2]) * 25).stdout
     assert "25 numerical failures" in many and "5 more" in many
+
+
+def test_cases_run_from_a_list_and_from_a_log(run, tmp_path, paddle):
+    case = 'paddle.multiply(Tensor([2, 3],"float32"), Tensor([3],"float32"), )'
+    lines = f"{case}\n\npaddle.ones(list[2], )\npaddle.abs(\n"
+    result = run("diagnose --cases - --json --draws 10", input=lines)
+    found = json.loads(result.stdout)
+    assert [(each["line"], each["status"]) for each in found] == [(1, "ran"), (3, "skipped"), (4, "unparsed")]
+    assert (found[0]["verdict"]["culprit"], result.exit_code) == ("neither", 0)
+
+    (tmp_path / "api.log").write_text(f"[accuracy error] backward {case}\n{failure([1], [2])}" * 2)
+    (row,) = json.loads(run("diagnose --cases api.log --json --draws 10").stdout)
+    assert (row["status"], row["backward"]) == ("ran", True)
+    assert [each["rerun"]["status"] for each in json.loads(run("triage api.log --rerun --json").stdout)] == [
+        "ran"
+    ] * 2
+    panel = us.investigate("api.log")
+    panel._rerun.click()
+    assert panel.results[1].verdict.op.startswith("multiply_grad") and "<img" in panel._view.value

@@ -435,7 +435,7 @@ def test_paths_and_standard_input(tmp_path, monkeypatch):
     with pytest.raises(UlpscopeError, match=r"Cannot read mistyped\.log"):
         triage("mistyped.log")
     (path := tmp_path / "log").write_text(30 * close(A, B))
-    assert repr(triage(path)).endswith("10 more are in .failures.")
+    assert repr(triage(path)).split("\n")[-1].startswith("10 more are in .failures")
     with path.open() as file:
         monkeypatch.setattr(sys, "stdin", file)
         assert [failure.line for failure in triage("-")] == list(range(1, 150, 5))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from oracle import to_mp
 
 import ulpscope as us
+from ulpscope import _define, _operators
 from ulpscope._backends import Inputs
 from ulpscope._functions import fitted
 from ulpscope._outputs import reference_of
@@ -190,3 +191,11 @@ def test_a_users_exact_form_is_an_operator_and_serves_replays():
 def test_a_bad_exact_form_is_refused(name, form, cause):
     with pytest.raises(us.UlpscopeError, match=cause):
         us.exact(us.define(name, form), X)
+
+
+def test_a_growing_catalogue_takes_no_name_from_users(monkeypatch):
+    monkeypatch.setattr(_operators, "DEFINED", defined := {})
+    monkeypatch.setattr(_define, "DEFINED", defined)
+    us.define("linear", lambda x: 2 * x + 1, elementwise=True)
+    assert us.exact("linear", np.float32([3])).value == 7
+    assert len(_define.RESERVED) == 126

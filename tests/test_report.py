@@ -1,4 +1,5 @@
 import base64
+from datetime import UTC, datetime
 from html.parser import HTMLParser
 
 import numpy as np
@@ -111,7 +112,7 @@ def test_the_panel_follows_two_files(tmp_path):
             "name": "b.npy",
             "type": "",
             "size": 1,
-            "last_modified": 0,
+            "last_modified": datetime.now(UTC),
             "content": memoryview((tmp_path / "a.npy").read_bytes()),
         }
     ]

@@ -5,6 +5,7 @@ The names in `__all__` and in `ulpscope.plots` are the public interface.
 PYTEST_DONT_REWRITE keeps pytest from warning when this package, as a plugin's, was imported before it.
 """
 
+from ._apitest import Cases, diagnose_cases
 from ._behaviour import Behaviour, behaviour
 from ._builds import live_or_recorded
 from ._calibrate import calibrate
@@ -30,6 +31,7 @@ from ._verdict import Verdict
 
 __all__ = [
     "Behaviour",
+    "Cases",
     "Comparison",
     "Pair",
     "Recording",
@@ -49,6 +51,7 @@ __all__ = [
     "compare",
     "define",
     "diagnose",
+    "diagnose_cases",
     "exact",
     "explore",
     "investigate",

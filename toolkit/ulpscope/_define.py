@@ -12,6 +12,10 @@ from ._operators import CATALOGUE, DEFINED, Operator
 from ._operators.base import Shape
 from ._references import balls_of
 
+# Programs may define these themselves, so the user's form goes first. Every new operator belongs here.
+_OPEN = "cholesky_solve clip conv3d copysign diff einsum equal linear nan_to_num pinv unfold_axis"
+RESERVED = CATALOGUE.keys() - _OPEN.split()
+
 
 def define(name: str, exact: Callable[..., Any], *, elementwise: bool = False) -> Any:
     """An operator for `op=`, from a function that computes it on python-flint's Arb balls.
@@ -19,7 +23,7 @@ def define(name: str, exact: Callable[..., Any], *, elementwise: bool = False) -
     `exact` gets NumPy object arrays of balls, or single balls if `elementwise`. Its arguments with defaults
     are the operator's parameters. A replay also uses it for an ATen operation or a ufunc called `name`.
     """
-    if not isinstance(name, str) or not name.isidentifier() or name in CATALOGUE:
+    if not isinstance(name, str) or not name.isidentifier() or name in RESERVED:
         raise UlpscopeError(
             f"An operator's name is an identifier that the catalogue does not have, not {name!r:.60}."
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import plots
+from ._apitest import Case
 from ._canvas import Limits, _Canvas
 from ._comparison import Comparison
 from ._pair import Pair
@@ -42,6 +43,8 @@ def _sweep(result: Sweep) -> Iterator[Picture]:
 
 
 def pictures(result: Any) -> list[Picture]:
+    if isinstance(result, Case):
+        return pictures(result.verdict) + pictures(result.tolerance)
     if isinstance(result, Pair):
         result = result._compare()
     if isinstance(result, Tolerance):

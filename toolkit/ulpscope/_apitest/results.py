@@ -37,6 +37,7 @@ class Case(Result):
     verdict: Verdict | None = None
     tolerance: Tolerance | None = None
     notes: tuple[str, ...] = ()
+    device: str = "cpu"
 
     def _finding(self) -> str:
         if (verdict := self.verdict) is None:
@@ -73,7 +74,8 @@ class Case(Result):
 
     def _message(self) -> Message:
         rows = [("case", _short(self.text, 300)), *[("pass", "backward")] * self.backward]
-        rows += [("ran", self._shrinkage())] * self.shrunk
+        where = f"here on {self.device}, with new inputs; another device or build has other kernels"
+        rows += [("ran", where)] * bool(self.verdict) + [("", self._shrinkage())] * self.shrunk
         rows += [("tolerance", f"none: {self.reason}")] * bool(self.verdict and not self.tolerance)
         status = "" if self.verdict else f"{self.status}, "
         return Message(
@@ -109,7 +111,8 @@ class Cases(Result):
             if blamed := culprits[role] + culprits["both"]:
                 answer += f"; {name} is at fault in {blamed:,}"
         answer += f"; {culprits['undecided']:,} undecided" * bool(culprits["undecided"])
-        remarks = []
+        devices = sorted({case.device for case in self if case.verdict})
+        remarks = [f"these ran here on {name}; another device or build has other kernels" for name in devices]
         if tolerances := [case.tolerance for case in self if case.tolerance]:
             weakest = max(tolerances, key=lambda t: t.false_alarm_bound)
             remarks.append(f"each tolerance was checked; at worst, {weakest._check()}")
@@ -117,4 +120,5 @@ class Cases(Result):
             remarks.append(
                 "a tolerance is for the shapes that ran; 'not valid' marks a shortened reduction or image"
             )
-        return Message(answer, [case._row() for case in self], remarks)
+        rows = [("line", "API", "status", "outcome"), *(case._row() for case in self)]
+        return Message(answer, rows, remarks, header=True)

@@ -16,19 +16,17 @@ from .._errors import UlpscopeError, whole_number
 from .._formats import DTYPES, Array, is_integer
 from .._operators import Operator
 from .._portable.frameworks import one_line
-from .._progress import tracked
 from .._references import Truth
 from .._result import figure
 from .._sides import place
 from .._study import MIN_DRAWS, Study
-from .._text import Source
 from .._tolerance import Tolerance
 from .._verdict import Verdict, judge, run
 from .apis import translate
-from .grammar import MAX_LINE, Call, case_lines, parse, written
+from .grammar import MAX_LINE, Call, parse, written
 from .inputs import cotangent, draw, fills_format
 from .plan import View, held, operator_of
-from .results import Case, Cases
+from .results import Case
 from .shrinking import Shrunk, shrink
 from .sides import side_of
 
@@ -230,7 +228,7 @@ def _ran(call: Call, backward: bool, seed: int, draws: int, device: str) -> dict
     }
 
 
-def _check(seed: int, draws: int, device: str) -> None:
+def check_options(seed: int, draws: int, device: str) -> None:
     whole_number("seed", seed), whole_number("draws", draws, MIN_DRAWS)
     place(f"paddle:{device}", None)
     if not device:
@@ -241,34 +239,17 @@ def run_case(
     text: str, line: int, *, backward: bool = False, seed: int = 0, draws: int = DRAWS, device: str = "cpu"
 ) -> Case:
     """Judge one line, or its gradients. Whatever is wrong with the line or a framework becomes the reason."""
-    _check(seed, draws, device)
+    check_options(seed, draws, device)
     try:
         call = parse(text)
     except UlpscopeError as error:
         text = text if len(text) <= MAX_LINE else f"{text[:300]}..."
         return Case(line, text, "unparsed", f"c{str(error)[1:-1]}", backward=backward)
     try:
-        return Case(
-            line, text, "ran", api=call.api, backward=backward, **_ran(call, backward, seed, draws, device)
-        )
+        found = _ran(call, backward, seed, draws, device)
+        return Case(line, text, "ran", api=call.api, backward=backward, device=device, **found)
     except UlpscopeError as error:
         reason = str(error).rstrip(".")
     except Exception as error:  # one odd line must not end a file of thousands
         reason = f"ulpscope failed on it ({type(error).__name__}: {error})"
-    return Case(line, text, "skipped", one_line(reason), call.api, backward)
-
-
-def diagnose_cases(
-    cases: Any, *, seed: int = 0, draws: int = DRAWS, device: str = "cpu", progress: bool | None = None
-) -> Cases:
-    """Run PaddleAPITest's cases on Paddle against torch and exact: a verdict and a tolerance for each line.
-
-    `cases` is a path, or the lines themselves. Each tolerance is fitted on `draws` inputs in that tool's
-    ranges, and checked on twice as many. Shapes too large for an exact result are shrunk, and marked so.
-    """
-    _check(seed, draws, device)
-    pasted = isinstance(cases, str) and cases.lstrip().startswith("paddle.") and "(" in cases
-    lines = list(case_lines(Source.of(cases, one_line=pasted)))
-    bar: Any = tracked(lines, len(lines), "cases", progress)
-    bar.unit = "case"
-    return Cases(tuple(run_case(text, number, seed=seed, draws=draws, device=device) for number, text in bar))
+    return Case(line, text, "skipped", one_line(reason), call.api, backward, device=device)

@@ -4,7 +4,9 @@ import sys
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from .._apitest import diagnose_cases
 from .._calibrate import calibrate
 from .._cases import shape_text
 from .._diagnose import diagnose as judge
@@ -26,6 +28,31 @@ def _from_files(names: list[str], given: dict[str, Any]) -> tuple[tuple[Any, ...
     return tuple(arrays), [("inputs", ", ".join(names))]
 
 
+def _cases(given: dict[str, Any]) -> None:
+    shown = output.Output(given, [given["cases"]])
+    with output.quiet():
+        found = diagnose_cases(given["cases"], seed=given["seed"], device=given["device"], **_effort(given))
+    shown.finish(
+        [found], [("cases", given["cases"][:200]), ("seed", str(given["seed"]))], found.to_dict()["cases"]
+    )
+    sys.exit(
+        int(
+            any(
+                case.verdict
+                and (
+                    case.verdict.culprit in ("actual", "expected", "both")
+                    or case.verdict.actual.status != "ok"
+                )
+                for case in found
+            )
+        )
+    )
+
+
+def _effort(given: dict[str, Any]) -> dict[str, Any]:
+    return {"progress": output.progress()} | ({} if given["draws"] is None else {"draws": given["draws"]})
+
+
 @click.command()
 @click.argument("actual", required=False)
 @click.argument("expected", default="exact")
@@ -40,6 +67,9 @@ def _from_files(names: list[str], given: dict[str, Any]) -> tuple[tuple[Any, ...
 @click.option("--seed", default=0, show_default=True)
 @options.parameters
 @click.option("--export", type=click.Choice(FORMATS), help="Also measure a tolerance, and print it so.")
+@click.option("--cases", metavar="FILE", help="Run PaddleAPITest's cases instead, from a list or a log.")
+@click.option("--device", default="cpu", show_default=True, help="For --cases.")
+@click.option("--draws", type=int, help="Inputs that a tolerance is fitted on.")
 @output.options
 def diagnose(
     actual: str | None, expected: str, op: str | None, inputs: tuple[str, ...], **given: Any
@@ -55,7 +85,18 @@ def diagnose(
     ulpscope diagnose torch numpy --op sum --shape 1000 --dtype float32 --export numpy
     ulpscope diagnose gpu.npy cpu.npy --op matmul --inputs a.npy --inputs b.npy --html verdict.html
     ulpscope diagnose kernels.py:my_softmax torch --op softmax --shape 4x512 --dtype bfloat16
+    ulpscope diagnose --cases configs.txt
     """
+    context = click.get_current_context()
+    named = {name for name in context.params if context.get_parameter_source(name) != ParameterSource.DEFAULT}
+    if given["cases"] is not None:
+        if stray := named - {"cases", "device", "draws", "seed", "as_json", "html", "markdown", "overwrite"}:
+            raise UlpscopeError(
+                f"--cases takes all from its lines, so {', '.join(sorted(stray))} cannot be given."
+            )
+        return _cases(given)
+    if "device" in named:
+        raise UlpscopeError("--device is for --cases. Name a side's device as in torch:cuda.")
     if actual is None:
         raise UlpscopeError("Name a side, as in: ulpscope diagnose torch scipy --op matrix_exp")
     shown = output.Output(given, sides.paths([actual, expected, op or "", *inputs]))
@@ -82,14 +123,13 @@ def diagnose(
         results: list[Result] = [verdict]
         data = verdict.to_dict()
         if given["export"]:
-            progress = None if sys.stderr.isatty() else False
             tolerance = calibrate(
                 pair[0],
                 pair[1],
                 lambda rng: cell.inputs(meant, rng),
                 meant,
                 seed=given["seed"],
-                progress=progress,
+                **_effort(given),
             )
             results.append(tolerance)
             code = tolerance.export(given["export"])

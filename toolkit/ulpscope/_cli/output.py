@@ -47,6 +47,11 @@ def echo(text: str, end: bool = True) -> None:
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=end)
 
 
+def progress() -> bool | None:
+    """A bar only on a terminal."""
+    return None if sys.stderr.isatty() else False
+
+
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """What frameworks and the user's functions print must not end up in the JSON."""

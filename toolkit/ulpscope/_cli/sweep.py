@@ -5,11 +5,24 @@ from typing import Any
 
 import click
 
-from .._operators import find
+from .._backends import Inputs
+from .._functions import fitted
+from .._operators import Operator, find
 from .._record import record as write_script
+from .._sides import resolve
 from .._store import sweep_file
+from .._sweep import check_cells, grid
 from .._sweep import sweep as run_sweep
 from . import options, output, sides
+
+
+def _on_its_tensors(side: Any, op: Operator, axes: dict[str, Any]) -> Any:
+    """The shell has no on(), so a function is tried on the first case to see which tensors it takes."""
+    if not callable(side):
+        return side
+    cell = grid(op, *(axes[name] for name in ("shapes", "dtypes", "distributions", "scales")))[0]
+    check_cells(op, [cell])
+    return fitted(resolve(side, op), Inputs.of(cell.inputs(op, cell.rng(0, 0))))
 
 
 @click.command()
@@ -21,7 +34,7 @@ def sweep(op: str, out: str | None, **given: Any) -> None:
     """Measure each side against exact, over shapes and dtypes.
 
     A side is a backend, an environment, a recording, or a function as MODULE:NAME or FILE.py:NAME. The exit
-    status is 1 if a side is faulty on some case.
+    status is 1 if a side is faulty, or fails to run, on some case.
 
     \b
     ulpscope sweep softmax --sides torch,scipy --shapes 4x64,4x4096 --dtypes float32 --draws 20
@@ -35,16 +48,20 @@ def sweep(op: str, out: str | None, **given: Any) -> None:
     shown = output.Output(given, sides.paths(names), [] if out is None else [sweep_file(out)])
     with output.quiet():
         operator: Any = find(op, options.keywords(given))
+        axes = options.axes(given)
         result = run_sweep(
             operator,
-            list(map(sides.side, names)),
-            **options.axes(given),
-            progress=None if sys.stderr.isatty() else False,
+            [_on_its_tensors(sides.side(name), operator, axes) for name in names],
+            **axes,
+            progress=output.progress(),
         )
     if out is not None:
         result.save(out, overwrite=given["overwrite"])
     shown.finish([result], ())
-    sys.exit(int((result.frame["grade"] == "faulty").any()))
+    failed = (result.frame["grade"] == "faulty") | result.frame["status"].isin(
+        ("raised", "crashed", "timed_out")
+    )
+    sys.exit(int(failed.any()))
 
 
 @click.command()

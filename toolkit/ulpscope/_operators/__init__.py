@@ -29,10 +29,8 @@ def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
     elif isinstance(op, str) and op in _GRADIENTS:
         op, named = _GRADIENTS[op]
         grad = named if grad is None or grad is True else grad
-    elif isinstance(op, str) and op in CATALOGUE:
-        op = CATALOGUE[op]
-    elif isinstance(op, str) and op in DEFINED:
-        op = DEFINED[op]
+    elif isinstance(op, str) and (op in DEFINED or op in CATALOGUE):
+        op = DEFINED.get(op) or CATALOGUE[op]
     else:
         raise unknown("operator", op, CATALOGUE)
     op = op.bind(params)

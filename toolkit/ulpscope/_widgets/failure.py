@@ -8,6 +8,7 @@ from typing import Any
 
 import ipywidgets as w
 
+from .._apitest import diagnose_cases
 from .._comparison import Comparison
 from .._errors import UlpscopeError
 from .._files import compare_files
@@ -79,7 +80,8 @@ class Investigator(w.VBox):
             w.Textarea(log, placeholder=hint, rows=6, continuous_update=False, layout=_WIDE), self._update
         )
         self._choice = w.Dropdown(description="Failure", style=_LABEL, layout=_WIDE)
-        self._choosing = _row(self._choice)
+        self._rerun = w.Button(description="Run its case again", layout={"width": "auto"})
+        self._choosing = _row(self._choice, self._rerun)
         box = {
             "placeholder": "A file, a folder or a printed array",
             "options": _nearby(),
@@ -115,6 +117,7 @@ class Investigator(w.VBox):
             option.observe(lambda _: self._update(), "value")
         self._tabs.observe(lambda _: self._update(), "selected_index")
         self._choice.observe(lambda _: self._guarded(self._show_failure), "index")
+        self._rerun.on_click(lambda _: self._guarded(self._run_case))
         self._save.on_click(self._write)
         self._update()
 
@@ -163,6 +166,7 @@ class Investigator(w.VBox):
         if not self._failures or self._choice.index is None:
             return
         failure = self._failures[self._choice.index]
+        self._rerun.layout.display = None if failure.case else "none"
         if not (failure.actual and failure.expected):
             return self._show(
                 [failure], notice("The log does not print both arrays whole, so there is no picture.")
@@ -173,6 +177,10 @@ class Investigator(w.VBox):
         except UlpscopeError as error:
             return self._show([failure], notice(f"The printed arrays were not compared. {error}"))
         self._show([failure, compared])
+
+    def _run_case(self) -> None:
+        failure = self._failures[self._choice.index]
+        self._show([failure, diagnose_cases(failure, progress=False)[0]])
 
     def _compare(self) -> None:
         if not all(given := [side.given() for side in self._sides]):

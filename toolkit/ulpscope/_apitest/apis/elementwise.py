@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..._errors import UlpscopeError
-from ..._operators import find
+from ..._operators import CATALOGUE, find
 from ..._operators.contractions import labels_of
 from ..arguments import Arguments
 from ..plan import Number, Plan, View
@@ -23,7 +23,7 @@ def _elementwise(op: str, names: str, a: Arguments, **params: Any) -> Plan:
     axes = {x.name: labels_of("...", len(a.tensor(x.name).shape)) for x in operands if isinstance(x, View)}
     if not axes:
         raise UlpscopeError("it has no tensor")
-    return Plan(find(op, params), operands, axes)
+    return Plan(find(CATALOGUE[op], params), operands, axes)
 
 
 def _unary(

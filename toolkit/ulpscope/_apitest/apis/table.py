@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..._errors import UlpscopeError
-from ..._operators import find
+from ..._operators import CATALOGUE, find
 from ..._operators.contractions import Labels, labels_of
 from ..arguments import Arguments
 from ..grammar import Call
@@ -46,7 +46,7 @@ def planned(
     for view, (_, labels) in zip(views, inputs, strict=True):
         rank = len(a.tensor(view.name).shape)
         axes[view.name] = labels_of(labels, rank) if isinstance(labels, str) else labels
-    return Plan(find(op, dict(params)).taking(len(views)), views, axes, **fields)
+    return Plan(find(CATALOGUE[op], dict(params)).taking(len(views)), views, axes, **fields)
 
 
 def swapped(rank: int) -> tuple[int, ...]:
