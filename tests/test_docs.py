@@ -30,6 +30,11 @@ def test_the_examples_for_functions_run():
     assert names["verdict"].culprit == "neither"
 
 
+def test_the_example_for_files_runs(capsys):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/files.md").read_text(), re.S)[1], {})
+    assert capsys.readouterr().out.startswith("undecided")
+
+
 def test_the_edge_case_examples_run(tmp_path, monkeypatch, paddle):
     monkeypatch.chdir(tmp_path)
     names = {"np": np, "us": us}

@@ -1,14 +1,17 @@
-"""The explorer's two pictures, as PNG."""
+"""The widgets' pictures, as PNG."""
 
 import io
 import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from . import plots
+from . import _gaps, plots
+from ._drawing import axes_for
+from ._sample import Sample
 from ._tolerance import Tolerance
 from ._verdict import ROLES, Verdict
 
@@ -38,7 +41,8 @@ class _Canvas:
             ax.xaxis.set_label_coords(0.5, -26 / height)
             ax.yaxis.set_label_coords(-54 / width, 0.5)
         data = io.BytesIO()
-        self.canvas.print_png(data, pil_kwargs={"compress_level": 1})
+        with np.errstate(all="ignore"):  # values at the ends of the range overflow in the axes' transforms
+            self.canvas.print_png(data, pil_kwargs={"compress_level": 1})
         return data.getvalue()
 
 
@@ -73,4 +77,21 @@ class Limits(_Canvas):
         with self.lock:
             self.wipe()
             plots.tolerance_lines(tolerance, others, self.axes[0])
+            return self.png()
+
+
+class PairPicture(_Canvas):
+    """The gaps of two arrays under each tolerance, and where they sit."""
+
+    def __init__(self, sample: Sample, max_ulp: int | None) -> None:
+        super().__init__(10.5, 2, left=0.075, right=0.95)
+        self._sample, self._max_ulp = sample, max_ulp
+
+    def draw(self, lines: Mapping[str, tuple[float, float]]) -> bytes:
+        """The map follows the last of the labelled (rtol, atol), or max_ulp if there is none."""
+        with self.lock:
+            self.wipe()
+            _gaps.scatter(self._sample, lines, axes_for(self.axes[0]))
+            limit = (*[*lines.values()][-1], None) if lines else (0.0, 0.0, self._max_ulp)
+            _gaps.positions(self._sample, limit, self.axes[1])
             return self.png()

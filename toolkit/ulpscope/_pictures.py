@@ -8,7 +8,6 @@ from ._apitest import Case
 from ._canvas import Limits, _Canvas
 from ._comparison import Comparison
 from ._pair import Pair
-from ._pair_canvas import PairPicture
 from ._sweep import Sweep
 from ._tolerance import Tolerance
 from ._verdict import ROLES, Verdict
@@ -19,10 +18,12 @@ Picture = tuple[str, bytes]
 def _comparison(result: Comparison) -> Iterator[Picture]:
     if (sample := result._sample) is None:
         return
-    lines = {"limit": (result.rtol or 0.0, result.atol or 0.0)} if result.rtol or result.atol else {}
+    canvas = _Canvas(10.5, 2, left=0.075, right=0.95)
+    plots.gaps(result, canvas.axes[0])
+    plots.gap_map(result, canvas.axes[1])
     gaps = "The least gaps that the printed digits allow" if result.printed else "The gaps"
     caption = f"{gaps}{f' in {sample.name}' * bool(sample.name)}, by size and by position"
-    yield caption, PairPicture(sample, result.ulp_limit).draw(lines)
+    yield caption, canvas.png()
 
 
 def _verdict(result: Verdict) -> Iterator[Picture]:

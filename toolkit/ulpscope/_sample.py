@@ -33,11 +33,15 @@ class Sample:
     def is_whole(self) -> bool:
         return self.index.size == math.prod(self.shape)
 
+    def gaps(self) -> Array:
+        """Flat, and 0 where a side is not finite."""
+        a, e = self.actual.ravel(), self.expected.ravel()
+        return np.where(np.isfinite(widen(a)) & np.isfinite(widen(e)), gap(a, e), 0)
+
     def shares(self, rtol: float, atol: float, max_ulp: int | None = None) -> Array:
         """Each gap over its limit, or in ULP if that is zero; flat. NaN marks an unmatched NaN or inf."""
         a, e = self.actual.ravel(), self.expected.ravel()
-        x, y = widen(a), widen(e)
-        gaps = np.where(np.isfinite(x) & np.isfinite(y), gap(a, e), 0)
+        x, y, gaps = widen(a), widen(e), self.gaps()
         if max_ulp is None and (rtol or atol):
             shares = gaps / (atol + rtol * np.abs(y))
         else:

@@ -1,26 +1,28 @@
-"""Pictures of sweeps, verdicts and tolerances. Each draws on `ax` or a new figure, and returns the axes."""
+"""Pictures of results. Each draws on `ax` or a new figure, and returns the axes."""
 
 import math
-import textwrap
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
-from matplotlib.ticker import MaxNLocator, NullLocator
+from matplotlib.ticker import MaxNLocator
 
+from . import _gaps
+from ._comparison import Comparison
+from ._drawing import MAP_COLOURS, add_legend, axes_for, decades, log_axis, pooled, set_ticks, set_title
 from ._errors import UlpscopeError, unknown
 from ._result import figure, percent
+from ._sample import Sample
 from ._tolerance import Tolerance
 from ._verdict import ROLES, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["error_against", "error_distribution", "error_map", "tolerance_lines"]
+__all__ = ["error_against", "error_distribution", "error_map", "gap_map", "gaps", "tolerance_lines"]
 
 # From Okabe and Ito's and Paul Tol's palettes, both made for colour blindness.
 _COLOURS = {
@@ -42,13 +44,7 @@ _AXES = {
     "magnitude": "largest |exact result|",
     "scale": "input scale",
 }
-_MAP_CELLS = 96
-_MAP_COLOURS = colormaps["cividis"].with_extremes(bad="#CC79A7")
 _MAX_POINTS = 4000
-
-
-def _plain(text: str) -> str:
-    return text.replace("$", r"\$")
 
 
 def _colours(sides: Iterable[str]) -> dict[str, str]:
@@ -60,58 +56,12 @@ def _colours(sides: Iterable[str]) -> dict[str, str]:
     return chosen
 
 
-def _axes(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
-    if ax is None:
-        import matplotlib.pyplot as plt
-
-        ax = plt.subplots(figsize=size, layout="constrained")[1]
-    ax.spines[["top", "right"]].set_visible(False)
-    return ax
-
-
-def _title(ax: Axes, text: str) -> None:
-    width = max(24, int(ax.bbox.width / ax.figure.dpi * 13))
-    size = 10 if len(textwrap.wrap(text, width)) < 3 else 7
-    # A fixed height spares matplotlib a slow search for one.
-    ax.set_title(_plain(textwrap.fill(text, width * 10 // size)), loc="left", fontsize=size, y=1.0)
-
-
-def _ticks(ax: Axes, which: str, ticks: list[float]) -> None:
-    axis = ax.xaxis if which == "x" else ax.yaxis
-    axis.set_minor_locator(NullLocator())
-    axis.set_ticks(
-        ticks, [f"{tick:,.10g}" if 0.001 <= tick < 1e5 or not tick else f"{tick:.0e}" for tick in ticks]
-    )
-
-
-def _decades(low: int, high: int) -> list[float]:
-    return [10.0**n for n in range(low, high + 1, math.ceil((high - low + 1) / 6))]
-
-
 def _error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
     """Linear from 0 to 1 and logarithmic beyond, so that an exact result has a place."""
     top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), 1.0)
     (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=1, linscale=0.5)
-    _ticks(ax, which, [0.0, *_decades(0, min(math.ceil(math.log10(top)), 307))])
+    set_ticks(ax, which, [0.0, *decades(0, min(math.ceil(math.log10(top)), 307))])
     ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
-
-
-def _log_axis(ax: Axes, which: str, values: Any, label: str) -> tuple[float, float]:
-    values = np.clip(values[np.isfinite(values) & (values > 0)], 1e-305, 1e305)
-    low, high = (values.min() / 1.5, values.max() * 1.5) if values.size else (0.5, 2.0)
-    ticks = _decades(
-        math.ceil(math.log10(low)), max(math.floor(math.log10(high)), math.ceil(math.log10(low)))
-    )
-    if high < low * 100:
-        ticks = [
-            m * 10.0**n
-            for n in range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
-            for m in (1, 2, 5)
-        ]
-    ax.set(**{f"{which}lim": (low, high), f"{which}label": label})
-    (ax.set_xscale if which == "x" else ax.set_yscale)("log")
-    _ticks(ax, which, [tick for tick in ticks if low <= tick <= high])
-    return low, high
 
 
 def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.DataFrame"]]:
@@ -134,23 +84,6 @@ def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.Dat
     ]
 
 
-def _legend(ax: Axes, place: Any = "best") -> None:
-    handles = [*ax.get_lines()]
-    if handles := [line for line in handles if not str(line.get_label()).startswith("_child")]:
-        labels = [_plain(str(line.get_label())) for line in handles]
-        # Labels of recorded and emulated builds are long.
-        room = int(ax.bbox.width / ax.figure.dpi * 13)
-        labels = [textwrap.fill(label, max(room, 36)) for label in labels]
-        ax.legend(
-            handles,
-            labels,
-            loc=place,
-            fontsize=8.5 if len(labels) < 4 or room > 50 else 7,
-            framealpha=0.7,
-            edgecolor="none",
-        )
-
-
 def _ranking(worst: dict[str, float], unit: str) -> str:
     if not worst:
         return "No side gave a result"
@@ -166,7 +99,7 @@ def _ranking(worst: dict[str, float], unit: str) -> str:
 def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: str = "scale_ulp") -> Axes:
     """Per side, the share of a sweep's cases whose error is at most each value."""
     sides, worst = _by_side(frame, metric), {}
-    ax = _axes(ax)
+    ax = axes_for(ax)
     for i, (label, colour, rows) in enumerate(sides):
         errors = np.sort(rows[metric].to_numpy())
         broken = int((rows["nonfinite_mismatches"] > 0).sum())
@@ -183,11 +116,11 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         )
     _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
-    _title(
+    set_title(
         ax,
         _ranking(worst, {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")),
     )
-    _legend(ax, "lower right" if len(sides) < 3 else "best")
+    add_legend(ax, "lower right" if len(sides) < 3 else "best")
     return ax
 
 
@@ -216,8 +149,8 @@ def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric:
     if x not in _AXES:
         raise unknown("axis", x, _AXES)
     sides = _by_side(frame, metric)
-    ax = _axes(ax)
-    _log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
+    ax = axes_for(ax)
+    log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
     _error_axis(ax, "y", frame[metric].to_numpy(), _METRICS[metric])
     for i, (label, colour, rows) in enumerate(sides):
         if len(rows) > _MAX_POINTS:
@@ -229,41 +162,34 @@ def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric:
         ax.plot(
             rows[x] * dodge, rows[metric], "o^sDv"[i % 5], ms=4, alpha=0.65, mew=0, color=colour, label=label
         )
-    _title(ax, _trend(sides, x, metric))
-    _legend(ax)
+    set_title(ax, _trend(sides, x, metric))
+    add_legend(ax)
     return ax
-
-
-def _pooled(grid: Any) -> Any:
-    """At most `_MAP_CELLS` a side. Each cell shows its block's largest value, so no bad element is lost."""
-    for axis, length in enumerate(grid.shape):
-        grid = np.maximum.reduceat(grid, np.arange(0, length, math.ceil(length / _MAP_CELLS)), axis)
-    return grid
 
 
 def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     """Where the errors of "actual" or "expected" sit in the result. Both sides share one colour scale."""
     if side not in ROLES:
         raise unknown("side", side, ROLES)
-    ax, accuracy = _axes(ax, (4.4, 3.4)), getattr(verdict, side)
+    ax, accuracy = axes_for(ax, (4.4, 3.4)), getattr(verdict, side)
     # Mapping onto the same axes again replaces the map, and keeps its colour bar.
     image = (
         ax.images[0]
         if ax.images
-        else ax.imshow([[0]], cmap=_MAP_COLOURS, aspect="auto", interpolation="nearest")
+        else ax.imshow([[0]], cmap=MAP_COLOURS, aspect="auto", interpolation="nearest")
     )
     bar = image.colorbar or ax.figure.colorbar(image, ax=ax, ticks=[])
     empty = accuracy._ulps is None or not accuracy._ulps.size
     for part in (image, bar.ax, ax.xaxis, ax.yaxis):
         part.set_visible(not empty)
     if empty:
-        _title(ax, f"{accuracy.side}: nothing to map")
+        set_title(ax, f"{accuracy.side}: nothing to map")
         return ax
     ulps = np.atleast_2d(accuracy._ulps)
     grid = ulps.reshape(-1, ulps.shape[-1])
     largest = (each.max_ulp for each in (verdict.actual, verdict.expected))
     top = min(max([10.0, *filter(math.isfinite, largest)]), 1e300)
-    image.set_data(_pooled(grid))
+    image.set_data(pooled(grid))
     image.set_extent((-0.5, grid.shape[1] - 0.5, grid.shape[0] - 0.5, -0.5))
     image.set_norm(SymLogNorm(1, 0.5, vmin=0, vmax=top))
     for axis in (ax.xaxis, ax.yaxis):
@@ -277,9 +203,9 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     )
     if accuracy.nonfinite_mismatches:
         finding = f"{accuracy.nonfinite_mismatches:,} NaN or inf (pink)"
-    _title(ax, f"{accuracy.side}: {finding}")
+    set_title(ax, f"{accuracy.side}: {finding}")
     bar.ax.set_xlabel("ULP")
-    _ticks(bar.ax, "y", [0.0, *_decades(0, math.floor(math.log10(top)))])
+    set_ticks(bar.ax, "y", [0.0, *decades(0, math.floor(math.log10(top)))])
     return ax
 
 
@@ -287,10 +213,10 @@ def tolerance_lines(
     tolerance: Tolerance, others: Mapping[str, tuple[float, float]] | None = None, ax: Axes | None = None
 ) -> Axes:
     """The gaps behind a tolerance, under its limit. `others` adds labelled (rtol, atol) pairs."""
-    ax, evidence = _axes(ax, (7.4, 3.6)), tolerance._evidence
+    ax, evidence = axes_for(ax, (7.4, 3.6)), tolerance._evidence
     lines = {"proposed": (tolerance.rtol, tolerance.atol), **(others or {})}
     sizes = np.geomspace(
-        *_log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|"), 60
+        *log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|"), 60
     )
     with np.errstate(over="ignore"):
         limits = {name: atol + rtol * sizes for name, (rtol, atol) in lines.items()}
@@ -298,7 +224,7 @@ def tolerance_lines(
     if (heights := np.log(heights[np.isfinite(heights) & (heights > 0)])).size:
         # Room for the legend, below everything else.
         heights = np.append(heights, heights.min() - (np.ptp(heights) + 1) * 0.13 * (len(lines) + 1))
-    _log_axis(ax, "y", np.exp(heights), "|actual − expected|")
+    log_axis(ax, "y", np.exp(heights), "|actual − expected|")
     shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
     points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
     ax.plot(*points, ".", ms=3, color="#777777", alpha=0.5, mew=0, label="each draw's largest gaps")
@@ -310,10 +236,33 @@ def tolerance_lines(
             "linestyle": ("-", "--", "-.", ":")[i % 4],
         }
         ax.plot(sizes, limits[name], label=f"{name}: rtol={rtol:.2g}, atol={atol:.2g}", **style)
-    _title(
+    set_title(
         ax,
         f"Of {evidence.count:,} draws, "
         + ", ".join(f"{name} fails {share}" for name, share in shares.items()),
     )
-    _legend(ax, "lower right")
+    add_legend(ax, "lower right")
     return ax
+
+
+def _sample(comparison: Comparison) -> Sample:
+    if not isinstance(comparison, Comparison):
+        raise UlpscopeError("This plot takes the result of compare().")
+    if comparison._sample is None:
+        raise UlpscopeError("There is nothing to draw: the arrays are empty, masked or of different shapes.")
+    return comparison._sample
+
+
+def gaps(comparison: Comparison, ax: Axes | None = None) -> Axes:
+    """A comparison's gaps against the size of the values, under its limit. Of several arrays, the worst."""
+    sample, limit = _sample(comparison), (comparison.rtol or 0.0, comparison.atol or 0.0)
+    return _gaps.scatter(sample, {"limit": limit} if any(limit) else {}, axes_for(ax))
+
+
+def gap_map(comparison: Comparison, ax: Axes | None = None) -> Axes:
+    """Where a comparison's gaps sit in the array. Of several arrays, the worst."""
+    sample, limit = (
+        _sample(comparison),
+        (comparison.rtol or 0.0, comparison.atol or 0.0, comparison.ulp_limit),
+    )
+    return _gaps.positions(sample, limit, axes_for(ax, (4.8, 3.4)))

@@ -125,11 +125,14 @@ class Investigator(w.VBox):
         """As the explorer's. Nothing here runs in the background."""
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        text = "\n\n".join(map(str, self.results)) or "<ulpscope: paste a log, or pick two files>"
+        text = "The panel is interactive: run this cell in JupyterLab to paste a log or pick two files."
         return {**super()._repr_mimebundle_(**options), "text/plain": text}
 
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.results)) or "<ulpscope panel: empty>"
+
     def _update(self) -> None:
-        self._guarded(self._compare if self._tabs.selected_index else self._read_log)
+        self._guarded(self._read_files if self._tabs.selected_index else self._read_log)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         self._show([], notice("Working..."))
@@ -182,7 +185,7 @@ class Investigator(w.VBox):
         failure = self._failures[self._choice.index]
         self._show([failure, diagnose_cases(failure, progress=False)[0]])
 
-    def _compare(self) -> None:
+    def _read_files(self) -> None:
         if not all(given := [side.given() for side in self._sides]):
             return self._show([])
         limits: dict[str, Any] = {"rtol": self._rtol.value or None, "atol": self._atol.value or None}

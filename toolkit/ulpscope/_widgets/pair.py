@@ -5,9 +5,9 @@ from typing import Any
 
 import ipywidgets as w
 
+from .._canvas import PairPicture
 from .._errors import UlpscopeError, non_negative
 from .._pair import Pair
-from .._pair_canvas import PairPicture
 from .._sample import Sample
 from .jobs import notice
 from .limits import _Limit
