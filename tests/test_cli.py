@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 import ulpscope as us
 from ulpscope._cli import main
+from ulpscope._pair import write_pair
 
 KERNELS = """
 import torch
@@ -153,6 +154,13 @@ def test_diagnose_judges_files_and_functions(run):
     assert run("diagnose cpu.npy --op matmul --inputs both.npz").exit_code == 0
     result = run("diagnose numpy:exp kernels.py:crude_exp --inputs a.npy --json")
     assert json.loads(result.stdout)["culprit"] == "expected" and "importing" in result.stderr
+
+
+def test_a_saved_pair_stands_for_both_sides(run, tmp_path):
+    write_pair(tmp_path / "t.pair", us.Pair(np.load("gpu.npy"), np.load("cpu.npy"), 1e-6, 0.0, "test_a"))
+    assert "outside rtol=1e-06" in run("compare t.pair").stdout
+    assert run("compare t.pair --rtol 0.01").exit_code == 0
+    assert run("diagnose t.pair --op matmul --inputs a.npy --inputs b.npy").stdout.startswith("actual")
 
 
 def test_sweep_gives_the_rows_of_the_function(run, tmp_path):

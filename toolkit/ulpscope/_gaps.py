@@ -67,7 +67,7 @@ def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) 
     else:
         image.set_norm(LogNorm(0.01, 100))
         bar.set_ticks([0.01, 0.1, 1, 10, 100], labels=["≤ 0.01", "0.1", "1", "10", "≥ 100"])
-    bar.ax.set_xlabel("ULP" if in_ulp else "gap / limit")
+    bar.ax.set_xlabel("ULP" if in_ulp else "gap / limit", labelpad=9)
     grid = np.clip(shares, *image.get_clim()).reshape(sample.index.shape)
     columns = (1, *shape)[-1]
     image.set_data(pooled(grid))

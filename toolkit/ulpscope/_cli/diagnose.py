@@ -77,7 +77,8 @@ def diagnose(
     """Say which side is wrong, and why.
 
     A side is a backend such as torch or paddle:cuda, an environment, exact, a file with a result or a
-    recording, or a function as MODULE:NAME or FILE.py:NAME. EXPECTED defaults to exact. The exit status is 1
+    recording, or a function as MODULE:NAME or FILE.py:NAME. EXPECTED defaults to exact, and a .pair file from pytest
+    --ulpscope stands for both. The exit status is 1
     unless neither side is at fault.
 
     \b
@@ -104,7 +105,10 @@ def diagnose(
         params, code = options.keywords(given), ""
         meant: Any = sides.side(op) if op and ":" in op else op and find(op, params)
         params = params if callable(meant) or not meant else {}
-        pair = [sides.side(text, given["dtype"]) for text in (actual, expected)]
+        if saved := sides.pair(actual, "expected" in named):
+            pair = [saved.actual, saved.expected]
+        else:
+            pair = [sides.side(text, given["dtype"]) for text in (actual, expected)]
         if inputs:
             arrays, facts = _from_files(list(inputs), given)
         elif not meant or callable(meant) or any(sides.is_result(each) for each in pair):

@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import sys
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from .. import _environments, _readers
 from .._errors import UlpscopeError
 from .._files import arrays_in
 from .._load import saved_result
+from .._pair import Pair, looks_like_pair, read_pair
 from .._portable.frameworks import IMPORTS
 from .._recording import Recording
 from .._sides import on
@@ -41,6 +43,15 @@ def arrays(text: str, dtype: str | None, shape: str | None) -> Any:
     if dtype is None and (names := _readers.maybe_bits(found)):
         raise UlpscopeError(_readers.bits_doubt(source, names[0]))
     return found
+
+
+def pair(text: str, with_second: bool) -> Pair | None:
+    """Both sides, if `text` names a failing pair that the pytest plugin saved."""
+    if not (os.path.isfile(text) and looks_like_pair(Path(text))):
+        return None
+    if with_second:
+        raise UlpscopeError(f"{text} holds both sides, so give no second one.")
+    return read_pair(Path(text))
 
 
 def is_result(side: Any) -> bool:

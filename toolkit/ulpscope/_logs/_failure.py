@@ -218,6 +218,6 @@ class Failure(Result):
         if self.backward:
             return "To see which side is wrong, run `us.diagnose(A, B, inputs, op=OP, grad=True)`."
         return (
-            "To see which side is wrong, save the pair with `pytest --ulpscope`, "
-            "then run `ulpscope diagnose --op OP --inputs X.npy ACTUAL EXPECTED`."
+            "To see which side is wrong, save the test's inputs, get its two results as a pair from `pytest "
+            "--ulpscope`, and run `ulpscope diagnose FILE.pair --op OP --inputs X.npy`."
         )
