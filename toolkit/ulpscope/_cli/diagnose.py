@@ -77,9 +77,8 @@ def diagnose(
     """Say which side is wrong, and why.
 
     A side is a backend such as torch or paddle:cuda, an environment, exact, a file with a result or a
-    recording, or a function as MODULE:NAME or FILE.py:NAME. EXPECTED defaults to exact, and a .pair file from pytest
-    --ulpscope stands for both. The exit status is 1
-    unless neither side is at fault.
+    recording, or a function as MODULE:NAME or FILE.py:NAME. EXPECTED defaults to exact, and a .pair file
+    from pytest --ulpscope stands for both. The exit status is 1 unless neither side is at fault.
 
     \b
     ulpscope diagnose torch scipy --op matrix_exp --shape 5x5
