@@ -274,7 +274,7 @@ def test_a_file_gives_one_row_per_case(tmp_path, paddle, capfd):
     assert mean.shrunk and mean.shapes[0][1] == 50 and 0 < mean.tolerance.rtol + mean.tolerance.atol < 1e-2
     assert (mean.tolerance.draws, mean.tolerance.fresh_draws) == (10, 20)
     assert "paddle.mean(x, axis=1)" in mean.tolerance.export("pytest")
-    assert half.verdict is None and 'needs device="cuda"; torch alone is sound' in half.reason
+    assert half.verdict is None and "needs a CUDA device; torch alone is sound" in half.reason
     assert (whole.verdict.cause, whole.verdict.expected.side) == ("type_semantics", "exact")
     assert (empty.tolerance, empty.reason) == (None, "the result has no elements")
     assert str(cases).startswith("6 cases: 3 ran, 1 skipped, 2 unparsed\n  line  API")

@@ -99,6 +99,13 @@ def test_checkpoints_are_matched_by_name_and_ranked(run):
     assert list(found["outputs"]) == ["broken", "far", "near", "same"]
 
 
+def test_a_port_gets_hints(run):
+    np.savez("p.npz", **{"w": np.ones((2, 3)), "model.b": np.ones(1)})
+    np.savez("q.npz", w=np.ones((3, 2)), b=np.ones(1))
+    text = run("compare p.npz q.npz").stdout
+    assert "transpose" in text and "without the prefix 'model.'" in text
+
+
 def test_printed_digits_and_standard_input(run):
     text = repr(torch.tensor(np.load("a.npy")))
     result = run("compare - a.npy --rtol 1e-6", input=text)
@@ -150,8 +157,9 @@ def test_bad_input_is_one_line_and_changes_no_file(run, tmp_path, line, cause):
 def test_diagnose_judges_files_and_functions(run):
     result = run("diagnose gpu.npy cpu.npy --op matmul --inputs a.npy --inputs b.npy --json")
     assert (json.loads(result.stdout)["culprit"], result.exit_code) == ("actual", 1)
-    np.savez("both.npz", a=np.load("a.npy"), b=np.load("b.npy"))
-    assert run("diagnose cpu.npy --op matmul --inputs both.npz").exit_code == 0
+    np.savez("both.npz", y=np.load("b.npy"), x=np.load("a.npy"))
+    result = run("diagnose cpu.npy --op matmul --inputs both.npz")
+    assert result.exit_code == 0 and "x = both.npz[x], y = both.npz[y]" in result.stdout
     result = run("diagnose numpy:exp kernels.py:crude_exp --inputs a.npy --json")
     assert json.loads(result.stdout)["culprit"] == "expected" and "importing" in result.stderr
 

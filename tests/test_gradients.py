@@ -195,3 +195,8 @@ def test_the_explorer_switches_pass():
     panel._operator.value = "greater_than"
     panel.wait()
     assert (panel._pass.value, panel._jobs.message.value) == ("", "")
+
+
+def test_the_gradient_for_a_scalar_operand():
+    x = np.float32([1, 2])
+    assert us.exact("multiply", x, np.array(2, "f4"), np.ones_like(x), grad="y").value == 3

@@ -184,7 +184,7 @@ SAYINGS = [
         "values",
         "failed where the expected value is 0",
     ),
-    (allclose([5, 1 + 2**-51], [0.0, 1], rtol=1e-17), "values", "leaves out expected values of 0"),
+    (allclose([1e-16, 1 + 2**-51], [0.0, 1], rtol=1e-17), "values", "leaves out expected values of 0"),
     (allclose(A, B, rtol=1e-8), "values", "it demands equality\n"),
     (allclose(np.float16([2**-23]), np.float16([2**-24])), "values", "at most 1 ULP"),
     (allclose(np.uint16([3]), np.uint16([4])), "values", "bfloat16 bits"),
@@ -461,3 +461,8 @@ def test_memory_does_not_grow_with_the_failures(monkeypatch):
             tracemalloc.stop()
 
     assert peak(1000) < 1.2 * peak(500)
+
+
+def test_a_failure_at_an_expected_zero_is_not_called_rounding():
+    text = repr(only(allclose(np.float32([5, 1.0000002]), np.float32([0, 1]))))
+    assert "differ by up to 5" in text and "few roundings" not in text

@@ -120,3 +120,23 @@ def test_printed_values_get_no_verdict_and_no_distance():
         with pytest.raises(us.UlpscopeError, match="would count as error"):
             call()
     assert us.diagnose("torch", "numpy", (shown,), op="exp").culprit == "neither"
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("0.1\n0.25\n0.5\n1\n", np.float32([0.1000001, 0.25, 0.5000001, 1.0000001])),
+        ("0.000023\n0.000073\n", [2.27e-5, 7.28e-5]),
+        ("0.12 0.57 0.33\n", [0.1234, 0.5678, 0.3333]),
+        ("1.042513e+06\n", [1042513.375]),
+        ("123457 0.5\n", [123456.7, 0.5]),
+        (
+            "0.12,0.12345678\n0.57,0.56789012\n0.33,0.33333333\n",
+            np.outer([0.12345678, 0.56789012, 1 / 3], [1, 1]),
+        ),
+        (repr(z := torch.tensor([1234.5678 + 12345.678j, 2000.25 + 1.5j])), z),
+    ],
+)
+def test_short_and_mixed_formats_are_no_error(text, values):
+    found = us.compare(us.load(text), values)
+    assert (found.ok, found.max_abs) == (True, 0) and found.undecided

@@ -9,6 +9,7 @@ from fractions import Fraction
 import ml_dtypes
 import numpy as np
 import onnx
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -145,6 +146,9 @@ def test_text_as_people_save_it(saved, data):
         ("a,b,c\nabout 1,2,3\n4,5,6\n", "'about 1' at line 2"),
         ("1,2,3\n4,5\n", "line 2 has 2 values"),
         ("a,b\n1.5,\n2.5,\n", "line 2, column 2 is empty"),
+        ("1.2345-100\n0.5\n0.25\n", "'1.2345-100' at line 1"),
+        ("******** ********\n1.0 2.0\n", "line 1, column 1"),
+        ("1.25e+00\n" * 4 + "3.25", "truncated in its last number"),
         ("a,b\n", "no rows of numbers"),
         (",a\n7,1.5\n9,2.5\n", "row labels or data"),
         ("9007199254740993 0.5\n", "no float64 holds"),
@@ -174,6 +178,20 @@ def test_guesses_that_are_made_are_named():
     assert us.load("sep=;\n1,2\n3,4\n").tolist() == [1.2, 3.4]
     with pytest.warns(us.UlpscopeWarning, match="column numbers"):
         assert us.load("0,1\n0.5,1.5\n2.5,3.5\n").tolist() == [[0.5, 1.5], [2.5, 3.5]]
+    with pytest.warns(us.UlpscopeWarning, match="header that pandas writes"):
+        assert us.load("0\n0.5\n2.5\n").tolist() == [0, 0.5, 2.5]
+    with pytest.warns(us.UlpscopeWarning, match="column numbers"):
+        assert us.load(pd.Series([0.5, 2.0]).to_csv(index=False)).tolist() == [0.5, 2]
+    for separator in ",\t":
+        with pytest.warns(us.UlpscopeWarning, match="line 3 has only separators"):
+            us.load(
+                pd.DataFrame({"a": [1.5, None, 2], "b": [1.5, None, 3]}).to_csv(index=False, sep=separator)
+            )
+    with pytest.warns(us.UlpscopeWarning, match="more digits than bfloat16 holds"):
+        us.load("0.12573022 0.5\n", dtype="bfloat16")
+    frame = pd.DataFrame([[0.5, 1.5], [2.5, 3.5], [4.5, 5.5]])
+    for text in (str(frame), frame.to_csv(), frame.to_csv(sep=";", decimal=",")):
+        assert us.load(text).tolist() == frame.values.tolist()
     assert us.load("1 2 3 4\n5 6\n", shape="2x3").tolist() == [[1, 2, 3], [4, 5, 6]]
 
 

@@ -90,7 +90,7 @@ def test_the_panel_follows_a_log(tmp_path):
     panel._save.click()
     assert "1 of 2 values differ" in (tmp_path / "r.html").read_text("utf-8")
     panel._save.click()
-    assert "exists already" in panel._status.value
+    assert "no file has yet" in panel._status.value
     panel._choice.index = 1
     assert "2,000 of 2,000" in panel._view.value and "no picture" in panel._view.value
     panel._log.box.value = "all <b>passed</b>"

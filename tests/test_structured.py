@@ -328,3 +328,13 @@ def test_a_small_transform_is_not_excused_by_a_large_one_beside_it():
 def test_distances_through_a_matrix_product_are_at_fault():
     x, y = np.random.default_rng(4).random((2, 26, 2)) + 100
     assert us.diagnose("torch", "scipy", (x, y), "cdist").culprit == "actual"
+
+
+def test_an_unknown_reference_is_not_taken_for_nan():
+    x = np.array([[1.0, 2], [2, 4], [3, 6]])
+    assert "unknown for 6 elements of expected, so this is undecided" in str(
+        us.compare(np.linalg.pinv(x), us.exact("pinv", x))
+    )
+    assert "ULP from exact" not in str(us.diagnose("numpy", "exact", (x,), op="pinv"))
+    with pytest.raises(us.UlpscopeError, match="truth values"):
+        us.exact("diff", np.array([True, False]))

@@ -65,7 +65,11 @@ class Accuracy(Result):
     _wide: Array | None = None
 
     def _evidence(self, name_format: bool = False) -> str:
-        if self._ulps is None:
+        # Where the reference is unknown, no error was found because none could be looked for.
+        unmeasured = (
+            self.grade == "unclear" and self.reason and not (self.max_ulp or self.nonfinite_mismatches)
+        )
+        if self._ulps is None or unmeasured:
             return self.reason or "not measured"
         parts = []
         if self.nonfinite_mismatches:

@@ -10,6 +10,7 @@ import numpy as np
 from . import _readers
 from ._compare import Comparison, compare
 from ._errors import UlpscopeError, UlpscopeWarning
+from ._formats import Array
 from ._load import saved_result
 from ._readers.binary import Arrays
 from ._text import Source, unreadable
@@ -42,6 +43,23 @@ def _check_bits(sources: Sequence[Source], sides: Sequence[Arrays], dtypes: Sequ
     return notes
 
 
+def _hints(actual: dict[str, Array], expected: dict[str, Array]) -> list[str]:
+    """For the usual reasons why nothing could be compared."""
+    pairs = [(x, expected[name]) for name, x in actual.items() if name in expected]
+    apart = [(a.shape, e.shape) for a, e in pairs if a.shape != e.shape and a.size == e.size]
+    hints = []
+    if any(len(a) == 2 and a == e[::-1] for a, e in apart):
+        hints.append("a shape is the other's transpose, as a Linear weight is in Paddle and torch")
+    elif apart:
+        hints.append("the sizes agree; shape= gives raw bits or text a shape")
+    for role, own, other in (("actual", actual, expected), ("expected", expected, actual)):
+        for name in [name for name in own if name not in other][:20]:
+            cuts = (i + 1 for i, char in enumerate(name) if char in "./")
+            if cut := next((i for i in cuts if name[i:] in other and name[i:] not in own), None):
+                return [*hints, f"names of {role} would match without the prefix {name[:cut]!r}"]
+    return hints
+
+
 def compare_files(
     sources: Sequence[Source], dtypes: Sequence[Any], shape: Any, as_written: bool = False, **limits: Any
 ) -> Comparison:
@@ -66,11 +84,7 @@ def compare_files(
             )
         (sides[i],) = named.values()
     notes += _check_bits(sources, sides, dtypes)
-    a, e = sides
-    if not isinstance(a, dict) and not isinstance(e, dict):
-        notes += ["the sizes agree; shape= gives raw bits or text a shape"] * (
-            a.shape != e.shape and a.size == e.size
-        )
+    notes += _hints(*map(_readers.by_name, sides))
     with warnings.catch_warnings():
         # The same remarks are among the comparison's notes.
         warnings.simplefilter("ignore", UlpscopeWarning)

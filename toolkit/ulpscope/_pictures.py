@@ -7,6 +7,7 @@ from . import plots
 from ._apitest import Case
 from ._canvas import Limits, _Canvas
 from ._comparison import Comparison
+from ._drawing import add_legend
 from ._pair import Pair
 from ._sweep import Sweep
 from ._tolerance import Tolerance
@@ -36,7 +37,7 @@ def _verdict(result: Verdict) -> Iterator[Picture]:
 def _sweep(result: Sweep) -> Iterator[Picture]:
     for dtype, rows in result.frame.groupby("dtype", sort=False):
         canvas = _Canvas(10.5, 2, left=0.075, right=0.97)
-        plots.error_distribution(rows, canvas.axes[0])
+        add_legend(plots.error_distribution(rows, canvas.axes[0]))
         against = next((name for name in ("size", "scale") if rows[name].nunique() > 1), "norm")
         if legend := plots.error_against(rows, against, canvas.axes[1]).get_legend():
             legend.remove()

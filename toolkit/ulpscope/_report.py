@@ -13,7 +13,7 @@ from ._result import Message, Result
 from ._store import as_path, write_text
 from ._sweep import Sweep
 
-_FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
+FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy"
@@ -111,9 +111,9 @@ def report(result: Any, path: Any = None, *, format: str | None = None, overwrit
         raise UlpscopeError(f"report() takes results, such as that of compare(), not {wrong.__name__}.")
     if (
         format is None
-        and (format := "markdown" if path is None else _FORMATS.get(as_path(path).suffix.lower())) is None
+        and (format := "markdown" if path is None else FORMATS.get(as_path(path).suffix.lower())) is None
     ):
         raise UlpscopeError("End the file's name in .html or .md, or give format=.")
-    if format not in _FORMATS.values():
+    if format not in FORMATS.values():
         raise unknown("format", format, ("html", "markdown"))
     return write_text(path, rendered(results, format), overwrite)

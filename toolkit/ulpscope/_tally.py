@@ -85,6 +85,14 @@ class Tally:
         if a.shape != e.shape:
             self.problems.append(f"the shapes differ{where}, {a.shape} against {e.shape} (never broadcast)")
             return
+        for role, side, x in (("actual", actual, a), ("expected", expected, e)):
+            if getattr(side, "certified", True) is False and (
+                unknown := int((np.isnan(widen(x)) & ~side._decided).sum())
+            ):
+                self.problems.append(
+                    f"the exact value is unknown for {unknown:,} elements of {role}{where}, so this is "
+                    "undecided"
+                )
         printings = printing_of(actual), printing_of(expected)
         if a.dtype != e.dtype and all(each.typed for each in printings if each):
             common = coarsest(a.dtype, e.dtype)

@@ -115,7 +115,10 @@ def _advice(culprit: str, cause: str, sides: Sequence[Accuracy], reruns: Sequenc
         if truth.op.is_unrounded:
             return "No rounding explains this, and no tolerance should pass it. Start from the worst element."
         if any(side.grade == "faulty" and not live for side, live in zip(sides, reruns, strict=True)):
-            return "Give that side as a function, so that it can be rerun to find the cause."
+            return (
+                "Check that the operator, its parameters and the order of the inputs are those that made the "
+                "result. Then give that side as a function, so that it can be rerun to find the cause."
+            )
         return "Reruns did not tell lost digits from another formula. Look at where the errors sit."
     if cause == "rounding" and (truth.op.is_unrounded or not any(side._format for side in sides)):
         return "Both sides are exact, so test for equality."

@@ -60,7 +60,8 @@ def _error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
     """Linear from 0 to 1 and logarithmic beyond, so that an exact result has a place."""
     top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), 1.0)
     (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=1, linscale=0.5)
-    set_ticks(ax, which, [0.0, *decades(0, min(math.ceil(math.log10(top)), 307))])
+    ticks = [0.5, 1, 2, 5, 10] if top < 10 else decades(0, min(math.ceil(math.log10(top)), 307))
+    set_ticks(ax, which, [0.0, *ticks])
     ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
 
 

@@ -31,6 +31,8 @@ def _items(cases: Any) -> list[Item]:
         if not (items := _named(cases if isinstance(cases, Triage) else [cases])):
             raise UlpscopeError("No failure names a PaddleAPITest case, so there is nothing to run again.")
         return items
+    if isinstance(cases, list | tuple) and all(isinstance(line, str) for line in cases):
+        cases = "".join(f"{line.rstrip()}\n" for line in cases) or "\n"
     source = Source.of(
         cases, one_line=isinstance(cases, str) and "paddle." in cases and "(" in cases and ")" in cases[-3:]
     )

@@ -118,7 +118,7 @@ class Cases(Result):
             remarks.append(f"each tolerance was checked; at worst, {weakest._check()}")
         if any(case.shrunk and case.tolerance for case in self):
             remarks.append(
-                "a tolerance is for the shapes that ran; 'not valid' marks a shortened reduction or image"
+                "a shrunk line's tolerance is extrapolated to its own shapes, unless it says 'not valid'"
             )
         rows = [("line", "API", "status", "outcome"), *(case._row() for case in self)]
         return Message(answer, rows, remarks, header=True)

@@ -94,7 +94,7 @@ def _refusal(outcome: Outcome, torch: Accuracy, inputs: Inputs, device: str) -> 
         narrow = any(name.endswith("float16") for name in dtypes)
         why = (
             f"Paddle has no CPU kernel for it in {' and '.join(dtypes)}"
-            + ', so it needs device="cuda"' * narrow
+            + ", so it needs a CUDA device" * narrow
         )
     if torch.status != "ok":
         return f"{why}; torch gives no result either"
@@ -144,6 +144,12 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         sides[1] = exact
         draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth._cost() + 1))), MIN_DRAWS)
     study, tolerance, reason = _Study(op, sides, seed, grade), None, ""
+    if shrunk.share < 1 and not shrunk.shortened:
+        # The line's own shapes are so many shrunk cases at once, and fail if any of those does.
+        study.kinds = math.ceil(1 / shrunk.share)
+        study.notes[f"it is extrapolated to the line's own shapes, {figure(study.kinds)} times as large"] = (
+            None
+        )
     study.examine(first, [outcome, other], truth)
     if outcome.value is None:
         reason = "Paddle gave no result"
@@ -176,11 +182,7 @@ def _notes(call: Call, shrunk: Shrunk, device: str) -> list[str]:
             "holds for the line's own shapes"
         )
     elif shrunk.changes:
-        before, after = (sum(math.prod(x.shape) for x in each.tensors.values()) for each in (original, a))
-        more = f"{figure(before / after)} times as many elements" if after else "longer axes"
-        notes.append(
-            f"every reduction kept its length, but with {more} the line may fail the tolerance more often"
-        )
+        notes.append("every reduction kept its length; the line's own shapes were not run")
     for name, value in shrunk.changes.items():
         if name not in a.tensors and value != original.raw(name):
             notes.append(f"{name} shrank with the shapes, to {written(value)}")

@@ -23,6 +23,8 @@ class Shrunk(NamedTuple):
     changes: dict[str, Any]
     # Whether a length that the rounding error grows with is among those that shrank.
     shortened: bool = False
+    # The share of the line's work that is left.
+    share: float = 1.0
 
 
 def _lengths(plan: Plan, a: Arguments) -> dict[str | int, int]:
@@ -75,7 +77,7 @@ def _down_to(aim: float, call: Call, now: Shrunk, labels: list[str | int], floor
 def shrink(call: Call, backward: bool = False) -> Shrunk:
     """The call's plan at shapes that fit. No array is made for the line's own shapes."""
     now = Shrunk(*translate(call, {}), {})
-    cost(*now[:2])  # it refuses shapes that do not fit together, which shrinking might mend
+    full = cost(*now[:2])  # it refuses shapes that do not fit together, which shrinking might mend
     original, long = _lengths(*now[:2]), _long(now.plan, now.arguments, backward)
     labels = [label for label in original if label != FIXED]
     free = [label for label in labels if label not in long]
@@ -85,4 +87,5 @@ def shrink(call: Call, backward: bool = False) -> Shrunk:
     now = whole if cost(*whole[:2]) <= LONG else _down_to(LONG / 4, call, now, labels)
     if (work := cost(*now[:2])) > MOST:
         raise UlpscopeError(f"at its smallest, an exact result needs about {work:.0e} operations")
-    return now._replace(shortened=any(_lengths(*now[:2])[label] < original[label] for label in long))
+    shortened = any(_lengths(*now[:2])[label] < original[label] for label in long)
+    return now._replace(shortened=shortened, share=max(work, 1) / max(full, 1))

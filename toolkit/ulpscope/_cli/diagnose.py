@@ -1,6 +1,7 @@
 """ulpscope diagnose."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -8,24 +9,39 @@ from click.core import ParameterSource
 
 from .._apitest import diagnose_cases
 from .._calibrate import calibrate
-from .._cases import shape_text
+from .._cases import Cell, shape_text
 from .._diagnose import diagnose as judge
 from .._errors import UlpscopeError, whole_number
 from .._export import FORMATS
-from .._operators import find
+from .._operators import Operator, find
+from .._portable.frameworks import printable
+from .._readers import by_name
 from .._result import Result
 from .._sweep import check_cells, grid
 from . import options, output, sides
 
 
-def _from_files(names: list[str], given: dict[str, Any]) -> tuple[tuple[Any, ...], list[tuple[str, str]]]:
-    if given["export"]:
-        raise UlpscopeError("A tolerance needs many inputs. Drop --inputs, and describe them with --shape.")
-    arrays: list[Any] = []
+def _from_files(names: Sequence[str], op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
+    """Named arrays go by the operator's names for its inputs, if they have those."""
+    wanted, arrays = list(getattr(op, "inputs", ())), []
     for name in names:
-        found = sides.arrays(name, given["dtype"], given["shape"])
-        arrays += found.values() if isinstance(found, dict) else [found]
-    return tuple(arrays), [("inputs", ", ".join(names))]
+        found = by_name(sides.arrays(name, given["dtype"], given["shape"]))
+        keys = wanted if sorted(wanted) == sorted(found) else found
+        arrays += [(f"{name}[{key}]" if key else name, found[key]) for key in keys]
+    roles = [f"{role} = " for role in wanted] if len(wanted) == len(arrays) else [""] * len(arrays)
+    described = (f"{role}{name:.200}" for role, (name, _) in zip(roles, arrays, strict=True))
+    return tuple(x for _, x in arrays), ", ".join(described)
+
+
+def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
+    cell, *others = grid(
+        op, given["shape"], given["dtype"] or "float64", given["distribution"], given["scale"]
+    )
+    if others and given["shape"]:
+        raise UlpscopeError("Give one shape, such as 5x5. `ulpscope sweep` takes several.")
+    check_cells(op, [cell])
+    kind = f"{cell.dtype} {shape_text(cell.shape)}, {cell.distribution} times {cell.scale:g}"
+    return cell, f"{kind}, seed {whole_number('seed', given['seed'])}"
 
 
 def _cases(given: dict[str, Any]) -> None:
@@ -108,20 +124,23 @@ def diagnose(
             pair = [saved.actual, saved.expected]
         else:
             pair = [sides.side(text, given["dtype"]) for text in (actual, expected)]
+        finished = any(map(sides.is_result, pair))
+        if given["export"] and (inputs or finished):
+            raise UlpscopeError(
+                "A tolerance needs sides that can run on many random inputs, as in: ulpscope diagnose torch "
+                "numpy --op matmul --shape 8x64 --dtype float32 --export numpy"
+            )
         if inputs:
-            arrays, facts = _from_files(list(inputs), given)
-        elif not meant or callable(meant) or any(sides.is_result(each) for each in pair):
+            arrays, described = _from_files(inputs, meant, given)
+        elif finished or not isinstance(meant, Operator):
             raise UlpscopeError("Give --inputs. Random ones need --op NAME, and sides that can run on them.")
         else:
-            cell, *others = grid(
-                meant, given["shape"], given["dtype"] or "float64", given["distribution"], given["scale"]
-            )
-            if others and given["shape"]:
-                raise UlpscopeError("Give one shape, such as 5x5. `ulpscope sweep` takes several.")
-            check_cells(meant, [cell])
-            arrays = cell.inputs(meant, cell.rng(whole_number("seed", given["seed"]), 0))
-            drawn = f"{cell.dtype} {shape_text(cell.shape)}, {cell.distribution} times {cell.scale:g}"
-            facts = [("inputs", f"{drawn}, seed {given['seed']}")]
+            cell, described = _random(meant, given)
+            arrays = cell.inputs(meant, cell.rng(given["seed"], 0))
+        facts = [("actual", actual), ("expected", actual if saved else expected), ("inputs", described)]
+        if isinstance(meant, Operator):
+            op = ", ".join([meant.name, *(f"{name}={value!r}" for name, value in meant.params.items())])
+        facts += [("operator", op)] if op else []
         verdict = judge(pair[0], pair[1], arrays, meant, **params)
         results: list[Result] = [verdict]
         data = verdict.to_dict()
@@ -137,5 +156,6 @@ def diagnose(
             results.append(tolerance)
             code = tolerance.export(given["export"])
             data |= {"tolerance": tolerance.to_dict(), "export": code}
-    shown.finish(results, facts, data, code)
+    assumed = printable("; ".join(f"{name}: {text}" for name, text in facts[2:]))
+    shown.finish(results, facts, data, f"({assumed})\n\n{code}")
     sys.exit(int(verdict.culprit != "neither"))

@@ -27,7 +27,7 @@ options = together(
 
 _COMMANDS = {
     "diagnose() says": "With the inputs, `ulpscope diagnose` says",
-    "that calibrate() measures": "that --export measures",
+    "that calibrate() measures": "that --export measures, given sides that can run and no --inputs",
     "sweep() over": "`ulpscope sweep` over",
 }
 

@@ -12,10 +12,11 @@ LONGEST_TEXT = 20_000  # of a case or a printed array
 _PATIENCE, _CUSTOM = 12, 50  # foreign lines within a message, and where NumPy prints the caller's own
 _VALUES = r"(?:[-+\d\s.,\[\]ej]|nan|inf|True|False)"
 _ARRAY = re.compile(
-    rf"(?:array|tensor)\({_VALUES}+(?:shape=\([\d, ]*\),? ?)?(?:dtype=[\w.]+)?\)", re.ASCII | re.IGNORECASE
+    rf"(?:array|tensor)\({_VALUES}+(?:shape=\([\d, ]*\),? ?)?(?:dtype=[\w.]+(?:\(\w+\))?)?\)",
+    re.ASCII | re.IGNORECASE,
 )
 _ROW = re.compile(rf"(?:Expect|But Got)?{_VALUES}*+(?:$|shape=|dtype=|\)| ?in class)", re.ASCII)
-_DTYPE = re.compile(r"dtype=(?:torch\.)?(\w{1,20})[,)\]]")
+_DTYPE = re.compile(r"dtype=(?:torch\.|dtype\()?(\w{1,20})[,)\]]")
 _FIGURES = (
     "rtol",
     "atol",

@@ -76,7 +76,16 @@ class Failure(Result):
     @property
     def _failed_at_zero(self) -> bool:
         """Every element with a relative error is within rtol, so the ones that failed have none."""
-        return self._hides_zeros and self.max_rel is not None and self.max_rel <= 0.99 * (self.rtol or 0)
+        if not self._hides_zeros or self.max_rel is None:
+            return False
+        # Or the largest absolute error is more than that relative error of any printed value.
+        sizes = [
+            abs(float(x))
+            for x in _VALUE.findall((self.expected or "").partition("dtype")[0])
+            if x.strip("-.") and x.count(".") < 2
+        ]
+        beyond = bool(sizes) and (self.max_abs or 0) > 2 * self.max_rel * (max(sizes) + 1e-6)
+        return beyond or self.max_rel <= 0.99 * (self.rtol or 0)
 
     @property
     def _relative(self) -> float | None:
@@ -95,7 +104,7 @@ class Failure(Result):
         if self.max_abs and self.max_rel and 0 < self.max_abs / error < 2.0**form.emin:
             # The worst element is subnormal here, where the spacing stops shrinking.
             most = self.max_abs / 2.0**form.least
-            return f"at most {figure(most)} ULP" if most >= 0.5 else "below the format's range"
+            return f"at most {figure(most)} ULP" if most >= 1 else "under 1 ULP, among the subnormals"
         low, high = figure(error / form.eps), figure(2 * error / form.eps)
         if "floored" in self._seen:
             return f"{low} ULP or more"
@@ -191,7 +200,8 @@ class Failure(Result):
     def _about_size(self, error: float) -> Iterator[str]:
         seen, form = self._seen, self._format
         if form and self.max_rel and error <= 4 * form.eps and "floored" not in seen:
-            yield "that is the size of a few roundings: two sound implementations can differ by as much"
+            unless = "unless an expected value is 0, " * self._hides_zeros
+            yield f"{unless}that is a few roundings: two sound implementations can differ by as much"
         elif self.max_abs and self.max_rel and math.isfinite(self.max_abs):
             size = f"about {self.max_abs / error:.2g}"
             if self.total and self.total > 1 and seen.get("max_abs_at", "") != seen.get("max_rel_at"):

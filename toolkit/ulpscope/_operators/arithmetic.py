@@ -118,7 +118,7 @@ def _pulled_back(
     shape, terms = (x, y)[index].shape, np.asarray(term(conjugate(x), conjugate(y), dy))
     lengths = (1,) * (dy.ndim - len(shape)) + shape
     spread = tuple(axis for axis, n in enumerate(lengths) if n != dy.shape[axis])
-    return (total(terms, spread, False, order) if spread else terms).reshape(shape)
+    return np.asarray(total(terms, spread, False, order) if spread else terms).reshape(shape)
 
 
 def _gradients(*terms: Callable[..., Any]) -> dict[str, dict[str, Any]]:

@@ -85,6 +85,8 @@ class Operator:
     # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.
     truncates: bool = False
     complex_inputs: bool = True
+    # False where libraries give truth values a meaning of their own.
+    bool_inputs: bool = True
     # Complex inputs give a real result, which is rounded even if that of real inputs is not.
     real_result: bool = False
 
@@ -202,6 +204,8 @@ class Operator:
             )
         if not self.complex_inputs and any(dtype.kind == "c" for dtype in dtypes):
             raise UlpscopeError(f"{self.name} is not defined for complex inputs.")
+        if not self.bool_inputs and any(dtype.kind == "b" for dtype in dtypes):
+            raise UlpscopeError(f"{self.name} is not defined for truth values. Cast them to integers.")
         try:
             return tuple(self.domain(*(np.broadcast_to(0.0, shape) for shape in shapes), **self.params))
         except (ValueError, TypeError) as error:

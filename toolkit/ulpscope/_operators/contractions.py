@@ -157,6 +157,7 @@ def _differences(count: int) -> Operator:
         domain=_diff_domain,
         special=by_signs(_diff),
         orders=[_diff],
+        bool_inputs=False,
         cancels=True,
         integer_result="int",
         more_work=lambda *shapes, n, axis: n * max(sum(map(math.prod, shapes)), 1),

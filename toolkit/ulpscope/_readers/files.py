@@ -28,6 +28,10 @@ SUFFIXES = {
     **dict.fromkeys((".csv", ".tsv", ".txt"), "text"),
     **dict.fromkeys((".bin", ".raw"), "raw"),
 }
+_INSTEAD = {
+    ".pt": ". If torch before 1.6 saved it, save it again",
+    ".pd": ". If you trust it, convert it: np.savez('out.npz', **paddle.load(path, return_numpy=True))",
+}
 _NOISE = re.compile(r"^ *```.*$|\x1b\[[0-9;]{0,20}m", re.M)
 
 
@@ -64,7 +68,7 @@ def _kind(stream: IO[bytes], suffix: str, dtype: np.dtype | None, shape: Shape) 
         # Raw values can begin as a pickle does.
         if label in ("raw", None) and dtype is not None and (shape is not None or content != "pickle"):
             return "raw"
-        raise UlpscopeError(PICKLE + ". If torch before 1.6 saved it, save it again" * (label == "torch"))
+        raise UlpscopeError(PICKLE + _INSTEAD.get(suffix[:3], ""))
     if content and label not in (content, "raw", None):
         raise UlpscopeError(f"it is named {suffix}, but is a {content} file. Rename it")
     if not content and label in (".npy", ".npz", "torch"):

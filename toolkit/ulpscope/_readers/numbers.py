@@ -3,20 +3,18 @@
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from decimal import Decimal
+from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 
 from .._errors import UlpscopeError
 from .._formats import DTYPES, Array, format_of, is_integer, is_storage_only, join_parts, round_to, widen
-from .._printed import Printing, printed
+from .._printed import printed
+from .precision import check_holds, printing_in
 
 # A float64 written out in full takes 1,077.
 MAX_LENGTH = 1200
-# %g, C++ streams and NumPy's assertion messages all keep this many.
-_USUAL_DIGITS = 6
 _DECIMAL = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[ed][+-]?[0-9]{1,4})?"
 _HEX = r"0x(?:[0-9a-f]+(?:\.[0-9a-f]*)?|\.[0-9a-f]+)(?:p[+-]?[0-9]{1,5})?"
 _NAN = r"(?:[qs]|\.|np\.|math\.)?nan[qs.]?(?:\(\w{0,20}\))?|1\.#(?:[qs]nan|ind)0*(?:e\+0+)?"
@@ -24,7 +22,6 @@ _INF = r"(?:\.|np\.|math\.)?inf(?:inity|\.)?|∞|1\.#inf0*(?:e\+0+)?"
 _REAL = rf"(?:{_DECIMAL}f?|{_HEX}|{_NAN}|{_INF})"
 _NUMBER = re.compile(rf"[+-]?{_REAL}|true|false", re.I)
 _COMPLEX = re.compile(rf"\(?(?:([+-]?{_REAL}) *\+?(?=[+-]))?([+-]?) *({_REAL})[ji]\)?", re.I)
-_PLAIN = re.compile(r"[+-]?([0-9]*)(?:\.([0-9]*))?(?:e([+-]?[0-9]+))?")
 _WHOLE = re.compile(r"[+-]?(?:[0-9]+|0x[0-9a-f]+)|true|false")
 
 
@@ -65,37 +62,6 @@ def _parts(token: str) -> tuple[str, str]:
     return (match[1] or "0", match[2] + match[3]) if match else (token, "0")
 
 
-def _decimals(tokens: Iterable[str]) -> Iterator[tuple[str, int, int, bool]]:
-    """Each decimal number with its significant digits, its decimal places, and whether zeros pad it."""
-    for token in tokens:
-        if match := _PLAIN.fullmatch(token):
-            whole, fraction, exponent = match.groups("")
-            digits = len((whole + fraction).lstrip("0"))
-            yield token, digits, len(fraction) - int(exponent or 0), len(fraction) > 1 and fraction[-1] == "0"
-
-
-def _printing(tokens: Sequence[str], style: str, typed: bool) -> Printing | None:
-    """None if the text is exact."""
-    seen = list(_decimals(tokens))
-    lengths, places = [each[1] for each in seen], [each[2] for each in seen]
-    if not seen:
-        return None
-    digits, decimals, padded = max(max(lengths), 1), max(places), any(each[3] for each in seen)
-    fixed = min(places) == decimals and min(lengths) < 17 and len(seen) > 1
-    if style != "pasted" and digits >= (16 if style == "json" else 17) and not fixed:
-        return None
-    exact = min(places) >= 0 and all(Decimal(token) == Decimal(float(token)) for token, *_ in seen)
-    # A printer that rounds leaves most numbers at its full length.
-    full = sum(length == digits or place == decimals for _, length, place, _ in seen if length)
-    nonzero = sum(map(bool, lengths))
-    long = {"pasted": digits > 2 or decimals > 1, "table": digits >= _USUAL_DIGITS, "json": False}[style]
-    if padded or (not exact and (long or (2 * full > nonzero and (digits > 2 or nonzero >= 8)))):
-        return Printing(digits, decimals, typed)
-    if style == "pasted":
-        return Printing(max(digits, _USUAL_DIGITS), max(decimals, _USUAL_DIGITS), typed)
-    return None if exact else Printing(None, None, typed)
-
-
 def _rounded(tokens: list[str], dtype: np.dtype) -> Array:
     form, wide = format_of(dtype), np.fromiter(map(_float, tokens), np.float64, len(tokens))
     values = widen(form.round(wide))
@@ -122,7 +88,9 @@ def _integers(tokens: Sequence[str], dtype: np.dtype | None) -> Array:
     return np.array(values, dtype)
 
 
-def to_values(tokens: Sequence[str], style: str, stated: np.dtype | None, asked: np.dtype | None) -> Array:
+def to_values(
+    tokens: Sequence[str], style: str, stated: np.dtype | None, asked: np.dtype | None, columns: int = 1
+) -> Array:
     """A flat array from tokens that pass `is_number`. The dtype in the text goes before the reader's."""
     tokens, dtype = [token.lower() for token in tokens], stated or asked
     if tokens and all(map(_WHOLE.fullmatch, tokens)):
@@ -137,16 +105,7 @@ def to_values(tokens: Sequence[str], style: str, stated: np.dtype | None, asked:
                 f"its integers could be {dtype} values or their bits. Write values with a point, bits in hex"
             )
     elif dtype is not None and is_integer(dtype):
-        if wrong := next(
-            (
-                token
-                for token in tokens
-                if not _WHOLE.fullmatch(
-                    token.rstrip("0").rstrip(".") if "." in token and "e" not in token else token
-                )
-            ),
-            None,
-        ):
+        if wrong := next((each for each in tokens if not _WHOLE.fullmatch(re.sub(r"\.0*$", "", each))), None):
             raise UlpscopeError(f"{wrong:.40} is no integer, so it cannot be read as {dtype}")
         return _integers([_spelled(token.partition(".")[0]) for token in tokens], dtype)
     is_complex = any(token.endswith(("j", "i", "j)", "i)")) for token in tokens)
@@ -167,5 +126,7 @@ def to_values(tokens: Sequence[str], style: str, stated: np.dtype | None, asked:
                 "floats, say so with dtype="
             )
     array = join_parts(values[::2], values[1::2], dtype) if dtype.kind == "c" else round_to(values, dtype)
-    printing = _printing(tokens, style, typed)
+    if stated is None and typed:
+        check_holds(tokens, values, dtype)
+    printing = printing_in(tokens, style, typed, dtype.kind == "c", columns)
     return array if printing is None else printed(array, printing)

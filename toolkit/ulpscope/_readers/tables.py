@@ -9,6 +9,7 @@ import numpy as np
 
 from .._errors import UlpscopeError, UlpscopeWarning
 from .._formats import Array
+from .._portable.frameworks import printable
 from .limits import NoNumbers
 from .numbers import is_number, to_values
 
@@ -18,6 +19,10 @@ _MISSING = re.compile(r"n/?a|null|none|#\w[\w/]*[!?]?|<na>|-+|\?", re.I)
 _COMMA = re.compile(r"[+-]?[0-9]*,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[,.' ][0-9]{3})+(?:[.,][0-9]+)?")
 _WHOLE = re.compile(r"[+-]?[0-9]+")
+
+
+def _doubt(name: str, text: str) -> None:
+    warnings.warn(printable(f"In {name}, {text}."), UlpscopeWarning, stacklevel=2)
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -58,11 +63,10 @@ def _separator(lines: Sequence[str]) -> str:
 def _is_heading(cells: Sequence[str], width: int) -> bool:
     """A damaged first row is no heading: dropping it would shift every row."""
     filled = [cell for cell in cells if cell]
-    data = [
-        _numeric(cell) or _MISSING.fullmatch(cell) or re.fullmatch(r"[-+(]?[\d.,' ]+\S?", cell)
-        for cell in filled
-    ]
-    if len(filled) == 1 and re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b", filled[0]):
+    data = [_numeric(cell) or _MISSING.fullmatch(cell) or not re.search(r"[^\W\d]", cell) for cell in filled]
+    if filled and re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b", filled[0]):
+        return True
+    if len(filled) < width and not any(map(_numeric, filled)) and len(cells) != width:
         return True
     if all(data):
         # A row of units has a dash for each column without one.
@@ -72,21 +76,26 @@ def _is_heading(cells: Sequence[str], width: int) -> bool:
     return 2 * sum(map(bool, data)) < len(filled) or (filled[0].endswith(":") and len(filled) == 2)
 
 
-def _split(text: str) -> tuple[list[Row], list[Row], str, bool]:
+def _split(text: str, name: str) -> tuple[list[Row], list[Row], str, bool]:
     """The headings, the rows, the separator, and whether the file names that."""
-    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(" ")]
     numbered = [(n, line) for n, line in numbered if not _COMMENT.match(line.lstrip())]
     told = re.fullmatch(r'"?sep=(.)"?', numbered[0][1].strip(" ")) if numbered else None
     separator = (
         told[1] if told and told[1] in ",;\t| " else _separator([line for _, line in numbered[-1000:]])
     )
     rows = [(n, _cells(line, separator)) for n, line in numbered[bool(told) :]]
-    rows = [(n, cells) for n, cells in rows if any(cells) or cells == [""]]
+    bare = [n for n, cells in rows if len(cells) > 1 and not any(cells)]
+    rows = [(n, cells) for n, cells in rows if any(cells) or (cells == [""] and '"' in text)]
     last = next((cells for _, cells in reversed(rows) if all(map(_numeric, filter(None, cells)))), None)
     width = sum(map(bool, last or (rows[-1][1] if rows else ())))
     first = next(
         (i for i, (_, cells) in enumerate(rows) if cells == [""] or not _is_heading(cells, width)), len(rows)
     )
+    if line := next((n for n in bare if first < len(rows) and n > rows[first][0]), None):
+        _doubt(
+            name, f"line {line} has only separators and is skipped. If it is a row of NaN, write nan in it"
+        )
     return rows[:first], rows[first:], separator, bool(told)
 
 
@@ -106,23 +115,54 @@ def _counts(cells: Sequence[str], start: int) -> bool:
 
 
 def _without_labels(headings: list[Row], rows: list[Row], name: str) -> list[Row]:
-    """pandas and R number the rows under an empty name, and pandas numbers unnamed columns."""
-    top = rows[0][1]
-    numbered = len(rows) > 1 and len(top) > 1 and not headings and _counts(top, 0)
-    if len(rows) > 1 and len(top) > 1 and top[0] == "" and _counts(top[1:], 0):
-        headings, rows = rows[:1], rows[1:]
-    elif numbered and not any(_WHOLE.fullmatch(cell) for _, cells in rows[1:] for cell in cells):
-        text = f"{name}: line {rows[0][0]} is taken for column numbers. If it is data, write 0.0 for its 0."
-        warnings.warn(text, UlpscopeWarning, stacklevel=2)
-        return rows[1:]
-    if headings and len(names := headings[-1][1]) == len(rows[0][1]) > 1 and not names[0]:
-        index = [cells[0] for _, cells in rows]
-        if _counts(index, 0) or _counts(index, 1):
-            return [(n, cells[1:]) for n, cells in rows]
+    """pandas and R number the rows under an empty name or none, and pandas numbers unnamed columns."""
+    (line, top), rest = rows[0], rows[1:]
+    if (
+        rest
+        and _counts(top[not top[0] :], 0)
+        and any(top)
+        and (not top[0] or len(rest[0][1]) == len(top) + 1)
+    ):
+        headings, rows = rows[:1], rest
+    elif (
+        rest
+        and not headings
+        and _counts(top, 0)
+        and not any(_WHOLE.fullmatch(x) for _, row in rest for x in row)
+    ):
+        # Of such numbers, only Python's 2.0 shows that a zero would have been written 0.0.
+        if len(top) > 1 or any(row[0].endswith(".0") for _, row in rest):
+            _doubt(name, f"line {line} is taken for column numbers. If it is data, write 0.0 for its 0")
+            return rest
+        _doubt(
+            name, f"the 0 on line {line} is read as data. If it is the header that pandas writes, delete it"
+        )
+    names, index = headings[-1][1] if headings else [], [cells[0] for _, cells in rows]
+    counted, width = _counts(index, 0) or _counts(index, 1), len(rows[0][1])
+    if len(names) == width > 1 and not names[0] and not counted:
         raise UlpscopeError(
             "its first column has no name, so it could be row labels or data. Name or delete it"
         )
-    return rows
+    if not (counted and names and len(names) - (not names[0]) == width - 1 > 0):
+        return rows
+    if names[0] and not _counts(names, 0):
+        _doubt(name, "the first column is taken for row numbers, as the header has no name for it")
+    return [(n, cells[1:]) for n, cells in rows]
+
+
+def _check_end(text: str, tokens: Sequence[str]) -> None:
+    """Where all other numbers have one length, a shorter last one with no line end was cut off."""
+    lengths = {len(token.partition(".")[2]) for token in tokens[-200:-1] if "." in token}
+    uniform = (
+        len(tokens) > 4
+        and len(lengths) == 1
+        and min(lengths) > 3
+        and all(token[-1] in "nf" or "." in token for token in tokens[-200:-1])
+    )
+    if uniform and text[-1] in "0123456789." and len(tokens[-1].partition(".")[2]) < min(lengths):
+        raise UlpscopeError(
+            f"it seems truncated in its last number, {tokens[-1]:.40}. If not, end it with a line break"
+        )
 
 
 def _points(rows: list[Row], separator: str) -> None:
@@ -165,7 +205,7 @@ def _check_two_columns(text: str, headings: list[Row], rows: list[Row], name: st
             or all(len(b) > len(a) + 1 for a, b in pairs)
         ):
             raise UlpscopeError(doubt)
-        warnings.warn(f"{name} is read as two columns, but {doubt}.", UlpscopeWarning, stacklevel=2)
+        _doubt(name, f"two columns are read, but {doubt}")
 
 
 def _refusal(line: int, column: int, cell: str) -> UlpscopeError:
@@ -181,7 +221,7 @@ def _refusal(line: int, column: int, cell: str) -> UlpscopeError:
 
 def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Array:
     """A single row or column is one-dimensional. With `any_layout`, rows may differ in length."""
-    headings, rows, separator, told = _split(text)
+    headings, rows, separator, told = _split(text, name)
     if not rows:
         raise NoNumbers("it holds no rows of numbers")
     if separator == "," and not told:
@@ -198,5 +238,6 @@ def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Arr
                 "truncated, or "
                 "needs shape="
             )
-    values = to_values([cell for _, cells in rows for cell in cells], "table", None, dtype)
+    _check_end(text, tokens := [cell for _, cells in rows for cell in cells])
+    values = to_values(tokens, "table", None, dtype, width)
     return values if any_layout or 1 in (width, len(rows)) else values.reshape(len(rows), width)

@@ -9,15 +9,15 @@ from typing import Any
 import ipywidgets as w
 
 from .._apitest import diagnose_cases
-from .._comparison import Comparison
 from .._errors import UlpscopeError
 from .._files import compare_files
 from .._formats import DTYPES
 from .._logs import Failure, triage
 from .._readers import source_of
 from .._readers.files import SUFFIXES
-from .._report import figures, report
+from .._report import FORMATS, Facts, figures, rendered
 from .._result import Result
+from .._store import as_path, write_text
 from .._text import Source
 from .jobs import notice
 
@@ -44,7 +44,15 @@ class _Pick(w.HBox):
     """A path or pasted text in a box, or else a file uploaded from the browser's machine."""
 
     def __init__(self, box: Any, changed: Callable[[], None]) -> None:
-        self.box, self.upload, self._changed = box, w.FileUpload(layout={"width": "120px"}), changed
+        self.box, self.upload, self._changed = (
+            box,
+            w.FileUpload(
+                description="Up to 10 MB",
+                tooltip="For a larger file, type its path",
+                layout={"width": "160px"},
+            ),
+            changed,
+        )
         self._uploaded: Source | None = None
         super().__init__([box, self.upload])
         box.observe(lambda _: changed(), "value")
@@ -74,6 +82,7 @@ class Investigator(w.VBox):
     ) -> None:
         log, files = (given[0], ("", "")) if len(given) == 1 else ("", given or ("", ""))
         self.results: list[Result] = []
+        self._facts: Facts = ()
         self._failures: Sequence[Failure] = ()
         hint = "Paste a log or its path, then click outside the box"
         self._log = _Pick(
@@ -97,8 +106,8 @@ class Investigator(w.VBox):
             for name, value in zip(("rtol", "atol"), limits, strict=True)
         )
         self._dtype = w.Dropdown(
-            options=[("as stored", None), *((name, name) for name in DTYPES)],
-            value=dtype,
+            options=[("as stored", ""), *((name, name) for name in DTYPES)],
+            value=dtype or "",
             description="Dtype",
             **narrow,
         )
@@ -149,7 +158,7 @@ class Investigator(w.VBox):
         self._save.disabled = not results
 
     def _read_log(self) -> None:
-        self._failures, self._choosing.layout.display = (), "none"
+        self._failures, self._facts, self._choosing.layout.display = (), (), "none"
         if not (given := self._log.given()):
             return self._show([])
         if isinstance(given, str) and " " in given and not os.path.lexists(given):
@@ -189,14 +198,17 @@ class Investigator(w.VBox):
         if not all(given := [side.given() for side in self._sides]):
             return self._show([])
         limits: dict[str, Any] = {"rtol": self._rtol.value or None, "atol": self._atol.value or None}
-        compared: Comparison = compare_files(
-            list(map(source_of, given)), [self._dtype.value] * 2, self._shape.value.strip() or None, **limits
-        )
-        self._show([compared], notice(_NEXT * (not compared.ok and not compared.problems)))
+        sources, shape = list(map(source_of, given)), self._shape.value.strip() or None
+        compared = compare_files(sources, [self._dtype.value or None] * 2, shape, **limits)
+        self._facts = [("actual", sources[0].name), ("expected", sources[1].name)]
+        self._show([compared], notice(_NEXT * bool(compared.mismatched)))
 
     def _write(self, _: Any) -> None:
         try:
-            report(self.results, self._name.value)
-            self._status.value = notice(f"Saved {os.path.abspath(self._name.value)}")
+            path = as_path(self._name.value.strip())
+            if path.suffix.lower() not in FORMATS or os.path.lexists(path):
+                raise UlpscopeError("Choose a name that ends in .html or .md, and that no file has yet.")
+            write_text(path, rendered(self.results, FORMATS[path.suffix.lower()], self._facts), False)
+            self._status.value = notice(f"Saved {path.absolute()}")
         except UlpscopeError as error:
             self._status.value = notice(str(error), error=True)
