@@ -149,6 +149,7 @@ def test_text_as_people_save_it(saved, data):
         ("1.2345-100\n0.5\n0.25\n", "'1.2345-100' at line 1"),
         ("******** ********\n1.0 2.0\n", "line 1, column 1"),
         ("1.25e+00\n" * 4 + "3.25", "truncated in its last number"),
+        ("0 1\n2 3 4\n", "line 2 has 3 values"),
         ("a,b\n", "no rows of numbers"),
         (",a\n7,1.5\n9,2.5\n", "row labels or data"),
         ("9007199254740993 0.5\n", "no float64 holds"),

@@ -14,7 +14,7 @@ from .._formats import DTYPES, Array, is_integer, is_storage_only
 from .._ieee import ieee
 from .._printed import Printed
 from .._text import PICKLE, Source, decoded, is_pickle, reading
-from . import binary, nested
+from . import binary, documents, prints
 from .binary import Arrays
 from .limits import MAX_TEXT
 from .numbers import tidy
@@ -84,12 +84,12 @@ def _text(stream: IO[bytes], name: str, is_json: bool, dtype: np.dtype | None, s
         raise UlpscopeError("it is empty")
     if is_json or text.lstrip().startswith(("{", "[")):
         try:
-            return nested.from_json(nested.parse_json(text), dtype)
+            return documents.from_json(documents.parse_json(text), dtype)
         except json.JSONDecodeError as error:
             if is_json or text.lstrip().startswith("{"):
                 raise UlpscopeError(f"it is truncated, damaged or no JSON ({error})") from error
     return (
-        nested.pasted(text, dtype) if nested.is_printed(text) else table(text, dtype, name, shape is not None)
+        prints.pasted(text, dtype) if prints.is_printed(text) else table(text, dtype, name, shape is not None)
     )
 
 

@@ -64,7 +64,7 @@ def _is_heading(cells: Sequence[str], width: int) -> bool:
     """A damaged first row is no heading: dropping it would shift every row."""
     filled = [cell for cell in cells if cell]
     data = [_numeric(cell) or _MISSING.fullmatch(cell) or not re.search(r"[^\W\d]", cell) for cell in filled]
-    if filled and re.match(r"\d{1,4}[-/.]\d\d?[-/.]\d{2,4}\b", filled[0]):
+    if filled and re.match(r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b", filled[0]):
         return True
     if len(filled) < width and not any(map(_numeric, filled)) and len(cells) != width:
         return True
@@ -117,19 +117,11 @@ def _counts(cells: Sequence[str], start: int) -> bool:
 def _without_labels(headings: list[Row], rows: list[Row], name: str) -> list[Row]:
     """pandas and R number the rows under an empty name or none, and pandas numbers unnamed columns."""
     (line, top), rest = rows[0], rows[1:]
-    if (
-        rest
-        and _counts(top[not top[0] :], 0)
-        and any(top)
-        and (not top[0] or len(rest[0][1]) == len(top) + 1)
-    ):
+    numbers = bool(rest and any(top)) and _counts(top[not top[0] :], 0)
+    labelled = all(cells[:1] == [str(n)] and len(cells) == len(top) + 1 for n, (_, cells) in enumerate(rest))
+    if numbers and (labelled or not top[0]):
         headings, rows = rows[:1], rest
-    elif (
-        rest
-        and not headings
-        and _counts(top, 0)
-        and not any(_WHOLE.fullmatch(x) for _, row in rest for x in row)
-    ):
+    elif numbers and not headings and not any(_WHOLE.fullmatch(x) for _, cells in rest for x in cells):
         # Of such numbers, only Python's 2.0 shows that a zero would have been written 0.0.
         if len(top) > 1 or any(row[0].endswith(".0") for _, row in rest):
             _doubt(name, f"line {line} is taken for column numbers. If it is data, write 0.0 for its 0")
@@ -150,19 +142,17 @@ def _without_labels(headings: list[Row], rows: list[Row], name: str) -> list[Row
     return [(n, cells[1:]) for n, cells in rows]
 
 
-def _check_end(text: str, tokens: Sequence[str]) -> None:
-    """Where all other numbers have one length, a shorter last one with no line end was cut off."""
-    lengths = {len(token.partition(".")[2]) for token in tokens[-200:-1] if "." in token}
-    uniform = (
-        len(tokens) > 4
-        and len(lengths) == 1
-        and min(lengths) > 3
-        and all(token[-1] in "nf" or "." in token for token in tokens[-200:-1])
-    )
-    if uniform and text[-1] in "0123456789." and len(tokens[-1].partition(".")[2]) < min(lengths):
-        raise UlpscopeError(
-            f"it seems truncated in its last number, {tokens[-1]:.40}. If not, end it with a line break"
-        )
+def _check_end(text: str, tokens: Sequence[str], name: str) -> None:
+    """Where all other numbers have one length, a shorter last one with no line end may be cut off."""
+    tails = [token.lower().partition(".")[2] for token in tokens[-200:-1] if token[-1] not in "nfNF"]
+    if len(tails) < 4 or len(tails[0]) < 4 or len({*map(len, tails)}) > 1 or text[-1] not in "0123456789.":
+        return
+    if len(tokens[-1].partition(".")[2]) < len(tails[0]):
+        doubt = f"it seems truncated in its last number, {tokens[-1]:.40}. If not, end it with a line break"
+        # Without its exponent, a number is wrong altogether.
+        if all("e" in tail for tail in tails):
+            raise UlpscopeError(doubt)
+        _doubt(name, doubt)
 
 
 def _points(rows: list[Row], separator: str) -> None:
@@ -195,8 +185,7 @@ def _check_two_columns(text: str, headings: list[Row], rows: list[Row], name: st
     ):
         doubt = (
             f"{','.join(pairs[0])!r:.40} could be two integers or one number with a decimal comma. Say "
-            "which with "
-            "a first line of 'sep=,' or 'sep=;'"
+            "which with a first line of 'sep=,' or 'sep=;'"
         )
         hints = (whole == "-0" or re.match(r"0\d|.*[eE]", rest) for whole, rest in pairs)
         if (
@@ -235,9 +224,8 @@ def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Arr
         if len(cells) != width and not any_layout:
             raise UlpscopeError(
                 f"line {line} has {len(cells):,} values, but line {rows[0][0]} has {width:,}. It is "
-                "truncated, or "
-                "needs shape="
+                "truncated, or needs shape="
             )
-    _check_end(text, tokens := [cell for _, cells in rows for cell in cells])
+    _check_end(text, tokens := [cell for _, cells in rows for cell in cells], name)
     values = to_values(tokens, "table", None, dtype, width)
     return values if any_layout or 1 in (width, len(rows)) else values.reshape(len(rows), width)

@@ -1,0 +1,106 @@
+"""Arrays as NumPy, torch, Paddle and JAX print them."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from .._errors import UlpscopeError
+from .._formats import DTYPES, Array
+from .limits import check_depth, check_shape
+from .nested import flattened, stated_dtype
+from .numbers import is_number, to_values
+
+_CALL = re.compile(
+    r"(?<![\w])(?:(array|tensor|Tensor|Array|DeviceArray|matrix)|(?:np|numpy)\.(\w{3,12}))"
+    r"\(\s{0,200}(?=\[|shape=|[-+.(]?[\d.]+(?:[eE][-+]?\d+)?(?:[-+][\d.e+-]+j\)?)?[,)]|-?nan|-?inf|True|False)"
+)
+_MARGIN = re.compile(r"^(?:E(?= )|>+(?= )|\d+:(?= ))", re.M)
+_TOKEN = re.compile(r"[\[\]]|[^\s,\[\]]+")
+_DTYPE = re.compile(r"dtype=(?:dtype\()?['\"]?([\w.<>|=]{1,40})")
+_SHAPE = re.compile(r"(?:shape|size)=[(\[]([\d, ]{0,400})[)\]]")
+_ELIDED = (
+    "the print leaves elements out ('...'). Save the array with np.save, or print all of it after "
+    "np.set_printoptions(threshold=sys.maxsize) or torch.set_printoptions(profile='full')"
+)
+
+
+def is_printed(text: str) -> bool:
+    return bool(_CALL.search(text) or re.match(r"\s*\[\s*(?:[\[\]\d.+(-]|nan|inf|true|false)", text, re.I))
+
+
+def _brackets(text: str) -> tuple[list[Any], int]:
+    """The lists at the start of `text`, and where they end."""
+    stack: list[list[Any]] = [[]]
+    end = 0
+    for match in _TOKEN.finditer(text):
+        if (token := match[0]) == "[":
+            stack[-1].append([])
+            stack.append(stack[-1][-1])
+            check_depth(len(stack) - 1)
+        elif len(stack) == 1:
+            break
+        elif token == "]":
+            stack.pop()
+            end = match.end()
+        elif "..." in token or "…" in token:
+            raise UlpscopeError(_ELIDED)
+        else:
+            scalar = re.fullmatch(r"np\.\w+\((.+)\)", token) if token.startswith("np.") else None
+            if not is_number(token := scalar[1] if scalar else token):
+                raise UlpscopeError(
+                    f"{token!r:.40} on line {text.count(chr(10), 0, match.start()) + 1} of the array is no "
+                    "number"
+                )
+            stack[-1].append(token)
+    if len(stack) > 1:
+        raise UlpscopeError("it is truncated: a bracket is never closed")
+    return stack[0], end
+
+
+def pasted(text: str, dtype: np.dtype | None) -> Array:
+    text = _MARGIN.sub("", text)
+    if "j" in text:
+        # NumPy pads between the parts of a complex number.
+        text = re.sub(r"(?<=[\d.nf]) +(?=[+-][^\s,\[\]]{1,60}j)", "", text)
+    call = (
+        None if text.lstrip().startswith("[") and not re.match(r"\s*\[\d+\]:", text) else _CALL.search(text)
+    )
+    head, body = "", text[call.end() if call else 0 :].lstrip()
+    if call and body.startswith("shape="):
+        paddle = re.match(r".{0,600}?stop_gradient=\w+,\s*", body, re.S)
+        head, body = body[: paddle.end() if paddle else 0], body[paddle.end() if paddle else 0 :]
+    if body.startswith("["):
+        lists, end = _brackets(body)
+        tree = lists[0] if len(lists) == 1 else lists
+    else:
+        scalar = re.match(r"\([^()]{1,200}\)|[^,()\s]{1,200}", body)
+        if not (call and scalar and is_number(scalar[0])):
+            raise UlpscopeError("it is truncated, or no printed array")
+        tree, end = scalar[0], scalar.end()
+    rest = body[end:]
+    if _CALL.search(rest):
+        raise UlpscopeError("it holds several printed arrays. Give each on its own")
+    # Without its end, a print may have lost the dtype.
+    if call and not (closed := re.match(r"(?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)", rest[:600])):
+        raise UlpscopeError("it is truncated: a parenthesis is never closed")
+    if not call and rest.strip(", \t\n"):
+        raise UlpscopeError(f"{rest.strip()!r:.40} follows its last bracket")
+    options = head + (closed[0] if call and closed else "")
+    tokens, shape = flattened(tree)
+    stated = None
+    if name := (found[1] if (found := _DTYPE.search(options)) else call and call[2]):
+        stated = stated_dtype(name)
+    elif (
+        call
+        and dtype is None
+        and not all(re.fullmatch(r"-?\d+|True|False", token) for token in tokens or ".")
+    ):
+        # Each library leaves out only its default.
+        single, is_complex = call[1] == "tensor", any("j" in token for token in tokens)
+        stated = DTYPES[("float64", "float32", "complex128", "complex64")[single + 2 * is_complex]]
+    if claimed := _SHAPE.search(options):
+        shape = tuple(map(int, re.findall(r"\d+", claimed[1])))
+        if check_shape(shape, 1) != len(tokens):
+            raise UlpscopeError(f"it claims the shape {shape}, but prints {len(tokens):,} values")
+    return to_values(tokens, "pasted", stated, dtype).reshape(shape)
