@@ -327,3 +327,12 @@ def test_a_missing_framework_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(running, "library", running.library.__wrapped__)
     monkeypatch.setattr("ulpscope._portable.frameworks.load", refuse)
     assert "pip install paddlepaddle" in case("exp(T[3])").reason
+
+
+def test_a_shrunk_line_gets_a_tolerance_for_its_own_size(paddle):
+    import torch
+
+    case = run_case('paddle.tanh(Tensor([512, 1024],"float32"), )', 1, draws=20)
+    assert case.shrunk and "extrapolated" in str(case.tolerance)
+    x = np.random.default_rng(3).uniform(-0.6, 0.6, (512, 1024)).astype("f4")
+    us.assert_close(paddle.tanh(paddle.to_tensor(x)), torch.tanh(torch.tensor(x)), case.tolerance)

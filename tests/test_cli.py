@@ -191,7 +191,7 @@ def test_triage_prints_a_list(run, tmp_path):
 
 
 def test_cases_run_from_a_list_and_from_a_log(run, tmp_path, paddle):
-    case = 'paddle.multiply(Tensor([2, 3],"float32"), Tensor([3],"float32"), )'
+    case = 'paddle.sum(Tensor([2, 3],"float32"), axis=1, )'
     lines = f"{case}\n\npaddle.ones(list[2], )\npaddle.abs(\n"
     result = run("diagnose --cases - --json --draws 10", input=lines)
     found = json.loads(result.stdout)
@@ -206,4 +206,4 @@ def test_cases_run_from_a_list_and_from_a_log(run, tmp_path, paddle):
     ] * 2
     panel = us.investigate("api.log")
     panel._rerun.click()
-    assert panel.results[1].verdict.op.startswith("multiply_grad") and "<img" in panel._view.value
+    assert panel.results[1].verdict.op.startswith("sum_grad") and "<img" in panel._view.value

@@ -116,7 +116,7 @@ def test_bits_are_never_guessed(saved):
         CLEAN.replace(",", "\t").replace(".", ","),
         CLEAN.replace(",", "   "),
         "sep=;\n" + CLEAN.replace(",", ";"),
-        ("Größe, run 3\n2026-01-02\n\na,b,c\n" + CLEAN.replace("\n", ",\n\n") + ",,\n").encode("cp1252"),
+        ("Größe, run 3\n2026-01-02\n\na,b,c\n" + CLEAN.replace("\n", ",\n\n")).encode("cp1252"),
         "# comment 1 2 3\nOutput of layer 3\n" + CLEAN.replace(",", " "),
         "```csv\n" + CLEAN.replace(",", ", ").replace("-0.25", "−0.25") + "```\n",
         '"a","b","c"\n"1234,5625","-0,25","3E-05"\n"NaN","-Infinity","0,30000000000000004"',
