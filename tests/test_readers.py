@@ -150,6 +150,8 @@ def test_text_as_people_save_it(saved, data):
         ("******** ********\n1.0 2.0\n", "line 1, column 1"),
         ("1.25e+00\n" * 4 + "3.25", "truncated in its last number"),
         ("0 1\n2 3 4\n", "line 2 has 3 values"),
+        ("1 2\n1ı 2\n", "no number"),
+        ("array([1], dtype=a)\n", "dtype a is not supported"),
         ("a,b\n", "no rows of numbers"),
         (",a\n7,1.5\n9,2.5\n", "row labels or data"),
         ("9007199254740993 0.5\n", "no float64 holds"),

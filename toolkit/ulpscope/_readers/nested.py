@@ -1,11 +1,13 @@
 """What JSON and printed arrays share: nested lists, and a dtype by name."""
 
+import contextlib
+import re
 from typing import Any
 
 import numpy as np
 
 from .._errors import UlpscopeError
-from .._formats import as_dtype
+from .._formats import DTYPES, as_dtype
 from .limits import check_depth
 
 
@@ -22,7 +24,9 @@ def flattened(value: Any) -> tuple[list[Any], tuple[int, ...]]:
 
 
 def stated_dtype(name: str) -> np.dtype:
-    try:
-        return as_dtype(name.removesuffix("_").removeprefix("np.").removeprefix("jnp."))
-    except UlpscopeError:
-        raise UlpscopeError(f"its dtype {name} is not supported") from None
+    bare = name.removesuffix("_").removeprefix("np.").removeprefix("jnp.")
+    # NumPy reads far more as a dtype, and warns about some of it.
+    if re.fullmatch(r"[<>=|]?[biufc][0-9]{1,2}", bare) or bare.rpartition(".")[2] in DTYPES:
+        with contextlib.suppress(UlpscopeError):
+            return as_dtype(bare)
+    raise UlpscopeError(f"its dtype {name} is not supported")

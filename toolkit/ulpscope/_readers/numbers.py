@@ -20,8 +20,8 @@ _HEX = r"0x(?:[0-9a-f]+(?:\.[0-9a-f]*)?|\.[0-9a-f]+)(?:p[+-]?[0-9]{1,5})?"
 _NAN = r"(?:[qs]|\.|np\.|math\.)?nan[qs.]?(?:\(\w{0,20}\))?|1\.#(?:[qs]nan|ind)0*(?:e\+0+)?"
 _INF = r"(?:\.|np\.|math\.)?inf(?:inity|\.)?|∞|1\.#inf0*(?:e\+0+)?"
 _REAL = rf"(?:{_DECIMAL}f?|{_HEX}|{_NAN}|{_INF})"
-_NUMBER = re.compile(rf"[+-]?{_REAL}|true|false", re.I)
-_COMPLEX = re.compile(rf"\(?(?:([+-]?{_REAL}) *\+?(?=[+-]))?([+-]?) *({_REAL})[ji]\)?", re.I)
+_NUMBER = re.compile(rf"[+-]?{_REAL}|true|false", re.I | re.ASCII)
+_COMPLEX = re.compile(rf"\(?(?:([+-]?{_REAL}) *\+?(?=[+-]))?([+-]?) *({_REAL})[ji]\)?", re.I | re.ASCII)
 _WHOLE = re.compile(r"[+-]?(?:[0-9]+|0x[0-9a-f]+)|true|false")
 
 
