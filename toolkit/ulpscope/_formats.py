@@ -126,6 +126,11 @@ def widen(x: Array) -> Array:
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64, copy=False)
 
 
+def little_endian(x: Array) -> Array:
+    """Swaps between native and stored order, either way."""
+    return x if np.little_endian else x.byteswap()
+
+
 def join_parts(real: Array, imag: Array, dtype: np.dtype) -> Array:
     """A complex array from its parts; `real + 1j * imag` would turn an infinite part into NaN."""
     out = np.empty(real.shape, dtype)

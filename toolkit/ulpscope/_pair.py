@@ -12,10 +12,11 @@ import numpy as np
 
 from ._compare import Comparison, compare
 from ._errors import UlpscopeError, UlpscopeWarning, non_negative, whole_number
-from ._formats import DTYPES, Array
+from ._formats import DTYPES, Array, little_endian
 from ._portable.frameworks import printable
 from ._result import Message, Result
 from ._store import MAX_HEADER, check_version, write_file
+from ._text import reading
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**26
@@ -67,15 +68,10 @@ class Pair(Result):
         return Message(answer, [*rows, *self._origin()], remarks, "" if comparison.problems else advice)
 
 
-def _little_endian(x: Array) -> Array:
-    """Swaps between native and stored order, either way."""
-    return x if np.little_endian else x.byteswap()
-
-
 def write_pair(path: Path, pair: Pair) -> None:
     if pair.actual.nbytes + pair.expected.nbytes > MAX_BYTES:
         raise UlpscopeError(f"A pair holds at most {MAX_BYTES // 2**20} MiB.")
-    bits = _little_endian(pair.actual).tobytes() + _little_endian(pair.expected).tobytes()
+    bits = little_endian(pair.actual).tobytes() + little_endian(pair.expected).tobytes()
     header = {"format_version": FORMAT_VERSION, "crc32": zlib.crc32(bits)}
     header |= {name: getattr(pair, name) for name in _FIELDS}
     arrays = {"actual": pair.actual, "expected": pair.expected}
@@ -111,7 +107,7 @@ def _read(path: Path) -> Pair:
     if len(bits) != sum(sizes) or zlib.crc32(bits) != header["crc32"]:
         raise UlpscopeError("it is truncated or damaged")
     actual, expected = (
-        _little_endian(np.frombuffer(part, dtype).reshape(shape))
+        little_endian(np.frombuffer(part, dtype).reshape(shape))
         for part, (dtype, shape) in zip((bits[: sizes[0]], bits[sizes[0] :]), layouts, strict=True)
     )
     fields: dict[str, Any] = {name: printable(header[name][:1000]) for name in _TEXTS}
@@ -123,11 +119,10 @@ def _read(path: Path) -> Pair:
 
 
 def read_pair(path: Path) -> Pair:
-    try:
-        return _read(path)
-    except UlpscopeError as error:
-        raise UlpscopeError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
-    except OSError as error:
-        raise UlpscopeError(f"Cannot read {path}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise UlpscopeError(f"Cannot read {path}: its header is truncated or damaged.") from error
+    with reading(path):
+        try:
+            return _read(path)
+        except UlpscopeError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+            raise UlpscopeError("its header is truncated or damaged") from error

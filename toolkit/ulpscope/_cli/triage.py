@@ -47,11 +47,10 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
             output.echo(("[" if found == 1 else ",\n") + json.dumps(item), end=False)
         elif out.prints_text:
             message = failure._message()
-            output.echo(
-                f"{message._replace(advice='').text()}\nRun again, {output.shown(case)}\n"
-                if case
-                else f"{failure}\n"
-            )
+            if case:
+                output.echo(f"{message._replace(advice='').text()}\nRun again, {output.shown(case)}\n")
+            else:
+                output.echo(f"{message.text()}\n")
     if rerun and not reruns:
         click.echo("Warning: no failure names a PaddleAPITest case, so nothing was run again.", err=True)
     result = Triage(tuple(kept), len(cut), found - len(kept))

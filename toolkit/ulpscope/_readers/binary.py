@@ -13,7 +13,7 @@ import safetensors
 
 from .._arrays import to_array
 from .._errors import UlpscopeError
-from .._formats import DTYPES, Array
+from .._formats import DTYPES, Array, little_endian
 from .._text import PICKLE
 from .limits import MAX_UNPACKED, check_shape, collected, named
 
@@ -130,14 +130,10 @@ def safetensors_file(stream: IO[bytes]) -> Arrays:
         if (dtype := _SAFETENSORS.get(entry["dtype"])) is None:
             raise UlpscopeError(f"{name!r:.80} has the unsupported dtype {entry['dtype']}")
         check_shape(entry["shape"], 1)
-        return name, _little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
+        return name, little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
 
     with _damage("safetensors file"):
         return collected(tensor(*item) for item in sorted(safetensors.deserialize(stream.read())))
-
-
-def _little_endian(x: Array) -> Array:
-    return x if np.little_endian else x.byteswap()
 
 
 def _library(name: str, extra: str) -> Any:
@@ -207,7 +203,7 @@ def raw(stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None
         raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {needed:,}")
     if size % dtype.itemsize:
         raise UlpscopeError(f"its {size:,} bytes are no whole number of {dtype} values")
-    return _little_endian(_filled(stream, dtype, size))
+    return little_endian(_filled(stream, dtype, size))
 
 
 READERS: dict[str, Callable[[IO[bytes]], Arrays]] = {

@@ -48,16 +48,16 @@ def _separator(lines: Sequence[str]) -> str:
     """The one that turns most of the last lines into numbers. Titles and headers are at the other end."""
     sample = [line[:2000] for line in lines if line.strip(",;\t| ")][-50:]
 
-    def score(separator: str) -> tuple[float, int]:
+    def score(separator: str) -> float:
         cells = [cell for line in sample for cell in _cells(line, separator) if cell]
-        return sum(map(_numeric, cells)) / (len(cells) or 1), len(cells)
+        return sum(map(_numeric, cells)) / (len(cells) or 1)
 
     present = [each for each in ";\t|," if any(each in line for line in sample)]
     # A comma that could be a decimal one only separates if nothing else does.
     others = [each for each in present if each != ","] + [" "] * any(
         re.search(r"\d +[-+\d]", line) for line in sample
     )
-    return max([*others, *present, " "], key=lambda each: score(each)[0])
+    return max([*others, *present, " "], key=score)
 
 
 def _is_heading(cells: Sequence[str], width: int) -> bool:
