@@ -17,6 +17,11 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Keep bytes out of test names: archives hold the time, and parallel workers must agree on the names."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session")
 def paddle():
     try:

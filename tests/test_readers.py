@@ -111,7 +111,7 @@ def test_bits_are_never_guessed(saved):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         CLEAN.replace("\n", "\r").encode("utf-16-be"),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", "\t").replace(".", ","),
         CLEAN.replace(",", "   "),
