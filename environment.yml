@@ -22,6 +22,7 @@ dependencies:
   - scipy>=1.11
   - setuptools
   - tqdm>=4.66
+  - transformers>=4.56
   - click>=8.1
   - hypothesis>=6.100
   - platformdirs>=4

@@ -26,6 +26,7 @@ from ._search import Search, search
 from ._sides import on
 from ._sweep import Sweep, sweep
 from ._tolerance import Tolerance
+from ._trace import Trace, trace
 from ._ulp import ulp_distance
 from ._verdict import Verdict
 
@@ -40,6 +41,7 @@ __all__ = [
     "Search",
     "Sweep",
     "Tolerance",
+    "Trace",
     "Triage",
     "UlpscopeError",
     "UlpscopeWarning",
@@ -63,6 +65,7 @@ __all__ = [
     "safe_range",
     "search",
     "sweep",
+    "trace",
     "triage",
     "ulp_distance",
 ]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ._accuracy import Accuracy, measure
 from ._backends import Inputs, Outcome, Side
-from ._formats import FLOATS, Array, format_of, widen
+from ._formats import FLOATS, Array, Format, format_of, widen
 from ._formulas import split_of
 from ._ieee import ieee
 from ._meaning import Meaning
@@ -19,9 +19,21 @@ _MOST_BITS = 11
 _SIGMAS = 6
 
 
-def _truncation(errors: Array, places: Array, exact: Array) -> str:
-    """`errors` are outwards and in ULPs, and `places` are the exact values in ULPs."""
-    rounds_up = places % 1 > 0.5
+def _outwards(value: Array, exact: Array, form: Format) -> tuple[Array, Array]:
+    """The errors in ULPs away from zero, and which are usable. Cancelled results would drown the others."""
+    errors, size = (
+        np.asarray((value - exact) * np.sign(exact) / form.ulp(np.nan_to_num(exact))),
+        np.abs(exact),
+    )
+    return errors, np.asarray((size >= 2.0**form.emin) & (size < form.largest) & (np.abs(errors) < 4))
+
+
+def truncation(value: Array, exact: Array, form: Format) -> str:
+    """The evidence that `value` was cut towards zero instead of rounded, if there is any."""
+    errors, usable = _outwards(value, exact, form)
+    exact, distinct = np.unique(np.abs(exact)[usable], return_index=True)
+    errors = errors[usable][distinct]
+    rounds_up = exact / form.ulp(exact) % 1 > 0.5
     cut = (errors <= 0.01) & (errors > -1.01)
     # Truncation costs half a ULP anywhere in a binade, while a wrong factor costs more towards its top.
     mantissas = 2 * np.frexp(exact)[0]
@@ -62,13 +74,8 @@ def examine(side: Side, outcome: Outcome, inputs: Inputs, truth: Truth, own: boo
         return accuracy
     with ieee():
         exact, value = truth.values(), widen(outcome.value).reshape(truth.shape)
-        size, unit = np.abs(exact), form.ulp(np.nan_to_num(exact))
-        errors = np.asarray((value - exact) * np.sign(exact) / unit)
-        # Results that have cancelled would drown the others.
-        usable = np.asarray((size >= 2.0**form.emin) & (size < form.largest) & (np.abs(errors) < 4))
-        distinct = np.unique(size[usable], return_index=True)[1]
-        cut = _truncation(*(x[usable][distinct] for x in (errors, size / unit, size)))
-        drift = _drift(errors, usable) if distinct.size >= 256 else 0.0
+        (errors, usable), cut = _outwards(value, exact, form), truncation(value, exact, form)
+        drift = _drift(errors, usable) if np.unique(np.abs(exact)[usable]).size >= 256 else 0.0
     if cut and format_of(outcome.value.dtype).precision <= _MOST_BITS:
         symptom = ("truncating store", cut)
         return dataclasses.replace(

@@ -2,17 +2,18 @@
 
 import io
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from . import _gaps, plots
+from . import _gaps, _runs, plots
 from ._drawing import axes_for
 from ._sample import Sample
 from ._tolerance import Tolerance
+from ._trace import Step, Trace
 from ._verdict import ROLES, Verdict
 
 if TYPE_CHECKING:
@@ -94,4 +95,20 @@ class PairPicture(_Canvas):
             _gaps.scatter(self._sample, lines, axes_for(self.axes[0]))
             limit = (*[*lines.values()][-1], None) if lines else (0.0, 0.0, self._max_ulp)
             _gaps.positions(self._sample, limit, self.axes[1])
+            return self.png()
+
+
+class RunPicture(_Canvas):
+    """Added and carried error along a traced run, with the chosen steps shaded."""
+
+    def __init__(self) -> None:
+        super().__init__(10.5, 1, left=0.075, right=0.98)
+        self.figure.set_figheight(3.9)
+        self.figure.subplots_adjust(bottom=0.13, top=0.8)
+
+    def draw(self, trace: Trace, chosen: Sequence[Step] = (), step: Step | None = None) -> bytes:
+        with self.lock:
+            (ax := self.axes[0]).clear()
+            _runs.along(trace, axes_for(ax))
+            _runs.shade(trace, chosen, step, ax)
             return self.png()

@@ -26,11 +26,11 @@ def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
     return ax
 
 
-def set_title(ax: Axes, text: str) -> None:
+def set_title(ax: Axes, text: str, height: float = 1.0) -> None:
     width = max(24, int(ax.bbox.width / ax.figure.dpi * 13))
     size = 10 if len(textwrap.wrap(text, width)) < 3 else 7
     # A fixed height spares matplotlib a slow search for one.
-    ax.set_title(_plain(textwrap.fill(text, width * 10 // size)), loc="left", fontsize=size, y=1.0)
+    ax.set_title(_plain(textwrap.fill(text, width * 10 // size)), loc="left", fontsize=size, y=height)
 
 
 def set_ticks(ax: Axes, which: str, ticks: list[float]) -> None:
@@ -61,7 +61,16 @@ def log_axis(ax: Axes, which: str, values: Any, label: str) -> tuple[float, floa
     return low, high
 
 
-def add_legend(ax: Axes, place: Any = "best") -> None:
+def error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
+    """Linear from 0 to 1 and logarithmic beyond, so that an exact result has a place."""
+    top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), 1.0)
+    (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=1, linscale=0.5)
+    ticks = [0.5, 1, 2, 5, 10] if top < 10 else decades(0, min(math.ceil(math.log10(top)), 307))
+    set_ticks(ax, which, [0.0, *ticks])
+    ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
+
+
+def add_legend(ax: Axes, place: Any = "best", **options: Any) -> None:
     handles = [*ax.get_lines()]
     if handles := [line for line in handles if not str(line.get_label()).startswith("_child")]:
         labels = [_plain(str(line.get_label())) for line in handles]
@@ -75,6 +84,7 @@ def add_legend(ax: Axes, place: Any = "best") -> None:
             fontsize=8.5 if len(labels) < 4 or room > 50 else 7,
             framealpha=0.7,
             edgecolor="none",
+            **options,
         )
 
 

@@ -17,6 +17,7 @@ from ._stand_in import stand_in
 from ._store import as_path
 from ._study import MIN_DRAWS
 from ._sweep import Sweep
+from ._trace import Trace
 
 
 def explore(
@@ -38,7 +39,7 @@ def explore(
 ) -> Any:
     """A widget that gives the verdict and a tolerance for the case chosen in it.
 
-    `op` is an operator, or a sweep, a recording or a saved failing pair to show. `sides` is (actual,
+    `op` is an operator, or a sweep, a trace, a recording or a saved failing pair to show. `sides` is (actual,
     expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no operator: `inputs` is
     an example that the draws resemble, or a function `draw(rng)`.
 
@@ -54,6 +55,10 @@ def explore(
         from ._widgets.pair import PairExplorer
 
         return PairExplorer(op)
+    if isinstance(op, Trace):
+        from ._widgets.steps import TraceExplorer
+
+        return TraceExplorer(op)
     if callable(op) or op is None or isinstance(op, list | tuple):
         if callable(op) == (sides is not None) and not isinstance(op, list | tuple):
             raise UlpscopeError(

@@ -16,6 +16,20 @@ from ._ulp import nonfinite_mismatch
 # A score is an error divided by the noise. docs/figures.md has the measurements behind these limits.
 SOUND_SCORE = 16.0
 MOST_SOUND_SCORE = 100.0
+# Formats with fewer bits than this add up in float32.
+_SUMMED = 24
+
+
+def _plain_sum(terms: float) -> float:
+    """About what a left-to-right sum scores."""
+    return math.sqrt(terms) / 3
+
+
+def limit_for(precision: int, terms: int = 0, plain: float = 0.0) -> float:
+    """The highest sound score, for a sum of `terms` or where a plain evaluation order scores `plain`."""
+    # Narrow formats get less room: 16 roundings of a bfloat16 would already be a 6% error.
+    base = min(SOUND_SCORE, 2 ** (precision / 4))
+    return min(max(3 * max(plain, _plain_sum(terms) * (precision >= _SUMMED)), base), MOST_SOUND_SCORE)
 
 
 def other_orders(op: Operator, inputs: tuple[Array, ...], dtype: np.dtype | None = None) -> list[Array]:
@@ -76,8 +90,7 @@ class Noise:
     def __init__(self, truth: Truth, reference: Reference, probes: int) -> None:
         self.truth, self.reference, self.form = truth, reference, format_of(reference.value.dtype)
         self.size = size = np.abs(widen(reference.value))
-        # Narrow formats get less room: 16 roundings of a bfloat16 would already be a 6% error.
-        self.base_limit = min(SOUND_SCORE, 2 ** (self.form.precision / 4))
+        self.base_limit = limit_for(self.form.precision)
         # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
         op, self.unrounded = truth.op, truth.op.is_unrounded
         moves = np.zeros(size.shape) if self.unrounded else truth.sensitivity(probes)
@@ -118,15 +131,14 @@ class Noise:
     def plain_score(self) -> float:
         """The highest finite score among the other evaluation orders."""
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
-        # About what a left-to-right sum loses. Narrow formats add up in float32.
-        modelled = math.sqrt(self.truth.terms) / 3 if self.form.precision >= 24 else 0.0
+        modelled = _plain_sum(self.truth.terms) if self.form.precision >= _SUMMED else 0.0
         return max(filter(math.isfinite, scores), default=modelled)
 
     def limit(self, score: float) -> float:
         """The highest sound score. It is raised where other orders need more, if `score` calls for that."""
         if score <= self.base_limit or self.unrounded:
             return self.base_limit
-        return float(np.clip(3 * self.plain_score, self.base_limit, MOST_SOUND_SCORE))
+        return limit_for(self.form.precision, plain=self.plain_score)
 
     def _stands_out(self, value: Array, level: Array | float, factor: float) -> bool:
         if (own := self.scores(value, level).max(initial=0)) <= factor:

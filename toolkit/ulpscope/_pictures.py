@@ -5,12 +5,13 @@ from typing import Any
 
 from . import plots
 from ._apitest import Case
-from ._canvas import Limits, _Canvas
+from ._canvas import Limits, RunPicture, _Canvas
 from ._comparison import Comparison
 from ._drawing import add_legend
 from ._pair import Pair
 from ._sweep import Sweep
 from ._tolerance import Tolerance
+from ._trace import Trace
 from ._verdict import ROLES, Verdict
 
 Picture = tuple[str, bytes]
@@ -44,6 +45,11 @@ def _sweep(result: Sweep) -> Iterator[Picture]:
         yield f"Each side's error in {dtype}, and its trend", canvas.png()
 
 
+def _trace(result: Trace) -> Iterator[Picture]:
+    caption = "The gap between the versions, module by module" if result.against else "Error along the run"
+    yield caption, RunPicture().draw(result)
+
+
 def pictures(result: Any) -> list[Picture]:
     if isinstance(result, Case):
         return pictures(result.verdict) + pictures(result.tolerance)
@@ -53,6 +59,8 @@ def pictures(result: Any) -> list[Picture]:
         return [("The measured gaps under the tolerance", Limits().draw(result, {}))]
     if isinstance(result, Comparison):
         return list(_comparison(result))
+    if isinstance(result, Trace):
+        return list(_trace(result))
     if isinstance(result, Verdict):
         return list(_verdict(result))
     return list(_sweep(result)) if isinstance(result, Sweep) else []

@@ -10,19 +10,38 @@ from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
 from matplotlib.ticker import MaxNLocator
 
-from . import _gaps
+from . import _gaps, _runs
 from ._comparison import Comparison
-from ._drawing import MAP_COLOURS, add_legend, axes_for, decades, log_axis, pooled, set_ticks, set_title
+from ._drawing import (
+    MAP_COLOURS,
+    add_legend,
+    axes_for,
+    decades,
+    error_axis,
+    log_axis,
+    pooled,
+    set_ticks,
+    set_title,
+)
 from ._errors import UlpscopeError, unknown
 from ._result import figure, percent
 from ._sample import Sample
 from ._tolerance import Tolerance
+from ._trace import Trace
 from ._verdict import ROLES, Verdict
 
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["error_against", "error_distribution", "error_map", "gap_map", "gaps", "tolerance_lines"]
+__all__ = [
+    "error_against",
+    "error_along",
+    "error_distribution",
+    "error_map",
+    "gap_map",
+    "gaps",
+    "tolerance_lines",
+]
 
 # From Okabe and Ito's and Paul Tol's palettes, both made for colour blindness.
 _COLOURS = {
@@ -54,15 +73,6 @@ def _colours(sides: Iterable[str]) -> dict[str, str]:
         spare = [_SPARE[(start + n) % len(_SPARE)] for n in range(len(_SPARE))]
         chosen[side] = _COLOURS.get(side) or next((c for c in spare if c not in chosen.values()), spare[0])
     return chosen
-
-
-def _error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
-    """Linear from 0 to 1 and logarithmic beyond, so that an exact result has a place."""
-    top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), 1.0)
-    (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=1, linscale=0.5)
-    ticks = [0.5, 1, 2, 5, 10] if top < 10 else decades(0, min(math.ceil(math.log10(top)), 307))
-    set_ticks(ax, which, [0.0, *ticks])
-    ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
 
 
 def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.DataFrame"]]:
@@ -115,7 +125,7 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
             linestyle="--" if len(sides) > 3 and i >= len(sides) / 2 else "-",
             label=label,
         )
-    _error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
+    error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
     set_title(
         ax,
@@ -152,7 +162,7 @@ def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric:
     sides = _by_side(frame, metric)
     ax = axes_for(ax)
     log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
-    _error_axis(ax, "y", frame[metric].to_numpy(), _METRICS[metric])
+    error_axis(ax, "y", frame[metric].to_numpy(), _METRICS[metric])
     for i, (label, colour, rows) in enumerate(sides):
         if len(rows) > _MAX_POINTS:
             rows = rows.iloc[
@@ -267,3 +277,10 @@ def gap_map(comparison: Comparison, ax: Axes | None = None) -> Axes:
         (comparison.rtol or 0.0, comparison.atol or 0.0, comparison.ulp_limit),
     )
     return _gaps.positions(sample, limit, axes_for(ax, (4.8, 3.4)))
+
+
+def error_along(trace: Trace, ax: Axes | None = None) -> Axes:
+    """The error that each step adds and the error carried so far. Of two versions, their gap by module."""
+    if not isinstance(trace, Trace):
+        raise UlpscopeError(f"error_along() takes the result of trace(), not {type(trace).__name__}.")
+    return _runs.along(trace, axes_for(ax, (10.5, 3.9)))

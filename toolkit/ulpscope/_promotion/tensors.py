@@ -17,15 +17,16 @@ from .watch import Watch, compared
 _KEYED = {"sort", "topk", "argmax", "argmin", "max", "min", "median"}
 _KEYED |= {"_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_qr"}
 _DRAWS = re.compile(r"rand|bernoulli|normal|uniform|multinomial|poisson|exponential|native_dropout")
-_ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__"}
+ESCAPES = {"numpy", "__array__", "data_ptr", "__dlpack__"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def _wide(dtype: Any) -> Any:
+def wide_dtype(dtype: Any) -> Any:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
 def _is_narrow(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and _wide(value.dtype) != value.dtype
+    return isinstance(value, torch.Tensor) and wide_dtype(value.dtype) != value.dtype
 
 
 def is_random(func: Any) -> bool:
@@ -50,7 +51,7 @@ class _Widener:
         if type(value) is dict:
             return {key: self(item) for key, item in value.items()}
         if isinstance(value, torch.dtype):
-            return _wide(value)
+            return wide_dtype(value)
         if not _is_narrow(value):
             return value
         if id(value) not in self.copies:
@@ -59,7 +60,7 @@ class _Widener:
         return self.copies[id(value)][1]
 
     def _weight(self, value: Any) -> Any:
-        wide, watch = value.detach().to(_wide(value.dtype)), self.watch
+        wide, watch = value.detach().to(wide_dtype(value.dtype)), self.watch
         if wide.layout != torch.strided or (whole := wide.abs().nan_to_num(posinf=0)).equal(whole.round()):
             return wide  # masks and counts are exact
         watch.weights.add((torch.finfo(value.dtype).eps, float(f"{whole.sum():.12g}")))
@@ -84,7 +85,7 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         self.widen.watch.names.add(name)
-        self.widen.watch.thorough &= name not in _ESCAPES
+        self.widen.watch.thorough &= name not in ESCAPES
         if torch._C._is_any_autocast_enabled():
             self.widen.watch.names.add("autocast")
         if name == "view":
@@ -102,6 +103,18 @@ class Mode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def is_composite(func: Any) -> bool:
+    """In inference mode and in decompositions, these arrive before they are taken apart."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return func.namespace == "aten" and bool(has_kernel(func.name(), _COMPOSITE))
+
+
+def in_parts(mode: Mode, func: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a composite operator so that `mode` sees its parts."""
+    with mode:
+        return func._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
@@ -153,7 +166,7 @@ class _Operations(Mode):
             return result
         # It fell back on the default dtype, as a factory or the quotient of integers does.
         if isinstance(result, torch.Tensor) and any(each.name == "dtype" for each in func._schema.arguments):
-            return func(*args, **kwargs | {"dtype": _wide(result.dtype)})
+            return func(*args, **kwargs | {"dtype": wide_dtype(result.dtype)})
         return func(*(x.double() if isinstance(x, torch.Tensor) else x for x in args), **kwargs)
 
     def _reinterpret(self, x: Any, dtype: Any) -> Any:
@@ -169,7 +182,7 @@ class _Operations(Mode):
             x = x.to(narrow)
         if not _is_narrow(result := x.view(dtype)):
             return result
-        if self.watch.is_a_cast(to_array(result := result.to(_wide(dtype)))):
+        if self.watch.is_a_cast(to_array(result := result.to(wide_dtype(dtype)))):
             return torch.tensor(self.watch.origin, device=x.device)
         self.watch.thorough = False
         return result

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from .._arrays import outputs_of, to_array
 from .._backends import Inputs, Side
 from .._formats import Array, as_dtype
-from .._promotion.tensors import Mode, uncompiled
+from .._promotion.tensors import ESCAPES, Mode, in_parts, is_composite, uncompiled
 from .._promotion.watch import compared
 from .._references import NoReference
 from . import forms
@@ -25,8 +25,7 @@ from .forms import Budget, Unsettled
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "driver"}
 _INDICES = {"index", "indices", "mask", "condition"}
 _SHAPE_ONLY = ("empty", "zeros", "ones", "full", "new_", "lift_fresh")
-_ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_ESCAPES = ESCAPES | {"tolist"}
 _PRODUCTS = ("mm", "attention", "convolution", "dist", "linalg")
 
 
@@ -128,12 +127,8 @@ class _Replay(Mode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, memory, name = kwargs or {}, self.memory, func.overloadpacket.__name__.rstrip("_")
-        if func.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-            func.name(), _COMPOSITE
-        ):
-            # In inference mode and in decompositions, these arrive before they are taken apart.
-            with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        if is_composite(func):
+            return in_parts(self, func, args, kwargs)
         title, operands = f"{func.namespace}.{name}", _tensors((args, {**kwargs, "out": None}))
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             raise NoReference(f"{title} is random")

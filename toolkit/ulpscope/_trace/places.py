@@ -1,0 +1,90 @@
+"""Where an operation was called from: the module's path and the user's line."""
+
+import functools
+import inspect
+import linecache
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+_LIBRARIES = ("torch", "ulpscope")
+
+
+def _modules_in(function: Any) -> dict[str, Any]:
+    """The modules that a function names, by the names it has for them."""
+    if isinstance(function, torch.nn.Module):
+        return {"": function}
+    if isinstance(function, functools.partial):
+        named = {type(each).__name__: each for each in function.args} | function.keywords
+        named |= _modules_in(function.func)
+    elif isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+        return {"": owner}
+    else:
+        try:
+            found = inspect.getclosurevars(inspect.unwrap(function))
+        except (TypeError, ValueError):
+            return {}
+        named = {**found.globals, **found.nonlocals}
+    return {name: each for name, each in named.items() if isinstance(each, torch.nn.Module)}
+
+
+def uncompiled_module(module: Any) -> Any:
+    return getattr(module, "_orig_mod", module)
+
+
+def is_within(path: str, parent: str) -> bool:
+    return not parent or path == parent or path.startswith(f"{parent}.")
+
+
+@functools.lru_cache(4096)
+def _source(file: str, line: int, cell: bool) -> str:
+    code = linecache.getline(file, line).strip()
+    return f"{'cell' if cell else os.path.basename(file)}:{line}" + f": {code[:200]}" * bool(code)
+
+
+class Places:
+    """Reads both from the call stack. Hooks would miss `forward` called directly, and other hooks' work."""
+
+    def __init__(self, function: Any) -> None:
+        # The module is kept, so that its id stays its own. One module can have several paths.
+        self.paths: dict[int, tuple[Any, list[str]]] = {}
+        roots = _modules_in(function)
+        for name, root in roots.items():
+            root = uncompiled_module(root)
+            self._learn(root, "" if len(roots) == 1 and any(True for _ in root.children()) else name)
+
+    def _learn(self, root: Any, prefix: str) -> None:
+        for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+            self.paths.setdefault(id(module), (module, []))[1].append(path)
+
+    def _path(self, module: Any, parent: str) -> str:
+        if id(module) not in self.paths:
+            name = f"{parent}.{type(module).__name__}".lstrip(".")
+            if not any(True for _ in module.children()):
+                return name
+            self._learn(module, name)
+        paths = self.paths[id(module)][1]
+        return next((path for path in paths if is_within(path, parent)), paths[0])
+
+    def here(self, top: FrameType) -> tuple[str, str]:
+        """The module's path and the source line, looking no further up than `top`."""
+        modules: list[Any] = []
+        own = layer = None
+        frame: FrameType | None = sys._getframe(1)
+        while frame and frame is not top:
+            if frame.f_code.co_name in ("_call_impl", "forward"):
+                module = frame.f_locals.get("self")
+                if isinstance(module, torch.nn.Module) and not (modules and modules[-1] is module):
+                    modules += [module] if uncompiled_module(module) is module else []
+                    layer = layer or frame
+            if not own and str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
+                own = frame
+            frame = frame.f_back
+        path = functools.reduce(lambda parent, module: self._path(module, parent), reversed(modules), "")
+        if not (frame := own or layer):
+            return path, ""
+        file = frame.f_code.co_filename
+        return path, _source(file, frame.f_lineno, "ipykernel_" in file or file.startswith("<ipython"))

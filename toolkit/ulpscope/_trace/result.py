@@ -1,0 +1,120 @@
+"""The result of `trace`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING
+
+from .._result import Message, Result, count, figure, percent
+from .step import Step
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+ADVICE = {
+    "stray cast": "Remove the cast, or cast to the format that the rest works in.",
+    "faulty operation": "Fix or replace this kernel, or give it wider inputs. culprit.export() saves a reproducer.",
+    "truncating store": "Round its result to nearest. culprit.export() saves a reproducer.",
+    "overflow": "Rescale before this step, as by subtracting the maximum, or compute it in a wider format.",
+    "underflow": "Rescale before this step, or compute it in a wider format.",
+    "NaN": "Keep its inputs inside its domain, or use a form that has no such point.",
+    "infinity": "Keep its inputs in range, or use a fused form such as log_softmax.",
+    "cancellation": "Rewrite it so that no nearly equal values are subtracted, or widen these steps.",
+    "amplified rounding": "Use a form that rounds nothing before this step, as log1p does, or widen these steps.",
+    "rounded integers": "Keep these values in an integer or a wider format until the result is formed.",
+    "narrow accumulator": "Accumulate in a wider format, or use one reduction.",
+    "rounded weights": "Keep this module's weights and buffers in the wider format.",
+    "different weights": "Check how this module's weights and buffers were loaded.",
+    "different code": "Align the two definitions, or confirm that the change is meant.",
+    "rounding": "No step needs fixing. calibrate() measures a tolerance for the result.",
+    "ill_conditioned": "No step is at fault. Change the input, or use a wider format throughout.",
+    "undecided": "Look at that place in explore(trace), or trace it apart from the rest.",
+}
+SIDES = {"traced": "the first version", "against": "the second version"}
+
+
+def _amount(error: float) -> str:
+    return figure(error) if error < math.inf else "NaN or infinity"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Trace(Result):
+    """Errors are counted in roundings of `dtype`, each of which is half its epsilon."""
+
+    culprit: Step | None
+    cause: str
+    detail: str
+    # What the culprit does, or why there is none.
+    reason: str
+    advice: str
+    dtype: str
+    # Against the promoted run, or between the two versions. It is infinite for unmatched NaN or infinity.
+    final_error: float
+    # The steps that the experiment widened, and the share of the final error that went away.
+    widened: tuple[int, ...]
+    removed: float
+    # Where the promoted run takes another path, if it does.
+    diverges: str
+    reference: str
+    notes: tuple[str, ...]
+    steps: tuple[Step, ...]
+    # The second version's own trace, and whose the culprit is: "traced" or "against".
+    against: "Trace | None" = None
+    side: str = ""
+    _experiment: str = ""
+    # By module in the order they finish: the gap between the versions that it adds, and that at its output.
+    _gaps: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+
+    @property
+    def frame(self) -> "pd.DataFrame":
+        """One row for each step."""
+        import pandas as pd
+
+        names = [each.name for each in fields(Step) if not each.name.startswith("_")]
+        rows = [[getattr(step, name) for name in names] for step in self.steps]
+        return pd.DataFrame(rows, columns=names).set_index("index").rename_axis("step")
+
+    @property
+    def modules(self) -> "pd.DataFrame":
+        """One row for each module that runs steps of its own, or that both versions have."""
+        import pandas as pd
+
+        table = self.frame.groupby("module", sort=False).agg(
+            steps=("op", "size"),
+            added=("added", "max"),
+            added_at_scale=("added_at_scale", "max"),
+            carried=("carried", "last"),
+        )
+        if self.against is None:
+            return table
+        gaps = pd.DataFrame.from_dict(dict(self._gaps), "index", columns=["added_gap", "carried_gap"])
+        table = table.reindex([*dict.fromkeys([*gaps.index, *table.index])]).join(gaps)
+        return table.fillna({"steps": 0}).astype({"steps": int}).rename_axis("module")
+
+    def _headline(self) -> str:
+        if self.culprit is None:
+            if self.cause == "undecided":
+                return "undecided: the evidence neither blames a step nor clears them all"
+            if self.cause == "ill_conditioned":
+                return "no step is at fault: ill conditioned"
+            what = "the versions differ by" if self.against else "it is all"
+            return f"no step is at fault: {what} ordinary {self.dtype} rounding"
+        if self.cause == "different_formula":
+            return f"the versions part in {self.culprit.module or 'the outermost code'}: {self.detail}"
+        whose = f" of {SIDES[self.side]}" if self.against else ""
+        return f"{self.culprit._title()}{whose} is the step to fix: {self.detail}"
+
+    def _message(self) -> Message:
+        rows = self.culprit._rows() if self.culprit else []
+        rows += [("evidence" if self.culprit else "why", self.reason)] * bool(self.reason)
+        rows += [("experiment", self._experiment)] * bool(self._experiment)
+        rows += [("control flow", f"diverges: {self.diverges}")] * bool(self.diverges)
+        unit = f" roundings of {self.dtype}" if self.final_error < math.inf else ""
+        size = f"{_amount(self.final_error)}{unit}, after {count(len(self.steps), 'step')}"
+        rows.append(("final gap" if self.against else "final error", size))
+        remarks = [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
+        return Message(self._headline(), rows, remarks, self.advice)
+
+
+def outcome(what: str, removed: float, before: float, after: float, unit: str = "roundings") -> str:
+    return f"{what} removes {percent(removed)} of the final error: from {_amount(before)} to {_amount(after)} {unit}"

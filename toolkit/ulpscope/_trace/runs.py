@@ -1,0 +1,201 @@
+"""Runs a function under watch, as often as needed, from the same state and leaving that state as it was."""
+
+import contextlib
+import dataclasses
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .._errors import UlpscopeError
+from .._promotion.tensors import ESCAPES, Mode, in_parts, is_composite, uncompiled
+from .calls import Call
+from .places import Places
+from .step import Key
+from .twins import Twins, is_dense, whole, widened
+
+_MAX_DEPTH = 32
+# One model must not run twice at once, as it could from a widget.
+_LOCK = threading.RLock()
+
+
+def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The tensors and numbers of a nested result. Anything else, such as a cache, is passed over."""
+    if depth > _MAX_DEPTH:
+        raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(each, depth + 1)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in([getattr(value, each.name) for each in dataclasses.fields(value)], depth + 1)
+
+
+def changed(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """`value` with `change` applied to its tensors and arrays, in the order of `tensors_in`."""
+    if depth > _MAX_DEPTH:
+        raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return change(value)
+    if isinstance(value, list | tuple):
+        items = [changed(each, change, depth + 1) for each in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, Mapping):
+        named = {key: changed(each, change, depth + 1) for key, each in value.items()}
+        return type(value)(**named) if dataclasses.is_dataclass(value) else named
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and any(1 for _ in tensors_in(value)):
+        fields = (each.name for each in dataclasses.fields(value) if each.init)
+        return dataclasses.replace(
+            value, **{k: changed(getattr(value, k), change, depth + 1) for k in fields}
+        )
+    return value
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For arithmetic of our own within a run."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+class Stop(BaseException):
+    """Ends a run that has shown what it was for. The function's own handlers must not catch it."""
+
+
+class Run(Mode):
+    """Names each operation, and undoes its writes to tensors that existed before."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.twins, self.counts = Twins(), Counter[tuple[str, str, str]]()
+        self.made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._saved: dict[Any, tuple[Any, Any]] = {}
+        self.here: Callable[[], tuple[str, str]] = lambda: ("", "")
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_composite(func):
+            return in_parts(self, func, args, kwargs or {})
+        if func.namespace in ("profiler", "prim"):
+            return func(*args, **kwargs or {})
+        with torch._C.DisableTorchFunction():
+            call = Call(func, args, kwargs or {})
+            for tensor in filter(is_dense, call.written):
+                if (storage := tensor.untyped_storage()) not in self.made and storage not in self._saved:
+                    self._saved[storage] = (row := whole(tensor, torch.uint8)), row.clone()
+            place = (*self.here(), call.op)
+            self.counts[place] += 1
+            result = self.step(call, (*place, self.counts[place]))
+            if not call.is_view or call.name == "lift_fresh":
+                fresh = (x for x in call.results if not any(x is each for each in call.written))
+                self.made.update(x.untyped_storage() for x in fresh if is_dense(x))
+            return result
+
+    def step(self, call: Call, key: Key) -> Any:
+        return call.run()
+
+    def leaves(self, name: str, tensor: Any) -> Any:
+        """Values are about to leave torch through the method `name`. Returns the tensor to take them from."""
+        return tensor
+
+    def called(self) -> None:
+        """The function calls into torch."""
+
+    def outputs(self, results: list[Any]) -> list[Any]:
+        return [widened(each.detach()) for each in results]
+
+    def restore(self) -> None:
+        for row, saved in self._saved.values():
+            row.copy_(saved)
+        self._saved.clear()
+
+
+class _Escapes(TorchFunctionMode):
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self.run = run
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.run.called()
+        if ((name := getattr(func, "__name__", "")) in ESCAPES or name == "tolist") and is_dense(args[0]):
+            with unwatched():
+                args = (self.run.leaves(name, args[0]), *args[1:])
+        return func(*args, **kwargs or {})
+
+
+def autocasts() -> dict[str, Any]:
+    """The dtype that autocast has on each device where it is on."""
+    if not torch._C._is_any_autocast_enabled():
+        return {}
+    return {
+        each: torch.get_autocast_dtype(each) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)
+    }
+
+
+class Subject:
+    """A function with its inputs, and the random state and autocast setting that it was given under."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.places, self.autocast = Places(function), autocasts()
+        self.inputs = list(tensors_in((args, kwargs)))
+        self._gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+        self._states = torch.get_rng_state(), [torch.cuda.get_rng_state(each) for each in self._gpus]
+
+    @contextlib.contextmanager
+    def _setting(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for context in (
+                _LOCK,
+                uncompiled(),
+                torch.random.fork_rng(self._gpus),
+                torch.inference_mode(False),
+            ):
+                stack.enter_context(context)
+            # A graph for the backward pass would keep every step's result alive.
+            stack.enter_context(torch.set_grad_enabled(any(each.requires_grad for each in self.inputs)))
+            for device in {*self.autocast, *autocasts()}:
+                dtype = self.autocast.get(device)
+                stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
+            torch.set_rng_state(self._states[0])
+            torch.cuda.set_rng_state_all(self._states[1])
+            yield
+
+    def run(self, run: Run) -> list[Any]:
+        """The function's results as `run.outputs` reads them. A run that stops early has none."""
+        top = sys._getframe()
+        run.here = lambda: self.places.here(top)
+        try:
+            with self._setting():
+                # Aliases keep the caller's shapes and gradients out of the function's reach.
+                args, kwargs = changed((self.args, self.kwargs), _alias)
+                with _Escapes(run), run:
+                    result = self.function(*args, **kwargs)
+            if isinstance(result, int | float | complex | np.generic | np.ndarray):
+                result = torch.as_tensor(np.array(result))
+            with torch.no_grad():
+                return run.outputs([x if is_dense(x) else _dense(x) for x in tensors_in(result)])
+        except Stop:
+            return []
+        finally:
+            run.here = lambda: ("", "")
+            with torch.inference_mode():
+                run.restore()
+
+
+def _alias(tensor: Any) -> Any:
+    if tensor.requires_grad and not tensor.is_leaf:
+        return tensor.detach().requires_grad_().clone()
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _dense(tensor: Any) -> Any:
+    if tensor.is_nested:
+        return tensor.to_padded_tensor(0)
+    return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

@@ -1,0 +1,70 @@
+"""One operation of a traced run."""
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .._comparison import Comparison
+from .._result import Message, Result, figure
+
+if TYPE_CHECKING:
+    from .evidence import Evidence
+
+# The module, the source line, the operation, and which time this is. Unlike an index, it finds the same step
+# in a run that does a little more or less.
+Key = tuple[str, str, str, int]
+
+
+def roundings(x: float) -> str:
+    return "not measured" if math.isnan(x) else figure(x)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Step(Result):
+    """Both errors are counted in roundings. A figure that was not measured is NaN."""
+
+    index: int
+    op: str
+    module: str
+    source: str
+    dtype: str
+    shape: tuple[int, ...]
+    input_dtypes: tuple[str, ...]
+    input_shapes: tuple[tuple[int, ...], ...]
+    added: float
+    added_at_scale: float
+    max_ulp: float
+    carried: float
+    note: str
+    _evidence: "Evidence" = field(kw_only=True)
+    # The steps that `compare` and `export` take together. For a culprit, they are those that were widened.
+    _part: tuple[int, ...] = field(kw_only=True)
+
+    def compare(self) -> Comparison:
+        """Its result against the correctly rounded reference on the same inputs. The function runs again."""
+        from .reproducer import comparison
+
+        return comparison(self._evidence, self._part)
+
+    def export(self, path: Any, *, overwrite: bool = False) -> str:
+        """Save a script that needs only torch and safetensors, with its inputs beside it. Returns the script."""
+        from .reproducer import export
+
+        return export(self._evidence, self._part, self._title(), path, overwrite)
+
+    def _title(self) -> str:
+        return self.op + f" in {self.module}" * bool(self.module)
+
+    def _rows(self) -> list[tuple[str, str]]:
+        given = zip(self.input_dtypes, self.input_shapes, strict=True)
+        inputs = [f"{dtype}{list(shape)}" for dtype, shape in given]
+        types = f"{', '.join(inputs[:4])}{', ...' * (len(inputs) > 4)} -> {self.dtype}{list(self.shape)}"
+        return [("source", self.source)] * bool(self.source) + [(f"step {self.index}", types.strip())]
+
+    def _message(self) -> Message:
+        added = roundings(self.added)
+        if self.added > 2 * max(self.added_at_scale, 1):
+            added += f" in its worst element, {figure(self.added_at_scale)} at the tensor's scale"
+        rows = [*self._rows(), ("added", added), ("carried", roundings(self.carried))]
+        remarks = [f"note: {self.note}"] * bool(self.note)
+        return Message(self._title(), rows, [*remarks, f"errors are in roundings of {self._evidence.format}"])
