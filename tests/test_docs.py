@@ -14,6 +14,7 @@ def test_the_readme_example_runs(capsys):
         exec(block, {})
     printed = capsys.readouterr().out
     assert printed.startswith("actual (variance) is at fault: precision loss")
+    assert "aten.sub is the step to fix: cancellation" in printed
     assert "assert_allclose(actual, expected, rtol=" in printed
 
 
@@ -28,6 +29,18 @@ def test_the_examples_for_functions_run():
     for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/functions.md").read_text(), re.S):
         exec(block, names)
     assert names["verdict"].culprit == "neither"
+
+
+def test_the_examples_for_traces_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/trace.md").read_text(), re.S):
+        exec(block, names)
+    printed = capsys.readouterr().out
+    assert printed.startswith("aten.sub is the step to fix: cancellation")
+    assert "the versions differ by ordinary bfloat16 rounding" in printed
+    assert printed.endswith("1 different code\n")
+    assert (tmp_path / "cancellation.safetensors").exists()
 
 
 def test_the_example_for_files_runs(capsys):

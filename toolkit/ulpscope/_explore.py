@@ -39,9 +39,9 @@ def explore(
 ) -> Any:
     """A widget that gives the verdict and a tolerance for the case chosen in it.
 
-    `op` is an operator, or a sweep, a trace, a recording or a saved failing pair to show. `sides` is (actual,
-    expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no operator: `inputs` is
-    an example that the draws resemble, or a function `draw(rng)`.
+    `op` is an operator, or a sweep, a trace, a recording or a saved failing pair to show. `sides` is
+    (actual, expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no operator:
+    `inputs` is an example that the draws resemble, or a function `draw(rng)`.
 
     `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
     machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords

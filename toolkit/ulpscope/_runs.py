@@ -40,8 +40,8 @@ def _label_bands(ax: Axes, paths: list[str]) -> None:
         while len(name) > room and "." in name:
             name = name.partition(".")[2]
         ax.axvspan(first - 0.5, last + 0.5, color="#888888", alpha=0.05 if n % 2 else 0.11, lw=0)
-        options = {"transform": ax.get_xaxis_transform(), "ha": "center", "va": "top", "parse_math": False}
-        ax.text((first + last) / 2, 0.985, name[:room], fontsize=8, color="#444444", **options)
+        label = ax.text((first + last) / 2, 0.985, name[:room], transform=ax.get_xaxis_transform())
+        label.set(fontsize=8, color="#444444", ha="center", va="top", parse_math=False)
 
 
 def _finished(trace: Trace) -> list[str]:

@@ -134,7 +134,7 @@ def added_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> 
         # Arguments of which one version has more cannot be matched by their order.
         theirs = theirs if len(theirs) == len(own) else theirs[:1]
         gaps[owner] = worst_of([gaps.get(owner, Gap()), between([*map(run.twins.read, own)], theirs, dtype)])
-        forced = {}
+        forced: dict[int, Any] = {}
         for x, y in zip(own, theirs, strict=False):
             if _corresponds(x, y):
                 put(forced.setdefault(id(x), x.detach().clone()), y)

@@ -64,6 +64,15 @@ def _attention(named: dict[str, Any]) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
 
 
+def _lstm(named: dict[str, Any]) -> Any:
+    """One direction of one layer, which is what oneDNN's kernel runs."""
+    x, state = named["input"], [named[key].reshape(1, -1, named["hidden_size"]) for key in ("hx_", "cx_")]
+    weights = [named[f"weight{i}"] for i in range(4 if named["has_biases"] else 2)]
+    axes = [0] * named["reverse"]
+    y, h, c = torch.lstm(x.flip(axes), state, weights, named["has_biases"], 1, 0.0, False, False, False)
+    return y.flip(axes), h.reshape(named["hx_"].shape), c.reshape(named["cx_"].shape)
+
+
 class Call:
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
@@ -153,6 +162,8 @@ class Call:
         func, first = self.func, self.results[0] if self.results else None
         if _ATTENTION.match(self.name):
             return _attention(named)
+        if self.name == "mkldnn_rnn_layer":
+            return _lstm(named)
         if self.name == "native_dropout":
             kept = 1 - named["p"] if named["train"] is not False else 1
             return named["input"] * self.results[1] / (kept or 1)

@@ -135,7 +135,7 @@ def _blind_spot(evidence: Evidence) -> str:
     if evidence.unit < 2.0**-24:
         return "the run works in float64, and there is no wider format to hold it to"
     if evidence.final.unmatched or math.isinf(evidence.final.overall):
-        return "the result differs from the promoted run's in its shape, NaN or infinities, and no step explains it"
+        return "no step explains why the result differs from the promoted run's in shape, NaN or infinities"
     if evidence.holds_nan:
         return "the result holds NaN that came in with the inputs or the weights"
     if not any(x.numel() and (is_finite(x) or x.isfinite().any()) for x in evidence.outputs):
@@ -176,7 +176,7 @@ def _unblamed(evidence: Evidence, suspects: Suspects, trials: list[Trial]) -> Fi
         return Finding("undecided", reason="the final error is large, and a second run gives another result")
     score, amplification = evidence.conditioning()
     if score > evidence.limit:
-        reason = f"the final error is {figure(score)} times what rounding the inputs explains, and no one step does"
+        reason = f"the final error is {figure(score)} times what rounding the inputs explains"
         if steepest := max(suspects.rows, key=suspects.growth, default=None):
             reason += f". It grows fastest at {place(evidence, steepest.index)}"
         return Finding("undecided", reason=reason)

@@ -284,7 +284,7 @@ class Recorder(Run):
         return settled(
             stick,
             probe,
-            lambda scores: scores.strict <= 1 or (stick.probes and scores.strict <= limit / 2),
+            lambda scores: scores.strict <= 1 or (stick.probes > 0 and scores.strict <= limit / 2),
             most,
         )
 

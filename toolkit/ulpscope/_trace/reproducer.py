@@ -41,7 +41,8 @@ def error(result):
     finite = result.isfinite() & exact.isfinite()
     unmatched = ~finite & (result != exact) & ~(result.isnan() & exact.isnan())
     gap = (result - exact)[finite].norm()
-    return f"{{gap and gap / exact[finite].norm():.3g}} relative error, {{unmatched.sum()}} unmatched NaN or infinity"
+    relative = gap and gap / exact[finite].norm()
+    return f"{{relative:.3g}} relative error, {{unmatched.sum()}} unmatched NaN or infinity"
 
 
 {body}

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 ADVICE = {
     "stray cast": "Remove the cast, or cast to the format that the rest works in.",
-    "faulty operation": "Fix or replace this kernel, or give it wider inputs. culprit.export() saves a reproducer.",
+    "faulty operation": "Fix this kernel, or give it wider inputs. culprit.export() saves a reproducer.",
     "truncating store": "Round its result to nearest. culprit.export() saves a reproducer.",
     "overflow": "Rescale before this step, as by subtracting the maximum, or compute it in a wider format.",
     "underflow": "Rescale before this step, or compute it in a wider format.",
     "NaN": "Keep its inputs inside its domain, or use a form that has no such point.",
     "infinity": "Keep its inputs in range, or use a fused form such as log_softmax.",
     "cancellation": "Rewrite it so that no nearly equal values are subtracted, or widen these steps.",
-    "amplified rounding": "Use a form that rounds nothing before this step, as log1p does, or widen these steps.",
+    "amplified rounding": "Use a form that rounds nothing first, as log1p does, or widen these steps.",
     "rounded integers": "Keep these values in an integer or a wider format until the result is formed.",
     "narrow accumulator": "Accumulate in a wider format, or use one reduction.",
     "rounded weights": "Keep this module's weights and buffers in the wider format.",
@@ -116,5 +116,8 @@ class Trace(Result):
         return Message(self._headline(), rows, remarks, self.advice)
 
 
-def outcome(what: str, removed: float, before: float, after: float, unit: str = "roundings") -> str:
-    return f"{what} removes {percent(removed)} of the final error: from {_amount(before)} to {_amount(after)} {unit}"
+def outcome(
+    what: str, removed: float, before: float, after: float, unit: str = "roundings", of: str = "error"
+) -> str:
+    change = f"from {_amount(before)} to {_amount(after)} {unit}"
+    return f"{what} removes {percent(removed)} of the final {of}: {change}"

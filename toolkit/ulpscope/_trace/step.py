@@ -47,7 +47,7 @@ class Step(Result):
         return comparison(self._evidence, self._part)
 
     def export(self, path: Any, *, overwrite: bool = False) -> str:
-        """Save a script that needs only torch and safetensors, with its inputs beside it. Returns the script."""
+        """Save and return a script that needs only torch and safetensors. Its inputs go beside it."""
         from .reproducer import export
 
         return export(self._evidence, self._part, self._title(), path, overwrite)

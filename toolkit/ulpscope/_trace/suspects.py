@@ -40,8 +40,8 @@ class Suspect:
     detail: str
     step: int
     evidence: str
-    # The parts to try, smallest first. Each has one entry for each time that the suspect's line runs, of which
-    # the first holds `step`.
+    # The parts to try, smallest first. Each has one entry for each time that the suspect's line runs, of
+    # which the first holds `step`.
     parts: tuple[tuple[Part, ...], ...]
     # The rows prove the fault, whatever it does to the result. Otherwise the part is scored as one operation.
     proven: bool = False
@@ -157,7 +157,7 @@ class Suspects:
             yield Suspect("truncating store", group[0].index, group[0].cut, _alone(group), proven=True)
 
     def is_harmless(self, row: Row) -> bool:
-        """Whether what a step makes of NaN or infinity is gone without a trace, as in tanh or behind a mask."""
+        """Whether the NaN or infinity that a step makes does no damage, as in tanh or behind a mask."""
         after = [self.all[each] for each in self._forward(row, lambda row: row.broken)]
         bar, healed = self.evidence.limit * self.evidence.unit / 2, [row for row in after if not row.broken]
         before = max((self.all[each].carried.overall for each in row.parents if each != INPUTS), default=0)

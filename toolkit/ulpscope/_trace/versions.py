@@ -90,7 +90,7 @@ class _Pair:
         return {key: x.detach().cpu() for key, x in named if self._owner(key.rpartition(".")[0]) == name}
 
     def how(self, name: str) -> tuple[str, Row | None]:
-        """What differs in a module, and the first step of the first version that has no like in the second."""
+        """What differs in a module, and its first step that has no like in the second version."""
         own, theirs = (
             [row for row in self.rows(each, name) if row.key[2] != "aten._to_copy"]
             for each in (self.a, self.b)
@@ -102,7 +102,10 @@ class _Pair:
         ours, others = self._weights(self.a, name), self._weights(self.b, name)
         pairs = [(x, others[key]) for key, x in ours.items() if key in others]
         row = next((row for row in own if row.reads_weights), own[-1] if own else None)
-        narrow = lambda x: x.to(self.coarse.dtype) if x.is_floating_point() else x
+
+        def narrow(x: Any) -> Any:
+            return x.to(self.coarse.dtype) if x.is_floating_point() else x
+
         if not all(narrow(x).equal(narrow(y)) for x, y in pairs):
             return "different weights", row
         if any(not x.double().equal(y.double()) for x, y in pairs) and self._is_rounding(name):
@@ -140,9 +143,7 @@ def _swap(pair: _Pair, names: list[str]) -> tuple[float, str]:
         return math.nan, f"none could be made, since the modules cannot be swapped ({type(error).__name__})"
     share, unit = removed_share(pair.final, after, math.inf)[0], pair.coarse.unit
     what = f"swapping in the second version's {_listed(names)}"
-    return share, outcome(what, share, size_of(pair.final, unit), size_of(after, unit)).replace(
-        "final error", "final gap"
-    )
+    return share, outcome(what, share, size_of(pair.final, unit), size_of(after, unit), of="gap")
 
 
 def _formula(pair: _Pair, base: Trace, parted: list[str]) -> Trace | None:
@@ -228,9 +229,8 @@ def lined_up(first: Subject, second: Subject) -> Trace:
     unit, notes = pair.coarse.unit, []
     for side, evidence in zip(SIDES, (a, b), strict=True):
         if alone := sorted(_names(evidence) - pair.names):
-            notes.append(
-                f"{count(len(alone), 'module')} of {SIDES[side]} only, counted with the parent: {_listed(alone)}"
-            )
+            which = f"{count(len(alone), 'module')} of {SIDES[side]} only"
+            notes.append(f"{which}, counted with the parent: {_listed(alone)}")
     if any(x.dtype != y.dtype for x, y in zip(a.subject.inputs, b.subject.inputs, strict=True)):
         notes.append("the inputs were cast to each version's format")
     base = dataclasses.replace(

@@ -1,7 +1,7 @@
 """A rerun in which chosen steps work in float64.
 
-The function still sees its own dtypes, so it takes the same path. A widened step hands its unrounded result to
-the next widened one through the twins, and the rounded result to everything else.
+The function still sees its own dtypes, so it takes the same path. A widened step hands its unrounded result
+to the next widened one through the twins, and the rounded result to everything else.
 """
 
 import weakref

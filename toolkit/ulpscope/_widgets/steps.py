@@ -121,7 +121,8 @@ class TraceExplorer(w.VBox):
         ranked = sorted(steps, key=lambda step: (step.index != marked, -_size(step)))[:_MOST_LISTED]
         options = [
             (
-                f"{'▶ ' * (step.index == marked)}{step.index} {step.op}: {_figures(step.added_at_scale, step.carried)}",
+                f"{'▶ ' * (step.index == marked)}{step.index} {step.op}: "
+                f"{_figures(step.added_at_scale, step.carried)}",
                 step.index,
             )
             for step in sorted(ranked, key=lambda step: step.index)
