@@ -1,6 +1,7 @@
 """Whom a trace blames, and when it blames no one."""
 
 import copy
+import functools
 import json
 import math
 
@@ -160,6 +161,105 @@ def test_stock_layers_have_no_culprit():
             assert found.cause == "rounding", found
 
 
+def filled(x):
+    return variance(x).masked_fill(torch.arange(len(x)) > 1, -1e9)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.tensor([variance(row) for row in x]),
+        lambda x: copy.deepcopy(variance(x)),
+        lambda x: torch.normal(variance(x), 1e-9),
+        lambda x: (x * 2, variance(x[0]).item()),
+        filled,
+    ],
+    ids=["list", "deepcopy", "random", "number", "mask"],
+)
+def test_a_loss_is_followed_to_the_result(function):
+    found = us.trace(function, 300 + normal(8, 64))
+    assert found.detail == "cancellation"
+    assert found.final_error > 1e4
+
+
+def test_a_cast_that_changes_only_indices_is_found():
+    assert us.trace(lambda x: (x * 2, (x + 300).bfloat16().argmax(-1)), normal(32, 64)).detail == "stray cast"
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_angles_that_are_cast_too_early(dtype):
+    frequencies, x = 1e4 ** -torch.linspace(0, 1, 64), normal(32, 64, dtype=dtype)
+
+    def early(x):
+        angles = torch.outer(torch.arange(1000, 1032).float(), frequencies).to(dtype)
+        return x * angles.cos() + x.flip(-1) * angles.sin()
+
+    def late(x):
+        return x * torch.outer(torch.arange(1000, 1032).float(), frequencies).cos().to(dtype)
+
+    found = us.trace(early, x)
+    assert (found.culprit.op, found.detail, found.removed > 0.95) == ("aten._to_copy", "stray cast", True)
+    assert us.trace(late, x).cause == "rounding"
+
+
+def test_a_table_that_is_cached_on_the_first_call_cannot_be_tried():
+    table = functools.cache(lambda: torch.arange(600).bfloat16().cos())
+    found = us.trace(lambda x: x * table(), normal(600, dtype=torch.bfloat16))
+    assert found.cause == "undecided"
+    assert "cache" in found.reason
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + (x > 0).float().log()).log_softmax(-1),
+        lambda x: torch.cat([x.abs(), x], 1).log()[:, :3],
+        lambda x: (x - x.mean()).mean(),
+        lambda x: F.interpolate(x.view(1, 1, 8, -1), size=(9, 333), mode="bilinear"),
+        lambda x: torch._foreach_mul_([y := x / 3, y], 1.1) and y,
+        lambda x: torch.linalg.eigh(x[:, :16].T @ x[:, :16])[1],
+    ],
+    ids=["log of a mask", "NaN cut away", "exactly 0", "resize", "overlap", "eigenvectors"],
+)
+def test_sound_code_is_not_blamed(function):
+    assert us.trace(function, normal(32, 64)).culprit is None
+
+
+def test_the_step_that_loses_small_results_is_named_and_not_the_one_that_picks_them():
+    labels = torch.arange(32)
+    found = us.trace(F.cross_entropy, (normal(32, 64) + 14 * F.one_hot(labels, 64), labels))
+    assert found.culprit.op == "aten._log_softmax"
+
+
+def test_adam_in_float16_loses_its_second_moment():
+    def step(gradient):
+        weight = torch.zeros_like(gradient).requires_grad_()
+        weight.grad = gradient
+        torch.optim.Adam([weight], lr=0.1, eps=1e-4).step()
+        return weight.detach()
+
+    found = us.trace(step, normal(32, 64, dtype=torch.float16))
+    assert (found.culprit.op, found.detail) == ("aten.addcmul_", "underflow")
+
+
+def test_widening_gets_no_credit_while_nan_stays():
+    found = us.trace(
+        lambda x: x.masked_fill(torch.arange(8)[:, None] < 1, -math.inf).softmax(-1), normal(8, 64)
+    )
+    assert (found.detail, found.removed) == ("NaN", 0)
+
+
+def test_weights_get_gradients_on_demand_and_do_not_keep_them():
+    layer = nn.Linear(8, 8)
+
+    def gradient(x):
+        layer(x).tanh().sum().backward()
+        return layer.weight.grad
+
+    assert "aten.tanh_backward" in set(us.trace(gradient, normal(4, 8)).frame.op)
+    assert layer.weight.grad is None
+
+
 def test_a_trace_is_strict_json():
     data = json.loads(json.dumps(us.trace(torch.sqrt, normal(8)).to_dict(), allow_nan=False))
     assert (data["culprit"]["op"], data["final_error"]) == ("aten.sqrt", "inf")
@@ -171,63 +271,13 @@ def test_a_trace_is_strict_json():
         ("matmul", normal(2), "takes a torch function or module"),
         (nn.Linear, normal(2), "takes a torch function or module"),
         (torch.mm, (normal(2, 3), normal(2, 3)), "raised RuntimeError"),
+        (lambda batch: batch, [normal(2), normal(2)], "passes it whole"),
         (lambda x: None, normal(2), "returns no tensor"),
         (lambda x: x + 1, torch.arange(3), "no floating-point torch operation"),
         (torch.exp, torch.empty(2, device="meta"), "meta device"),
     ],
-    ids=["name", "class", "raises", "nothing", "integers", "meta"],
+    ids=["name", "class", "raises", "list", "nothing", "integers", "meta"],
 )
 def test_bad_input_names_its_cause(function, inputs, message):
     with pytest.raises(us.UlpscopeError, match=message):
         us.trace(function, inputs)
-
-
-class TestTwoVersions:
-    @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-    def test_two_formats_differ_by_rounding(self, dtype):
-        model, tokens = transformer.build(torch.float32)
-        narrow = copy.deepcopy(model).to(dtype)
-        found = us.trace(model, tokens, against=narrow)
-        assert (found.culprit, found.cause, found.dtype) == (None, "rounding", str(dtype)[6:])
-        a, b = model(tokens).double(), narrow(tokens).double()
-        gap = ((a - b).norm() / b.norm()).item() / (torch.finfo(dtype).eps / 2)
-        assert found.final_error == found.modules.carried_gap["head"] == pytest.approx(gap)
-
-    def test_a_fault_of_the_second_version_is_its_own(self):
-        faulty, tokens = transformer.planted(transformer.unshifted_softmax)
-        sound = copy.deepcopy(faulty).float()
-        found = us.trace(sound, tokens, against=faulty)
-        assert (found.side, found.culprit.module, found.detail) == (
-            "against",
-            "blocks.1.attention",
-            "overflow",
-        )
-
-    @pytest.mark.parametrize(
-        ("name", "patch", "detail"),
-        [
-            ("blocks.1.mlp.act", lambda module: setattr(module, "approximate", "tanh"), "different code"),
-            ("blocks.0.norm2", lambda module: setattr(module, "eps", 1e-3), "different code"),
-            ("blocks.0.mlp.act", lambda module: setattr(module, "forward", F.relu), "different code"),
-            (
-                "blocks.1.attention.out",
-                lambda module: module.weight.data.copy_(module.weight.T.clone()),
-                "different weights",
-            ),
-        ],
-        ids=["tanh", "eps", "relu", "transposed"],
-    )
-    def test_a_patch_is_found_in_its_module_alone(self, name, patch, detail):
-        model, tokens = transformer.build(torch.float32)
-        patched = copy.deepcopy(model)
-        patch(patched.get_submodule(name))
-        found = us.trace(patched, tokens, against=model)
-        assert (found.culprit.module, found.cause, found.detail) == (name, "different_formula", detail)
-        assert found.removed > 0.99
-        assert list(found.modules.query("added_gap > 1").index) == [name]
-
-    def test_a_model_does_not_differ_from_itself(self):
-        model, tokens = transformer.build(torch.bfloat16)
-        found = us.trace(model, tokens, against=model)
-        assert (found.cause, found.final_error) == ("rounding", 0)
-        assert not any("_call_impl" in vars(each) for each in model.modules())

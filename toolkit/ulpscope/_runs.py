@@ -96,7 +96,7 @@ def along(trace: Trace, ax: Axes) -> Axes:
         at = _place(trace, trace.culprit)
         height = min(np.nan_to_num([added[at], carried[at]], posinf=top).max(), top)
         ax.plot([at], [height], "o", mfc="none", mec=_CULPRIT, ms=13, mew=1.4, label="culprit")
-        if trace.widened:
+        if trace.widened and trace.removed:
             title += f". Widening removes {percent(trace.removed)} of the final error"
     set_title(ax, title, 1.08)
     add_legend(ax, "lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, frameon=False)

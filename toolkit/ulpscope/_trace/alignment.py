@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 
-from .errors import Gap, gap, worst_of
+from .errors import TIES, Gap, gap, worst_of
 from .evidence import Evidence
-from .runs import Run, changed, unwatched
+from .runs import Run, changed, labelled, unwatched
 from .twins import is_dense, is_float, put, widened
 from .widening import Widened
 
+Tensors = dict[str, Any]
 # By module, by which call of it this is, and by whether these are its inputs or its outputs.
-Records = dict[tuple[str, int, str], list[Any]]
+Records = dict[tuple[str, int, str], Tensors]
 
 
 def modules_of(evidence: Evidence) -> dict[str, Any]:
@@ -35,28 +36,38 @@ def _wrapped(modules: dict[str, Any], around: Callable[..., Any]) -> Iterator[No
             del vars(module)["_call_impl"]
 
 
-def _tensors(value: Any) -> list[Any]:
-    found: list[Any] = []
-    changed(value, lambda x: found.append(x) or x)  # type: ignore[func-returns-value]
-    return [x for x in found if isinstance(x, torch.Tensor) and is_dense(x)]
+def _tensors(value: Any) -> Tensors:
+    return {label: x for label, x in labelled(value).items() if is_dense(x)}
 
 
-def between(these: list[Any], those: list[Any], dtype: Any) -> Gap:
-    """Of the tensors that correspond. A mask may be made of either format's least value."""
-    floor = torch.finfo(dtype).min / 4
-
-    def values(x: Any) -> Any:
-        return (
-            widened(x).masked_fill_(x.double() <= floor, -math.inf) if x.is_floating_point() else widened(x)
-        )
-
-    pairs = [(x, y) for x, y in zip(these, those, strict=False) if _corresponds(x, y)]
-    pairs = [pair for pair in pairs if is_float(pair[0])] or pairs
-    return worst_of([gap(values(x), values(y.to(x.device)), dtype) for x, y in pairs])
+def matched(these: Tensors, those: Tensors) -> dict[str, str]:
+    """Their labels for ours: the same ones, or by position if they share none, as a tuple and a dict."""
+    return {label: label for label in these if label in those} or dict(zip(these, those, strict=False))
 
 
-def _corresponds(x: Any, y: Any) -> bool:
+def corresponds(x: Any, y: Any) -> bool:
     return bool(x.shape == y.shape and (x.is_complex(), is_float(x)) == (y.is_complex(), is_float(y)))
+
+
+def _unmasked(x: Any, y: Any, dtype: Any) -> tuple[Any, Any]:
+    """Each version may fill a mask with the least value of its own format."""
+    x, y = widened(x), widened(y.to(x.device))
+    if not x.is_floating_point():
+        return x, y
+    fill = torch.maximum(x, y) <= torch.finfo(dtype).min / 4
+    return x.masked_fill_(fill, 0), y.masked_fill_(fill, 0)
+
+
+def between(these: Tensors, those: Tensors, dtype: Any) -> Gap:
+    """Of the tensors that correspond. Beside floats, integers count if more differ than ties explain."""
+    pairs = [(these[ours], those[theirs]) for ours, theirs in matched(these, those).items()]
+    gaps = [(is_float(x), gap(*_unmasked(x, y, dtype), dtype)) for x, y in pairs if corresponds(x, y)]
+    ties = TIES * any(floats for floats, _ in gaps)
+    return worst_of([each for floats, each in gaps if floats or each.overall > ties])
+
+
+def results_of(evidence: Evidence, outputs: list[Any]) -> Tensors:
+    return dict(zip(evidence.labels, outputs, strict=False))
 
 
 def _watch(evidence: Evidence, names: Collection[str], run: Run, see: Callable[..., Any]) -> list[Any]:
@@ -65,12 +76,12 @@ def _watch(evidence: Evidence, names: Collection[str], run: Run, see: Callable[.
 
     def around(name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
         counts[name] += 1
-        turn, given = counts[name], (args, dict(sorted(kwargs.items())))
+        turn, given = counts[name], (args, kwargs)
         with unwatched():
             args, kwargs = passed = see((name, turn, "in"), stack[-1], given)
             copies = [
                 (x, y, y.clone())
-                for x, y in zip(_tensors(given), _tensors(passed), strict=True)
+                for x, y in zip(_tensors(given).values(), _tensors(passed).values(), strict=True)
                 if x is not y
             ]
         stack.append(name)
@@ -90,6 +101,18 @@ def _watch(evidence: Evidence, names: Collection[str], run: Run, see: Callable[.
         return evidence.subject.run(run)
 
 
+def called(evidence: Evidence) -> set[str]:
+    """The modules that the function calls."""
+    found = set()
+
+    def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
+        found.add(key[0])
+        return value
+
+    _watch(evidence, modules_of(evidence), Run(), see)
+    return found
+
+
 def _promoted() -> Widened:
     return Widened(lambda key: True)
 
@@ -99,11 +122,12 @@ def _recorded(evidence: Evidence, names: Collection[str], run: Run, kinds: Colle
 
     def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
         if key[2] in kinds:
-            records[key] = [(run.twins.read(x) if run.twins.has(x) else x).clone() for x in _tensors(value)]
+            found = _tensors(value).items()
+            records[key] = {k: (run.twins.read(x) if run.twins.has(x) else x).clone() for k, x in found}
         return value
 
     outputs = _watch(evidence, names, run, see)
-    return records | {("", 1, "out"): run.seen if isinstance(run, Widened) else outputs}
+    return records | {("", 1, "out"): results_of(evidence, run.seen if isinstance(run, Widened) else outputs)}
 
 
 def carried_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> dict[str, Gap]:
@@ -121,30 +145,59 @@ def carried_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -
     return gaps
 
 
-def added_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> dict[str, Gap]:
-    """What each module's own code and weights add, with rounding taken away.
-
-    Both run promoted. Wherever a value enters or leaves a module of `a`, it is compared with that of `b` and
-    then replaced by it, so that no difference travels on.
+def _side_by_side(
+    a: Evidence, b: Evidence, names: Collection[str], meet: Callable[[str, Tensors, Tensors], None]
+) -> None:
+    """Both run promoted. Wherever a value enters or leaves a module of `a`, `meet` gets its owner and both
+    versions of it. It is then replaced by that of `b`, so that no difference travels on.
     """
-    records, gaps, run = _recorded(b, names, _promoted(), ["in", "out"]), dict[str, Gap](), _promoted()
+    records, run = _recorded(b, names, _promoted(), ["in", "out"]), _promoted()
 
     def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
-        own, theirs = _tensors(value), records.pop(key, [])
-        # Arguments of which one version has more cannot be matched by their order.
-        theirs = theirs if len(theirs) == len(own) else theirs[:1]
-        gaps[owner] = worst_of([gaps.get(owner, Gap()), between([*map(run.twins.read, own)], theirs, dtype)])
+        own, theirs = _tensors(value), records.pop(key, {})
+        if len(theirs) != len(own):  # then only the first is sure to mean the same in both
+            own, theirs = (dict(list(each.items())[:1]) for each in (own, theirs))
+        meet(owner, {label: run.twins.read(x) for label, x in own.items()}, theirs)
         forced: dict[int, Any] = {}
-        for x, y in zip(own, theirs, strict=False):
-            if _corresponds(x, y):
+        for label, other in matched(own, theirs).items():
+            if corresponds(x := own[label], y := theirs[other]):
                 put(forced.setdefault(id(x), x.detach().clone()), y)
                 if is_float(x):
                     run.twins.write(forced[id(x)], widened(y))
         return changed(value, lambda x: forced.get(id(x), x))
 
     _watch(a, names, run, see)
-    gaps[""] = worst_of([gaps.get("", Gap()), between(run.seen, records["", 1, "out"], dtype)])
+    meet("", results_of(a, run.seen), records["", 1, "out"])
+
+
+def added_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> dict[str, Gap]:
+    """What each module's own code and weights add, with rounding taken away."""
+    gaps: dict[str, Gap] = {}
+
+    def meet(owner: str, own: Tensors, theirs: Tensors) -> None:
+        gaps[owner] = worst_of([gaps.get(owner, Gap()), between(own, theirs, dtype)])
+
+    _side_by_side(a, b, names, meet)
     return gaps
+
+
+def furthest_apart(a: Evidence, b: Evidence, names: Collection[str], name: str, dtype: Any) -> list[Any]:
+    """Both versions of the value by which a module adds most to the gap, rounded to `dtype`."""
+    worst, found = (-1, 0.0), list[Any]()
+
+    def meet(owner: str, own: Tensors, theirs: Tensors) -> None:
+        nonlocal worst, found
+        for label, other in matched(own, theirs).items() if owner == name else ():
+            x, y = own[label], theirs[other]
+            size = between({"": x}, {"": y}, dtype) if name or corresponds(x, y) else Gap(math.inf)
+            if (size.unmatched, size.overall) > worst:
+                worst = size.unmatched, size.overall
+                found = [
+                    each.to(dtype if each.is_floating_point() else each.dtype, copy=True) for each in (x, y)
+                ]
+
+    _side_by_side(a, b, names, meet)
+    return found
 
 
 def with_swapped(a: Evidence, b: Evidence, names: Collection[str]) -> list[Any]:

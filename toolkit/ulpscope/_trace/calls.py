@@ -1,6 +1,7 @@
 """One call of an ATen or custom operator, and the same call in float64."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -71,6 +72,29 @@ def _lstm(named: dict[str, Any]) -> Any:
     axes = [0] * named["reverse"]
     y, h, c = torch.lstm(x.flip(axes), state, weights, named["has_biases"], 1, 0.0, False, False, False)
     return y.flip(axes), h.reshape(named["hx_"].shape), c.reshape(named["cx_"].shape)
+
+
+def _grouped(named: dict[str, Any]) -> Any:
+    """Each expert's rows times its matrix."""
+    x, matrices, ends = named["self"], named["mat2"], named.get("offs")
+    if (
+        ends is None
+        or (x.ndim, matrices.ndim) != (2, 3)
+        or ends[-1] != len(x)
+        or named.get("bias") is not None
+    ):
+        raise Unmeasured("it has no float64 form")
+    return torch.cat([*map(torch.mm, x.tensor_split(ends[:-1].tolist()), matrices)])
+
+
+def span(x: Any) -> int:
+    """How many elements of its storage lie between the tensor's first and its last, with both."""
+    return int(sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1)
+
+
+def _overlap(written: list[Any]) -> bool:
+    spans = sorted((x.data_ptr(), x.data_ptr() + span(x) * x.element_size()) for x in written if x.numel())
+    return any(first[1] > second[0] for first, second in itertools.pairwise(spans))
 
 
 class Call:
@@ -144,6 +168,8 @@ class Call:
                 return number(compared(self.name, value, _format(dtype)))
             return wide_dtype(value) if isinstance(value, torch.dtype) else value
 
+        if len(self.written) > 1 and _overlap(self.written):
+            raise Unmeasured("it writes to tensors that overlap")
         named = {key: mapped(value, change) for key, value in self.named.items()}
         for key in self._written:
             named[key] = mapped(named.get(key), lambda x: None if x is None else x.clone())
@@ -162,8 +188,8 @@ class Call:
         func, first = self.func, self.results[0] if self.results else None
         if _ATTENTION.match(self.name):
             return _attention(named)
-        if self.name == "mkldnn_rnn_layer":
-            return _lstm(named)
+        if form := {"mkldnn_rnn_layer": _lstm, "_grouped_mm": _grouped}.get(self.name):
+            return form(named)
         if self.name == "native_dropout":
             kept = 1 - named["p"] if named["train"] is not False else 1
             return named["input"] * self.results[1] / (kept or 1)

@@ -15,8 +15,12 @@ from .._noise import limit_for
 from .._references import nudge
 from .twins import is_float, widened
 
+# The share of integer results that rounding may change, by breaking ties another way.
+TIES = 0.25
 _SAMPLE = 4093
 _POOL = 65521
+# A mask fills with one value below this, such as -1e4, -1e9 or the least of its format.
+_FILL = -5e3
 
 
 def unit(dtype: Any) -> float:
@@ -66,6 +70,8 @@ def _norm(x: Any) -> float:
 
 
 def is_finite(x: Any) -> bool:
+    if is_float(x) and x.element_size() < (8 if x.is_complex() else 2):  # torch cannot add these up
+        x = widened(x)
     return not is_float(x) or bool(x.sum().isfinite()) or bool(x.isfinite().all())
 
 
@@ -77,21 +83,30 @@ class Gap(NamedTuple):
     worst: float = 0.0
     # NaN or infinity on one side only.
     unmatched: int = 0
+    # The largest error over the largest value, which shows a few spoiled elements among many.
+    peak: float = 0.0
 
 
 def worst_of(gaps: Sequence[Gap]) -> Gap:
-    sizes = (max(column) for column in list(zip(Gap(), *gaps, strict=True))[:3])
-    return Gap(*sizes, sum(each.unmatched for each in gaps))  # type: ignore[call-arg]
+    worst = Gap._make(max(column) for column in zip(Gap(), Gap(), *gaps, strict=True))
+    return worst._replace(unmatched=sum(each.unmatched for each in gaps))
 
 
 def _ordinary(got: Any, want: Any, dtype: Any) -> Any:
     """Where both are finite and no mask, or None for everywhere. A mask would pass for the tensor's scale."""
-    floor = float(torch.finfo(dtype).min) / 4
-    if is_finite(got) and is_finite(want) and (want.is_complex() or not want.numel() or want.min() > floor):
+    low = not want.is_complex() and want.numel() and not want.min() > _FILL
+    if is_finite(got) and is_finite(want) and not low:
         return None
     finite = got.isfinite() & want.isfinite()
-    masked = (want.real <= floor) & ((got - want).abs() <= 4 * unit(dtype) * want.abs())
-    return finite & ~masked
+    if not low:
+        return finite
+    large = finite & (want <= _FILL) & ((got - want).abs() <= 4 * unit(dtype) * want.abs())
+    kept = finite & ~(large & (want <= max(float(torch.finfo(dtype).min) / 4, -1e30)))
+    fill, rest = want[large & kept], want[kept & ~large]
+    if len(fill) > want.numel() / 100 and len(rest):
+        is_one_value = fill.min() > 1.02 * fill.max() and rest.abs().max() < fill.max() / -8
+        return kept & ~large if is_one_value else kept
+    return kept
 
 
 def gap(got: Any, want: Any, dtype: Any) -> Gap:
@@ -107,9 +122,10 @@ def gap(got: Any, want: Any, dtype: Any) -> Gap:
     errors = got - want
     if not (size := _norm(errors)):
         return Gap(unmatched=unmatched)
-    relative = errors.abs() / want.abs().clamp_(min=float(torch.finfo(dtype).tiny))
-    overall = size / (_norm(want) or size)
-    return Gap(overall, _quartile(_sample(relative)), float(relative.max()), unmatched)
+    overall, errors, sizes = size / (_norm(want) or size), errors.abs(), want.abs()
+    relative = errors / sizes.clamp_(min=float(torch.finfo(dtype).tiny))
+    peak = float(errors.max() / sizes.max())
+    return Gap(overall, _quartile(_sample(relative)), float(relative.max()), unmatched, peak)
 
 
 class Scores(NamedTuple):

@@ -32,23 +32,30 @@ def _working_dtype(subject: Subject, run: Recorder) -> Any:
     return max(chosen, key=unit) if chosen else min(made, key=unit, default=None)
 
 
+def _first_run(subject: Subject) -> tuple[Recorder, list[Any]]:
+    try:
+        return (run := Recorder(subject)), subject.run(run)
+    except UlpscopeError:
+        raise
+    except Exception as error:
+        if "not require grad" in str(error) and not subject.differentiates:
+            subject.differentiates = True
+            return _first_run(subject)
+        unpacked = isinstance(error, TypeError) and "argument" in str(error)
+        hint = ". A list or a dict is unpacked into arguments; (inputs,) passes it whole." * unpacked
+        raise UlpscopeError(
+            f"{subject.name.capitalize()} raised {type(error).__name__}: {error}{hint}"
+        ) from error
+
+
 class Evidence:
     def __init__(self, subject: Subject) -> None:
-        run = Recorder(subject)
-        try:
-            self.outputs = subject.run(run)
-        except UlpscopeError:
-            raise
-        except Exception as error:
-            raise UlpscopeError(f"The function raised {type(error).__name__}: {error}") from error
+        (run, self.outputs), who = _first_run(subject), subject.name.capitalize()
         if not self.outputs:
-            raise UlpscopeError(
-                "The function returns no tensor or number, so it has no final error to explain."
-            )
+            raise UlpscopeError(f"{who} returns no tensor or number, so it has no final error to explain.")
         if (dtype := _working_dtype(subject, run)) is None or not run.rows:
-            raise UlpscopeError(
-                "The function ran no floating-point torch operation. trace() follows only those."
-            )
+            raise UlpscopeError(f"{who} ran no floating-point torch operation. trace() follows only those.")
+        self.labels = run.labels
         self.subject, self.rows, self.dtypes, self.escape = subject, run.rows, run.dtypes, run.escape
         # The steps that give the result, those whose values Python sees too, and all that lead to either.
         self.ends, self.exits = run.ends, {*run.ends, *run.exits}
@@ -61,6 +68,10 @@ class Evidence:
             self._follow_fork()
         self.holds_nan = any(x.isnan().any() for x in self.outputs)
         self.final = self.error_of(self.outputs)
+        results = zip(self.outputs, self.promoted, self.dtypes, strict=True)
+        # The largest share of an integer result that differs in the promoted run.
+        self.flips = max((gap(*each).overall for each in results if not is_float(each[0])), default=0.0)
+        self._autocast = any([*subject.autocast.values(), *run.autocasts])
 
     def ancestors(self, steps: Iterable[int], through: Callable[[Row], bool] = lambda row: True) -> set[int]:
         """The steps and all that they depend on, by way of steps that pass `through`."""
@@ -115,6 +126,19 @@ class Evidence:
     def repeats(self) -> bool:
         return self._again[0] is not None
 
+    def skips(self, steps: Iterable[int]) -> bool:
+        """Whether a rerun leaves out some of these steps, as it does once their result is cached."""
+        return not {self.rows[index].key for index in steps}.issubset(self._again[1])
+
+    @property
+    def obstacle(self) -> str:
+        """Why an experiment could not be made."""
+        if not self.repeats:
+            return "a second run gives another result"
+        if self.skips(self.reaching):
+            return "a second run leaves out some steps, perhaps through a cache"
+        return "the function fails when it is widened"
+
     def error_of(self, outputs: list[Any]) -> Gap:
         """Against the promoted run. Integers count only where there are no floats."""
         if len(outputs) != len(self.promoted):
@@ -127,7 +151,9 @@ class Evidence:
 
     def with_widened(self, part: Collection[int]) -> Gap | None:
         """The final error when only these steps are widened, or None if that cannot be tried."""
-        if (outputs := self._rerun(Widened(self._chooser(part)))) is None:
+        if (outputs := self._rerun(run := Widened(self._chooser(part)))) is None:
+            return None
+        if not {self.rows[index].key for index in part}.issubset(run.path) and self.skips(part):
             return None
         after = self.error_of(outputs)
         # An error that has not moved already shows that the function repeats itself.
@@ -138,7 +164,7 @@ class Evidence:
 
     def result_of(self, index: int, part: Collection[int], seed: int | None = None) -> list[Any]:
         """A step's results with `part` widened. With a seed, the part's inputs are moved by one rounding."""
-        shake = None if seed is None else Shake(self.unit, seed, self._chooser(self.tables))
+        shake = None if seed is None else self._shake(seed)
         self._rerun(run := Widened(self._chooser(part), shake, self.rows[index].key))
         return run.seen
 
@@ -165,6 +191,21 @@ class Evidence:
                 found.add(row.index)
         return found
 
+    @functools.cached_property
+    def fine(self) -> set[int]:
+        """The steps whose values have never been in the working format, such as rotary angles."""
+        found = set(self.tables)
+        for row in self.rows if not self._autocast else ():
+            formats = _floats(filter(None, [row.dtype, *(dtype for dtype, _ in row.inputs)]))
+            if all(unit(each) < self.unit for each in formats) and found.issuperset(
+                set(row.parents) - {INPUTS}
+            ):
+                found.add(row.index)
+        return found
+
+    def _shake(self, seed: int) -> Shake:
+        return Shake(self.unit, seed, self._chooser(self.fine), self._autocast)
+
     def conditioning(self) -> tuple[float, float]:
         """The score of the whole run, and how much it amplifies a rounding of its inputs and weights."""
         is_table = self._chooser(self.tables)
@@ -172,7 +213,7 @@ class Evidence:
         sticks = {i: Yardstick(*each, self.unit) for i, each in enumerate(results) if is_float(each[1])}
         score = math.inf
         for seed in range(8):
-            run = Widened(lambda key: not is_table(key), Shake(self.unit, seed, is_table))
+            run = Widened(lambda key: not is_table(key), self._shake(seed))
             if self._rerun(run) is not None and len(run.seen) == len(self.outputs):
                 for i, stick in sticks.items():
                     stick.probe(run.seen[i])

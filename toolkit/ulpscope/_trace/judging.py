@@ -5,13 +5,14 @@ from dataclasses import dataclass, field
 
 from .._accuracy import FAULT_FACTOR
 from .._result import count, figure, percent
-from .errors import Gap, is_finite, unit
+from .errors import TIES, Gap, is_finite, unit
 from .evidence import Evidence
 from .suspects import Part, Suspect, Suspects
+from .twins import is_float
 
 # The share of the final error that widening must remove, unless the rows alone prove a fault.
 MATTERS = 0.25
-_ENOUGH = 0.8
+ENOUGH = 0.8
 # In roundings, a final error too small to search for what amplified it.
 _LEAST = 1.5
 RANGES = ("overflow", "NaN", "infinity", "underflow")
@@ -57,13 +58,15 @@ def _tried(evidence: Evidence, suspect: Suspect) -> Trial:
     for parts in suspect.parts:
         if (after := evidence.with_widened(frozenset().union(*parts))) is None:
             trial = Trial(suspect, parts, None, math.nan)
+        elif suspect.proven and evidence.rows[suspect.step].born and not evidence.final.unmatched:
+            trial = Trial(suspect, parts, after, 0.0)  # the promoted run has the same NaN or infinity
         else:
             trial = Trial(
                 suspect, parts, after, *removed_share(evidence.final, after, evidence.limit * evidence.unit)
             )
         if best is None or trial.removed > best.removed + 0.1:
             best = trial
-        if not best.removed < _ENOUGH:
+        if not best.removed < ENOUGH:
             break
     assert best
     return best
@@ -86,7 +89,7 @@ def _scored(evidence: Evidence, suspect: Suspect) -> Trial:
 
 def _is_guilty(evidence: Evidence, trial: Trial) -> bool:
     if trial.suspect.proven:
-        return trial.suspect.detail in RANGES or trial.after != evidence.final
+        return trial.suspect.detail in RANGES or trial.after != evidence.final or evidence.flips > 0
     return trial.removed >= MATTERS and trial.excess > FAULT_FACTOR
 
 
@@ -95,7 +98,7 @@ def _trials(evidence: Evidence, suspects: Suspects) -> list[Trial]:
     local.sort(key=lambda suspect: -evidence.rows[suspect.step].added.overall)
     trials = [_scored(evidence, suspect) for suspect in [*local[:6], *suspects.ranges()]]
     if any(
-        trial.removed >= _ENOUGH
+        trial.removed >= ENOUGH
         and trial.suspect.detail not in ("NaN", "infinity")
         and _is_guilty(evidence, trial)
         for trial in trials
@@ -112,7 +115,7 @@ def _trials(evidence: Evidence, suspects: Suspects) -> list[Trial]:
     barred = {step for suspect in local if suspect.proven for part in suspect.parts[0] for step in part}
     for suspect in [*suspects.amplifiers(barred), *suspects.loops(barred)]:
         trials.append(trial := _scored(evidence, suspect))
-        if trial.removed >= _ENOUGH and _is_guilty(evidence, trial):
+        if trial.removed >= ENOUGH and _is_guilty(evidence, trial):
             break
     return trials
 
@@ -149,12 +152,8 @@ def _unblamed(evidence: Evidence, suspects: Suspects, trials: list[Trial]) -> Fi
     for trial in trials:
         where = place(evidence, trial.suspect.step)
         if trial.after is None:
-            why = (
-                "a second run gives another result"
-                if not evidence.repeats
-                else "the function fails when it is widened"
-            )
-            return Finding("undecided", reason=f"{where} is suspect, but cannot be tried because {why}")
+            reason = f"{where} is suspect, but cannot be tried because {evidence.obstacle}"
+            return Finding("undecided", reason=reason)
         if trial.removed >= MATTERS and trial.excess > 1:
             reason = (
                 f"{where} loses more than sound algorithms do, but too little to prove a fault. Widening it "
@@ -162,18 +161,22 @@ def _unblamed(evidence: Evidence, suspects: Suspects, trials: list[Trial]) -> Fi
             )
             return Finding("undecided", reason=reason)
     final, bar = evidence.final, evidence.limit * evidence.unit
-    if not any(x.is_floating_point() or x.is_complex() for x in evidence.outputs):
-        if not final.overall:
-            return Finding()
-        return Finding(
-            "undecided", reason="the result's integers differ from the promoted run's, perhaps at ties"
+    if evidence.flips > TIES * any(map(is_float, evidence.outputs)):
+        reason = (
+            f"{percent(evidence.flips)} of the result's integers differ in the promoted run, perhaps at ties"
         )
+        return Finding("undecided", reason=reason)
     if final.overall <= bar and final.typical <= 8 * bar:
         return Finding()
-    if free := next((row for row in suspects.rows if not row.is_unique and row.carried.overall > bar), None):
+    if free := next((row for row in suspects.rows if not row.is_unique), None):
         return Finding("undecided", reason=f"{place(evidence, free.index)} may have several right results")
-    if not evidence.repeats:
-        return Finding("undecided", reason="the final error is large, and a second run gives another result")
+    if void := next(filter(suspects.is_void, suspects.rows), None):
+        reason = (
+            f"the exact result of {place(evidence, void.index)} is about 0, so any error is large beside it"
+        )
+        return Finding("undecided", reason=reason)
+    if not evidence.repeats or evidence.skips(evidence.reaching):
+        return Finding("undecided", reason=f"the final error is large, and {evidence.obstacle}")
     score, amplification = evidence.conditioning()
     if score > evidence.limit:
         reason = f"the final error is {figure(score)} times what rounding the inputs explains"
@@ -184,7 +187,13 @@ def _unblamed(evidence: Evidence, suspects: Suspects, trials: list[Trial]) -> Fi
         reason = (
             f"one rounding of the inputs and weights moves the result by {figure(amplification)} roundings"
         )
-        return Finding("ill_conditioned", reason=reason)
+        notes = [
+            f"for inputs that are exact, widening {place(evidence, trial.suspect.step)} and the steps before "
+            f"it removes {percent(trial.removed)} of the final error"
+            for trial in trials
+            if trial.removed >= ENOUGH
+        ]
+        return Finding("ill_conditioned", reason=reason, notes=notes[:1])
     return Finding(notes=["one rounding of the inputs and weights explains a final error of this size"])
 
 
@@ -197,7 +206,9 @@ def _notes(evidence: Evidence, finding: Finding, guilty: list[Trial]) -> list[st
     if finding.trial and (blind := _blind_spot(evidence)) and (evidence.escape or "judged" in blind):
         notes.append(blind)
     if evidence.fork and not evidence.diverges:
-        notes.append(f"a value goes through Python at {evidence.fork[1]}, so `carried` leaves out its error")
+        notes.append(
+            f"`carried` leaves out the error of a value that it cannot follow past {evidence.fork[1]}"
+        )
     rows = (row for row in evidence.rows if row.index in evidence.reaching and row.dtype and not row.is_float)
     if not finding.trial and (flip := next((row for row in rows if row.carried.overall), None)):
         share = percent(flip.carried.overall)

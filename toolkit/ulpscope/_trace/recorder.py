@@ -81,7 +81,9 @@ class Row:
 
 
 def checksum(tensor: Any) -> float:
-    return float(tensor.to(torch.promote_types(tensor.dtype, torch.float64)).abs().nan_to_num_(0, 0, 0).sum())
+    """It follows the signs too, and never cancels."""
+    values = tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return float(values.abs().add_(values.real, alpha=0.5).nan_to_num_(0, 0, 0).sum())
 
 
 class Recorder(Run):
@@ -157,6 +159,7 @@ class Recorder(Run):
     def _follow(self, call: Call, row: Row, given: dict[int, Any], result: Any, exact: bool) -> None:
         if not call.is_dense:
             row.scores, row.blind = _UNMEASURED, "it works on sparse, nested, quantized or subclassed tensors"
+            self._unfollowed(call, row)
             return
         self._watch_blanks(call, row)
         if rebuilt := self.bits.rebuilt(call):
@@ -172,17 +175,17 @@ class Recorder(Run):
         elif call.is_view:
             self._viewed(call, row)
         elif call.is_random:
+            self._unfollowed(call, row)
             self._taken(call)
         elif not call.is_blank and (given or not call.given):
             try:
                 self._measure(call, row, given, result, exact)
             except Unmeasured as why:
                 row.scores, row.blind = _UNMEASURED, str(why)
+                self._unfollowed(call, row)
                 self._taken(call)
         if not call.is_view and not call.is_blank:
-            row.broken = not all(
-                is_finite(x if x.element_size() > 1 else widened(x)) for x in call.results[:1]
-            )
+            row.broken = not all(map(is_finite, call.results[:1]))
 
     def _watch_blanks(self, call: Call, row: Row) -> None:
         """A kernel of the user's own writes to an empty tensor without torch's knowledge."""
@@ -192,6 +195,11 @@ class Recorder(Run):
             self._blanks.difference_update([x.untyped_storage() for x in call.written])
             if any(x.untyped_storage() in self._blanks for x in call.operands) and "norm" not in call.name:
                 row.blind = "it reads a tensor that no torch operation has filled"
+
+    def _unfollowed(self, call: Call, row: Row) -> None:
+        """The twins end here, so only a promoted rerun can show what becomes of their error."""
+        if any(map(self.twins.has, call.operands)):
+            self._forked(row, "gets other values")
 
     def _taken(self, call: Call) -> None:
         """The real results are taken as exact."""
@@ -237,7 +245,8 @@ class Recorder(Run):
         row.from_integers = call.name in _CASTS and not any(map(is_float, call.operands))
 
     def _forked(self, row: Row, how: str) -> None:
-        self.fork = self.fork or (row.index, row.key[1], f"{row.key[2]} {how} in the promoted run")
+        if not self.fork or ("shape" in how and "shape" not in self.fork[2]):
+            self.fork = row.index, row.key[1], f"{row.key[2]} {how} in the promoted run"
 
     def _score(
         self, row: Row, call: Call | None, pairs: list[tuple[Any, Any]], given: dict[int, Any]
@@ -253,6 +262,8 @@ class Recorder(Run):
                 continue
             stick = Yardstick(got, want, dtype, unit(dtype))
             row.limit = sound_score(dtype, call.terms if call else 1)
+            if call and "upsample" in call.name:  # its positions are rounded to float32
+                row.limit += max(call.operands[0].shape[2:]) * 4 * unit(torch.float32) / unit(dtype)
             scores = stick.scores()
             if call and scores.strict > 1:
                 scores = self._probed(call, call.judged[place], stick, given, row.limit)
@@ -340,4 +351,5 @@ def _born(call: Call | None, got: Any, want: Any, given: dict[int, Any]) -> str:
     before = [given[id(x)] for x in call.operands] + numbers
     if got.isnan().any() and not any(x.isnan().any() for x in before):
         return "NaN"
-    return "infinity" if all(map(is_finite, before)) else ""
+    makes_mask = call.name.startswith("log") and all(((x == 0) | (x == 1)).all() for x in before)
+    return "infinity" if all(map(is_finite, before)) and not makes_mask else ""

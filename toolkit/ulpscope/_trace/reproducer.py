@@ -13,7 +13,7 @@ from .._comparison import Comparison
 from .._errors import UlpscopeError
 from .._formats import as_dtype, round_to
 from .._store import as_path, check_free, write_file, write_text
-from .calls import Call
+from .calls import Call, span
 from .evidence import Evidence
 from .recorder import checksum
 from .step import Key
@@ -34,7 +34,7 @@ def load(name, shape, strides, dtype, device="cpu"):
 
 
 def error(result):
-    """Relative, in the 2-norm, against the same steps in float64. Then the NaN and infinities it lacks."""
+    """Relative, in the 2-norm, against the same steps in float64."""
     exact = saved["reference"]
     result = result.cpu().resolve_conj()
     result = (torch.view_as_real(result) if result.is_complex() else result).double()
@@ -42,7 +42,8 @@ def error(result):
     unmatched = ~finite & (result != exact) & ~(result.isnan() & exact.isnan())
     gap = (result - exact)[finite].norm()
     relative = gap and gap / exact[finite].norm()
-    return f"{{relative:.3g}} relative error, {{unmatched.sum()}} unmatched NaN or infinity"
+    broken = f"{{(~result.isfinite()).sum()}} NaN or infinity, of which {{unmatched.sum()}} not in float64"
+    return f"{{relative:.3g}} relative error" + f"; {{broken}}" * (not finite.all())
 
 
 {body}
@@ -75,11 +76,9 @@ class _Writer(Widened):
 
     def _load(self, x: Any) -> str:
         name = f"x{len(self.saved)}"
-        span = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True)) + 1
-        if span > 2 * x.numel():  # a slice of something far larger
+        if span(x) > 2 * x.numel():  # a slice of something far larger
             x = x.contiguous()
-            span = x.numel()
-        row = whole(x, x.dtype)[x.storage_offset() :][:span]
+        row = whole(x, x.dtype)[x.storage_offset() :][: span(x)]
         self.saved[name] = row.cpu().clone().view(torch.uint8)
         device = f", {str(x.device)!r}" * (x.device.type != "cpu")
         self.lines.append(f"{name} = load({name!r}, {tuple(x.shape)}, {x.stride()}, {x.dtype}{device})")

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 ADVICE = {
-    "stray cast": "Remove the cast, or cast to the format that the rest works in.",
+    "stray cast": "Remove the cast, move it later, or cast to a wider format.",
     "faulty operation": "Fix this kernel, or give it wider inputs. culprit.export() saves a reproducer.",
     "truncating store": "Round its result to nearest. culprit.export() saves a reproducer.",
     "overflow": "Rescale before this step, as by subtracting the maximum, or compute it in a wider format.",
@@ -20,7 +20,7 @@ ADVICE = {
     "NaN": "Keep its inputs inside its domain, or use a form that has no such point.",
     "infinity": "Keep its inputs in range, or use a fused form such as log_softmax.",
     "cancellation": "Rewrite it so that no nearly equal values are subtracted, or widen these steps.",
-    "amplified rounding": "Use a form that rounds nothing first, as log1p does, or widen these steps.",
+    "amplified rounding": "Compute its input in a wider format, or use a fused form such as log1p.",
     "rounded integers": "Keep these values in an integer or a wider format until the result is formed.",
     "narrow accumulator": "Accumulate in a wider format, or use one reduction.",
     "rounded weights": "Keep this module's weights and buffers in the wider format.",
@@ -62,6 +62,8 @@ class Trace(Result):
     against: "Trace | None" = None
     side: str = ""
     _experiment: str = ""
+    # How the versions' results differ in shape or kind.
+    _misfit: str = ""
     # By module in the order they finish: the gap between the versions that it adds, and that at its output.
     _gaps: Mapping[str, tuple[float, float]] = field(default_factory=dict)
 
@@ -97,6 +99,8 @@ class Trace(Result):
                 return "undecided: the evidence neither blames a step nor clears them all"
             if self.cause == "ill_conditioned":
                 return "no step is at fault: ill conditioned"
+            if self.against and not self.final_error:
+                return "no step is at fault: the versions give the same result"
             what = "the versions differ by" if self.against else "it is all"
             return f"no step is at fault: {what} ordinary {self.dtype} rounding"
         if self.cause == "different_formula":
@@ -106,12 +110,13 @@ class Trace(Result):
 
     def _message(self) -> Message:
         rows = self.culprit._rows() if self.culprit else []
+        rows += [("found in", SIDES[self.side])] if self.cause == "different_formula" else []
         rows += [("evidence" if self.culprit else "why", self.reason)] * bool(self.reason)
         rows += [("experiment", self._experiment)] * bool(self._experiment)
         rows += [("control flow", f"diverges: {self.diverges}")] * bool(self.diverges)
         unit = f" roundings of {self.dtype}" if self.final_error < math.inf else ""
         size = f"{_amount(self.final_error)}{unit}, after {count(len(self.steps), 'step')}"
-        rows.append(("final gap" if self.against else "final error", size))
+        rows.append(("final gap" if self.against else "final error", self._misfit or size))
         remarks = [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
         return Message(self._headline(), rows, remarks, self.advice)
 

@@ -6,7 +6,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,25 +21,33 @@ from .step import Key
 from .twins import Twins, is_dense, whole, widened
 
 _MAX_DEPTH = 32
+# They copy the values of tensors, or of lists of them, without an operation that could be followed.
+_COPYING = {"tensor", "as_tensor", "asarray", "new_tensor", "__deepcopy__"}
 # One model must not run twice at once, as it could from a widget.
 _LOCK = threading.RLock()
 
 
-def tensors_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    """The tensors and numbers of a nested result. Anything else, such as a cache, is passed over."""
+def labelled(value: Any, numbers: bool = False, label: str = "", depth: int = 0) -> dict[str, Any]:
+    """The tensors of a nested value, by labels such as `[0]['logits']`. A cache object is passed over."""
     if depth > _MAX_DEPTH:
         raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
     if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(each, depth + 1)
+        return {label: value}
+    if numbers and isinstance(value, int | float | complex | np.generic | np.ndarray):
+        # Within a result, a plain integer is a count or a flag.
+        counts = (array := np.array(value)).dtype.kind in ("fc" if depth and not array.ndim else "biufc")
+        return {label: torch.as_tensor(array)} if counts else {}
+    items: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, Mapping | list | tuple):
+        items = value.items() if isinstance(value, Mapping) else enumerate(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in([getattr(value, each.name) for each in dataclasses.fields(value)], depth + 1)
+        items = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
+    parts = (labelled(each, numbers, f"{label}[{key!r}]", depth + 1) for key, each in items)
+    return {key: x for part in parts for key, x in part.items()}
 
 
 def changed(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """`value` with `change` applied to its tensors and arrays, in the order of `tensors_in`."""
+    """`value` with `change` applied to its tensors and arrays."""
     if depth > _MAX_DEPTH:
         raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
     if isinstance(value, torch.Tensor | np.ndarray):
@@ -50,7 +58,7 @@ def changed(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     if isinstance(value, Mapping):
         named = {key: changed(each, change, depth + 1) for key, each in value.items()}
         return type(value)(**named) if dataclasses.is_dataclass(value) else named
-    if dataclasses.is_dataclass(value) and not isinstance(value, type) and any(1 for _ in tensors_in(value)):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and labelled(value):
         fields = (each.name for each in dataclasses.fields(value) if each.init)
         return dataclasses.replace(
             value, **{k: changed(getattr(value, k), change, depth + 1) for k in fields}
@@ -77,6 +85,7 @@ class Run(Mode):
         self.twins, self.counts = Twins(), Counter[tuple[str, str, str]]()
         self.made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._saved: dict[Any, tuple[Any, Any]] = {}
+        self.labels: list[str] = []
         self.here: Callable[[], tuple[str, str]] = lambda: ("", "")
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -126,6 +135,11 @@ class _Escapes(TorchFunctionMode):
         if ((name := getattr(func, "__name__", "")) in ESCAPES or name == "tolist") and is_dense(args[0]):
             with unwatched():
                 args = (self.run.leaves(name, args[0]), *args[1:])
+        elif name in _COPYING:
+            with unwatched():
+                given = [x for x in args if isinstance(x, list | tuple) or name == "__deepcopy__"]
+                for tensor in filter(is_dense, labelled(given).values()):
+                    self.run.leaves("tolist", tensor)
         return func(*args, **kwargs or {})
 
 
@@ -141,10 +155,12 @@ def autocasts() -> dict[str, Any]:
 class Subject:
     """A function with its inputs, and the random state and autocast setting that it was given under."""
 
-    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], name: str) -> None:
+        self.function, self.args, self.kwargs, self.name = function, args, kwargs, name
         self.places, self.autocast = Places(function), autocasts()
-        self.inputs = list(tensors_in((args, kwargs)))
+        self.inputs = list(labelled((args, kwargs)).values())
+        # A graph for the backward pass keeps every step's result alive, so it is built only on demand.
+        self.differentiates = any(each.requires_grad for each in self.inputs)
         self._gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
         self._states = torch.get_rng_state(), [torch.cuda.get_rng_state(each) for each in self._gpus]
 
@@ -158,8 +174,10 @@ class Subject:
                 torch.inference_mode(False),
             ):
                 stack.enter_context(context)
-            # A graph for the backward pass would keep every step's result alive.
-            stack.enter_context(torch.set_grad_enabled(any(each.requires_grad for each in self.inputs)))
+            stack.enter_context(torch.set_grad_enabled(self.differentiates))
+            for module, _ in self.places.paths.values():
+                for weight in module.parameters(recurse=False):
+                    stack.callback(setattr, weight, "grad", weight.grad)
             for device in {*self.autocast, *autocasts()}:
                 dtype = self.autocast.get(device)
                 stack.enter_context(torch.autocast(device, dtype, dtype is not None, cache_enabled=False))
@@ -177,10 +195,10 @@ class Subject:
                 args, kwargs = changed((self.args, self.kwargs), _alias)
                 with _Escapes(run), run:
                     result = self.function(*args, **kwargs)
-            if isinstance(result, int | float | complex | np.generic | np.ndarray):
-                result = torch.as_tensor(np.array(result))
+            results = labelled(result, numbers=True)
+            run.labels = list(results)
             with torch.no_grad():
-                return run.outputs([x if is_dense(x) else _dense(x) for x in tensors_in(result)])
+                return run.outputs([x if is_dense(x) else _dense(x) for x in results.values()])
         except Stop:
             return []
         finally:

@@ -1,9 +1,11 @@
 """One operation of a traced run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .._compare import compare
 from .._comparison import Comparison
 from .._result import Message, Result, figure
 
@@ -39,18 +41,24 @@ class Step(Result):
     _evidence: "Evidence" = field(kw_only=True)
     # The steps that `compare` and `export` take together. For a culprit, they are those that were widened.
     _part: tuple[int, ...] = field(kw_only=True)
+    # Where two versions part, gives what each makes of the same inputs.
+    _versions: Callable[[], list[Any]] | None = field(default=None, kw_only=True)
 
     def compare(self) -> Comparison:
-        """Its result against the correctly rounded reference on the same inputs. The function runs again."""
+        """Its result against the correctly rounded reference on the same inputs. The function runs again.
+
+        Where two versions part, it is the first version's result against the second's.
+        """
         from .reproducer import comparison
 
-        return comparison(self._evidence, self._part)
+        return compare(*self._versions()) if self._versions else comparison(self._evidence, self._part)
 
     def export(self, path: Any, *, overwrite: bool = False) -> str:
         """Save and return a script that needs only torch and safetensors. Its inputs go beside it."""
         from .reproducer import export
 
-        return export(self._evidence, self._part, self._title(), path, overwrite)
+        title = self._title() + " (held to its own formula, not to the other version)" * bool(self._versions)
+        return export(self._evidence, self._part, title, path, overwrite)
 
     def _title(self) -> str:
         return self.op + f" in {self.module}" * bool(self.module)

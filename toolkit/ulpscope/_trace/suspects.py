@@ -7,26 +7,14 @@ from dataclasses import dataclass, replace
 
 from .._accuracy import FAULT_FACTOR
 from .._result import figure
-from .errors import name_of, sound_score, unit
+from .errors import is_finite, name_of, sound_score, unit
 from .evidence import Evidence
 from .recorder import INPUTS, Row
 
 Part = frozenset[int]
 # They pass a relative error on as it is, so one that stands out here was made earlier.
-_FAITHFUL = {
-    "mul",
-    "div",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "pow",
-    "neg",
-    "abs",
-    "clone",
-    "cat",
-    "_to_copy",
-    "sum",
-}
+_FAITHFUL = {"mul", "div", "sqrt", "rsqrt", "reciprocal", "pow", "neg", "abs", "addcdiv", "sum", "mean"}
+_FAITHFUL |= {"clone", "cat", "_to_copy", "index", "gather", "nll_loss_forward"}
 _SUMS = {"add", "sub", "rsub"}
 # A step is suspected of amplifying once the error that leaves it is this many times what enters.
 _GROWTH = 3
@@ -54,6 +42,11 @@ def _name(row: Row) -> str:
     return row.key[2].partition(".")[2].rstrip("_")
 
 
+def _is_own(row: Row, measure: str) -> bool:
+    """Whether the step makes most of the error that leaves it, and so amplifies nothing."""
+    return bool(getattr(row.added, measure) > 0.9 * getattr(row.carried, measure)) and not row.underflows
+
+
 def _by_line(rows: Iterable[Row]) -> list[list[Row]]:
     """One line of code is one fault, in however many layers it runs."""
     groups = defaultdict(list)
@@ -72,6 +65,7 @@ class Suspects:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.all = evidence, evidence.rows
         self.rows = [row for row in self.all if row.index in evidence.reaching and row.is_float]
+        self._is_finite = all(map(is_finite, evidence.outputs))
         self.children = defaultdict(list)
         for row in self.all:
             for parent in row.parents if not row.is_view else ():
@@ -158,6 +152,8 @@ class Suspects:
 
     def is_harmless(self, row: Row) -> bool:
         """Whether the NaN or infinity that a step makes does no damage, as in tanh or behind a mask."""
+        if self._is_finite and not row.carried.unmatched:
+            return True
         after = [self.all[each] for each in self._forward(row, lambda row: row.broken)]
         bar, healed = self.evidence.limit * self.evidence.unit / 2, [row for row in after if not row.broken]
         before = max((self.all[each].carried.overall for each in row.parents if each != INPUTS), default=0)
@@ -168,7 +164,9 @@ class Suspects:
 
     def ranges(self) -> Iterator[Suspect]:
         """Overflow, NaN and underflow. Those that reach the result as NaN or infinity come first."""
-        spoiled = self.evidence.ancestors(self.evidence.ends, lambda row: row.broken)
+        spoiled = self.evidence.ancestors(
+            () if self._is_finite else self.evidence.ends, lambda row: row.broken
+        )
         born = [row for row in self.rows if row.born and not self.is_harmless(row)]
         born.sort(key=lambda row: row.index not in spoiled)
         for group in _by_line(born)[: 2 * _MOST_TRIED]:
@@ -207,10 +205,19 @@ class Suspects:
         entering = (getattr(self.all[each].carried, measure) for each in row.parents if each != INPUTS)
         return float(getattr(row.carried, measure) / max([*entering, self.evidence.unit / 2]))
 
+    def is_void(self, row: Row) -> bool:
+        """Whether the promoted result is itself only rounding, as the mean of centred values is."""
+        return row.carried.peak > self.evidence.unit / 2.0**-53 / 1000 and self.evidence.unit > 2.0**-53
+
     def _is_smooth(self, part: Part) -> bool:
         """A result that jumps, or may take either sign, changes when widened without any step being wrong."""
         rows = [self.all[each] for each in part]
         return all(row.is_unique and not (row.jumps and row.carried.overall) for row in rows)
+
+    def _is_early_cast(self, row: Row) -> bool:
+        """Whether it is the first to round values that were computed in a wider format."""
+        wide = bool(row.parents) and self.evidence.fine.issuperset(row.parents)
+        return wide and _name(row) == "_to_copy" and row.added.overall > self.evidence.unit / 8
 
     def _amplifier(self, group: list[Row], measure: str, barred: set[int]) -> Suspect | None:
         group = _leading(group, lambda row: self.growth(row, measure))
@@ -224,11 +231,25 @@ class Suspects:
                 f"{name_of(counted.dtype)} cannot hold all of these whole numbers, and {lead.key[2]} shows it"
             )
             return Suspect("rounded integers", counted.index, words, parts[-1:])
+        for cast in filter(self._is_early_cast, steps if _name(lead) not in _SUMS else ()):
+            if lead.index in (part := self._forward(cast, lambda row: _name(row) in _FAITHFUL)):
+                size = figure(self.growth(lead, measure))
+                words = f"it rounds too early, and {lead.key[2]} multiplies that error by {size}"
+                return Suspect("stray cast", cast.index, words, ((part,),))
         if _name(lead) in _FAITHFUL or lead.underflows:
             earlier = max(steps, key=lambda row: self.growth(row, "worst"))
+            if _name(earlier) in _FAITHFUL and not earlier.underflows:
+                before = self.evidence.ancestors([earlier.index])
+                earlier = next((row for row in steps if row.underflows and row.index in before), earlier)
             if earlier.underflows and _name(earlier) not in _SUMS:
                 words = f"some of its results are too small for {name_of(earlier.dtype)} to hold their digits"
                 return Suspect("underflow", earlier.index, words, parts)
+            if earlier is not lead and earlier.scores.strict > FAULT_FACTOR * earlier.limit:
+                size = figure(earlier.scores.strict)
+                words = (
+                    f"its small results are up to {size} roundings off, and {lead.key[2]} depends on those"
+                )
+                return Suspect("faulty operation", earlier.index, words, parts)
             if self.growth(earlier, "worst") > self.evidence.limit and _name(earlier) in _SUMS:
                 lead, words = (
                     earlier,
@@ -247,6 +268,7 @@ class Suspects:
         ]:
             rows = [row for row in self.rows if row.index not in barred and row.index not in evidence.tables]
             rows = [row for row in rows if getattr(row.carried, measure) > bar and not row.unfit]
+            rows = [row for row in rows if not self.is_void(row) and not _is_own(row, measure)]
             groups = _by_line(row for row in rows if self.growth(row, measure) > _GROWTH)
             groups.sort(key=lambda group: -max(self.growth(row, measure) for row in group))
             yield from filter(

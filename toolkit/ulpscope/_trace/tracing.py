@@ -30,7 +30,7 @@ def _tensor(value: Any) -> Any:
     return value
 
 
-def subject_of(function: Any, inputs: Any) -> Subject:
+def subject_of(function: Any, inputs: Any, name: str = "the function") -> Subject:
     if not callable(function) or isinstance(function, type):
         raise UlpscopeError(f"trace() takes a torch function or module, not {function!r:.60}.")
     args, kwargs = (), {}
@@ -43,7 +43,8 @@ def subject_of(function: Any, inputs: Any) -> Subject:
             raise UlpscopeError(f"trace() follows torch operations only, but an input is from {framework}.")
         if isinstance(each, torch.Tensor) and each.is_meta:
             raise UlpscopeError("An input is on the meta device, so it has no values to follow.")
-    return Subject(function, *changed((args, kwargs), _tensor))
+    args, kwargs = changed((args, kwargs), _tensor)
+    return Subject(function, args, kwargs, name)
 
 
 def _note(row: Row) -> str:
@@ -89,8 +90,7 @@ def size_of(gap: Gap, unit: float) -> float:
 
 def _experiment(evidence: Evidence, trial: Trial) -> str:
     if trial.after is None:
-        why = "the function fails when widened" if evidence.repeats else "a second run gives another result"
-        return f"none could be made, since {why}"
+        return f"none could be made, since {evidence.obstacle}"
     modules = {evidence.rows[max(part)].key[0] for part in trial.parts}
     what = "widening this step" if len(trial.steps) == 1 else f"widening {count(len(trial.steps), 'step')}"
     if len(modules) > 1:

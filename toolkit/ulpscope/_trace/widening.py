@@ -23,11 +23,13 @@ _KEPT = 2**20
 
 
 class Shake(NamedTuple):
-    """Moves what the widened steps read from elsewhere by the relative `amount`, and tables by less."""
+    """Moves what the widened steps read from elsewhere by the relative `amount`, or less if it is finer."""
 
     amount: float
     seed: int
-    is_table: Callable[[Key], bool]
+    is_fine: Callable[[Key], bool]
+    # Without autocast, an input or a weight in a wider format is as good as that format.
+    autocast: bool
 
 
 class Widened(Run):
@@ -39,7 +41,7 @@ class Widened(Run):
         super().__init__()
         self.chosen, self.shake, self.until = chosen, shake, until
         self.bits, self.rng = Bits(self.twins), np.random.default_rng(shake.seed if shake else 0)
-        self._tables: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._fine: weakref.WeakSet[Any] = weakref.WeakSet()
         self.path: list[Key] = []
         self.seen: list[Any] = []
         self.shown: Any = None
@@ -48,7 +50,9 @@ class Widened(Run):
         if not self.shake or not is_float(tensor) or self.twins.has(tensor):
             return self.twins.read(tensor)
         storage, amount = tensor.untyped_storage(), self.shake.amount
-        amount = min(amount, unit(torch.float32)) if storage in self._tables else amount
+        amount = min(amount, unit(torch.float32)) if storage in self._fine else amount
+        if storage not in self.made and not self.shake.autocast:
+            amount = min(amount, unit(tensor.dtype))
         if storage.nbytes() > _KEPT * tensor.element_size():
             return shaken(widened(tensor), amount, np.random.default_rng([self.shake.seed, tensor.numel()]))
         self.twins.keep(tensor, shaken(widened(whole(tensor, real_dtype(tensor))), amount, self.rng))
@@ -71,7 +75,7 @@ class Widened(Run):
                 returned, wide = self._wide(call, given) if active else (None, [])
                 self._store(call.results, wide)
                 if self.shake and call.is_dense:
-                    mark = self._tables.update if self.shake.is_table(key) else self._tables.difference_update
+                    mark = self._fine.update if self.shake.is_fine(key) else self._fine.difference_update
                     mark([x.untyped_storage() for x in call.results])
                 result = result if call.results or returned is None else returned
             if key == self.until:

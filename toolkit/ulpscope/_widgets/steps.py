@@ -142,8 +142,10 @@ class TraceExplorer(w.VBox):
                 return
             comparison = step.compare()
             what = "This step" if len(step._part) == 1 else f"The {len(step._part)} steps that were widened"
-            lead = notice(f"{what} (actual), beside float64 on the same inputs, rounded once (expected):")
-            page = lead + comparison._repr_html_() + "".join(figures(comparison))
+            lead = f"{what} (actual), beside float64 on the same inputs, rounded once (expected):"
+            if step._versions:
+                lead = "The first version (actual) beside the second (expected), on the same inputs:"
+            page = notice(lead) + comparison._repr_html_() + "".join(figures(comparison))
             if self._chosen is step:
                 self._comparison.value = page
 

@@ -1,0 +1,186 @@
+"""Two versions of a model: in which modules they part, and what differs there."""
+
+import difflib
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from .._result import percent
+from .alignment import added_gaps, between, called, carried_gaps, corresponds, matched, modules_of, results_of
+from .errors import Gap, name_of
+from .evidence import Evidence
+from .places import uncompiled_module
+from .recorder import Row
+from .tracing import size_of
+from .twins import is_float
+
+
+class Difference(NamedTuple):
+    detail: str
+    # The step that shows it, and the version that it is in.
+    side: str
+    row: Row | None
+
+
+def _rounded(x: Any, dtype: Any) -> Any:
+    return x.to(dtype).double() if x.is_floating_point() else x
+
+
+def _module(evidence: Evidence, name: str) -> Any:
+    return modules_of(evidence).get(name, uncompiled_module(evidence.subject.function))
+
+
+class Pair:
+    def __init__(self, a: Evidence, b: Evidence) -> None:
+        self.a, self.b, self.coarse = a, b, max(a, b, key=lambda each: each.unit)
+        self.called = called(a), called(b)
+        self.names = self.called[0] & self.called[1]
+        # How the results differ in shape or kind, and what keeps them from being called alike.
+        self.misfit = self.doubt = ""
+        self._match_results()
+        self.final = self.gap_to_b(a.outputs)
+        self.carried = carried_gaps(a, b, self.names, self.coarse.dtype) | {"": self.final}
+        self.added = added_gaps(a, b, self.names, self.coarse.dtype)
+        if self.misfit:
+            self.added[""] = self.final
+
+    def _match_results(self) -> None:
+        own, theirs = (results_of(each, each.outputs) for each in (self.a, self.b))
+        labels = matched(own, theirs)
+        for label, other in labels.items():
+            if not corresponds(x := own[label], y := theirs[other]):
+                ours, others = (
+                    f"{name_of(each.dtypes[each.labels.index(key)])}{list(value.shape)}"
+                    for each, key, value in ((self.a, label, x), (self.b, other, y))
+                )
+                self.misfit = f"result{label} is {ours} in the first version and {others} in the second"
+            elif not is_float(x) and (share := between({"": x}, {"": y}, self.coarse.dtype).overall):
+                self.doubt = f"{percent(share)} of the integers in result{label} differ, perhaps at ties"
+        if alone := [*(k for k in own if k not in labels), *(k for k in theirs if k not in labels.values())]:
+            self.doubt = f"only one version gives result{alone[0]}, so it could not be compared"
+
+    def gap_to_b(self, outputs: list[Any]) -> Gap:
+        if self.misfit:
+            return Gap(math.inf, math.inf, math.inf)
+        return between(results_of(self.a, outputs), results_of(self.b, self.b.outputs), self.coarse.dtype)
+
+    def _stands_out(self, gap: Gap) -> bool:
+        """Of a gap between promoted runs: whether it is more than rounding the result would make."""
+        coarse = self.coarse
+        bar = 1 if coarse.unit > 2.0**-24 else coarse.limit
+        return size_of(gap, coarse.unit) > bar or max(gap.peak, gap.typical / 8) > coarse.fault * coarse.unit
+
+    @property
+    def shows(self) -> bool:
+        """Whether the results differ by more than rounding."""
+        if self.a.dtype != self.b.dtype:
+            size = max(size_of(self.final, 1), self.final.peak / 8, self.final.typical / 8)
+            return size > self.coarse.limit * self.coarse.unit / 2
+        promoted = (results_of(each, each.promoted) for each in (self.a, self.b))
+        return bool(self.misfit) or self._stands_out(between(*promoted, self.coarse.dtype))  # type: ignore[call-arg]
+
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether the final gap is far more than the versions' own rounding errors."""
+        rounding = sum(size_of(each.final, self.coarse.unit) for each in (self.a, self.b))
+        return size_of(self.final, self.coarse.unit) > max(self.coarse.limit, 4 * rounding)
+
+    def _owner(self, path: str) -> str:
+        while path and path not in self.names:
+            path = path.rpartition(".")[0]
+        return path
+
+    def _rows(self, evidence: Evidence, name: str) -> list[Row]:
+        """A module's own steps, with those of children that only one version has."""
+        return [row for row in evidence.rows if not row.is_view and self._owner(row.key[0]) == name]
+
+    def parted(self) -> list[str]:
+        """The modules that add more than rounding of their weights, or of their result, would."""
+
+        def is_rounding(name: str, gap: Gap) -> bool:
+            size = max(size_of(gap, 1), gap.peak / 2) / self.coarse.unit
+            if self.a.dtype == self.b.dtype or size > self.coarse.fault or self._other_weights(name):
+                return False
+            return not name or any(row.reads_weights for row in self._rows(self.coarse, name))
+
+        return [
+            name for name, gap in self.added.items() if self._stands_out(gap) and not is_rounding(name, gap)
+        ]
+
+    def _weights(self, name: str) -> list[tuple[Any, Any]]:
+        """Both versions of each of a module's own weights and buffers."""
+        found = []
+        for module in (_module(self.a, name), _module(self.b, name)):
+            if not isinstance(module, torch.nn.Module):
+                return []
+            named = itertools.chain(module.named_parameters(name), module.named_buffers(name))
+            found.append({k: x.detach().cpu() for k, x in named if self._owner(k.rpartition(".")[0]) == name})
+        return [(x, found[1][key]) for key, x in found[0].items() if key in found[1]]
+
+    def _other_weights(self, name: str) -> bool:
+        dtype = self.coarse.dtype
+        return not all(_rounded(x, dtype).equal(_rounded(y, dtype)) for x, y in self._weights(name))
+
+    def trains(self, name: str) -> str:
+        """The version whose module alone is in training mode, if there is one."""
+        own, theirs = (getattr(_module(each, name), "training", None) for each in (self.a, self.b))
+        return "" if own == theirs or None in (own, theirs) else "traced" if own else "against"
+
+    def how(self, name: str) -> Difference:
+        def steps(evidence: Evidence) -> list[Row]:
+            rows = [row for row in self._rows(evidence, name) if row.key[2] != "aten._to_copy"]
+            return [row for row in rows if row.index in evidence.reaching]
+
+        own, theirs = steps(self.a), steps(self.b)
+        if found := _first_change(own, theirs):
+            return found
+        weights = self._weights(name)
+        ours, others = (next((row for row in rows if row.reads_weights), None) for rows in (own, theirs))
+        if self._other_weights(name):
+            for dtype in (torch.float16, torch.bfloat16):
+                for side, row, turn in (("traced", ours, 1), ("against", others, -1)):
+                    pairs = (pair[::turn] for pair in weights)
+                    if all(x.equal(y) or x.double().equal(_rounded(y, dtype)) for x, y in pairs):
+                        return Difference("rounded weights", side, row)
+            return Difference("different weights", "traced", ours)
+        if any(not x.double().equal(y.double()) for x, y in weights) and self._is_rounding(name):
+            return Difference(
+                "rounded weights", *(("traced", ours) if self.coarse is self.a else ("against", others))
+            )
+        apart = (
+            x
+            for x, y in zip(own, theirs, strict=True)
+            if not math.isclose(x.checksum, y.checksum, rel_tol=self.coarse.unit)
+        )
+        return Difference("different code", "traced", next(apart, own[0] if own else None))
+
+    def _is_rounding(self, name: str) -> bool:
+        """Whether the module's gap goes away once the finer version's weights are rounded as the other's."""
+        module = _module(self.b if self.coarse is self.a else self.a, name)
+        weights = [x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point()]
+        kept = [x.data for x in weights]
+        try:
+            for x in weights:
+                x.data = x.data.to(self.coarse.dtype).to(x.dtype)
+            gap = added_gaps(self.a, self.b, self.names, self.coarse.dtype)[name]
+        finally:
+            for x, data in zip(weights, kept, strict=True):
+                x.data = data
+        return size_of(gap, self.coarse.unit) <= self.coarse.limit
+
+
+def _first_change(own: list[Row], theirs: list[Row]) -> Difference | None:
+    """The first step that one version has and the other lacks, or else the first on a line that differs."""
+    lines = [[(row.key[2], row.key[1].partition(": ")[2]) for row in rows] for rows in (own, theirs)]
+    ops = [[op for op, _ in each] for each in lines]
+    # Where most lines are shared, they tell which of two like operations is the new one.
+    by_line = ops[0] == ops[1] or 2 * len(set(lines[0]) & set(lines[1])) >= min(map(len, lines))
+    ours, others = lines if by_line else ops
+    for kind, i, _, j, _ in difflib.SequenceMatcher(None, ours, others).get_opcodes():
+        if kind != "equal":
+            return Difference(
+                "different code", *(("against", theirs[j]) if kind == "insert" else ("traced", own[i]))
+            )
+    return None
