@@ -214,15 +214,19 @@ def test_a_table_that_is_cached_on_the_first_call_cannot_be_tried():
     [
         lambda x: (x + (x > 0).float().log()).log_softmax(-1),
         lambda x: torch.cat([x.abs(), x], 1).log()[:, :3],
-        lambda x: (x - x.mean()).mean(),
         lambda x: F.interpolate(x.view(1, 1, 8, -1), size=(9, 333), mode="bilinear"),
         lambda x: torch._foreach_mul_([y := x / 3, y], 1.1) and y,
         lambda x: torch.linalg.eigh(x[:, :16].T @ x[:, :16])[1],
     ],
-    ids=["log of a mask", "NaN cut away", "exactly 0", "resize", "overlap", "eigenvectors"],
+    ids=["log of a mask", "NaN cut away", "resize", "overlap", "eigenvectors"],
 )
 def test_sound_code_is_not_blamed(function):
     assert us.trace(function, normal(32, 64)).culprit is None
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_result_that_should_be_zero_has_no_culprit(dtype):
+    assert us.trace(lambda x: (x - x.mean()).mean(), normal(32, 64, dtype=dtype)).culprit is None
 
 
 def test_the_step_that_loses_small_results_is_named_and_not_the_one_that_picks_them():

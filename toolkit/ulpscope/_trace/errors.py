@@ -123,8 +123,8 @@ def gap(got: Any, want: Any, dtype: Any) -> Gap:
     if not (size := _norm(errors)):
         return Gap(unmatched=unmatched)
     overall, errors, sizes = size / (_norm(want) or size), errors.abs(), want.abs()
-    relative = errors / sizes.clamp_(min=float(torch.finfo(dtype).tiny))
     peak = float(errors.max() / sizes.max())
+    relative = errors / sizes.clamp_(min=float(torch.finfo(dtype).tiny))
     return Gap(overall, _quartile(_sample(relative)), float(relative.max()), unmatched, peak)
 
 
