@@ -1,16 +1,17 @@
 """The figures for traces in docs/figures.md. Name the parts to run, or none for all."""
 
 import copy
-import resource
 import statistics
 import subprocess
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 import ulpscope as us
@@ -88,13 +89,17 @@ def peak(turns: str) -> None:
     model, tokens = distilgpt2()
     model.transformer.h = torch.nn.ModuleList([*model.transformer.h] * int(turns))
     seconds(model, tokens, repeats=1)
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    found = us.trace(model, tokens)
-    row(f"{len(found.steps):,}", (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024)
+    process = psutil.Process()
+    before = most = process.memory_info().rss
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(us.trace, model, tokens)
+        while not wait([job], 0.002).done:
+            most = max(most, process.memory_info().rss)
+    row(f"{len(job.result().steps):,}", round((most - before) / 1e6))
 
 
 def memory() -> None:
-    row("Steps", "Peak memory over a forward pass (MB)")
+    row("Steps", "Peak memory beyond the model's (MB)")
     for turns in ("1", "4", "16"):
         subprocess.run([sys.executable, __file__, "--peak", turns], check=True)
 
