@@ -97,6 +97,13 @@ def test_a_second_fault_is_named():
     assert "also at fault" in found.notes[0]
 
 
+def test_a_grouped_product_is_held_to_each_experts_matrix():
+    x, experts = normal(16, 16, dtype=torch.bfloat16), normal(2, 16, 16, dtype=torch.bfloat16, seed=1)
+    found = us.trace(F.grouped_mm, {"mat_a": x, "mat_b": experts, "offs": torch.tensor([6, 16]).int()})
+    assert found.cause == "rounding"
+    assert 0 < found.final_error < 1
+
+
 def test_an_ill_conditioned_problem_blames_no_step():
     u, _, v = torch.linalg.svd(normal(8, 8, dtype=torch.float64))
     a = (u * torch.logspace(0, -5, 8) @ v).float()

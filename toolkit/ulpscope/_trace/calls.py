@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from .._formats import as_dtype
 from .._promotion.tensors import call_wide, is_random, wide_dtype
 from .._promotion.watch import Watch, compared
+from .forms import Unmeasured, form_of
 from .twins import is_dense, is_float
 
 _VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
@@ -21,16 +21,11 @@ _BLANK = re.compile(r"(new_)?empty")
 _SHAPED = re.compile(r"new_|.*_like$|(copy|fill|zero)_$")
 # Their further results are for the backward pass.
 _FIRST_ONLY = re.compile(r"_norm|attention|loss|dropout|rnn|log_sigmoid|embedding_bag")
-_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_for_cpu)?$")
 # Signs, bases or pivots are free, or a threshold follows the dtype. The number is the result that is unique.
 _FREE = {"_linalg_svd": 1, "_linalg_eigh": 0, "_linalg_det": 0, "_linalg_slogdet": 1, "_linalg_solve_ex": 0}
 _NOT_UNIQUE = re.compile(r"_linalg_(svd|eigh)$|linalg_(eig|qr|lu|ldl|pinv|lstsq|matrix_rank)|geqrf|nextafter")
 _PRODUCTS = {"mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "addbmm"}
 _PIECE = 2**19
-
-
-class Unmeasured(Exception):
-    """The operation has no float64 form. The message says why."""
 
 
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -48,43 +43,6 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def tensors(value: Any) -> list[Any]:
     return [each for each in leaves(value) if isinstance(each, torch.Tensor)]
-
-
-def _attention(named: dict[str, Any]) -> Any:
-    """Fused kernels on a GPU have no float64 form, so torch is left to choose one that has."""
-    query, key, value = named["query"], named["key"], named["value"]
-    if named.get("dropout_p"):
-        raise Unmeasured("it draws random numbers")
-    if (groups := query.shape[-3] // key.shape[-3]) > 1:
-        key, value = key.repeat_interleave(groups, -3), value.repeat_interleave(groups, -3)
-    mask = named.get("attn_mask", named.get("attn_bias"))
-    if causal := named.get("is_causal", False) and mask is not None:
-        future = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=key.device).triu(1)
-        mask = torch.where(future, -math.inf, mask)
-    options = {"is_causal": named.get("is_causal", False) and not causal, "scale": named.get("scale")}
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, **options)
-
-
-def _lstm(named: dict[str, Any]) -> Any:
-    """One direction of one layer, which is what oneDNN's kernel runs."""
-    x, state = named["input"], [named[key].reshape(1, -1, named["hidden_size"]) for key in ("hx_", "cx_")]
-    weights = [named[f"weight{i}"] for i in range(4 if named["has_biases"] else 2)]
-    axes = [0] * named["reverse"]
-    y, h, c = torch.lstm(x.flip(axes), state, weights, named["has_biases"], 1, 0.0, False, False, False)
-    return y.flip(axes), h.reshape(named["hx_"].shape), c.reshape(named["cx_"].shape)
-
-
-def _grouped(named: dict[str, Any]) -> Any:
-    """Each expert's rows times its matrix."""
-    x, matrices, ends = named["self"], named["mat2"], named.get("offs")
-    if (
-        ends is None
-        or (x.ndim, matrices.ndim) != (2, 3)
-        or ends[-1] != len(x)
-        or named.get("bias") is not None
-    ):
-        raise Unmeasured("it has no float64 form")
-    return torch.cat([*map(torch.mm, x.tensor_split(ends[:-1].tolist()), matrices)])
 
 
 def span(x: Any) -> int:
@@ -186,9 +144,7 @@ class Call:
 
     def _evaluate(self, named: dict[str, Any]) -> Any:
         func, first = self.func, self.results[0] if self.results else None
-        if _ATTENTION.match(self.name):
-            return _attention(named)
-        if form := {"mkldnn_rnn_layer": _lstm, "_grouped_mm": _grouped}.get(self.name):
+        if form := form_of(self.name):
             return form(named)
         if self.name == "native_dropout":
             kept = 1 - named["p"] if named["train"] is not False else 1

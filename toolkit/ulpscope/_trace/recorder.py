@@ -11,7 +11,7 @@ import torch
 
 from .._accuracy import FAULT_FACTOR
 from .bits import Bits
-from .calls import Call, Unmeasured, leaves
+from .calls import Call, leaves
 from .errors import (
     Gap,
     Scores,
@@ -26,6 +26,7 @@ from .errors import (
     unit,
     worst_of,
 )
+from .forms import Unmeasured
 from .runs import Run, Subject, autocasts, unwatched
 from .step import Key
 from .twins import is_dense, is_float, widened

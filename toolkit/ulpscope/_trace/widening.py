@@ -12,8 +12,9 @@ import numpy as np
 import torch
 
 from .bits import Bits
-from .calls import Call, Unmeasured
+from .calls import Call
 from .errors import shaken, unit
+from .forms import Unmeasured
 from .runs import Run, Stop
 from .step import Key
 from .twins import is_dense, is_float, put, real_dtype, whole, widened
