@@ -31,6 +31,7 @@ def test_a_planted_fault_is_found_in_its_module(fault):
     assert (found.culprit.module, found.culprit.op, found.detail) == transformer.FAULTS[fault][1:]
     assert found.culprit.source.startswith("transformer.py:")
     assert found.culprit.index in found.widened
+    assert ("barely shows" in str(found)) == (found.removed < 0.1 and found.cause != "range")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -13,6 +13,7 @@ from .twins import is_float
 # The share of the final error that widening must remove, unless the rows alone prove a fault.
 MATTERS = 0.25
 ENOUGH = 0.8
+_SLIGHT = 0.1
 # In roundings, a final error too small to search for what amplified it.
 _LEAST = 1.5
 RANGES = ("overflow", "NaN", "infinity", "underflow")
@@ -203,6 +204,10 @@ def _notes(evidence: Evidence, finding: Finding, guilty: list[Trial]) -> list[st
         for trial in guilty
         if finding.trial and trial is not finding.trial and trial.suspect.step not in finding.trial.steps
     ][:3]
+    if finding.trial and finding.trial.removed < _SLIGHT and finding.cause == "precision_loss":
+        notes.append(
+            "the step itself proves the fault, which barely shows in the final error on these inputs"
+        )
     if finding.trial and (blind := _blind_spot(evidence)) and (evidence.escape or "judged" in blind):
         notes.append(blind)
     if evidence.fork and not evidence.diverges:
