@@ -126,6 +126,11 @@ def test_diverging_control_flow_is_reported():
     assert "diverges" in str(found)
 
 
+def test_a_shape_that_differs_in_the_promoted_run_is_reported():
+    found = us.trace(lambda x: x[(x + 1e-9) - x > 0].sum(), torch.ones(4))
+    assert found.diverges.startswith("aten.index gives another shape in the promoted run, at test_trace.py:")
+
+
 def test_a_branch_that_both_runs_take_is_no_divergence():
     found = us.trace(lambda x: x.sin() if x.exp().sum().item() > 0 else x.cos(), normal(8))
     assert (found.diverges, found.cause) == ("", "rounding")

@@ -44,10 +44,6 @@ def _label_bands(ax: Axes, paths: list[str]) -> None:
         label.set(fontsize=8, color="#444444", ha="center", va="top", parse_math=False)
 
 
-def _finished(trace: Trace) -> list[str]:
-    return list(trace._gaps)
-
-
 def _place(trace: Trace, step: Step) -> int:
     """Along the horizontal axis. Of two versions, that is the nearest module that both have."""
     if not trace.against:
@@ -55,12 +51,12 @@ def _place(trace: Trace, step: Step) -> int:
     path = step.module
     while path not in trace._gaps:
         path = path.rpartition(".")[0]
-    return _finished(trace).index(path)
+    return list(trace._gaps).index(path)
 
 
 def along(trace: Trace, ax: Axes) -> Axes:
     if trace.against:
-        paths, (added, carried) = _finished(trace), np.array([*trace._gaps.values()]).T
+        paths, (added, carried) = list(trace._gaps), np.array([*trace._gaps.values()]).T
         labels, unit = ("gap that the module's formula adds", "gap at its output"), "module, as each finishes"
     else:
         paths = [step.module for step in trace.steps]

@@ -89,7 +89,7 @@ class Evidence:
             return None
 
     def _follow_fork(self) -> None:
-        """Python saw a value that the promoted run does not share, so the twins alone are not that run."""
+        """The twins alone are not the promoted run, so it is made in full and its path compared."""
         assert self.fork
         promoted = Widened(lambda key: True)
         outputs, (again, path) = self._rerun(promoted), self._again
@@ -108,8 +108,8 @@ class Evidence:
             self.diverges = f"this run {own}, while the promoted run {other}"
             if parted:
                 self.diverges = f"after {path[parted - 1][1]}, {self.diverges}"
-        elif "shape" in self.fork[2]:
-            self.diverges = f"{self.fork[2]}, at {self.fork[1]}"
+        elif self.fork.reshaped:
+            self.diverges = f"{self.fork.reshaped}, at {self.fork.source}"
 
     @functools.cached_property
     def _again(self) -> tuple[list[Any] | None, list[Key]]:

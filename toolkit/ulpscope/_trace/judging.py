@@ -212,7 +212,7 @@ def _notes(evidence: Evidence, finding: Finding, guilty: list[Trial]) -> list[st
         notes.append(blind)
     if evidence.fork and not evidence.diverges:
         notes.append(
-            f"`carried` leaves out the error of a value that it cannot follow past {evidence.fork[1]}"
+            f"`carried` leaves out the error of a value that it cannot follow past {evidence.fork.source}"
         )
     rows = (row for row in evidence.rows if row.index in evidence.reaching and row.dtype and not row.is_float)
     if not finding.trial and (flip := next((row for row in rows if row.carried.overall), None)):

@@ -4,7 +4,7 @@ import math
 import re
 import weakref
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -36,6 +36,13 @@ INPUTS = -1
 _JUMPS = re.compile(r"(floor|ceil|round|trunc|sign|sgn|frac|remainder|fmod|floor_divide|heaviside)_?$|fake_q")
 _CASTS = {"_to_copy", "copy_", "arange"}
 _UNMEASURED = Scores(math.nan, math.nan, math.nan)
+
+
+class Fork(NamedTuple):
+    """A line past which the twins are not the promoted run, and how a shape differs there, if one does."""
+
+    source: str
+    reshaped: str = ""
 
 
 @dataclass(slots=True)
@@ -106,8 +113,7 @@ class Recorder(Run):
         # The steps whose values reach the result, or Python.
         self.ends: list[int] = []
         self.exits: set[int] = set()
-        # The first place where Python, or a tensor's shape, sees another value in the promoted run.
-        self.fork: tuple[int, str, str] | None = None
+        self.fork: Fork | None = None
         self.escape = ""
         self.dtypes: list[Any] = []
         self.promoted: list[Any] = []
@@ -200,7 +206,7 @@ class Recorder(Run):
     def _unfollowed(self, call: Call, row: Row) -> None:
         """The twins end here, so only a promoted rerun can show what becomes of their error."""
         if any(map(self.twins.has, call.operands)):
-            self._forked(row, "gets other values")
+            self._forked(row.key[1])
 
     def _taken(self, call: Call) -> None:
         """The real results are taken as exact."""
@@ -230,24 +236,24 @@ class Recorder(Run):
                     lambda x: self.twins.read(x) if self.twins.has(x) else given[id(x)]
                 )
             except Unmeasured:
-                self._forked(row, "fails")
+                self._forked(row.key[1])
         if any(x.shape != y.shape for x, y in zip(call.results, promoted, strict=False)):
-            self._forked(row, "gives another shape")
+            self._forked(row.key[1], f"{row.key[2]} gives another shape in the promoted run")
             self._taken(call)
             return
         if not call.results:
             self.exits.update(row.parents)
             if returned != result and result == result:
-                self._forked(row, f"is {result!r} here and {returned!r}")
+                self._forked(row.key[1])
         self._carry(row, call.results, promoted, call.judged or [0][: len(call.results)])
         row.jumps = bool(_JUMPS.match(call.name) or call.named.get("rounding_mode")) or not row.is_float
         if not call.thorough and not row.blind:
             row.blind = "its kernel works outside torch, where a narrow step cannot be widened"
         row.from_integers = call.name in _CASTS and not any(map(is_float, call.operands))
 
-    def _forked(self, row: Row, how: str) -> None:
-        if not self.fork or ("shape" in how and "shape" not in self.fork[2]):
-            self.fork = row.index, row.key[1], f"{row.key[2]} {how} in the promoted run"
+    def _forked(self, source: str, reshaped: str = "") -> None:
+        if not self.fork or (reshaped and not self.fork.reshaped):
+            self.fork = Fork(source, reshaped)
 
     def _score(
         self, row: Row, call: Call | None, pairs: list[tuple[Any, Any]], given: dict[int, Any]
@@ -322,7 +328,7 @@ class Recorder(Run):
         parents, varies = self._parents([tensor])
         self.exits.update(parents)
         if self.twins.has(tensor) and not self.twins.read(tensor).equal(widened(tensor)):
-            self.fork = self.fork or (len(self.rows), self.here()[1], f"{name}() differs in the promoted run")
+            self._forked(self.here()[1])
         if name != "tolist":
             self.twins.expose(tensor)
             if varies and is_float(tensor):

@@ -182,6 +182,7 @@ def lined_up(first: Subject, second: Subject) -> Trace:
     )
     parted = pair.parted()
     formula = _formula(pair, base, parted) if parted and pair.shows else None
-    if formula and (fault := _own_fault(base, own)):
+    fault = _own_fault(base, own)
+    if formula and fault:
         formula = dataclasses.replace(formula, notes=(*formula.notes, fault._headline()))
-    return formula or _own_fault(base, own) or _unblamed(pair, base, own, parted)
+    return formula or fault or _unblamed(pair, base, own, parted)
