@@ -27,7 +27,7 @@ $(READY): pyproject.toml constraints.txt
 	@test -x $(BIN)/python || test -n "$(PYTHON)" || \
 		{ echo "ulpscope needs Python 3.11 or newer. Name one: make PYTHON=/path/to/python"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[lab,torch,jax,onnxruntime,models,dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[lab,torch,jax,onnxruntime,models,dask,dev]"
 	@$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[paddle]" || \
 		echo "Paddle could not be installed for this Python and platform. The notebooks will use torch instead."
 	touch $@
