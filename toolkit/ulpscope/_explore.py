@@ -16,8 +16,19 @@ from ._sides import IN_PROCESS
 from ._stand_in import stand_in
 from ._store import as_path
 from ._study import MIN_DRAWS
-from ._sweep import Sweep
+from ._sweep import Sweep, is_saved, read_saved
 from ._trace import Trace
+
+
+def _names_a_sweep(given: Any) -> bool:
+    """An operator's name goes before a folder of that name."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    try:
+        find(given)
+    except UlpscopeError:
+        return is_saved(as_path(given))
+    return False
 
 
 def explore(
@@ -39,9 +50,9 @@ def explore(
 ) -> Any:
     """A widget that gives the verdict and a tolerance for the case chosen in it.
 
-    `op` is an operator, or a sweep, a trace, a recording or a saved failing pair to show. `sides` is
-    (actual, expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no operator:
-    `inputs` is an example that the draws resemble, or a function `draw(rng)`.
+    `op` is an operator, or a sweep or its path, a trace, a recording or a saved failing pair to show.
+    `sides` is (actual, expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no
+    operator: `inputs` is an example that the draws resemble, or a function `draw(rng)`.
 
     `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
     machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
@@ -51,6 +62,8 @@ def explore(
 
     if isinstance(op, str | os.PathLike) and (str(op).endswith(".pair") or looks_like_pair(as_path(op))):
         op = read_pair(as_path(op))
+    if _names_a_sweep(op):
+        op = read_saved(as_path(op))
     if isinstance(op, Pair):
         from ._widgets.pair import PairExplorer
 
@@ -82,6 +95,7 @@ def explore(
     if isinstance(op, Recording):
         plan, overlaid = plan_of(op), [op, *overlaid]
     operator = find(plan.get("op"), plan.get("params", {}) | params)
+    load_sides = not saved or sides is not None
     if sides is None:
         # An environment may be slow to start, so it is only chosen if the sweep had it.
         usable = usable_sides(operator)
@@ -105,7 +119,8 @@ def explore(
         for dtype in several("dtypes", plan.get("dtypes", "float64") if dtypes is None else dtypes)
     ]
     draws, seed = whole_number("draws", draws, MIN_DRAWS), whole_number("seed", seed)
-    panel = Explorer(operator, sides, cells, draws, check_rate(false_alarm), seed, current, overlaid)
+    rate = check_rate(false_alarm)
+    panel = Explorer(operator, sides, cells, draws, rate, seed, current, overlaid, load_sides)
     if saved:
         panel._show_saved(saved)
     else:

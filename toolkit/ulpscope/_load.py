@@ -2,42 +2,30 @@
 
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
-from . import _store
 from ._errors import UlpscopeError, UlpscopeWarning
 from ._pair import looks_like_pair, read_pair
 from ._recording import looks_like_recording, read_recording
-from ._sweep import Sweep
+from ._store import is_begun
+from ._sweep import is_saved, read_saved
 from ._text import Source
-
-
-def _is_sweep(path: Path) -> bool:
-    if path.is_dir():
-        return (path / "sweep.parquet").exists()
-    try:
-        with path.open("rb") as file:
-            return path.suffix.lower() == ".parquet" or file.read(4) == b"PAR1"
-    except OSError:
-        return False
 
 
 def saved_result(source: Source) -> Any:
     """The pair, recording or sweep in a file, or None if it is none of ours."""
-    # Looking into a pipe would use it up.
-    if (path := source.path) is None or not (os.path.isfile(path) or os.path.isdir(path)):
+    if (path := source.path) is None:
         return None
+    # Looking into a pipe would use it up.
+    if not (os.path.isfile(path) or os.path.isdir(path)):
+        return read_saved(path) if is_begun(path) else None
     if path.suffix == ".py" and path.is_file():
         raise UlpscopeError(f"{path} is a script. Run it, and load the .json.gz file that it writes.")
     if looks_like_pair(path):
         return read_pair(path)
     if looks_like_recording(path):
         return read_recording(path)
-    if not _is_sweep(path):
-        return None
-    frame, header = _store.read_sweep(_store.sweep_file(path) if path.is_dir() else path)
-    return Sweep(frame, header["plan"], header["machine"], header["versions"])
+    return read_saved(path) if is_saved(path) else None
 
 
 def load(path: Any, *, dtype: Any = None, shape: Any = None) -> Any:

@@ -2,17 +2,21 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def tracked(items: Iterable[T], total: int, label: str, show: bool | None) -> Iterable[T]:
+def bar(total: int, label: str, show: bool | None, **options: Any) -> Any:
     """With `show=None`, the bar appears once the work has taken a second, and goes when it ends."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from tqdm.auto import tqdm
     delay = 0 if show else 1
     return tqdm(
-        items, total=total, desc=label, unit="draw", disable=show is False, delay=delay, leave=bool(show)
+        total=total, desc=label, unit="draw", disable=show is False, delay=delay, leave=bool(show), **options
     )
+
+
+def tracked(items: Iterable[T], total: int, label: str, show: bool | None) -> Iterable[T]:
+    return bar(total, label, show, iterable=items)

@@ -112,6 +112,7 @@ def _imported(text: str) -> Callable[..., Any]:
         return operator.attrgetter(path)(importlib.import_module(module))(*inputs)
 
     call.__name__ = path
+    vars(call)["imports"] = module
     return call
 
 

@@ -40,6 +40,8 @@ class Live:
     """The `Build` of an environment."""
 
     environment: Environment
+    # The side's source, where it is written out already: another process may not see its file or cell.
+    text: str = ""
     reruns = True
 
     def _worker(self, side: Side) -> Worker:
@@ -66,7 +68,8 @@ class Live:
 
     def reply(self, side: Side, arrays: Sequence[Array]) -> dict[str, Any]:
         inputs = [encode(x.dtype.name, x) for x in arrays]
-        return self._worker(side).run(standalone(side), inputs, bool(side.source), self.environment.timeout)
+        text = self.text or standalone(side)
+        return self._worker(side).run(text, inputs, bool(side.source), self.environment.timeout)
 
     def run(self, side: Side, arrays: Sequence[Array]) -> Outcome:
         return Outcome.read(self.reply(side, arrays))

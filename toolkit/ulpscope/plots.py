@@ -95,6 +95,14 @@ def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.Dat
     ]
 
 
+def _thinned(size: int) -> Any:
+    """Evenly spaced ranks, and all of the highest: the tail is what the picture is for."""
+    if size <= _MAX_POINTS:
+        return np.arange(size)
+    tail = size - _MAX_POINTS // 8
+    return np.append(np.linspace(0, tail - 1, _MAX_POINTS - size + tail, dtype=int), np.arange(tail, size))
+
+
 def _ranking(worst: dict[str, float], unit: str) -> str:
     if not worst:
         return "No side gave a result"
@@ -116,9 +124,10 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         broken = int((rows["nonfinite_mismatches"] > 0).sum())
         worst[label] = math.inf if broken else min(float(errors[-1]), 1e308)
         label += f", NaN or inf in {broken:,}" if broken else f", median {figure(np.median(errors))}"
+        ranks = _thinned(errors.size)
         ax.step(
-            [errors[0], *errors],
-            np.linspace(0, 100, errors.size + 1),
+            [errors[0], *errors[ranks]],
+            [0, *(ranks + 1) * 100 / errors.size],
             where="post",
             color=colour,
             # Builds of one library can coincide, so later curves let earlier ones show through.
@@ -165,9 +174,7 @@ def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric:
     error_axis(ax, "y", frame[metric].to_numpy(), _METRICS[metric])
     for i, (label, colour, rows) in enumerate(sides):
         if len(rows) > _MAX_POINTS:
-            rows = rows.iloc[
-                np.argsort(rows[metric].to_numpy())[np.linspace(0, len(rows) - 1, _MAX_POINTS, dtype=int)]
-            ]
+            rows = rows.iloc[np.argsort(rows[metric].to_numpy())[_thinned(len(rows))]]
         # Sizes and scales repeat, so the sides stand next to each other.
         dodge = 1.06 ** (i - (len(sides) - 1) / 2) if x in ("size", "scale") else 1
         ax.plot(

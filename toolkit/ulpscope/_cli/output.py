@@ -75,7 +75,8 @@ class Output:
             real = Path(os.path.realpath(path))
             if os.path.exists(real) and any(real.is_relative_to(each) for each in read):
                 raise UlpscopeError(f"{path} is an input, and is never overwritten.")
-            check_free(path, self._overwrite)
+            # The command decides about its own files, which it may be resuming.
+            check_free(path, self._overwrite or path in also)
 
     @property
     def prints_text(self) -> bool:

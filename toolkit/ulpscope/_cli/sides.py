@@ -31,7 +31,9 @@ def _function(where: str, name: str) -> Any:
         if not where.endswith(".py"):
             return operator.attrgetter(name)(importlib.import_module(where))
         first, _, rest = name.partition(".")
-        if first not in (found := runpy.run_path(where, run_name=os.path.basename(where)[:-3])):
+        if first not in (
+            found := runpy.run_path(os.path.abspath(where), run_name=os.path.basename(where)[:-3])
+        ):
             raise AttributeError(f"it defines no {first}")
         return operator.attrgetter(rest)(found[first]) if rest else found[first]
     except Exception as error:

@@ -1,36 +1,45 @@
 """ulpscope sweep and ulpscope record."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
 
-from .._backends import Inputs
-from .._functions import fitted
-from .._operators import Operator, find
+from .._errors import UlpscopeError
+from .._operators import find
 from .._record import record as write_script
-from .._sides import resolve
 from .._store import sweep_file
-from .._sweep import check_cells, grid
-from .._sweep import sweep as run_sweep
+from .._sweep import Job, cluster, fitted_job, processes, run_job
 from . import options, output, sides
 
 
-def _on_its_tensors(side: Any, op: Operator, axes: dict[str, Any]) -> Any:
-    """The shell has no on(), so a function is tried on the first case to see which tensors it takes."""
-    if not callable(side):
-        return side
-    cell = grid(op, *(axes[name] for name in ("shapes", "dtypes", "distributions", "scales")))[0]
-    check_cells(op, [cell])
-    return fitted(resolve(side, op), Inputs.of(cell.inputs(op, cell.rng(0, 0))))
+@contextlib.contextmanager
+def _executor(jobs: int | None, scheduler: str | None) -> Iterator[Any]:
+    if scheduler is None:
+        yield None if jobs is None else processes(jobs)
+        return
+    if jobs is not None:
+        raise UlpscopeError("Give --jobs or --scheduler, not both.")
+    with cluster(scheduler) as client:
+        if not client.nthreads():
+            click.echo("The scheduler has no workers yet. Waiting for one.", err=True)
+        yield client
 
 
 @click.command()
 @click.argument("op")
 @options.grid(draws=200)
-@click.option("--out", metavar="PATH", help="Save the rows to a Parquet file or a folder, for ulpscope.load.")
+@click.option(
+    "--out",
+    metavar="PATH",
+    help="Save the rows as they come, to a Parquet file or a folder. The same command resumes there.",
+)
+@click.option("--jobs", "-j", type=int, metavar="N", help="Run on N local processes.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster, such as tcp://127.0.0.1:8786.")
 @output.options
-def sweep(op: str, out: str | None, **given: Any) -> None:
+def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **given: Any) -> None:
     """Measure each side against exact, over shapes and dtypes.
 
     A side is a backend, an environment, a recording, or a function as MODULE:NAME or FILE.py:NAME. The exit
@@ -39,6 +48,7 @@ def sweep(op: str, out: str | None, **given: Any) -> None:
     \b
     ulpscope sweep softmax --sides torch,scipy --shapes 4x64,4x4096 --dtypes float32 --draws 20
     ulpscope sweep sum --sides numpy,torch --shapes 1000 --dtypes float16,float32 --draws 20 --html sum.html
+    ulpscope sweep exp --sides numpy --shapes 16 --draws 100 --jobs 2 --out exp_rows
     """
     names = [
         name
@@ -46,22 +56,20 @@ def sweep(op: str, out: str | None, **given: Any) -> None:
         for name in ([item] if "." in item and "," not in item else options.listed((item,)))
     ]
     shown = output.Output(given, sides.paths(names), [] if out is None else [sweep_file(out)])
-    with output.quiet():
-        operator: Any = find(op, options.keywords(given))
-        axes = options.axes(given)
-        result = run_sweep(
-            operator,
-            [_on_its_tensors(sides.side(name), operator, axes) for name in names],
-            **axes,
-            progress=output.progress(),
-        )
-    if out is not None:
-        result.save(out, overwrite=given["overwrite"])
+    try:
+        with output.quiet(), _executor(jobs, scheduler) as executor:
+            job = Job.of(
+                find(op, options.keywords(given)), list(map(sides.side, names)), **options.axes(given)
+            )
+            # The shell has no on(), so a function is tried to see which tensors it takes.
+            job = fitted_job(job, guarded=executor is not None)
+            result = run_job(job, executor, out, given["overwrite"], output.progress())
+    except KeyboardInterrupt:
+        # Click's status for this is 1, which here means that a side is at fault.
+        click.echo("Stopped." + " The same command resumes the sweep." * (out is not None), err=True)
+        sys.exit(130)
     shown.finish([result], ())
-    failed = (result.frame["grade"] == "faulty") | result.frame["status"].isin(
-        ("raised", "crashed", "timed_out")
-    )
-    sys.exit(int(failed.any()))
+    sys.exit(int(result._failed()))
 
 
 @click.command()

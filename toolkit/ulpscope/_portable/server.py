@@ -48,7 +48,7 @@ def _follow(parent: int) -> None:
     os._exit(1)
 
 
-def serve() -> None:
+def serve(answer: Any = _answer) -> None:
     # Libraries print, and some read: the protocol moves to descriptors of its own.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -64,7 +64,7 @@ def serve() -> None:
     for line in requests:
         request = json.loads(line)
         try:
-            reply = _answer(request)
+            reply = answer(request)
         except (Exception, SystemExit) as error:
             reply = failure(error, request.get("spelled", False))
         replies.write(json.dumps(reply).encode() + b"\n")

@@ -21,6 +21,7 @@ from .jobs import Jobs, notice
 from .limits import LimitsPane
 
 MAX_DRAWS = 100_000
+_DRAWN = ("dtype", "side", "build", "scale_ulp", "nonfinite_mismatches")
 _LABEL = {"description_width": "90px"}
 _STYLE = (
     "<style>.ulpscope-export textarea {font-family:var(--jp-code-font-family, monospace);font-size:12px}"
@@ -49,13 +50,16 @@ class Explorer(w.VBox):
         seed: int,
         current: tuple[float, float] | None,
         recordings: Sequence[Recording] = (),
+        load_sides: bool = True,
     ) -> None:
         self._recordings = recordings
         self._op, self._seed, self._quiet = op, seed, False
         self._results: dict[str, Exploration] = {}
         self._saved: Sweep | None = None
+        self._summary = ""
         self._drawing, self._canvas = threading.Lock(), Overview()
-        names = side_names([resolve(side, op) for side in sides])
+        # Loading a framework takes seconds, which saved rows need not wait for.
+        names = side_names([resolve(side, op) for side in sides]) if load_sides else sides
         self._own = {
             f"{name} (yours)": side
             for name, side in zip(names, sides, strict=True)
@@ -257,6 +261,7 @@ class Explorer(w.VBox):
 
     def _show_saved(self, saved: Sweep) -> None:
         self._saved = saved
+        self._summary = "<i>Recorded earlier; not run here.</i>" + saved._repr_html_()
         self._list_dtypes(list(saved.frame["dtype"].unique()))
 
     def _list_dtypes(self, dtypes: list[str]) -> None:
@@ -276,8 +281,8 @@ class Explorer(w.VBox):
 
     def _draw(self) -> None:
         if self._saved:
-            frame = self._saved.frame
-            self._verdict.value = "<i>Recorded earlier; not run here.</i>" + self._saved._repr_html_()
+            frame = self._saved.frame[[*_DRAWN, self._against.value]]
+            self._verdict.value = self._summary
             self._figure.value = self._canvas.draw(
                 frame[frame["dtype"] == self._dtype.value], self._against.value, None
             )
