@@ -1,8 +1,10 @@
 import gzip
 import io
 import json
+import mmap
 import pickle
 import struct
+import tracemalloc
 import zipfile
 from fractions import Fraction
 
@@ -13,10 +15,15 @@ import pandas as pd
 import pytest
 import safetensors.torch
 import torch
+from safetensors.numpy import save_file
 
 import ulpscope as us
+from ulpscope._blocks import map_of
+from ulpscope._files import compare_files
 from ulpscope._formats import DTYPES
 from ulpscope._readers import binary, files
+from ulpscope._tally import fused
+from ulpscope._text import Source
 
 TABLE = np.array([[1234.5625, -0.25, 3e-05], [np.nan, -np.inf, 0.1 + 0.2]])
 CLEAN = "1234.5625,-0.25,3e-05\nnan,-inf,0.30000000000000004\n"
@@ -368,3 +375,44 @@ def test_raw_sizes_are_checked(saved):
         us.load(saved("x.bin", bytes(8)), dtype="float32", shape=3)
     with pytest.raises(us.UlpscopeError, match="No such file"):
         us.load("tensor(1).npy")
+
+
+@pytest.mark.parametrize("suffix", [".npy", ".safetensors", ".bin"])
+def test_large_files_stay_on_disk(suffix, tmp_path, monkeypatch):
+    e = np.linspace(1, 2, 2**22, dtype=np.float32).reshape(-1, 512)
+    a = e.copy()
+    a[8000, 7] = 5
+    save = {
+        ".npy": np.save,
+        ".safetensors": lambda path, x: save_file({"small": x[:1, :3].astype("f2"), "w": x}, path),
+        ".bin": lambda path, x: x.tofile(path),
+    }[suffix]
+    paths = [tmp_path / f"{name}{suffix}" for name in "ae"]
+    for path, x in zip(paths, (a, e), strict=True):
+        save(path, x)
+    options = {"dtype": "float32", "shape": e.shape} if suffix == ".bin" else {}
+    mapped, read = (us.load(paths[0], mmap=choice, **options) for choice in (True, False))
+    # Were numba loaded later, its modules would count as memory.
+    monkeypatch.setattr(fused, "START_UP", 0)
+    assert us.compare(mapped, read).ok
+    mapped, read = (x["w"] if isinstance(x, dict) else x for x in (mapped, read))
+    assert isinstance(map_of(mapped), mmap.mmap) and not mapped.flags.writeable and map_of(read) is None
+
+    tracemalloc.start()
+    try:
+        c = compare_files(list(map(Source.of, paths)), [options.get("dtype")] * 2, options.get("shape"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (c.mismatched, c.worst.endswith("[8000, 7]"), peak < a.nbytes) == (1, True, True)
+
+    paths[1].write_bytes(paths[0].read_bytes()[:-10])
+    with pytest.raises(us.UlpscopeError, match=r"truncated|bytes"):
+        us.load(paths[1], mmap=True, **options)
+
+
+def test_comparing_keeps_changes_to_a_private_map(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros(2**17))
+    x = np.load(tmp_path / "x.npy", mmap_mode="c")
+    x[5] = 1
+    assert [us.compare(x, np.zeros(x.size)).mismatched for _ in range(2)] == [1, 1]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ._errors import UlpscopeError
-from ._formats import DTYPES, Array, as_dtype, coarsest, is_integer, is_storage_only, round_to
+from ._formats import DTYPES, Array, as_dtype, coarsest, is_integer, is_storage_only, is_supported, round_to
 
 MAX_NESTING = 32
 
@@ -97,7 +97,7 @@ def to_array(value: Any, dtype: np.dtype | None = None) -> Array:
         array = array.astype(array.dtype.newbyteorder("="))
     if dtype is not None and array.dtype != dtype:
         array = _read_as(array, dtype, literal=type(value) in (list, tuple, int, float, complex))
-    if array.dtype not in DTYPES.values():
+    if not is_supported(array.dtype):
         hint = {
             "V": "If these are raw bits, name their format with dtype=, as in dtype='bfloat16'.",
             "O": "It holds something that is no number, or an integer past 64 bits.",

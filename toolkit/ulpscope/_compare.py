@@ -1,5 +1,6 @@
 """How two results differ, and whether that is within a tolerance."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +8,10 @@ from typing import Any
 from ._arrays import paired
 from ._comparison import Comparison
 from ._errors import UlpscopeError, UlpscopeWarning, non_negative, whole_number
-from ._formats import Array, as_dtype
+from ._formats import as_dtype
 from ._ieee import ieee
 from ._sample import Sample
-from ._tally import Tally, merged
+from ._tally import Limit, Tally, merged
 
 
 def _limits(tolerance: Any, rtol: Any, atol: Any, max_ulp: Any) -> tuple[float, float, int | None]:
@@ -31,37 +32,37 @@ def _limits(tolerance: Any, rtol: Any, atol: Any, max_ulp: Any) -> tuple[float, 
 
 def _compare(
     actual: Any, expected: Any, limits: tuple[Any, ...], dtype: Any, equal_nan: bool, drawable: bool = False
-) -> Comparison:
+) -> Comparison | None:
+    """None, unless `drawable`, for one array that is plainly close."""
     names = (
         {f"[{key!r}]": key for key in actual if isinstance(key, str)} if isinstance(actual, Mapping) else {}
     )
     parts, outputs, problems = {}, {}, []
-    worst: tuple[Any, str, tuple[Array, Array]] | None = None
+    worst: tuple[Any, Sample] | None = None
     with ieee():
-        limit, bits = (*_limits(*limits), equal_nan), None if dtype is None else as_dtype(dtype)
+        limit, bits = Limit(*_limits(*limits), bool(equal_nan)), None if dtype is None else as_dtype(dtype)
         for item in paired(actual, expected):
             if isinstance(item, str):
                 problems.append(item)
                 continue
-            part = parts[item[0]] = Tally(*limit)
+            part = parts[item[0]] = Tally(limit, drawable)
             part.add(*item, bits)
+            if part.plainly_close and not part.problems:
+                return None
             name = names.get(item[0], item[0])
             outputs[name] = part.result()
-            if part.compared and (worst is None or outputs[name]._badness() > worst[0]):
-                worst = outputs[name]._badness(), name, part.compared
-            part.latest = part.compared = None
-        sample = None
-        if drawable and worst:
-            sample = Sample.whole(*worst[2], equal_nan, worst[1]).thinned(*limit[:3])
+            if part.sample and (worst is None or outputs[name]._badness() > worst[0]):
+                worst = outputs[name]._badness(), dataclasses.replace(part.sample, name=name)
+            part.latest = part.sample = None
     tally = merged(parts.values(), limit, problems)
-    if tally.mismatched > tally.nonfinite and all(each is None for each in limits):
+    if tally.found.outside and all(each is None for each in limits):
         tally.note("", "no tolerance was given, so any difference counts")
     if not (tally.problems or tally.total or tally.notes):
         tally.note("", "there was nothing to compare")
     for alarm in tally.alarms:
         warnings.warn(alarm, UlpscopeWarning, stacklevel=3)
     ranked = sorted(outputs.items(), key=lambda item: item[1]._badness(), reverse=True)
-    return tally.result(outputs={} if "" in parts else dict(ranked), _sample=sample)
+    return tally.result(outputs={} if "" in parts else dict(ranked), _sample=worst and worst[1])
 
 
 def compare(
@@ -81,7 +82,9 @@ def compare(
     is at most `max_ulp` steps away. With no limit given, the values must be equal. `dtype` says
     how to read raw bits, such as Paddle's uint16 for bfloat16.
     """
-    return _compare(actual, expected, (tolerance, rtol, atol, max_ulp), dtype, equal_nan, drawable=True)
+    comparison = _compare(actual, expected, (tolerance, rtol, atol, max_ulp), dtype, equal_nan, drawable=True)
+    assert comparison is not None
+    return comparison
 
 
 def assert_close(
@@ -98,6 +101,8 @@ def assert_close(
     """Like `compare`, but raises AssertionError with the comparison as its message."""
     __tracebackhide__ = True
     comparison = _compare(actual, expected, (tolerance, rtol, atol, max_ulp), dtype, equal_nan)
+    if comparison is None:
+        return
     if not comparison.ok:
         raise AssertionError(str(comparison))
     if comparison.undecided:

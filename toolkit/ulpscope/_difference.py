@@ -5,10 +5,11 @@ from fractions import Fraction
 import numpy as np
 
 from ._formats import Array, is_integer, widen
+from ._twofold import beyond, is_moderate
 
 # Float64 settles an element unless it is this close to its limit, or near the ends of the range.
-_MARGIN = 2.0**-48
-_TINY = 2.0**-1000
+MARGIN = 2.0**-48
+TINY = 2.0**-1000
 
 
 def _remainder(x: Array) -> Array | float:
@@ -53,10 +54,15 @@ def exceeds(a: Array, e: Array, gaps: Array, rtol: float, atol: float) -> Array:
         return gaps != 0
     limit = atol + rtol * np.abs(widen(e))
     outside = gaps > limit
-    clear = (np.abs(gaps - limit) > _MARGIN * limit + _TINY) & np.isfinite(gaps)
+    clear = (np.abs(gaps - limit) > MARGIN * limit + TINY) & np.isfinite(gaps)
     unclear = np.flatnonzero(~clear & (gaps != 0))
+    if unclear.size and "c" not in (a.dtype.kind, e.dtype.kind) and is_moderate(rtol) & is_moderate(atol):
+        x, y = widen(a[unclear]), widen(e[unclear])
+        held = (_remainder(a[unclear]) == 0) & (_remainder(e[unclear]) == 0)
+        held = held & is_moderate(np.abs(x)) & is_moderate(np.abs(y))
+        outside[unclear], unclear = beyond(x, y, rtol, atol), unclear[~held]
     if unclear.size:
-        # Whole arrays can sit on the limit, as integers at atol=1 do; each distinct pair is settled once.
+        # Whole arrays can sit on the limit, so each distinct pair is settled once.
         pairs = np.hstack([x[unclear].view(np.uint8).reshape(unclear.size, -1) for x in (a, e)])
         _, first, inverse = np.unique(
             pairs.view(f"V{pairs.shape[1]}"), return_index=True, return_inverse=True

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import _readers
+from ._blocks import blocks, release
 from ._compare import Comparison, compare
 from ._errors import UlpscopeError, UlpscopeWarning
 from ._formats import Array
@@ -31,13 +32,24 @@ def arrays_in(source: Source, dtype: Any, shape: Any, as_written: bool = False) 
     return found
 
 
+def _same_bits(x: Array, y: Array) -> bool:
+    if x.shape != y.shape:
+        return False
+    for _, index in blocks(x.shape, 2**20):
+        if not np.array_equal(x[index], y[index]):
+            return False
+        release(x[index])
+        release(y[index])
+    return True
+
+
 def _check_bits(sources: Sequence[Source], sides: Sequence[Arrays], dtypes: Sequence[Any]) -> list[str]:
     """Equal bits are equal whatever they stand for. Any other figure would rest on a guess."""
     notes = []
     for source, own, other, dtype in zip(sources, sides, sides[::-1], dtypes, strict=True):
         for name in _readers.maybe_bits(own) if dtype is None else ():
             x, y = _readers.by_name(own)[name], _readers.by_name(other).get(name)
-            if y is not None and not (x.dtype == y.dtype and np.array_equal(x, y)):
+            if y is not None and not (x.dtype == y.dtype and _same_bits(x, y)):
                 raise UlpscopeError(_readers.bits_doubt(source, name))
             notes = ["uint16 may be bfloat16 bits, which dtype='bfloat16' would read as values"]
     return notes
@@ -67,7 +79,8 @@ def compare_files(
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UlpscopeWarning)
         sides = [
-            arrays_in(source, dtype, shape, as_written) for source, dtype in zip(sources, dtypes, strict=True)
+            arrays_in(dataclasses.replace(source, mapped=True), dtype, shape, as_written)
+            for source, dtype in zip(sources, dtypes, strict=True)
         ]
     notes = [str(each.message).rstrip(".") for each in caught if each.category is UlpscopeWarning]
     for dtype in dict.fromkeys(dtypes):

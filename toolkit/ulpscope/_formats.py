@@ -1,10 +1,12 @@
 """Number formats, and rounding to them exactly once."""
 
+import functools
+import importlib
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,14 +19,14 @@ Array = NDArray[Any]
 class Format:
     """A binary floating-point format."""
 
-    dtype: np.dtype
+    name: str
     precision: int  # significand bits, with the hidden one
     emin: int  # exponent of the smallest normal number
     largest: float
 
     @property
-    def name(self) -> str:
-        return self.dtype.name
+    def dtype(self) -> np.dtype:
+        return DTYPES[self.name]
 
     @property
     def eps(self) -> float:
@@ -71,20 +73,55 @@ class Format:
 FLOATS = {
     form.name: form
     for form in (
-        Format(np.dtype(np.float64), 53, -1022, float.fromhex("0x1.fffffffffffffp1023")),
-        Format(np.dtype(np.float32), 24, -126, float.fromhex("0x1.fffffep127")),
-        Format(np.dtype(np.float16), 11, -14, 65504.0),
-        Format(np.dtype(ml_dtypes.bfloat16), 8, -126, float.fromhex("0x1.fep127")),
-        Format(np.dtype(ml_dtypes.float8_e4m3fn), 4, -6, 448.0),
-        Format(np.dtype(ml_dtypes.float8_e5m2), 3, -14, 57344.0),
+        Format("float64", 53, -1022, float.fromhex("0x1.fffffffffffffp1023")),
+        Format("float32", 24, -126, float.fromhex("0x1.fffffep127")),
+        Format("float16", 11, -14, 65504.0),
+        Format("bfloat16", 8, -126, float.fromhex("0x1.fep127")),
+        Format("float8_e4m3fn", 4, -6, 448.0),
+        Format("float8_e5m2", 3, -14, 57344.0),
     )
 }
 _PARTS = {"complex128": "float64", "complex64": "float32"}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-DTYPES: dict[str, np.dtype] = {name: form.dtype for name, form in FLOATS.items()} | {
-    name: np.dtype(name) for name in (*_PARTS, *_INTEGERS, "bool")
-}
-_FORMATS = {DTYPES[name]: FLOATS[_PARTS.get(name, name)] for name in (*FLOATS, *_PARTS)}
+_STORAGE_ONLY = ("bfloat", "float8")
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype:
+    # Importing ml_dtypes can take most of a second, so it waits until one of its formats is named.
+    return np.dtype(
+        getattr(importlib.import_module("ml_dtypes"), name) if name.startswith(_STORAGE_ONLY) else name
+    )
+
+
+class _Dtypes(Mapping[str, np.dtype]):
+    """The supported dtypes by name."""
+
+    _names = (*FLOATS, *_PARTS, *_INTEGERS, "bool")
+
+    def __getitem__(self, name: str) -> np.dtype:
+        if name not in self._names:
+            raise KeyError(name)
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+DTYPES = _Dtypes()
+
+
+@functools.lru_cache(256)
+def is_supported(dtype: np.dtype) -> bool:
+    return dtype.name in DTYPES and DTYPES[dtype.name] == dtype
+
+
+@functools.lru_cache(256)
+def _format(dtype: np.dtype) -> Format | None:
+    return FLOATS.get(_PARTS.get(dtype.name, dtype.name))
 
 
 def as_dtype(spec: Any) -> np.dtype:
@@ -100,14 +137,14 @@ def as_dtype(spec: Any) -> np.dtype:
 
 def is_integer(dtype: np.dtype) -> bool:
     """True for integers and bool."""
-    return dtype not in _FORMATS
+    return _format(dtype) is None
 
 
 def format_of(dtype: np.dtype) -> Format:
     """The format of a float dtype, or of a complex dtype's parts."""
-    if is_integer(dtype):
+    if (form := _format(dtype)) is None:
         raise UlpscopeError(f"{dtype} is not a floating-point format.")
-    return _FORMATS[dtype]
+    return form
 
 
 def coarsest(*dtypes: np.dtype) -> np.dtype | None:
@@ -158,4 +195,4 @@ def keep_bits(x: Array, bits: int) -> Array:
 
 def is_storage_only(dtype: np.dtype) -> bool:
     """True for the formats that NumPy has only through ml_dtypes, and that frameworks pass as bits."""
-    return dtype.name.startswith(("bfloat", "float8"))
+    return dtype.name.startswith(_STORAGE_ONLY)

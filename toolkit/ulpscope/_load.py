@@ -1,5 +1,6 @@
 """Opens arrays, and what ulpscope or a recording script has saved."""
 
+import dataclasses
 import os
 import warnings
 from typing import Any
@@ -28,19 +29,20 @@ def saved_result(source: Source) -> Any:
     return read_saved(path) if is_saved(path) else None
 
 
-def load(path: Any, *, dtype: Any = None, shape: Any = None) -> Any:
+def load(path: Any, *, dtype: Any = None, shape: Any = None, mmap: bool = False) -> Any:
     """Open an array, a dictionary of named arrays, or a saved `Sweep`, `Recording` or `Pair`.
 
     `path` is a .npy, .npz, safetensors, torch, ONNX TensorProto, raw, JSON, CSV or text file, a folder of
     them, or pasted text such as "tensor([0.1235, 0.6789])". `dtype` and `shape` say what raw bits or text
     hold; `dtype` never casts. Text that has lost digits gives an array that tells `compare` so.
+    With `mmap`, large .npy, safetensors and raw files stay on disk, read-only, and must not change meanwhile.
     """
     from . import _readers
 
     source = _readers.source_of(path)
     if (saved := saved_result(source)) is not None:
         return saved
-    found = _readers.read_arrays(source, dtype, shape)
+    found = _readers.read_arrays(dataclasses.replace(source, mapped=bool(mmap)), dtype, shape)
     if dtype is None and (names := _readers.maybe_bits(found)):
         warnings.warn(_readers.bits_doubt(source, names[0]), UlpscopeWarning, stacklevel=2)
     _readers.check_used(dtype, shape, [(source.name, found)])

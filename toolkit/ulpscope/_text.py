@@ -62,6 +62,8 @@ class Source:
     name: str
     path: Path | None = None
     data: bytes | None = None
+    # Large arrays may stay on disk, read-only.
+    mapped: bool = False
 
     @classmethod
     def of(cls, given: Any, one_line: bool = False) -> "Source":

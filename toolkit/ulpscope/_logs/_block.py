@@ -161,7 +161,7 @@ class Block:
 
 @functools.lru_cache
 def _coarsest(*names: str | None) -> str | None:
-    known = [DTYPES[name] for name in names if name in DTYPES]
+    known = [DTYPES[name] for name in names if name and name in DTYPES]
     return (coarsest(*known) or known[0]).name if known else None
 
 

@@ -86,8 +86,9 @@ def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> Call:
     a, e = tally.latest
     if a.shape == e.shape:
         a, e = _aligned(a, e, actual, expected)
-    call = _exact_call(a, e, tally.rtol, tally.atol, bool(tally.equal_nan), output)
-    if (limit := tally.ulp_limit) is None:
+    rtol, atol, limit, equal_nan = tally.limit
+    call = _exact_call(a, e, rtol, atol, equal_nan, output)
+    if limit is None:
         return call
 
     def terms() -> tuple[Any, Any, Any]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import DTYPES, is_integer, round_to, widen
+from .._formats import is_integer, is_supported, round_to, widen
 from .watch import Watch, compared
 
 
 def _wide(dtype: Any) -> Any:
-    if dtype is None or (dtype := np.dtype(dtype)) not in DTYPES.values() or is_integer(dtype):
+    if dtype is None or not is_supported(dtype := np.dtype(dtype)) or is_integer(dtype):
         return dtype
     return np.dtype(complex if dtype.kind == "c" else float)
 

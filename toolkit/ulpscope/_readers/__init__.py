@@ -45,7 +45,7 @@ def read_arrays(source: Source, dtype: Any = None, shape: Any = None) -> Arrays:
     """One array, or several by name."""
     options = None if dtype is None else as_dtype(dtype), _shape(shape)
     if source.path and os.path.isdir(source.path):
-        return read_folder(source.path, *options)
+        return read_folder(source.path, *options, source.mapped)
     return read_file(source, *options)
 
 

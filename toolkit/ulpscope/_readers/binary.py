@@ -1,6 +1,7 @@
 """Binary array files. Each header is checked against the file before anything is allocated."""
 
 import io
+import json
 import math
 import warnings
 import zipfile
@@ -33,7 +34,7 @@ _SAFETENSORS = {
     },
 }
 _ONNX = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2"}
-_ONNX |= {name.upper() for name, dtype in DTYPES.items() if dtype.kind in "iubc"}
+_ONNX |= {name.upper() for name in DTYPES if "float" not in name}
 
 
 @contextmanager
@@ -56,7 +57,10 @@ def _size(stream: IO[bytes]) -> int:
     return size
 
 
-def _filled(stream: IO[bytes], dtype: np.dtype, size: int) -> Array:
+def _filled(stream: IO[bytes], dtype: np.dtype, size: int, pages: Array | None) -> Array:
+    """The next `size` bytes. `pages` is the whole file, if that is mapped."""
+    if pages is not None:
+        return pages[stream.tell() :][:size].view(dtype)
     data = np.empty(size, np.uint8)
     for start in range(0, size, 2**24):
         if len(chunk := stream.read(min(size - start, 2**24))) < min(size - start, 2**24):
@@ -65,7 +69,7 @@ def _filled(stream: IO[bytes], dtype: np.dtype, size: int) -> Array:
     return data.view(dtype)
 
 
-def npy(stream: IO[bytes], size: int | None = None) -> Array:
+def npy(stream: IO[bytes], size: int | None = None, pages: Array | None = None) -> Array:
     size = _size(stream) if size is None else size
     with _damage(".npy file"):
         major, _ = np.lib.format.read_magic(stream)
@@ -83,7 +87,7 @@ def npy(stream: IO[bytes], size: int | None = None) -> Array:
         raise UlpscopeError(f"it is truncated: its header claims {needed:,} bytes, but {held:,} follow")
     if needed < held:
         raise UlpscopeError(f"{held - needed:,} bytes follow its array; save several arrays with np.savez")
-    return _filled(stream, dtype, needed).reshape(shape, order="F" if fortran else "C")
+    return _filled(stream, dtype, needed, pages).reshape(shape, order="F" if fortran else "C")
 
 
 def _checked_zip(stream: IO[bytes]) -> zipfile.ZipFile:
@@ -118,7 +122,7 @@ def npz(stream: IO[bytes]) -> Arrays:
         return collected(member(each) for each in infos if not each.is_dir())
 
 
-def safetensors_file(stream: IO[bytes]) -> Arrays:
+def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Arrays:
     size = _size(stream)
     if (claimed := int.from_bytes(stream.read(8), "little")) > size - 8:
         raise UlpscopeError(
@@ -133,7 +137,15 @@ def safetensors_file(stream: IO[bytes]) -> Arrays:
         return name, little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
 
     with _damage("safetensors file"):
-        return collected(tensor(*item) for item in sorted(safetensors.deserialize(stream.read())))
+        if pages is None:
+            return collected(tensor(*item) for item in sorted(safetensors.deserialize(stream.read())))
+        # The library checks the header against the file, but would copy the tensors.
+        names = sorted(safetensors.safe_open(stream.name, "numpy").keys())
+        header, data = json.loads(pages[8:][:claimed].tobytes()), pages[8 + claimed :]
+        return collected(
+            tensor(name, header[name] | {"data": data[slice(*header[name]["data_offsets"])]})
+            for name in names
+        )
 
 
 def _library(name: str, extra: str) -> Any:
@@ -193,7 +205,9 @@ def tensor_proto(stream: IO[bytes]) -> Array:
     return array.view(DTYPES[narrow]) if array.itemsize < 4 else array.astype(DTYPES[narrow])
 
 
-def raw(stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None) -> Array:
+def raw(
+    stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None, pages: Array | None = None
+) -> Array:
     if dtype is None:
         raise UlpscopeError(
             "it is binary data of no known format. If it is raw values, give dtype= and shape="
@@ -203,13 +217,11 @@ def raw(stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None
         raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {needed:,}")
     if size % dtype.itemsize:
         raise UlpscopeError(f"its {size:,} bytes are no whole number of {dtype} values")
-    return little_endian(_filled(stream, dtype, size))
+    return little_endian(_filled(stream, dtype, size, pages))
 
 
 READERS: dict[str, Callable[[IO[bytes]], Arrays]] = {
-    ".npy": npy,
     ".npz": npz,
-    "safetensors": safetensors_file,
     "torch": torch_file,
     "ONNX TensorProto": tensor_proto,
 }

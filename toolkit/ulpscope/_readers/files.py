@@ -9,8 +9,9 @@ from typing import IO
 import numpy as np
 
 from .._arrays import to_array
+from .._blocks import mapped
 from .._errors import UlpscopeError
-from .._formats import DTYPES, Array, is_integer, is_storage_only
+from .._formats import Array, is_integer, is_storage_only, is_supported
 from .._ieee import ieee
 from .._printed import Printed
 from .._text import PICKLE, Source, decoded, is_pickle, reading
@@ -97,7 +98,7 @@ def _resolved(x: Array, dtype: np.dtype | None, where: str) -> Array:
     """Integers and void data as the `dtype` whose bits they hold. Other arrays stay as they are."""
     if isinstance(x, Printed):
         return x
-    if x.dtype.kind == "V" and x.dtype not in DTYPES.values():
+    if x.dtype.kind == "V" and not is_supported(x.dtype):
         if dtype is None or dtype.itemsize != x.itemsize:
             guess = {1: "float8_e4m3fn or float8_e5m2", 2: "bfloat16"}.get(x.itemsize, "another format")
             raise UlpscopeError(
@@ -122,11 +123,16 @@ def read_file(source: Source, dtype: np.dtype | None, shape: Shape) -> Arrays:
             raise UlpscopeError(f"a pipe may carry {MAX_TEXT // 2**20} MiB. Save it to a file")
         kind = _kind(stream, source.suffix, dtype, shape)
         stream.seek(0)
-        if kind in binary.READERS:
+        pages = mapped(stream) if source.mapped and source.path else None
+        if kind == ".npy":
+            found: Arrays = binary.npy(stream, pages=pages)
+        elif kind == "safetensors":
+            found = binary.safetensors_file(stream, pages)
+        elif kind in binary.READERS:
             found = binary.READERS[kind](stream)
         else:
             found = (
-                binary.raw(stream, dtype, shape)
+                binary.raw(stream, dtype, shape, pages)
                 if kind == "raw"
                 else _text(stream, source.name, kind == "JSON", dtype, shape)
             )

@@ -35,7 +35,7 @@ def _files(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape) -> dict[str, Array]:
+def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape, mapped: bool = False) -> dict[str, Array]:
     """A name is the file's path without its ending, so that a.npy matches a.pt in another folder."""
     with reading(folder):
         every = _files(folder)
@@ -50,7 +50,7 @@ def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape) -> dict[str,
     def arrays() -> Iterator[tuple[str, Array]]:
         for path in paths:
             try:
-                found = read_file(Source(str(path), path), dtype, shape)
+                found = read_file(Source(str(path), path, mapped=mapped), dtype, shape)
             except UlpscopeError as error:
                 if not isinstance(error.__cause__, NoNumbers):
                     raise
