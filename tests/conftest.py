@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 import venv
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from hypothesis import settings
 from ulpscope import _environments
 from ulpscope._backends import library
 
+pytest.register_assert_rewrite("execution")
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
@@ -69,6 +71,18 @@ def bare_python(tmp_path_factory, only_numpy):
     folder = tmp_path_factory.mktemp("bare") / "a venv"
     venv.create(folder, symlinks=True)
     (next(folder.glob("lib/*/site-packages")) / "numpy.pth").write_text(str(only_numpy))
+    return str(folder / "bin/python")
+
+
+@pytest.fixture(scope="session")
+def core_python(tmp_path_factory):
+    """An interpreter with this one's packages, less the frameworks and JupyterLab."""
+    folder = tmp_path_factory.mktemp("core")
+    venv.create(folder, symlinks=True)
+    packages = next(folder.glob("lib/*/site-packages"))
+    for part in Path(sysconfig.get_path("purelib")).iterdir():
+        if not part.name.startswith(("torch", "paddle", "jax", "onnx", "transformers", "jupyterlab")):
+            (packages / part.name).symlink_to(part)
     return str(folder / "bin/python")
 
 

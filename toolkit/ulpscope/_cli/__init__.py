@@ -11,6 +11,7 @@ from .._portable.frameworks import printable
 from .compare import compare
 from .diagnose import diagnose
 from .env import env
+from .lab import lab
 from .sweep import record, sweep
 from .triage import triage
 
@@ -43,7 +44,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[compare, diagnose, sweep, triage, record, env],
+    commands=[lab, compare, diagnose, sweep, triage, record, env],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ulpscope")

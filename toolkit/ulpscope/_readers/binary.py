@@ -148,15 +148,15 @@ def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Arrays:
         )
 
 
-def _library(name: str, extra: str) -> Any:
+def _library(name: str) -> Any:
     try:
         return __import__(name)
     except ImportError as error:
-        raise UlpscopeError(f"that needs {name}. Install it with: pip install 'ulpscope[{extra}]'") from error
+        raise UlpscopeError(f"that needs {name}. Install it with: pip install {name}") from error
 
 
 def torch_file(stream: IO[bytes]) -> Arrays:
-    torch = _library("torch", "torch")
+    torch = _library("torch")
     if torch.__version__ < (2, 6):
         raise UlpscopeError("torch before 2.6 can run code even when it loads only weights. Upgrade torch")
     size = _size(stream)
@@ -187,7 +187,7 @@ def torch_file(stream: IO[bytes]) -> Arrays:
 
 
 def tensor_proto(stream: IO[bytes]) -> Array:
-    onnx = _library("onnx", "onnxruntime")
+    onnx = _library("onnx")
     with _damage("ONNX TensorProto"):
         tensor = onnx.load_tensor_from_string(stream.read())
         if (kind := onnx.TensorProto.DataType.Name(tensor.data_type)) not in _ONNX:
