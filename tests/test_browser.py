@@ -1,9 +1,9 @@
-"""JupyterLab in a real Chromium: run the notebook, change a widget, export."""
+"""`ulpscope lab` in a real Chromium: run a notebook, change a widget, export."""
 
+import json
 import os
 import re
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,32 +11,34 @@ import time
 from pathlib import Path
 
 import chromium
+import nbformat
 import numpy as np
 import pytest
-from execution import ROOT
+from execution import IN_THE_BROWSER, check
 from playwright.sync_api import expect, sync_playwright
 
-NOTEBOOK = "01_matrix_exp.ipynb"
 IDLE = "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 
 
 @pytest.fixture
 def lab(tmp_path):
-    shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    shutil.copytree(ROOT / "data", tmp_path / "data")
+    # The user's own kernel of that name has no ulpscope, and must not be taken.
+    (kernel := tmp_path / "jupyter/kernels/python3").mkdir(parents=True)
+    (kernel / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "Another Python"}))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port, token = probe.getsockname()[1], secrets.token_hex()
     (settings := tmp_path / "config/lab/user-settings/@jupyterlab/notebook-extension").mkdir(parents=True)
     (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
     command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--expose-app-in-browser"),
+        *(sys.executable, "-m", "ulpscope", "lab", "lab", "--", "--no-browser", "--expose-app-in-browser"),
         *("--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}", "--LabApp.news_url=None"),
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
         "--LabApp.extension_manager=readonly",
     ]
     folders = {
         "JUPYTER_CONFIG_DIR": str(tmp_path / "config"),
+        "JUPYTER_PATH": str(tmp_path / "jupyter"),
         "JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime"),
     }
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders) as server:
@@ -46,7 +48,7 @@ def lab(tmp_path):
                     if client.connect_ex(("127.0.0.1", port)) == 0 or server.poll() is not None:
                         break
                 time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/lab/tree/notebooks/{NOTEBOOK}?token={token}"
+            yield f"http://127.0.0.1:{port}/?token={token}"
         finally:
             server.terminate()
 
@@ -70,9 +72,15 @@ def page():
 def test_from_run_all_to_an_exported_file(lab, page, tmp_path):
     page.goto(lab)
     page.wait_for_function(IDLE)
+    expect(page.get_by_role("heading", name="Start here")).to_be_visible()
+    page.get_by_role("link", name=IN_THE_BROWSER.removesuffix(".ipynb")).click()
+    expect(page.get_by_role("heading", name="Why did Paddle's")).to_be_visible()
+    page.wait_for_function(IDLE)
     page.evaluate("() => window.jupyterapp.commands.execute('application:toggle-left-area')")
     page.evaluate("() => window.jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
     page.wait_for_function(IDLE)
+    saved = page.evaluate("() => JSON.stringify(window.jupyterapp.shell.currentWidget.model.toJSON())")
+    check(nbformat.reads(saved, as_version=4), IN_THE_BROWSER)
     panel = page.locator(".ulpscope")
     panel.scroll_into_view_if_needed()
     expect(panel).to_contain_text("at fault")
@@ -118,7 +126,7 @@ def test_from_run_all_to_an_exported_file(lab, page, tmp_path):
     panel.get_by_role("button", name="Save").click()
     expect(panel).to_contain_text("Saved")
     panel.get_by_role("button", name="Copy").click()
-    saved = (tmp_path / "notebooks" / "tolerance.py").read_text()
+    saved = (tmp_path / "lab/notebooks/tolerance.py").read_text()
     assert saved == text.input_value() == page.evaluate("() => navigator.clipboard.readText()")
     exec(saved, {"actual": np.ones(3), "expected": np.nextafter(np.ones(3), 2)})
     with pytest.raises(AssertionError):

@@ -1,16 +1,24 @@
+"""The notebooks, run from the copy that `ulpscope lab` makes."""
+
+from importlib import util
+
 import nbformat
 import pytest
-from execution import NOTEBOOKS, execute, outputs
+from execution import IN_THE_BROWSER, NOTEBOOKS, check, execute
 
-each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+from ulpscope._cli import main
+
+# The others need no extra.
+NEEDS = {"01": "torch", "04": "torch", "06": "torch", "08": "torch transformers"}
 
 
-def pictures(notebook):
-    return sum("image/png" in output.get("data", {}) for output in outputs(notebook))
+def each(paths):
+    return pytest.mark.parametrize("path", paths, ids=lambda path: path.stem)
 
 
 def fetch_the_model():
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     try:
         for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
             kind.from_pretrained("distilbert/distilgpt2")
@@ -19,22 +27,19 @@ def fetch_the_model():
 
 
 @pytest.mark.notebook
-@each_notebook
-def test_runs_cleanly(path):
+@each([path for path in NOTEBOOKS if path.name != IN_THE_BROWSER])
+def test_runs_cleanly(path, tmp_path):
+    if missing := [name for name in NEEDS.get(path.name[:2], "").split() if not util.find_spec(name)]:
+        pytest.skip(f"it needs {' and '.join(missing)}")
     if path.stem == "08_whole_model":
         fetch_the_model()
-    notebook = execute(path)
-    assert [output.text for output in outputs(notebook) if output.get("name") == "stderr"] == []
-    assert pictures(notebook) == pictures(nbformat.read(path, as_version=4)) > 0
-    assert "unrecorded" not in str(outputs(notebook))
-    if path.stem == "05_greater_grid_sampler":
-        assert "recorded on x86_64" in str(outputs(notebook))
-    if path.stem == "08_whole_model":
-        shown = [output.get("data", {}).get("text/plain", "") for output in outputs(notebook)]
-        assert sum(text.startswith("no step is at fault") for text in shown) == 2
-        assert sum(text.startswith("aten._to_copy in transformer.h.3.attn.c_attn") for text in shown) == 3
-    if path.stem == "01_matrix_exp":
-        text = str(outputs(notebook))
-        assert any(
-            f"real fix, {n} of {n} cases pass. With the stop-gap, {n} of {n}" in text for n in (16, 18)
-        )
+    main(["lab", str(tmp_path), "--no-open"], standalone_mode=False)
+    check(execute(tmp_path / "notebooks" / path.name), path.name)
+
+
+@each([path for path in NOTEBOOKS if path.name[:2] in NEEDS])
+def test_the_first_cell_says_what_to_install(path, python, core_python):
+    first = next(cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code")
+    errors = python("-c", first.source, interpreter=core_python).stderr
+    assert f"`%pip install {NEEDS[path.name[:2]]}`" in errors.splitlines()[-1]
+    assert "ModuleNotFoundError" not in errors
