@@ -4,10 +4,13 @@ PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python; do \
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ulpscope-ready
+# CI installs the built wheel in place of the checkout, and with a faster installer.
+PROJECT ?= -e .
+INSTALL ?= $(BIN)/python -m pip install --quiet
 NOTEBOOK ?= notebooks/01_matrix_exp.ipynb
 ROOT_FLAG := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: lab test lint env browser notebooks builds test-builds data screenshot
+.PHONY: lab test lint env venv browser notebooks builds test-builds data screenshot
 
 lab: $(READY)
 	$(BIN)/jupyter lab $(ROOT_FLAG) --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/$(NOTEBOOK) $(LAB_ARGS)
@@ -23,12 +26,15 @@ lint: $(READY)
 
 env: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+venv:
 	@test -x $(BIN)/python || test -n "$(PYTHON)" || \
 		{ echo "ulpscope needs Python 3.11 or newer. Name one: make PYTHON=/path/to/python"; exit 2; }
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[lab,torch,jax,onnxruntime,models,dask,dev]"
-	@$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[paddle]" || \
+
+$(READY): pyproject.toml constraints.txt
+	@$(MAKE) --no-print-directory venv
+	$(INSTALL) -c constraints.txt $(PROJECT)"[lab,torch,jax,onnxruntime,models,dask,dev]"
+	@$(INSTALL) -c constraints.txt $(PROJECT)"[paddle]" || \
 		echo "Paddle could not be installed for this Python and platform. The notebooks will use torch instead."
 	touch $@
 

@@ -6,18 +6,20 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - distributed>=2024.4
   - ipywidgets>=8.1
   - jax>=0.4.30
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
+  - numba>=0.60
   - numpy>=1.26
   - onnx>=1.16
   - onnxruntime>=1.18
   - pandas>=2.2
   - pyarrow>=15
   - python-flint>=0.8
-  - pytorch-cpu>=2.3
+  - pytorch-cpu>=2.4
   - safetensors>=0.4
   - scipy>=1.11
   - setuptools
