@@ -20,12 +20,12 @@ dependencies:
   - pyarrow>=15
   - python-flint>=0.8
   - pytorch-cpu>=2.4
-  - safetensors>=0.4
+  - safetensors>=0.4.3
   - scipy>=1.11
   - setuptools
   - tqdm>=4.66
   - transformers>=4.56
-  - click>=8.1
+  - click>=8.2
   - hypothesis>=6.100
   - platformdirs>=4
   - pip
