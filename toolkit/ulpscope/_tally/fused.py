@@ -51,13 +51,14 @@ def _layout(form: Format) -> tuple[Any, ...]:
     return shift, 2 ** (shift - 1) - 1, 1, below, 2.0**form.emin, 2.0**-form.least, largest
 
 
-def _fineness(form: Format, real: np.dtype) -> tuple[Any, ...]:
-    """The screen's format, the size of a step in it, and up to what distance it holds a gap exactly."""
-    info, unit = np.finfo(real), 2**16 if form.name == "bfloat16" else 1
-    binades = max(info.nmant - form.precision - 1, 1)
-    return *map(float, (info.eps, info.tiny, info.max, unit)), np.uint64(
-        unit * binades << (form.precision - 1)
-    )
+def _screening(form: Format) -> tuple[tuple[float, ...], Array]:
+    """The screen's own format with the ratio below which those of `form` are sparse in it, and the bits of
+    the sign, of infinity, and of the most steps for which it holds a gap exactly."""
+    info, whole = np.finfo(f"f{max(form.dtype.itemsize, 4)}"), f"u{form.dtype.itemsize}"
+    sparse = min(4.0 ** -(form.precision + 1) / (8 * float(info.eps)), 0.25)
+    sign, infinity = np.array([-0.0, np.inf], form.dtype).view(whole)
+    exact = max(info.nmant - form.precision - 1, 1) << (form.precision - 1)
+    return (*map(float, (info.eps, info.tiny, info.max)), sparse), np.array([sign, infinity, exact], whole)
 
 
 class _Pass:
@@ -68,9 +69,9 @@ class _Pass:
         self.same = a.dtype == e.dtype and a.itemsize > 1
         bits = {"float16": np.int16, "bfloat16": np.uint16}.get(a.dtype.name, a.dtype)
         self.dtype = np.dtype(bits if self.same else np.float64)
-        self.real = np.dtype(f"f{max(self.dtype.itemsize, 4)}")
         form = format_of(coarsest(a.dtype, e.dtype) or a.dtype)
-        self.forms = _layout(form), _fineness(form, self.real), self.same
+        fine, codes = _screening(form if self.same else format_of(self.dtype))
+        self.forms = _layout(form), fine, codes[: 3 * self.same]
         self.counts, self.maxima, self.found = np.zeros(5, np.uint64), np.zeros(5), Figures()
 
     def _scanned(self, start: int, a: Array, e: Array) -> bool:
@@ -87,8 +88,11 @@ class _Pass:
         )
         tiles = (self.tiles.grid, self.tiles.keys, self.tiles.index) if self.tiles else _NO_TILES
         before = [(part, part.copy()) for part in (*figures, *tiles[1:])]
-        space = _kernel().workspace(self.real, *tiles[0][:2])
-        if _kernel().scan(x, y, start, limit, self.forms, figures, tiles, space):
+        space = _kernel().workspace(self.dtype, *tiles[0][:2])
+        whole = self.forms[2].dtype
+        if _kernel().scan(
+            (x, y, x.view(whole), y.view(whole)), start, limit, self.forms, figures, tiles, space
+        ):
             return True
         for part, saved in before:
             part[:] = saved

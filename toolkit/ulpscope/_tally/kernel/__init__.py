@@ -12,11 +12,11 @@ from typing import Any
 import numba
 import numpy as np
 
-from ..._formats import Array
-from .base import CHUNK, OPTIONS, OUT, WORST, f32, i32, i64, u64, value_of
+from ..figures import OUTSIDE
+from .base import CHUNK, OPTIONS, OUT, RANK, SIZE, STEPS, WORST, f32, f64, i32, i64, u64, value_of
 from .measuring import measure
 from .pooling import pool_lanes, pool_tiles
-from .screening import prepare, screen
+from .screening import count_flags, count_outside, extent, prepare, screen
 
 # Rows up to this long are pooled column by column, and longer ones tile by tile.
 _NARROW = 4096
@@ -37,48 +37,51 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(nogil=True, **OPTIONS)(function)
 
 
-def workspace(real: np.dtype, columns: int, height: int) -> tuple[Any, ...]:
-    """The memory that `scan` works in, for a screen in the format `real`."""
-    flags, shares = np.zeros(CHUNK, np.uint8), np.empty(CHUNK, f32)
+def workspace(dtype: np.dtype, columns: int, height: int) -> tuple[Any, ...]:
+    """The memory that `scan` works in."""
+    real, whole = f"f{max(dtype.itemsize, 4)}", f"u{dtype.itemsize}"
+    flags, shares, extents = np.zeros(CHUNK, np.uint8), np.empty(CHUNK, real), np.empty(2, whole)
+    coarse = shares if shares.dtype == f32 else np.empty(CHUNK, f32)
     period = columns * max(min(CHUNK // columns, height // 32), 1) if 0 < columns <= _NARROW else 0
     return (
-        (
-            np.empty(11, real),
-            np.empty(2, f"u{real.itemsize}"),
-            flags,
-            flags.view(u64),
-            np.empty(CHUNK + 1, i64),
-        ),
-        (np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK), shares, shares.view(i32), np.empty(CHUNK, f32)),
-        np.full(period, -1, i32),
+        (np.empty(9, real), np.empty(CHUNK, whole), extents, extents.view(dtype), flags, flags.view(u64)),
+        (np.empty(CHUNK + 1, i64), np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK, real)),
+        (shares, coarse, coarse.view(i32), np.full(period, -1, i32)),
     )
 
 
 @_compiled
-def scan(
-    a: Array, e: Array, start: int, limit: Any, forms: Any, figures: Any, tiles: Any, space: Any
-) -> bool:
+def scan(sides: Any, start: int, limit: Any, forms: Any, figures: Any, tiles: Any, space: Any) -> bool:
     """Adds a block to `figures` and `tiles`. False, with both spoilt, if NumPy has to settle the block."""
-    (form, fine, screened), (counts, maxima), (grid, best, where) = forms, figures, tiles
-    (marks, steps, flags, words, chosen), (x, y, ranks, shares, keys, finer), lanes = space
+    (a, e, a_bits, e_bits), (form, fine, codes) = sides, forms
+    (counts, maxima), (grid, best, where) = figures, tiles
+    marks, distances, extents, magnitudes, flags, words = space[0]
+    (chosen, x, y, ranks, finer), (shares, coarse, keys, lanes) = space[1], space[2]
     by_steps = limit[3] or limit[0] == limit[1] == 0
     for offset in range(0, len(a), CHUNK):
         u, v = a[offset : offset + CHUNK], e[offset : offset + CHUNK]
         flagged = n = len(u)
         outside = 0
-        if screened and n == CHUNK and prepare(limit, fine, counts, maxima, marks, steps):
-            flagged, outside = screen(u, v, by_steps, marks, steps, shares, flags)
+        if len(codes) and n == CHUNK:
+            far, extents[0], extents[1] = extent(a_bits[offset:][:n], e_bits[offset:][:n], codes, distances)
+            size, rough = f64(value_of(magnitudes[0])), f64(value_of(magnitudes[1]))
+            counts[STEPS], maxima[SIZE] = max(counts[STEPS], u64(far)), max(maxima[SIZE], size)
+            if prepare(limit, fine, maxima, size, rough, marks):
+                screen(u, v, distances[: n * by_steps], marks, shares, flags)
+                outside = count_outside(marks, shares, flags) if maxima[RANK] >= OUTSIDE else 0
+                flagged = count_flags(words)
         whole = flagged > n // 4
         if whole:
             for i in range(n):
                 x[i], y[i] = value_of(u[i]), value_of(v[i])
         else:
             counts[OUT] += u64(outside)
-            n = 0
-            for word in range(CHUNK // 8 if flagged else 0):
+            n = word = 0
+            while n < flagged:
                 for i in range(8 * word, 8 * word + 8 if words[word] else 0):
                     chosen[n] = i
                     n += flags[i]
+                word += 1
             for i in range(n):
                 x[i], y[i] = value_of(u[chosen[i]]), value_of(v[chosen[i]])
         if n:
@@ -89,6 +92,8 @@ def scan(
                 counts[WORST] = start + offset + (worst if whole else chosen[worst])
             for i in range(0 if whole else n):
                 shares[chosen[i]] = finer[i]
+        for i in range(len(u) if len(best) and shares.itemsize > 4 else 0):
+            coarse[i] = shares[i]
         if len(lanes):
             pool_lanes(keys[: len(u)], start + offset, grid, best, where, lanes, offset + CHUNK >= len(a))
         elif len(best):

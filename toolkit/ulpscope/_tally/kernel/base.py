@@ -39,6 +39,19 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Asks for a cache line. The address need not be valid."""
+
+    def build(context: Any, builder: Any, _: Any, given: Any) -> None:
+        pointer, number = context.get_value_type(numba.types.voidptr), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        builder.call(function, [builder.inttoptr(given[0], pointer), number(0), number(2), number(1)])
+
+    return numba.void(address), build
+
+
+@intrinsic
 def _half_by_processor(_: Any, x: Any) -> Any:
     return numba.float32(x), lambda _, builder, __, given: builder.fpext(
         builder.bitcast(given[0], ir.HalfType()), ir.FloatType()
@@ -66,12 +79,3 @@ def _typed_value(x: Any) -> Any:
         has_it = native and platform.machine() in ("x86_64", "AMD64") and get_host_cpu_features().get("f16c")
         return (lambda x: _half_by_processor(x)) if has_it else _half_by_bits
     return (lambda x: recast(i32(i32(x) << 16))) if x == numba.uint16 else (lambda x: x)
-
-
-def code_of(x: Any) -> Any:
-    """An element's magnitude in steps of its format, which for bfloat16 are 65,536 each."""
-
-
-@overload(code_of, strict=False)
-def _typed_code(x: Any) -> Any:
-    return (lambda x: i32(x & 0x7FFF)) if x == numba.int16 else (lambda x: recast(abs(value_of(x))))

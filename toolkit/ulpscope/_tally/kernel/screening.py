@@ -7,70 +7,117 @@ import numpy as np
 from ..._formats import Array
 from ..figures import OUTSIDE, UNMATCHED, WITHIN
 from .base import (
+    CHUNK,
     GAP,
     NEEDED,
     RANK,
     RELATIVE,
-    SIZE,
-    STEPS,
-    code_of,
     f64,
+    i32,
     i64,
     inner,
     multiply_add,
-    recast,
+    prefetch,
     u64,
     value_of,
 )
 
+_PIECE = 256
+
 
 @inner
-def prepare(limit: Any, fine: Any, counts: Array, maxima: Array, marks: Array, steps: Array) -> bool:
+def extent(a: Array, e: Array, codes: Array, distances: Array) -> Any:
+    """Of finite pairs, from their bits: the most steps, the largest |expected|, and a bound on the magnitudes
+    whose gap the screen might round. Unsigned lanes as narrow as the format make this the cheapest loop."""
+    whole = codes.dtype.type
+    sign, infinity, exact = codes[0], codes[1], codes[2]
+    far = size = rough = whole(0)
+    for i in range(len(a)):
+        m, n = whole(a[i] & ~sign), whole(e[i] & ~sign)
+        high, low = max(m, n), min(m, n)
+        distance = whole(m + n) if whole(a[i] ^ e[i]) >= sign else whole(high - low)
+        distance, n = (distance, n) if high < infinity else (whole(0), whole(0))
+        distances[i] = distance
+        far, size, rough = (
+            max(far, distance),
+            max(size, n),
+            max(rough, high if distance > exact else whole(0)),
+        )
+    return far, size, rough
+
+
+@inner
+def prepare(limit: Any, fine: Any, maxima: Array, size: float, rough: float, marks: Array) -> bool:
     """Sets the screen's thresholds a little below the maxima so far. False if it cannot be trusted."""
     rtol, atol, ulps, by_ulps, _ = limit
-    eps, tiny, largest, unit, exact = fine
+    eps, tiny, largest, sparse = fine
     by_steps = by_ulps or rtol == atol == 0
     small, large, below, rank = 8 * tiny / eps, largest / 32, 1 - 8 * eps, maxima[RANK]
-    need = rank - OUTSIDE if rank >= OUTSIDE else 1.0 if rank == UNMATCHED else rank / WITHIN
-    if 0 < rtol < small or 0 < atol < small or max(rtol, maxima[GAP], atol + rtol * maxima[SIZE]) > large:
+    edge = f64(ulps) + 0.5 if by_steps else 1.0
+    need = rank - OUTSIDE if rank >= OUTSIDE else edge if rank == UNMATCHED else rank / WITHIN
+    if 0 < rtol < small or 0 < atol < small or max(rtol, maxima[GAP], atol + rtol * size) > large:
         return False
     if maxima[GAP] > 0 and min(need, maxima[NEEDED], maxima[GAP]) < small:
         return False
-    relative, edge = min(maxima[RELATIVE], large) * below, (f64(ulps) + 0.5 if by_steps else 1.0)
-    marks[0], marks[1] = rtol, unit if by_steps else max(atol, tiny)
-    marks[2], marks[3] = edge * below, edge / below
-    # Without rtol, the worst element has the largest gap or the most steps, and is flagged for that.
-    marks[4] = min(need, large) * below if rtol else np.inf
-    # Where |expected| is so small that a product could underflow, this line flags every gap.
+    marks[0], marks[1], marks[2], marks[3] = (
+        rtol,
+        1 if by_steps else max(atol, tiny),
+        edge * below,
+        edge / below,
+    )
+    # With atol alone, the worst element has the largest gap, and is flagged for that.
+    need = need + 0.5 if by_steps else need if rtol else np.inf
+    marks[4] = min(need, large if rank >= OUTSIDE else edge) * below
+    # Narrow formats tie with their maxima all the time. No ratio of theirs lies just above a small one, and
+    # an exact gap is compared as it is, so those ties need no second look.
+    relative = min(maxima[RELATIVE], large) * (1 + 2 * eps if maxima[RELATIVE] <= sparse else below)
+    marks[8] = maxima[GAP]
+    if marks[8] > maxima[GAP] or 2 * rough >= maxima[GAP] * below:
+        marks[8] = maxima[GAP] * below
+    # Where |expected| is so small that a product could underflow, the offset flags every gap.
     marks[5], marks[6] = relative, -2 * relative * small / (min(rtol, 1.0) if rtol else 1.0)
-    marks[7], marks[8] = maxima[NEEDED] * below, maxima[SIZE]
-    marks[9], marks[10] = maxima[GAP], maxima[GAP] * below
-    marks[9] = marks[9] if marks[9] <= maxima[GAP] else marks[10]
-    steps[0], steps[1] = counts[STEPS] * u64(unit), exact
+    marks[7] = maxima[NEEDED] * below
     return True
 
 
 @inner
-def screen(
-    a: Array, e: Array, by_steps: bool, marks: Array, steps: Array, shares: Array, flags: Array
-) -> Any:
-    """Flags what has to be measured. Returns how many elements that is, and how many others are outside."""
-    real, whole = marks.dtype.type, steps.dtype.type
-    rtol, atol, low, high, need = marks[0], marks[1], marks[2], marks[3], marks[4]
-    relative, offset, needed, size, gap, near = marks[5], marks[6], marks[7], marks[8], marks[9], marks[10]
-    far, exact = steps[0], steps[1]
-    counted = whole(0)
-    for i in range(len(a)):
-        x, y, m, n = value_of(a[i]), value_of(e[i]), code_of(a[i]), code_of(e[i])
-        apart = (recast(x) ^ recast(y)) < 0
-        distance = whole(whole(m) + whole(n)) if apart else whole(max(m, n) - min(m, n))
-        g, s = abs(x - y), abs(y)
-        share = (real(distance) if by_steps else g) / multiply_add(rtol, s, atol)
-        bound = max(min(multiply_add(relative, s, offset), multiply_add(needed, s, needed)), real(0))
-        # A gap of few steps is exact here, so it may tie with the largest, as many do in a narrow format.
-        flag = (not g <= min(bound, near if distance > exact else gap)) | (s > size) | (distance > far)
-        out = share > high
-        flag |= (share > need) | ((share > low) & (not out))
-        flags[i], shares[i] = flag, share
-        counted = whole(counted + (whole(1) if flag else whole(2**16) if out else whole(0)))
-    return i64(counted) & 0xFFFF, i64(counted) >> 16
+def screen(a: Array, e: Array, distances: Array, marks: Array, shares: Array, flags: Array) -> None:
+    """Flags a possible new maximum, and NaN or infinity. `distances` is empty unless steps are the limit."""
+    real = marks.dtype.type
+    rtol, atol, need = marks[0], marks[1], marks[4]
+    relative, offset, needed, gap = marks[5], marks[6], marks[7], marks[8]
+    for piece in range(CHUNK // _PIECE):
+        # The next chunk arrives meanwhile. `extent` alone would only wait for it.
+        for line in range(_PIECE * a.itemsize // 64):
+            ahead = (CHUNK + piece * _PIECE) * a.itemsize + 64 * line
+            prefetch(i64(a.ctypes.data) + ahead)
+            prefetch(i64(e.ctypes.data) + ahead)
+        for n in range(_PIECE):
+            i = u64(piece * _PIECE + n)
+            g, s = abs(value_of(a[i]) - value_of(e[i])), abs(value_of(e[i]))
+            share = real(distances[i]) if len(distances) else g / multiply_add(rtol, s, atol)
+            bound = min(multiply_add(relative, s, offset), multiply_add(needed, s, needed), gap)
+            flags[i], shares[i] = (not g <= max(bound, real(0))) | (share > need), share
+
+
+@inner
+def count_outside(marks: Array, shares: Array, flags: Array) -> int:
+    """Of the elements that are not flagged. Those too near their limit to tell are flagged first."""
+    low, high, outside = marks[2], marks[3], i32(0)
+    for i in range(len(shares)):
+        flags[i] |= (shares[i] > low) & (shares[i] <= high)
+        outside = i32(outside + ((shares[i] > high) & (flags[i] == 0)))
+    return int(outside)
+
+
+@inner
+def count_flags(words: Array) -> int:
+    """Eight flags to a word. No byte of the sum can overflow in 128 words."""
+    total = 0
+    for first in range(0, len(words), 128):
+        part, run = u64(0), words[first : first + 128]
+        for i in range(len(run)):
+            part += run[i]
+        for byte in range(8):
+            total += int(i64(part >> u64(8 * byte)) & 255)
+    return total
