@@ -63,7 +63,11 @@ def jobs() -> None:
 def dask() -> None:
     from distributed import LocalCluster
 
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster:
+    local = {
+        "host": "127.0.0.1",
+        "scheduler_kwargs": {"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    }
+    with LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster:
         workers = [psutil.Process(each.pid) for each in cluster.workers.values()]
         table("Dask, 2 workers", ["--scheduler", cluster.scheduler_address], workers)
 

@@ -433,10 +433,11 @@ def test_what_cannot_be_shown_to_be_the_same_is_refused(tmp_path):
         "class A:\n  @property\n  def k(self): return {}\n  def m(self, x): return x * self.k\nf = A().m",
         "import dataclasses\n@dataclasses.dataclass\nclass A:\n  k: int\nf = A({})",
         "import enum\nclass A(enum.Enum):\n  k = {}\nf = lambda x: x * A.k.value",
+        "import numpy as np, re\nR = np.random.default_rng({}), re.compile('a')\nf = lambda x: R",
         "import types\nm = types.ModuleType('m')\nm.k = {}\nf = lambda x: x * m.k",
         "__name__, __file__ = 'json', 'json.py'\nK = {}\nf = lambda x: x * K",
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_digest_follows_what_a_function_computes(text):
     def digest(k, before=""):

@@ -1,6 +1,7 @@
 """A digest of a user's function and of all that it refers to. Comments, lines and paths do not count."""
 
 import contextlib
+import copyreg
 import ctypes
 import dis
 import functools
@@ -253,6 +254,12 @@ class Digest:
 
     def _instance(self, value: Any) -> None:
         kind = type(value)
+        compiled = (
+            isinstance(value, types.BuiltinFunctionType) or kind.__name__ == "cython_function_or_method"
+        )
+        if compiled and value.__module__ in sys.modules:
+            self._add(value.__name__, sys.modules[value.__module__])
+            return
         self._add(kind)
         if kind.__name__ in ("_lru_cache_wrapper", "PjitFunction", "CPUDispatcher"):
             # Their state is a cache. Of their options, only numba's change the arithmetic.
@@ -263,8 +270,14 @@ class Digest:
                 next(name for name in homes if vars(sys.modules[name]).get(value.__name__) is value)
             )
             self._text(value.__name__)
-        elif isinstance(value, types.BuiltinFunctionType) and value.__module__ in sys.modules:
-            self._add(value.__name__, sys.modules[value.__module__])
+        elif kind.__module__ == "torch._ops" and str(value).startswith("aten."):
+            self._text(str(value))
+        elif kind.__name__ == "_FuncPtr":
+            # Its library is among the objects that it keeps alive.
+            (library,) = (each for each in value._objects.values() if isinstance(each, ctypes.CDLL))
+            self._add(library, value.__name__, repr((value.argtypes, value.restype)))
+        elif reduce := copyreg.dispatch_table.get(kind):
+            self._add(reduce(value))
         elif isinstance(state := value.__reduce_ex__(4), str):
             self._add(state, sys.modules[value.__module__], getattr(value, "__wrapped__", None))
         else:

@@ -51,9 +51,9 @@ def cluster(address: str) -> Iterator[Any]:
         raise UlpscopeError("Give the scheduler's address, such as tcp://127.0.0.1:8786.")
     with contextlib.ExitStack() as stack:
         # It logs a traceback for each failure that is reported here in one line.
-        log = logging.getLogger("distributed")
-        stack.callback(log.setLevel, log.level)
-        log.setLevel(logging.CRITICAL)
+        for log in map(logging.getLogger, ("distributed", "distributed.client")):
+            stack.callback(log.setLevel, log.level)
+            log.setLevel(logging.CRITICAL)
         try:
             client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib
 import io
 import os
 import pickle
@@ -37,18 +38,17 @@ def _was_run(scope: dict[str, Any]) -> bool:
 
 def _by_name(contents: Any) -> bytes:
     """The worker imports what it can, so that a module's compiled kernels are loaded and registered there."""
-    try:
-        import cloudpickle
-    except ImportError:
-        return pickle.dumps(contents)
+    base: Any = pickle.Pickler
+    with contextlib.suppress(ImportError):
+        base = importlib.import_module("cloudpickle").Pickler
 
-    class Pickler(cloudpickle.Pickler):
+    class Pickler(base):
         def reducer_override(self, item: Any) -> Any:
             scope = item.__globals__ if isinstance(item, types.FunctionType) else {}
             if _was_run(scope):
                 for name in (name for name, value in scope.items() if value is item):
                     return _from_file, (os.path.abspath(scope["__file__"]), scope["__name__"], name)
-            return super().reducer_override(item)
+            return NotImplemented if base is pickle.Pickler else super().reducer_override(item)
 
     Pickler(buffer := io.BytesIO()).dump(contents)
     return buffer.getvalue()
