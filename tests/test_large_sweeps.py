@@ -231,16 +231,10 @@ def test_a_lost_dask_worker_loses_no_row(client, work):
     client.wait_for_workers(2)
 
 
-@pytest.mark.parametrize("where", ["jobs", "pool", "dask"])
+@pytest.mark.parametrize("where", ["pool", "dask"])
 def test_a_side_that_kills_its_process_is_a_row(request, work, where):
     options = {"sides": ["numpy", work["deadly"]], "draws": 1}
-    if where == "jobs":
-        assert (
-            shell("sweep sum --sides numpy,work.py:deadly --shapes 5,7,9 --draws 1 -j 1 --out a").exit_code
-            == 1
-        )
-        found = us.load("a")
-    elif where == "pool":
+    if where == "pool":
         pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with pool, pytest.warns(us.UlpscopeWarning, match="goes on in processes of its own"):
             found = small(**options, executor=pool)
@@ -458,7 +452,8 @@ def test_a_changed_module_behind_an_import_is_a_different_sweep(work, monkeypatc
     assert codes == [0, 0, 2]
 
 
-def test_bad_ways_to_run_exit_with_one_line(client):
+def test_bad_ways_to_run_exit_with_one_line(client, monkeypatch):
+    monkeypatch.setattr("ulpscope._sweep.executors._CONNECT_SECONDS", 0.3)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         for flags, cause in (

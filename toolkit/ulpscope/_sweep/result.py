@@ -106,7 +106,7 @@ class Sweep(Result):
     def _pieces(self, *columns: str) -> Iterator["pd.DataFrame"]:
         """These columns, without reading all of a sweep that is still on disk."""
         if file := vars(self).get("_file"):
-            yield from (table.to_pandas(use_threads=False) for table in file.tables(columns))
+            yield from (table.to_pandas(use_threads=False) for table in file.tables(list(columns)))
         else:
             yield self.frame[list(columns)]
 
