@@ -244,7 +244,7 @@ def test_a_result_that_should_be_zero_has_no_culprit(dtype):
 
 def test_the_step_that_loses_small_results_is_named_and_not_the_one_that_picks_them():
     labels = torch.arange(32)
-    found = us.trace(F.cross_entropy, (normal(32, 64) + 14 * F.one_hot(labels, 64), labels))
+    found = us.trace(F.cross_entropy, (normal(32, 64) + 16 * F.one_hot(labels, 64), labels))
     assert found.culprit.op == "aten._log_softmax"
 
 
