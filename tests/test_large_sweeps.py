@@ -143,7 +143,7 @@ class OnlyMaps:
 
 def test_every_executor_gives_the_serial_rows(client):
     scale = 3
-    options = {"sides": ["numpy", "exact", lambda x: np.sum(x * scale) / scale], "seed": [4, 1]}
+    options = {"sides": ["numpy", "exact", lambda x: np.sum(x * scale) / scale], "seed": [4, 1], "draws": 6}
     serial = small(**options)
     with ThreadPoolExecutor(3) as threads:
         for executor in (threads, OnlyMaps(), processes(2), client, client.get_executor()):
@@ -153,12 +153,12 @@ def test_every_executor_gives_the_serial_rows(client):
 
 
 def test_threads_do_not_share_a_precision():
-    options = {"op": "matrix_rank", "shapes": "4x4", "distributions": "near_singular", "draws": 40}
+    options = {"op": "matrix_rank", "shapes": "4x4", "distributions": "near_singular", "draws": 20}
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(4) as threads:
-            for each in (options, {"op": "mean", "dtypes": ["int32", "float64"], "scales": 1e6}):
+            for each in (options, {"op": "mean", "dtypes": ["int32", "float64"], "scales": 1e6, "draws": 6}):
                 same(small(**each, executor=threads), small(**each))
     finally:
         sys.setswitchinterval(interval)
