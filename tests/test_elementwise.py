@@ -15,7 +15,7 @@ import ulpscope as us
 from ulpscope._backends import library
 from ulpscope._formats import round_to
 from ulpscope._operators import FAMILIES, find
-from ulpscope._references import _precision
+from ulpscope._references import at_precision
 
 INF, NAN = math.inf, math.nan
 NAMES = [
@@ -115,7 +115,7 @@ def balls(*items):
 
 def exact(name, *items, **params):
     op = find(name, params)
-    with _precision(128):
+    with at_precision(128):
         return op.exact(*map(balls, items), **op.params)[0]
 
 

@@ -13,7 +13,7 @@ from ulpscope._backends import Outcome
 from ulpscope._cases import Cell
 from ulpscope._noise import other_orders
 from ulpscope._operators import CATALOGUE, find
-from ulpscope._references import Truth, _precision
+from ulpscope._references import Truth, at_precision
 from ulpscope._sides import IN_PROCESS
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction", "ignore:When training")
@@ -191,7 +191,7 @@ def test_wide_balls_enclose_every_result(name):
     ) or name.endswith(("_norm", "lize"))
     radius = 2.0**-9 if delicate else 0.25
     ball = np.frompyfunc(flint.arb, 2, 1)
-    with _precision(128):
+    with at_precision(128):
         wide = op.exact(*(ball(x, radius) for x in inputs))
         for _ in range(4):
             points = op.exact(*(ball(x + rng.choice([-0.99, 0.99], x.shape) * radius, 0) for x in inputs))

@@ -63,6 +63,8 @@ class Accuracy(Result):
     _symptom: tuple[str, str] | None = None
     # The side's result in float64, where only that shows the fault.
     _wide: Array | None = None
+    # In a sample, the arrays above hold only these indices of each axis.
+    _places: tuple[Array, ...] = ()
 
     def _evidence(self, name_format: bool = False) -> str:
         # Where the reference is unknown, no error was found because none could be looked for.
@@ -85,7 +87,7 @@ class Accuracy(Result):
             if min(self.max_ulp, MEANINGFUL_ULP) > 8 * max(self.scale_ulp, 1):
                 parts[-1] += f" ({figure(self.scale_ulp)} ULP at the output's scale)"
         if self.grade != "sound" and self.worst:
-            there = self._ulps[self.worst]
+            there = self._ulps[tuple(map(np.searchsorted, self._places, self.worst)) or self.worst]
             lead = f"an unexplained {figure(there)}" if there < min(self.max_ulp, MEANINGFUL_ULP) else "worst"
             parts.append(f"{lead} at {list(self.worst)}")
         return ", ".join(parts) + (f"; {self.reason}" if self.reason else "")

@@ -1,5 +1,6 @@
 """From two sides and their inputs to a verdict, with or without an operator."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,13 @@ import numpy as np
 from ._arrays import outputs_of
 from ._backends import Inputs
 from ._bias import examine
-from ._errors import UlpscopeError
+from ._errors import UlpscopeError, whole_number
 from ._functions import fitted
 from ._operators import Operator, find
 from ._outputs import judge_functions
 from ._printed import refuse_printed
 from ._references import Truth
+from ._sampled import judge_sample
 from ._sides import resolve
 from ._verdict import MISSHAPEN, Verdict, judge, run
 
@@ -28,6 +30,16 @@ def operator_for(op: Any, params: dict[str, Any]) -> Operator | None:
     return None
 
 
+def _sample_size(op: Any, params: dict[str, Any]) -> int | None:
+    """Takes `sample` out of `params`, unless a user's operator has a parameter of that name."""
+    named = op is not None and not callable(op)
+    if "sample" not in params or (named and "sample" in find(op).params):
+        return None
+    if (size := params.pop("sample")) is not None and not named:
+        raise UlpscopeError("sample= needs op= to name an operator, which says what each result depends on.")
+    return None if size is None else whole_number("sample", size, least=1)
+
+
 def diagnose(
     actual: Any, expected: Any, inputs: Any, op: Any = None, *, dtype: Any = None, **params: Any
 ) -> Verdict:
@@ -38,8 +50,10 @@ def diagnose(
     `op` is a name from the catalogue, an operator from `define`, or a function that says what is meant.
 
     `dtype` says how to read raw bits. `grad=True`, or an input's name, judges the gradient; its dy may
-    follow the inputs. Other keywords are the operator's parameters.
+    follow the inputs. `sample=N` judges about N of an operator's results, where all would take too long.
+    Other keywords are the operator's parameters.
     """
+    size = _sample_size(op, params)
     operator, case = operator_for(op, params), Inputs.of(inputs, dtype)
     operator = operator and operator.taking(len(case.arrays))
     sides = [resolve(side, operator, case.bits, results=True) for side in (actual, expected)]
@@ -55,6 +69,8 @@ def diagnose(
         raise UlpscopeError(
             "A finished gradient belongs to one dy. Give that after the inputs, as in (x, dy)."
         )
+    if size and size < math.prod(operator.check([x.shape for x in case.arrays], ())):
+        return judge_sample([fitted(side, case) for side in sides], case, operator, size)
     truth, sides = Truth(operator, case.arrays), [fitted(side, case) for side in sides]
     outcomes = [run(side, case, truth) for side in sides]
     accuracies = [examine(side, got, case, truth) for side, got in zip(sides, outcomes, strict=True)]

@@ -202,14 +202,14 @@ def symptom_of(
         return accuracy._symptom
     value, where = value.reshape(truth.shape), accuracy._decisive
     if accuracy._wide is not None:
-        return constant_scale(accuracy._wide, truth.values()) or tail(where)
+        return constant_scale(accuracy._wide, truth.values()) or (None if truth.is_sample else tail(where))
     if accuracy._format and (found := flushed(value, accuracy, truth)):
         return found
     with ieee():
         errors = np.abs(widen(value) - truth.values())
         elsewhere, there = errors.max(initial=0, where=~where & np.isfinite(errors)), np.median(errors[where])
     # An error that merely grows along the axis, as in a running sum, is not confined to its end.
-    if (found := tail(where)) and not there <= 16 * elsewhere:
+    if not truth.is_sample and (found := tail(where)) and not there <= 16 * elsewhere:
         moves = misplaces(side, value, inputs, where, float(np.nan_to_num(there, nan=1)) / 4)
         if moves or (moves is None and cause in ("different_formula", "undecided")):
             return found[0], found[1] + ROTATED * bool(moves)

@@ -13,7 +13,7 @@ from ._errors import UlpscopeError
 from ._formats import DTYPES, coarsest, format_of, is_integer
 from ._operators import Operator
 from ._references import Truth
-from ._result import Message, Result, figure
+from ._result import Message, Result, count, figure
 from ._symptoms import ADVICE, CAUSES, symptom_of
 
 ROLES = ("actual", "expected")
@@ -54,6 +54,8 @@ class Verdict(Result):
     detail: str = ""
     # Where there are several outputs, the verdict on each by its path. This one is then the worst of them.
     outputs: Mapping[str, "Verdict"] = field(default_factory=dict)
+    # How many results were judged, if only a sample was.
+    sampled: int = 0
 
     def _headline(self) -> str:
         cause = "the cause is undecided" if self.cause == "undecided" else self.cause.replace("_", " ")
@@ -83,7 +85,10 @@ class Verdict(Result):
                     f"a sound algorithm stays within about {figure(worse.sound_ulp)} {unit} {where}"
                 )
         remarks += [f"note: {note}" for note in self.notes]
-        return Message(self._headline(), rows, [*remarks, f"reference: {self.reference}"], self.advice)
+        label = f" (on a sample of {count(self.sampled, 'result')})" * bool(self.sampled)
+        return Message(
+            self._headline() + label, rows, [*remarks, f"reference: {self.reference}"], self.advice
+        )
 
 
 def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:

@@ -214,6 +214,9 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
         axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
     ax.set(xlabel="column", ylabel="row" if ulps.ndim == 2 else "row (matrices stacked)")
     where = list(map(int, np.unravel_index(accuracy._ulps.argmax(), accuracy._ulps.shape)))
+    if accuracy._places:
+        where = [int(kept[i]) for kept, i in zip(accuracy._places, where, strict=True)]
+        ax.set(xlabel="sampled column", ylabel=f"sampled {ax.get_ylabel()}")
     finding = (
         f"{figure(accuracy.max_ulp)} ULP " + f"at {where}".replace(" ", "\xa0") * bool(where)
         if grid.any()

@@ -23,7 +23,7 @@ class _BadInput(click.ClickException):
 def _for_shell(message: object) -> str:
     """One line, with the flags for the Python keywords that it names."""
     text = printable(str(message)).replace("several inputs as a tuple", "--inputs once for each")
-    names = dict.fromkeys(re.findall(r"(?<=\s)(dtype|shape|op)=", f" {text}"))
+    names = dict.fromkeys(re.findall(r"(?<=\s)(dtype|shape|op|sample)=", f" {text}"))
     return text + f" In the shell, that is {' and '.join(f'--{name}' for name in names)}." * bool(names)
 
 

@@ -16,9 +16,13 @@ from .._export import FORMATS
 from .._operators import Operator, find
 from .._portable.frameworks import printable
 from .._readers import by_name
+from .._references import MAX_WORK
 from .._result import Result
 from .._sweep import check_cells, grid
 from . import options, output, sides
+
+# With --sample only the sides meet the whole of a random input, which still has to fit in memory.
+_MOST_DRAWN = 30 * MAX_WORK
 
 
 def _from_files(names: Sequence[str], op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
@@ -39,7 +43,7 @@ def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
     )
     if others and given["shape"]:
         raise UlpscopeError("Give one shape, such as 5x5. `ulpscope sweep` takes several.")
-    check_cells(op, [cell])
+    check_cells(op, [cell], _MOST_DRAWN if given["sample"] else MAX_WORK)
     kind = f"{cell.dtype} {shape_text(cell.shape)}, {cell.distribution} times {cell.scale:g}"
     return cell, f"{kind}, seed {whole_number('seed', given['seed'])}"
 
@@ -82,6 +86,7 @@ def _effort(given: dict[str, Any]) -> dict[str, Any]:
 @click.option("--scale", default=1.0, show_default=True)
 @click.option("--seed", default=0, show_default=True)
 @options.parameters
+@click.option("--sample", type=int, metavar="N", help="Judge about N results, where all would take too long.")
 @click.option("--export", type=click.Choice(FORMATS), help="Also measure a tolerance, and print it so.")
 @click.option("--cases", metavar="FILE", help="Run PaddleAPITest's cases instead, from a list or a log.")
 @click.option("--device", default="cpu", show_default=True, help="For --cases.")
@@ -141,7 +146,8 @@ def diagnose(
         if isinstance(meant, Operator):
             op = ", ".join([meant.name, *(f"{name}={value!r}" for name, value in meant.params.items())])
         facts += [("operator", op)] if op else []
-        verdict = judge(pair[0], pair[1], arrays, meant, **params)
+        sample = {} if given["sample"] is None else {"sample": given["sample"]}
+        verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample)
         results: list[Result] = [verdict]
         data = verdict.to_dict()
         if given["export"]:

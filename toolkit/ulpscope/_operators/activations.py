@@ -1,6 +1,7 @@
 """Activation functions."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ from .arithmetic import maximum
 from .base import Operator, Shape
 from .elementary import logaddexp
 from .elementwise import Form, arb, elementwise, limits, pi, scipy_special
+from .estimates import taylor
 from .special import ndtr
 
 
 def _sigmoid(x: Any) -> Any:
     return (power := x.exp()) / (1 + power) if x.real < 0 else 1 / (1 + (-x).exp())
+
+
+def _sigmoid_series(x: Any) -> Any:
+    return 1 / (1 + (-x).exp()) if x[0] > 0 else x.exp() / (1 + x.exp())
 
 
 def _sigmoid_ieee(x: Array) -> Array:
@@ -26,10 +32,10 @@ def _softplus(x: Any) -> Any:
     return logaddexp(x, arb(0))
 
 
-def _gelu(x: Any, approximate: str) -> Any:
+def _gelu(x: Any, approximate: str, sigmoid: Form = _sigmoid) -> Any:
     if approximate == "none":
         return x * ndtr(x)
-    return x * _sigmoid((8 / pi()).sqrt() * x * (1 + x * x * 44715 / 10**6))
+    return x * sigmoid((8 / pi()).sqrt() * x * (1 + x * x * 44715 / 10**6))
 
 
 def _gelu_ieee(x: Array, approximate: str) -> Array:
@@ -69,6 +75,7 @@ OPERATORS = (
         _sigmoid_ieee,
         "sigmoid special_expit expit",
         on_complex=True,
+        estimate=taylor(_sigmoid_series),
         scipy="special.expit",
         torch="sigmoid",
         onnxruntime="Sigmoid",
@@ -98,12 +105,14 @@ OPERATORS = (
         limits(lambda x: x * _sigmoid_ieee(x), -0.0, math.inf),
         "silu",
         on_complex=True,
+        estimate=taylor(lambda x: x * _sigmoid_series(x)),
     ),
     _activation(
         "gelu",
         _gelu,
         limits(_gelu_ieee, -0.0, math.inf),
         "gelu",
+        estimate=taylor(partial(_gelu, sigmoid=_sigmoid_series)),
         params={"approximate": "none"},
         choices={"approximate": ("none", "tanh")},
         paddle="paddle.nn.functional.gelu(x, approximate == 'tanh')",

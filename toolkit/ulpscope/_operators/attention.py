@@ -89,6 +89,7 @@ def _declared(mask: str = "") -> Operator:
         params={"causal": False, "scale": None},
         choices={"causal": (False, True), "scale": (None, 0.5)},
         axes="...le,...se,...sv" + ",ls" * bool(mask),
+        repeats="...",
         domain=_domain,
         special=by_signs(_attention),
         orders=in_orders(_attention),

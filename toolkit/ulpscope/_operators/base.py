@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,14 @@ from .._errors import UlpscopeError, unknown
 from .._formats import Array, coarsest, round_to
 
 Shape = tuple[int, ...]
+
+
+class Estimate(NamedTuple):
+    """The exact result lies within `radius` of high + low, and `high` is that sum rounded to float64."""
+
+    high: Array
+    low: Array
+    radius: Array
 
 
 def _elements(*shapes: Shape) -> float:
@@ -44,6 +52,8 @@ class Operator:
     domain: Callable[..., Shape]
     inputs: tuple[str, ...] = ("x",)
     params: Mapping[str, Any] = field(default_factory=dict)
+    # A cheap route on float64 arrays, for an elementwise operator or a matrix product. It may give None.
+    estimate: Callable[..., Estimate | None] | None = None
     # What IEEE 754 gives where Arb has no answer (infinities, NaN, the sign of zero), in float64.
     special: Callable[..., Array] | None = None
     # Sound NumPy implementations in other evaluation orders, for float32 and wider.
@@ -101,6 +111,9 @@ class Operator:
     shapes: tuple[Shape, ...] = ((16,), (256,))
     # For generated cases. Each input's axes: a letter is a shared length, and "..." broadcasts.
     axes: str = "..."
+    # Those of them along which it only repeats itself, so that a sample can be judged. "axis" stands for
+    # all that the parameter of that name leaves alone.
+    repeats: str = ""
     # The dtypes and parameter values to draw from, and from the input shapes, telling values per input.
     dtypes: tuple[str, ...] = ("float32",)
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
@@ -159,6 +172,7 @@ class Operator:
             "wrt": index,
         }
         unset: dict[str, Any] = {
+            "estimate": None,
             "special": None,
             "orders": (),
             "gradients": {},

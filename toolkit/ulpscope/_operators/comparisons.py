@@ -22,6 +22,7 @@ def _comparison(
             "onnxruntime": f"out = {node}(x, y)",
         },
         axes="...,...",
+        repeats="...",
         domain=lambda x, y: np.broadcast_shapes(x.shape, y.shape),
         result="bool",
         unrounded=True,

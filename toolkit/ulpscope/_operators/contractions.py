@@ -115,6 +115,7 @@ def _layer(*bias: str) -> Operator:
             "paddle": f"paddle.nn.functional.linear(x, weight, {last})",
         },
         axes="...k,kn" + ",n" * len(bias),
+        repeats="...n",
         domain=_linear_domain,
         special=by_signs(_linear),
         orders=in_orders(_linear),

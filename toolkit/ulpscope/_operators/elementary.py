@@ -9,6 +9,7 @@ from .._formats import Array
 from .arithmetic import power
 from .base import Operator
 from .elementwise import Form, arb, elementwise, like_numpy, limits, refined, scipy_special
+from .estimates import taylor
 
 
 def logaddexp(x: Any, y: Any) -> Any:
@@ -17,7 +18,12 @@ def logaddexp(x: Any, y: Any) -> Any:
 
 
 def _logarithm(base: int) -> dict[str, Any]:
-    return {"form": lambda x: x.log_base(base), "on_complex": lambda z: z.log() / arb(base).log(), **_LOG}
+    return {
+        "form": lambda x: x.log_base(base),
+        "on_complex": lambda z: z.log() / arb(base).log(),
+        **_LOG,
+        "estimate": taylor(lambda x: x.log() / arb(base).log(), singular_at_zero=True),
+    }
 
 
 def _log1p(x: Array) -> Array:
@@ -53,9 +59,19 @@ def _arb_has(ufunc: Any, onnx: bool = True, **fields: Any) -> Operator:
     name = ufunc.__name__.replace("arc", "a")
     form: Form = methodcaller(name)
     fields.setdefault("on_complex", refined(form))
+    if name in _SERIES:
+        fields["estimate"] = taylor(_SERIES[name], singular_at_zero=name == "log")
     return like_numpy(name, form, ufunc, name.title() * onnx, **fields)
 
 
+_SERIES: dict[str, Form] = {
+    **{name: methodcaller(name) for name in ("exp", "log", "sin", "cos", "tan", "atan")},
+    "expm1": lambda x: x.exp() - 1,
+    "log1p": lambda x: (1 + x).log(),
+    "sinh": lambda x: (x.exp() - (-x).exp()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "tanh": lambda x: 2 / (1 + (-2 * x).exp()) - 1 if x[0] > 0 else 1 - 2 / (1 + (2 * x).exp()),
+}
 _LOG: dict[str, Any] = {"edge": lambda x: x <= 0, "cut": "real"}
 
 OPERATORS = (

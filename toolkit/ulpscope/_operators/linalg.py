@@ -1,6 +1,8 @@
 """Matrix operators."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 
 from .._formats import Array
 from .base import ORDERS, Operator, Shape, conjugate, signs_only, summed
+from .estimates import sliced_product
 
 
 def as_matrix(x: Array) -> Any:
@@ -92,6 +95,13 @@ def _product_domain(x: Array, y: Array) -> Shape:
 
 @_as_matrices
 def plain_product(x: Array, y: Array, order: str = "forward") -> Array:
+    if order != "pairwise" and x.shape[-1] and x.shape[-2] * y.shape[-1] >= 4096:
+        # The same sums, taken for all results at once.
+        terms = (
+            x[..., :, k, None] * y[..., None, k, :]
+            for k in range(x.shape[-1])[:: 1 - 2 * (order == "backward")]
+        )
+        return functools.reduce(operator.iadd, terms)
     columns = y.swapaxes(-1, -2)[..., None, :, :]
     rows = max(1, 2**20 // max(y.size, 1))
     blocks = (x[..., start : start + rows, None, :] for start in range(0, x.shape[-2] or 1, rows))
@@ -169,6 +179,7 @@ OPERATORS = (
             }
         },
         axes="...nn",
+        repeats="...",
         normwise_axes=2,
         work=lambda shape: math.prod(shape) * (6 + math.prod(shape[-1:]) / 3),
         shapes=((2, 2), (5, 5)),
@@ -177,6 +188,7 @@ OPERATORS = (
         "matmul",
         inputs=("x", "y"),
         exact=exact_product,
+        estimate=sliced_product,
         spellings={
             "numpy": "numpy.matmul(x, y)",
             "torch": "torch.matmul(x, y)",
@@ -195,6 +207,7 @@ OPERATORS = (
             for index, name in enumerate("xy")
         },
         axes="...mk,...kn",
+        repeats="...mn",
         integer_result="int",
         cancels=True,
         input_shapes=lambda shape: (shape, (*shape[:-2], *shape[-2:][::-1])),

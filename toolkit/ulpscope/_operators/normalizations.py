@@ -109,6 +109,7 @@ def _over_last_axis(name: str, *extra: str) -> Operator:
         ("x", *extra),
         spellings=spellings,
         axes="...d" + ",d" * len(extra),
+        repeats="...",
         input_shapes=lambda shape: (shape, *[shape[-1:]] * len(extra)),
         cancels=name == "layer_norm",
     )
@@ -175,5 +176,6 @@ OPERATORS = (
         },
         params={"axis": -1, "eps": 1e-12},
         choices=ALONG["choices"],
+        repeats="axis",
     ),
 )

@@ -173,6 +173,7 @@ OPERATORS = (
         params={"hermitian": False, "tol": None, "atol": None, "rtol": None},
         choices={"hermitian": (False, True), "atol": (None, 0.5), "rtol": (None, 0.125)},
         axes="...mn",
+        repeats="...",
         domain=_domain,
         result="int64",
         unrounded=True,

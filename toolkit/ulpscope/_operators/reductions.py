@@ -13,8 +13,9 @@ from .enclosures import as_balls, peaks
 REDUCING: dict[str, Any] = {
     "params": {"axis": None, "keepdims": False},
     "choices": {"axis": (None, 0, -1, 1, (0, -1)), "keepdims": (False, True)},
+    "repeats": "axis",
 }
-ALONG: dict[str, Any] = {"params": {"axis": -1}, "choices": {"axis": (-1, 0, 1)}}
+ALONG: dict[str, Any] = {"params": {"axis": -1}, "choices": {"axis": (-1, 0, 1)}, "repeats": "axis"}
 
 
 def _axes(x: Array, axis: Any) -> tuple[int, ...]:

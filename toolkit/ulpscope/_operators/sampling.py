@@ -300,6 +300,7 @@ OPERATORS = (
         choices=_CHOICES,
         aims=_aims,
         axes="nchw,nij2",
+        repeats="nij",
         domain=_domain,
         special=_special,
         orders=[_sample],

@@ -227,6 +227,7 @@ def _declared(name: str, function: Callable[..., Array], **fields: Any) -> Opera
         "spellings": linalg_spellings(f"{name}(x)"),
         "domain": square,
         "axes": "...nn",
+        "repeats": "...",
         "orders": [partial(function, flips=flips) for flips in _FLIPS],
         "work": lambda *shapes: sum(math.prod(shape) * (6 + shapes[0][-1] / 2) for shape in shapes),
         "shapes": ((2, 2), (5, 5)),

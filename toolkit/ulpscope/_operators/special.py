@@ -8,6 +8,7 @@ import numpy as np
 from .._formats import Array
 from .base import Operator, Shape
 from .elementwise import Form, arb, elementwise, limits, pi, refined, scipy_special
+from .estimates import taylor
 
 _INF, _NAN = math.inf, math.nan
 
@@ -114,8 +115,24 @@ def _outside(low: int) -> Form:
 
 
 OPERATORS = (
-    _special("erf", lambda x: x.erf(), "erf", "erf", "paddle jax onnxruntime", on_complex=True),
-    _special("erfc", lambda x: x.erfc(), "erfc", "erfc", "jax", on_complex=True),
+    _special(
+        "erf",
+        lambda x: x.erf(),
+        "erf",
+        "erf",
+        "paddle jax onnxruntime",
+        on_complex=True,
+        estimate=taylor(lambda x: x.erf()),
+    ),
+    _special(
+        "erfc",
+        lambda x: x.erfc(),
+        "erfc",
+        "erfc",
+        "jax",
+        on_complex=True,
+        estimate=taylor(lambda x: x.erfc()),
+    ),
     _special("erfcx", _erfcx, "erfcx", "erfcx", "", on_complex=True),
     _special(
         "erfinv", lambda x: x.erfinv(), "erfinv", "erfinv", "paddle jax", edge=_outside(-1), **_odd("erfinv")

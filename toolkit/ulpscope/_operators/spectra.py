@@ -77,6 +77,7 @@ OPERATORS = (
         spellings=linalg_spellings("eigvalsh(x)")
         | {"jax": "jax.numpy.linalg.eigh(x, symmetrize_input=False)[0]"},
         axes="...nn",
+        repeats="...",
         domain=lambda x: square(x)[:-1],
         orders=[partial(_eigvalsh, driver=driver) for driver in ("ev", "evr")],
         shapes=((2, 2), (5, 5)),
@@ -87,6 +88,7 @@ OPERATORS = (
         exact=enclosing(_svdvals),
         spellings=linalg_spellings("svdvals(x)"),
         axes="...mn",
+        repeats="...",
         domain=_svd_domain,
         orders=[partial(_svdvals, flips=flips) for flips in ((), (-1,), (-2, -1))],
         shapes=((3, 3), (6, 4)),

@@ -148,6 +148,7 @@ def _spread(name: str, function: Callable[..., Array]) -> Operator:
             "paddle": paddle,
         },
         params=REDUCING["params"] | {"ddof": 0},
+        repeats="axis",
         choices=REDUCING["choices"] | {"ddof": (0, 1)},
         domain=_spread_domain,
         special=by_signs(function),
@@ -210,6 +211,7 @@ OPERATORS = (
             "onnxruntime": _onnx_norm,
         },
         params={"ord": 2} | REDUCING["params"],
+        repeats="axis",
         choices={"ord": (2, 1, "inf", 0, 3, -1)} | REDUCING["choices"],
         domain=norm_domain,
         special=by_signs(vector_norm, infinities=False),
@@ -223,6 +225,7 @@ OPERATORS = (
         spellings={name: f"{name}.median(x, axis)" for name in ("numpy", "paddle")}
         | {"jax": "jax.numpy.median(x, axis)"},
         params={"axis": None},
+        repeats="axis",
         choices={"axis": (None, 0, -1, 1)},
         domain=_occupied,
         special=by_signs(np.median),

@@ -107,6 +107,7 @@ OPERATORS = (
             "dilation": (1, 2),
         },
         axes="nchw",
+        repeats="n",
         domain=_domain,
         special=_unfold,
         orders=[_unfold],

@@ -1,127 +1,32 @@
-"""The truth: an operator's exact result, enclosed by Arb and rounded once."""
+"""The truth: an operator's exact result, enclosed by a bounded estimate or by Arb, and rounded once."""
 
-import contextlib
 import dataclasses
+import functools
 import math
-import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from ._arrays import to_inputs
-from ._errors import UlpscopeError
-from ._formats import FLOATS, Array, Format, as_dtype, coarsest, format_of, is_integer, join_parts, widen
-from ._ieee import ieee
-from ._operators import Operator, find
-from ._operators.base import Shape
-from ._result import Message, Result
+from .._arrays import to_inputs
+from .._errors import UlpscopeError
+from .._formats import FLOATS, Array, Format, as_dtype, coarsest, format_of, is_integer, join_parts, widen
+from .._ieee import ieee
+from .._operators import Operator, find
+from .._operators.base import Estimate, Shape
+from .._operators.parts import elements_of
+from .balls import at_precision, balls_of, is_ruled, signed_balls
+from .pace import announce, sampling_hint
+from .result import Reference
+from .rounding import GUARD_BITS, dyadic, round_balls, round_estimate
 
 # An exact sum of float64 products can span 4,200 bits; the last step leaves room for that.
 PRECISIONS = (128, 320, 1280, 5120)
 MAX_WORK = 3e7
-# A ball decides an element once it is this many bits narrower than the element's ULP.
-_GUARD_BITS = 12
+# Smaller results go straight to Arb.
+LEAST_ESTIMATED = 1024
 _MANY = 65_537
-# Arb's working precision is one global.
-_LOCK = threading.RLock()
-
-
-@dataclass(frozen=True, repr=False, eq=False)
-class Reference(Result):
-    """The result of `exact`. If `certified`, every element of `value` is proven correctly rounded."""
-
-    op: str
-    value: Array
-    certified: bool
-    bits: int
-    undecided: int
-    # Per element: the ULP at the exact value, exact - value in those ULPs, and whether both are proven.
-    _unit: Array
-    _offset: Array
-    _decided: Array
-
-    @property
-    def method(self) -> str:
-        if self.certified:
-            return f"certified (Arb, {self.bits} bits)"
-        return f"not certified for {self.undecided:,} of {self.value.size:,} elements (Arb, {self.bits} bits)"
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.value, dtype)
-
-    def _message(self) -> Message:
-        answer = f"{self.op}, shape {self.value.shape}, rounded once to {self.value.dtype}: {self.method}"
-        return Message(answer, remarks=np.array2string(self.value, threshold=60).splitlines())
-
-
-@contextlib.contextmanager
-def _precision(bits: int) -> Iterator[None]:
-    import flint
-
-    with _LOCK:
-        before, flint.ctx.prec = flint.ctx.prec, bits
-        try:
-            yield
-        finally:
-            flint.ctx.prec = before
-
-
-def _objects(items: Sequence[Any], shape: Shape) -> Array:
-    return np.fromiter(items, object, len(items)).reshape(shape)
-
-
-def balls_of(inputs: Sequence[Array]) -> list[Array]:
-    import flint
-
-    ball = flint.acb if any(x.dtype.kind == "c" for x in inputs) else flint.arb
-    numbers = (
-        x.astype(np.uint8) if x.dtype == bool else x if is_integer(x.dtype) else widen(x) for x in inputs
-    )
-    return [_objects(list(map(ball, x.ravel().tolist())), x.shape) for x in numbers]
-
-
-def _signed_balls(inputs: Sequence[Array]) -> list[Array]:
-    """As `balls_of`, but NaN and negative zeros stay Python numbers, which elementwise forms take."""
-    arrays = balls_of(inputs)
-    for x, balls in zip(inputs, arrays, strict=True):
-        if not is_integer(x.dtype):
-            wide = widen(x)
-            parts = np.array([wide.real, wide.imag])
-            kept = (np.isnan(parts) | (parts == 0) & np.signbit(parts)).any(axis=0)
-            balls[kept] = wide[kept].astype(object)
-    return arrays
-
-
-def _is_ruled(results: Array) -> Array:
-    return np.asarray(np.frompyfunc(lambda y: isinstance(y, float), 1, 1)(results), bool)
-
-
-def _dyadic(number: Any) -> tuple[int, int]:
-    """An exact Arb number as a ratio. Past any format's range it is pulled in, to keep the integers short."""
-    mantissa, exponent = map(int, number.man_exp())
-    if abs(size := mantissa.bit_length() + exponent) > 1200:
-        mantissa, exponent = (1 if mantissa > 0 else -1), (1200 if size > 0 else -1200)
-    return mantissa << max(exponent, 0), 1 << max(-exponent, 0)
-
-
-def _round_ball(ball: Any, form: Format) -> tuple[float, int, float, bool]:
-    """As `Format.round_ratio`, and whether every number in the ball rounds alike."""
-    if not ball.is_finite():
-        return math.nan, 0, 0.0, False
-    value, unit, offset = form.round_ratio(*_dyadic(ball.mid()))
-    if ball.is_exact():
-        return value, unit, offset, True
-    mantissa, exponent = ball.rad().man_exp()
-    narrow = int(mantissa).bit_length() + int(exponent) <= unit - _GUARD_BITS
-    if narrow and abs(offset) < 0.499 and math.isfinite(value):
-        decided = True
-    else:
-        ends = (form.round_ratio(*_dyadic(end))[0] for end in (ball.lower(), ball.upper()))
-        decided = all(end == value for end in ends) and (narrow or math.isinf(value))
-    return (0.0 if value == 0 and ball.contains(0) else value), unit, offset, decided
 
 
 class NoReference(UlpscopeError):
@@ -133,8 +38,11 @@ class Truth:
 
     # A few probes settle a clear case; one near a limit gets the full number.
     probes = (3, 8)
+    # Set where the result is a sample of a larger one, so that places in it mean nothing.
+    is_sample = False
+    _estimate: Estimate | None = None
 
-    def __init__(self, op: Operator, inputs: Sequence[Array]) -> None:
+    def __init__(self, op: Operator, inputs: Sequence[Array], estimated: bool = True) -> None:
         check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
         if op.real_result and any(x.dtype.kind == "c" for x in inputs):
             op = dataclasses.replace(op, unrounded=False)
@@ -142,9 +50,32 @@ class Truth:
             # No rounding takes integers across a jump, but even abs can wrap around.
             op = dataclasses.replace(op, excuse=None, unrounded=False)
         self._start(op, inputs, op.result_dtype([x.dtype for x in inputs]))
+        self.shape = op.check([x.shape for x in inputs], ())
+        if op.estimate and estimated and math.prod(self.shape) >= LEAST_ESTIMATED:
+            real = all(not is_integer(x.dtype) and x.dtype.kind != "c" for x in inputs)
+            self._estimate = self._estimated(inputs) if real else None
+        if self._estimate is None:
+            announce(op, inputs, lambda small: Truth(op, small, estimated=False).rounded(self.float_dtype))
+            self.shape = self._at(PRECISIONS[0]).shape
+
+    def _estimated(self, arrays: Sequence[Array]) -> Estimate | None:
+        assert self.op.estimate
+        with at_precision(PRECISIONS[0]), ieee():
+            return self.op.estimate(*map(widen, arrays), **self.op.params)
+
+    @functools.cached_property
+    def _balls(self) -> list[Array]:
         with ieee():
-            self._balls = _signed_balls(inputs) if op.elementwise else balls_of(inputs)
-        self.shape = self._at(PRECISIONS[0]).shape
+            return signed_balls(self.inputs) if self.op.elementwise else balls_of(self.inputs)
+
+    def _only(self, chosen: Array) -> "Truth | None":
+        """Arb for these flat elements alone, unless it would be quicker for all."""
+        each = (
+            1 / math.prod(self.shape) if self.op.elementwise else 2 * self.inputs[0].shape[-1] / self._cost()
+        )
+        if chosen.size * each > 0.75 or any(isinstance(value, tuple) for value in self.op.params.values()):
+            return None
+        return Truth(self.op, elements_of(self.op, self.inputs, self.shape, chosen), estimated=False)
 
     def _start(self, op: Operator, inputs: Sequence[Array], dtype: np.dtype) -> None:
         self.op, self.inputs, self.dtype = op, inputs, dtype
@@ -180,7 +111,7 @@ class Truth:
 
     def _at(self, bits: int) -> Array:
         if bits not in self._results:
-            with _precision(bits), ieee():
+            with at_precision(bits), ieee():
                 self._results[bits] = self._evaluate(self._balls)
         return self._results[bits]
 
@@ -215,7 +146,7 @@ class Truth:
     def fractions(self) -> list[Fraction | None]:
         """For an operator that `truncates`, the exact result of integer inputs, flat; None for a NaN."""
         # Its denominator is a count of elements, and 320 bits tell apart all fractions that simple.
-        middles = (Fraction(*_dyadic(b.mid())) if b.is_finite() else None for b in self._parts(PRECISIONS[1]))
+        middles = (Fraction(*dyadic(b.mid())) if b.is_finite() else None for b in self._parts(PRECISIONS[1]))
         return [None if middle is None else middle.limit_denominator(2**64) for middle in middles]
 
     def rounded(self, dtype: np.dtype | None = None) -> Reference:
@@ -239,17 +170,24 @@ class Truth:
         missing = wholes.count(None)
         return Reference(self.op.name, value, not missing, PRECISIONS[1], missing, ones, 0 * ones, known)
 
-    def _round(self, dtype: np.dtype) -> Reference:
-        form = format_of(dtype)
+    def _settled(self, table: Array, form: Format) -> int:
+        """Hands the open rows to Arb, and returns its precision; 0 if it had better take them all."""
+        if (rest := self._only(todo := np.flatnonzero(table[:, 3] == 0))) is None:
+            return 0
+        table[todo], bits = rest._by_arb(form)
+        return bits
+
+    def _by_arb(self, form: Format) -> tuple[Array, int]:
+        """For each real part: the rounded value, its ULP's exponent, the offset, and whether it is proven."""
         table = np.zeros((math.prod(self.shape) * (2 if self.dtype.kind == "c" else 1), 4))
-        value, unit, offset, decided = table.T
+        value, unit, _, decided = table.T
         hopeless = np.zeros(len(table), bool)
         for place, rule in self._ruled():
             table[place] = rule, form.least, 0, 1
         for bits in PRECISIONS:
             todo, parts = np.flatnonzero((decided == 0) & ~hopeless), self._parts(bits)
-            with _precision(bits):
-                table[todo] = np.reshape([_round_ball(parts[i], form) for i in todo], (-1, 4))
+            with at_precision(bits):
+                table[todo] = round_balls([parts[i] for i in todo], form)
             if self.op.elementwise:
                 signless = [i for i in todo[value[todo] == 0] if parts[i].contains(0)]
                 if signless:
@@ -266,6 +204,25 @@ class Truth:
                     value[ruled], unit[ruled], decided[ruled] = special[ruled], form.least, 1
             if ((decided == 1) | hopeless).all() or self._cost() * bits / PRECISIONS[0] > MAX_WORK:
                 break
+            if self.op.elementwise and self.dtype.kind != "c" and len(table) >= LEAST_ESTIMATED:
+                real = all(x.dtype.kind != "c" for x in self.inputs)
+                if real and (more := self._settled(table, form)):
+                    return table, more
+        return table, bits
+
+    def _table(self, form: Format) -> tuple[Array, int, int]:
+        """Also how many rows the estimate settled."""
+        if self._estimate is not None:
+            table = round_estimate(self._estimate, form)
+            if (estimated := int(table[:, 3].sum())) == len(table):
+                return table, 2 * FLOATS["float64"].precision, estimated
+            if bits := self._settled(table, form):
+                return table, bits, estimated
+        return *self._by_arb(form), 0
+
+    def _round(self, dtype: np.dtype) -> Reference:
+        table, bits, estimated = self._table(format_of(dtype))
+        value, unit, offset, decided = table.T
         value, unit, proven = value.copy(), np.ldexp(1.0, unit.astype(int)), decided == 1
         if self.dtype.kind == "c":
             # Both parts are measured in the ULP of the larger.
@@ -276,9 +233,11 @@ class Truth:
                 larger,
                 proven[::2] & proven[1::2],
             )
-        arrays = (array.reshape(self.shape) for array in (unit, offset, proven))
-        rounded = value.astype(dtype).reshape(self.shape)
-        return Reference(self.op.name, rounded, bool(proven.all()), bits, int((~proven).sum()), *arrays)
+        rounded, unit, offset, proven = (
+            x.reshape(self.shape) for x in (value.astype(dtype), unit, offset, proven)
+        )
+        missing = int((~proven).sum())
+        return Reference(self.op.name, rounded, not missing, bits, missing, unit, offset, proven, estimated)
 
     def _nudged(self, nudges: Sequence[Array], seed: int | None) -> Array:
         pairs = zip(self._balls, nudges, strict=True)
@@ -288,18 +247,38 @@ class Truth:
 
     def moved(self, nudges: Sequence[Array]) -> Array:
         """The result in float64, once `nudges` are added to the inputs."""
-        with _precision(PRECISIONS[0]), ieee():
+        with at_precision(PRECISIONS[0]), ieee():
             return self._nudged(nudges, None).astype(complex if self.dtype.kind == "c" else float)
+
+    def _estimated_change(self, nudges: Sequence[Array], seed: int) -> Array | None:
+        # Float64 cannot hold one of its own roundings, so that is magnified. The result is as linear there.
+        gain = 2.0**20 if self.form.precision == 53 else 1.0
+        with ieee():
+            moved = self._estimated(
+                [widen(x) + gain * step for x, step in zip(self.inputs, nudges, strict=True)]
+            )
+            if (base := self._estimate) is None or moved is None:
+                return None
+            change = ((moved.high - base.high) + (moved.low - base.low)) / gain
+            scale = np.abs(change) + np.abs(base.high) * self.form.eps
+            known = np.isfinite(change) & (moved.radius + base.radius <= gain * scale * 2.0**-GUARD_BITS)
+        if (todo := np.flatnonzero(~known)).size:
+            if (rest := self._only(todo)) is None:
+                return None
+            change.flat[todo] = rest.change(elements_of(self.op, nudges, self.shape, todo), seed).ravel()
+        return change
 
     def change(self, nudges: Sequence[Array], seed: int) -> Array:
         """How the result moves in one probe. `seed` moves a module's weights too."""
+        if self._estimate is not None and (quick := self._estimated_change(nudges, seed)) is not None:
+            return quick
         base = self._at(PRECISIONS[0])
-        with _precision(PRECISIONS[0]), ieee():
+        with at_precision(PRECISIONS[0]), ieee():
             results = self._nudged(nudges, seed)
             change = np.asarray(results - base, object).astype(complex if self.dtype.kind == "c" else float)
             if self.op.inferred:
                 return np.where(np.isnan(change), 0, change)
-            if not self.op.elementwise or not (left := _is_ruled(results) & ~_is_ruled(base)).any():
+            if not self.op.elementwise or not (left := is_ruled(results) & ~is_ruled(base)).any():
                 return change
             # A probe that leaves the domain, as beside acos(1), says nothing about the result. One input
             # may have to stay put, as the exponent of a negative base does.
@@ -351,6 +330,8 @@ def check_work(
         raise UlpscopeError(
             f"An exact {op.name} of shape {', '.join(map(str, shapes))} needs about {work:.1e} operations; "
             f"the limit here is {limit:.0e}. Use a smaller input."
+            + sampling_hint(op, shapes)
+            * (limit == MAX_WORK)
         )
 
 

@@ -1,0 +1,44 @@
+"""Says so before work that will take long."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+
+from .._formats import Array
+from .._operators import Operator
+from .._operators.parts import divisible, part_of
+
+# A verdict takes at least four times as long as one exact result.
+LONG_SECONDS = 10.0
+# Less work than this is quick for every operator, and one unit usually takes this long.
+_QUICK, _UNIT_SECONDS = 5e4, 1.5e-6
+_told: set[tuple[str, str]] = set()
+
+
+def _in_words(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} minutes"
+
+
+def sampling_hint(op: Operator, shapes: Sequence[tuple[int, ...]]) -> str:
+    hint = " diagnose(..., sample=10000) judges a labelled sample of the result instead."
+    return hint if divisible(op, shapes) else ""
+
+
+def announce(op: Operator, inputs: Sequence[Array], evaluate: Callable[[list[Array]], object]) -> None:
+    """Times a small part where there is one. The notice goes to standard error, once for each shape."""
+    shapes = [x.shape for x in inputs]
+    if (cost := op.cost(shapes)) < _QUICK or (key := (op.name, ", ".join(map(str, shapes)))) in _told:
+        return
+    _told.add(key)
+    small, seconds = part_of(op, shapes, 500).inputs(inputs), cost * _UNIT_SECONDS
+    if 0 < (share := op.cost([x.shape for x in small]) / cost) < 0.02:
+        start = time.thread_time()
+        evaluate(small)
+        seconds = (time.thread_time() - start) / share
+    if seconds >= LONG_SECONDS:
+        print(
+            f"ulpscope: an exact {op.name} of shape {key[1]} takes about {_in_words(seconds)}, and a verdict "
+            f"{_in_words(4 * seconds)} or more.{sampling_hint(op, shapes)}",
+            file=sys.stderr,
+            flush=True,
+        )
