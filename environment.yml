@@ -18,10 +18,10 @@ dependencies:
   - onnxruntime>=1.18
   - pandas>=2.2
   - pyarrow>=15
-  - python-flint>=0.8
-  - pytorch-cpu>=2.4
+  - python-flint>=0.9
+  - pytorch-cpu>=2.6
   - safetensors>=0.4.3
-  - scipy>=1.11
+  - scipy>=1.11.1
   - setuptools
   - tqdm>=4.66
   - transformers>=4.56

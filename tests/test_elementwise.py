@@ -6,6 +6,7 @@ import mpmath as mp
 import numpy as np
 import pytest
 import scipy.special
+import scipy.special
 import torch
 from flint import acb, arb
 from oracle import dtype_of, nearest, rounded, to_mp
@@ -313,7 +314,8 @@ def test_spellings_are_sound_on_ordinary_inputs(backend):
     x, y = np.float32([[0.3, 0.55, 0.7, 0.45], [0.65, 0.4, 0.25, 0.6]])
     for name, params in SETTINGS:
         op = find(name, params)
-        if op.spelling(backend):
+        too_old = (backend, name) == ("scipy", "softplus") and not hasattr(scipy.special, name)
+        if op.spelling(backend) and not too_old:
             inputs = (x + (name == "acosh"), y)[: len(op.inputs)]
             verdict = us.diagnose(backend, "exact", inputs, op=name, **params)
             assert verdict.actual.grade == "sound", f"{name}: {verdict}"

@@ -63,7 +63,7 @@ def flushed(value: Array, accuracy: Accuracy, truth: Truth) -> Symptom | None:
         arrays = [
             x
             if is_integer(x.dtype)
-            else np.where(np.abs(widen(x)) < 2.0 ** format_of(x.dtype).emin, 0, x).astype(x.dtype)
+            else np.where(np.abs(widen(x)) < 2.0 ** format_of(x.dtype).emin, np.zeros_like(x), x)
             for x in truth.inputs
         ]
     if explains(value, accuracy, truth, arrays):
