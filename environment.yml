@@ -18,7 +18,7 @@ dependencies:
   - onnxruntime>=1.18
   - pandas>=2.2
   - pyarrow>=15
-  - python-flint>=0.9
+  - python-flint>=0.8
   - pytorch-cpu>=2.6
   - safetensors>=0.4.3
   - scipy>=1.11.1
@@ -26,6 +26,7 @@ dependencies:
   - tqdm>=4.66
   - transformers>=4.56
   - click>=8.2
+  - cloudpickle>=3
   - hypothesis>=6.100
   - platformdirs>=4
   - pip

@@ -6,7 +6,6 @@ import mpmath as mp
 import numpy as np
 import pytest
 import scipy.special
-import scipy.special
 import torch
 from flint import acb, arb
 from oracle import dtype_of, nearest, rounded, to_mp

@@ -185,6 +185,7 @@ def test_assert_accurate_fails_with_the_verdict():
 
 
 def test_a_saved_onnx_model(tmp_path):
+    pytest.importorskip("onnxruntime")
     text = (
         '<ir_version: 10, opset_import: ["": 21]> g (float[8, 16] x) => (float[8, 16] y) { y = Softmax(x) }'
     )

@@ -254,7 +254,8 @@ def test_a_killed_command_leaves_no_process_and_resumes(work, stop):
         until(lambda: Path("hanging").exists() and len(list(Path("rows").rglob("*.parquet"))) > 3)
         second = shell(COMMAND)
         assert (second.exit_code, "Another sweep is writing" in second.output) == (2, True)
-        (child,) = command.children()
+        # From Python 3.14, the progress bar's lock brings a tracker process along.
+        (child,) = (each for each in command.children() if "resource_tracker" not in str(each.cmdline()))
         command.send_signal(getattr(signal, stop))
         said = command.communicate()[1]
     finally:

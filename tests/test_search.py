@@ -181,5 +181,6 @@ def test_an_integer_result_past_64_bits_does_not_end_the_run():
 
 
 def test_settings_that_a_backend_cannot_spell_are_left_out():
+    pytest.importorskip("onnxruntime")
     found = us.search("vector_norm", "onnxruntime", "onnxruntime", examples=12, tolerance=(0, 0))
     assert found.outcomes["agreed"] > 0

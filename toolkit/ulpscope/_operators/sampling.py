@@ -60,7 +60,7 @@ class _Tap(NamedTuple):
 
 
 def _pixel(whole: Array, size: int) -> Array:
-    return np.where((whole >= 0) & (whole < size), whole, size).astype(float).astype(int)
+    return np.where((whole >= 0) & (whole < size), whole, size).astype(int)
 
 
 def _taps(g: Array, size: int, mode: str, padding_mode: str, align_corners: bool) -> list[_Tap]:
@@ -218,7 +218,7 @@ def _candidates(g: Any, size: int, form: Format, exactly: bool, mode: str, **par
         if inside:
             return set(range(size + (params["padding_mode"] == "zeros")))
         reach *= 0
-    steps = math.ceil(float(reach)) + 1
+    steps = int(reach.ceil()) + 1
     c = _padded(np.concatenate([c + reach * k / steps for k in range(-steps, steps + 1)]), size, **params)[0]
     return {*_pixel(_floor((2 * c + 1) / 2), size).tolist(), *_pixel(-_floor((1 - 2 * c) / 2), size).tolist()}
 

@@ -32,6 +32,7 @@ _CONTENTS = (".onnx", ".so", ".dylib", ".dll", ".npy", ".npz", ".pt", ".pth", ".
 _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__", "_abc_impl"),
+    *("__annotate_func__", "__annotations_cache__"),
 }
 _MAX_STEPS = 2_000_000
 
