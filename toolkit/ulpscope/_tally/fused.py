@@ -72,6 +72,7 @@ class _Pass:
         form = format_of(coarsest(a.dtype, e.dtype) or a.dtype)
         fine, codes = _screening(form if self.same else format_of(self.dtype))
         self.forms = _layout(form), fine, codes[: 3 * self.same]
+        self.space: Any = None
         self.counts, self.maxima, self.found = np.zeros(5, np.uint64), np.zeros(5), Figures()
 
     def _scanned(self, start: int, a: Array, e: Array) -> bool:
@@ -88,12 +89,13 @@ class _Pass:
         )
         tiles = (self.tiles.grid, self.tiles.keys, self.tiles.index) if self.tiles else _NO_TILES
         before = [(part, part.copy()) for part in (*figures, *tiles[1:])]
-        space = _kernel().workspace(self.dtype, *tiles[0][:2])
+        space = self.space = self.space or _kernel().workspace(self.dtype, *tiles[0][:2])
         whole = self.forms[2].dtype
         if _kernel().scan(
             (x, y, x.view(whole), y.view(whole)), start, limit, self.forms, figures, tiles, space
         ):
             return True
+        self.space = None
         for part, saved in before:
             part[:] = saved
         return False
@@ -134,7 +136,9 @@ def measure_all(a: Array, e: Array, limit: Limit, tiles: Tiles | None) -> Figure
     in_place = passes[0].same and all(
         x.flags.c_contiguous and x.flags.aligned and not map_of(x) for x in (a, e)
     )
-    most = min(2**22, -(-a.size // threads)) if in_place else _HELD // threads // passes[0].dtype.itemsize
+    most = 2**23 if in_place else _HELD // threads // passes[0].dtype.itemsize
+    # As many blocks for one thread as for another.
+    most = -(-a.size // (threads * -(-a.size // (threads * most))))
     todo, lock = blocks(a.shape, most), threading.Lock()
 
     def take() -> Any:

@@ -16,7 +16,7 @@ from ..figures import OUTSIDE
 from .base import CHUNK, OPTIONS, OUT, RANK, SIZE, STEPS, WORST, f32, f64, i32, i64, u64, value_of
 from .measuring import measure
 from .pooling import pool_lanes, pool_tiles
-from .screening import count_flags, count_outside, extent, prepare, screen
+from .screening import count_flags, count_outside, prepare, screen
 
 # Rows up to this long are pooled column by column, and longer ones tile by tile.
 _NARROW = 4096
@@ -37,16 +37,31 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(nogil=True, **OPTIONS)(function)
 
 
+def _lined(count: int, dtype: Any) -> Any:
+    """Empty, and starting at a cache line. A vector that straddles two costs twice as much."""
+    size = count * np.dtype(dtype).itemsize
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size].view(dtype)
+
+
 def workspace(dtype: np.dtype, columns: int, height: int) -> tuple[Any, ...]:
     """The memory that `scan` works in."""
     real, whole = f"f{max(dtype.itemsize, 4)}", f"u{dtype.itemsize}"
-    flags, shares, extents = np.zeros(CHUNK, np.uint8), np.empty(CHUNK, real), np.empty(2, whole)
-    coarse = shares if shares.dtype == f32 else np.empty(CHUNK, f32)
+    flags, shares, extents = _lined(CHUNK, np.uint8), _lined(CHUNK, real), np.empty(2, whole)
+    coarse = shares if shares.dtype == f32 else _lined(CHUNK, f32)
     period = columns * max(min(CHUNK // columns, height // 32), 1) if 0 < columns <= _NARROW else 0
+    lanes = _lined(period, i32)
+    lanes[:] = -1
     return (
-        (np.empty(9, real), np.empty(CHUNK, whole), extents, extents.view(dtype), flags, flags.view(u64)),
-        (np.empty(CHUNK + 1, i64), np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK), np.empty(CHUNK, real)),
-        (shares, coarse, coarse.view(i32), np.full(period, -1, i32)),
+        (np.empty(9, real), extents, extents.view(dtype), flags, flags.view(u64)),
+        (
+            _lined(CHUNK + 1, i64),
+            _lined(CHUNK, f64),
+            _lined(CHUNK, f64),
+            _lined(CHUNK, f64),
+            _lined(CHUNK, real),
+        ),
+        (shares, coarse, coarse.view(i32), lanes),
     )
 
 
@@ -55,21 +70,28 @@ def scan(sides: Any, start: int, limit: Any, forms: Any, figures: Any, tiles: An
     """Adds a block to `figures` and `tiles`. False, with both spoilt, if NumPy has to settle the block."""
     (a, e, a_bits, e_bits), (form, fine, codes) = sides, forms
     (counts, maxima), (grid, best, where) = figures, tiles
-    marks, distances, extents, magnitudes, flags, words = space[0]
+    marks, extents, magnitudes, flags, words = space[0]
     (chosen, x, y, ranks, finer), (shares, coarse, keys, lanes) = space[1], space[2]
     by_steps = limit[3] or limit[0] == limit[1] == 0
-    for offset in range(0, len(a), CHUNK):
-        u, v = a[offset : offset + CHUNK], e[offset : offset + CHUNK]
+    rough = 0.0
+    # A short first chunk brings the others to a cache line.
+    lead = -i64(a.ctypes.data) % 64 // a.itemsize
+    for end in range(lead if lead else CHUNK, len(a) + CHUNK, CHUNK):
+        offset = max(end - CHUNK, 0)
+        u, v = a[offset:end], e[offset:end]
         flagged = n = len(u)
         outside = 0
-        if len(codes) and n == CHUNK:
-            far, extents[0], extents[1] = extent(a_bits[offset:][:n], e_bits[offset:][:n], codes, distances)
-            size, rough = f64(value_of(magnitudes[0])), f64(value_of(magnitudes[1]))
-            counts[STEPS], maxima[SIZE] = max(counts[STEPS], u64(far)), max(maxima[SIZE], size)
-            if prepare(limit, fine, maxima, size, rough, marks):
-                screen(u, v, distances[: n * by_steps], marks, shares, flags)
+        while len(codes) and n == CHUNK and prepare(limit, fine, maxima, rough, marks):
+            chunk = u, v, a_bits[offset:end], e_bits[offset:end]
+            far, extents[0], extents[1] = screen(chunk, by_steps, codes, marks, shares, flags)
+            size, bound = f64(value_of(magnitudes[0])), f64(value_of(magnitudes[1]))
+            counts[STEPS] = max(counts[STEPS], u64(far))
+            if size <= maxima[SIZE] and bound <= rough:
                 outside = count_outside(marks, shares, flags) if maxima[RANK] >= OUTSIDE else 0
                 flagged = count_flags(words)
+                break
+            # The thresholds assumed smaller values, and are set again.
+            maxima[SIZE], rough = max(maxima[SIZE], size), max(rough, bound)
         whole = flagged > n // 4
         if whole:
             for i in range(n):
@@ -95,7 +117,7 @@ def scan(sides: Any, start: int, limit: Any, forms: Any, figures: Any, tiles: An
         for i in range(len(u) if len(best) and shares.itemsize > 4 else 0):
             coarse[i] = shares[i]
         if len(lanes):
-            pool_lanes(keys[: len(u)], start + offset, grid, best, where, lanes, offset + CHUNK >= len(a))
+            pool_lanes(keys[: len(u)], start + offset, grid, best, where, lanes, end >= len(a))
         elif len(best):
             pool_tiles(keys[: len(u)], start + offset, grid, best, where)
     return True

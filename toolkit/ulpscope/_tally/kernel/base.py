@@ -39,19 +39,6 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, address: Any) -> Any:
-    """Asks for a cache line. The address need not be valid."""
-
-    def build(context: Any, builder: Any, _: Any, given: Any) -> None:
-        pointer, number = context.get_value_type(numba.types.voidptr), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        builder.call(function, [builder.inttoptr(given[0], pointer), number(0), number(2), number(1)])
-
-    return numba.void(address), build
-
-
-@intrinsic
 def _half_by_processor(_: Any, x: Any) -> Any:
     return numba.float32(x), lambda _, builder, __, given: builder.fpext(
         builder.bitcast(given[0], ir.HalfType()), ir.FloatType()

@@ -12,42 +12,19 @@ from .base import (
     NEEDED,
     RANK,
     RELATIVE,
+    SIZE,
     f64,
     i32,
     i64,
     inner,
     multiply_add,
-    prefetch,
     u64,
     value_of,
 )
 
-_PIECE = 256
-
 
 @inner
-def extent(a: Array, e: Array, codes: Array, distances: Array) -> Any:
-    """Of finite pairs, from their bits: the most steps, the largest |expected|, and a bound on the magnitudes
-    whose gap the screen might round. Unsigned lanes as narrow as the format make this the cheapest loop."""
-    whole = codes.dtype.type
-    sign, infinity, exact = codes[0], codes[1], codes[2]
-    far = size = rough = whole(0)
-    for i in range(len(a)):
-        m, n = whole(a[i] & ~sign), whole(e[i] & ~sign)
-        high, low = max(m, n), min(m, n)
-        distance = whole(m + n) if whole(a[i] ^ e[i]) >= sign else whole(high - low)
-        distance, n = (distance, n) if high < infinity else (whole(0), whole(0))
-        distances[i] = distance
-        far, size, rough = (
-            max(far, distance),
-            max(size, n),
-            max(rough, high if distance > exact else whole(0)),
-        )
-    return far, size, rough
-
-
-@inner
-def prepare(limit: Any, fine: Any, maxima: Array, size: float, rough: float, marks: Array) -> bool:
+def prepare(limit: Any, fine: Any, maxima: Array, rough: float, marks: Array) -> bool:
     """Sets the screen's thresholds a little below the maxima so far. False if it cannot be trusted."""
     rtol, atol, ulps, by_ulps, _ = limit
     eps, tiny, largest, sparse = fine
@@ -55,7 +32,7 @@ def prepare(limit: Any, fine: Any, maxima: Array, size: float, rough: float, mar
     small, large, below, rank = 8 * tiny / eps, largest / 32, 1 - 8 * eps, maxima[RANK]
     edge = f64(ulps) + 0.5 if by_steps else 1.0
     need = rank - OUTSIDE if rank >= OUTSIDE else edge if rank == UNMATCHED else rank / WITHIN
-    if 0 < rtol < small or 0 < atol < small or max(rtol, maxima[GAP], atol + rtol * size) > large:
+    if 0 < rtol < small or 0 < atol < small or max(rtol, maxima[GAP], atol + rtol * maxima[SIZE]) > large:
         return False
     if maxima[GAP] > 0 and min(need, maxima[NEEDED], maxima[GAP]) < small:
         return False
@@ -81,23 +58,32 @@ def prepare(limit: Any, fine: Any, maxima: Array, size: float, rough: float, mar
 
 
 @inner
-def screen(a: Array, e: Array, distances: Array, marks: Array, shares: Array, flags: Array) -> None:
-    """Flags a possible new maximum, and NaN or infinity. `distances` is empty unless steps are the limit."""
-    real = marks.dtype.type
+def screen(sides: Any, by_steps: bool, codes: Array, marks: Array, shares: Array, flags: Array) -> Any:
+    """Flags a possible new maximum, and NaN or infinity.
+
+    From the bits of finite pairs, it returns the most steps, the largest |expected|, and a bound on the
+    magnitudes whose gap it may have rounded. Those take lanes no wider than the format.
+    """
+    (a, e, a_bits, e_bits), real, whole = sides, marks.dtype.type, codes.dtype.type
     rtol, atol, need = marks[0], marks[1], marks[4]
     relative, offset, needed, gap = marks[5], marks[6], marks[7], marks[8]
-    for piece in range(CHUNK // _PIECE):
-        # The next chunk arrives meanwhile. `extent` alone would only wait for it.
-        for line in range(_PIECE * a.itemsize // 64):
-            ahead = (CHUNK + piece * _PIECE) * a.itemsize + 64 * line
-            prefetch(i64(a.ctypes.data) + ahead)
-            prefetch(i64(e.ctypes.data) + ahead)
-        for n in range(_PIECE):
-            i = u64(piece * _PIECE + n)
-            g, s = abs(value_of(a[i]) - value_of(e[i])), abs(value_of(e[i]))
-            share = real(distances[i]) if len(distances) else g / multiply_add(rtol, s, atol)
-            bound = min(multiply_add(relative, s, offset), multiply_add(needed, s, needed), gap)
-            flags[i], shares[i] = (not g <= max(bound, real(0))) | (share > need), share
+    sign, infinity, exact = codes[0], codes[1], codes[2]
+    far = size = rough = whole(0)
+    for i in range(CHUNK):
+        m, n = whole(a_bits[i] & ~sign), whole(e_bits[i] & ~sign)
+        high, low = max(m, n), min(m, n)
+        distance = whole(m + n) if whole(a_bits[i] ^ e_bits[i]) >= sign else whole(high - low)
+        distance, n = (distance, n) if high < infinity else (whole(0), whole(0))
+        far, size, rough = (
+            max(far, distance),
+            max(size, n),
+            max(rough, high if distance > exact else whole(0)),
+        )
+        g, s = abs(value_of(a[i]) - value_of(e[i])), abs(value_of(e[i]))
+        share = real(distance) if by_steps else g / multiply_add(rtol, s, atol)
+        bound = min(multiply_add(relative, s, offset), multiply_add(needed, s, needed), gap)
+        flags[i], shares[i] = (not g <= max(bound, real(0))) | (share > need), share
+    return far, size, rough
 
 
 @inner
