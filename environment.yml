@@ -1,5 +1,5 @@
 # micromamba create -f environment.yml && micromamba activate ulpscope
-# jupyter lab notebooks/01_matrix_exp.ipynb
+# ulpscope lab
 name: ulpscope
 channels:
   - conda-forge
@@ -8,19 +8,19 @@ dependencies:
   - python=3.12
   - distributed>=2024.4
   - ipywidgets>=8.1
-  - jax>=0.4.30
+  - jax>=0.4.31
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - numba>=0.60
   - numpy>=1.26
-  - onnx>=1.16
+  - onnx>=1.19
   - onnxruntime>=1.18
   - pandas>=2.2
   - pyarrow>=15
   - python-flint>=0.8
   - pytorch-cpu>=2.6
-  - safetensors>=0.4.3
+  - safetensors>=0.7
   - scipy>=1.11.1
   - setuptools
   - tqdm>=4.66

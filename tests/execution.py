@@ -1,4 +1,4 @@
-"""Executes and checks notebooks. Run as a script, it refreshes the outputs stored in them."""
+"""Executes and checks notebooks. Run as a script, it also refreshes the outputs stored in them."""
 
 import sys
 from pathlib import Path

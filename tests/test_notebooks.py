@@ -4,12 +4,14 @@ from importlib import util
 
 import nbformat
 import pytest
-from execution import IN_THE_BROWSER, NOTEBOOKS, check, execute
+from execution import IN_THE_BROWSER, NOTEBOOKS, ROOT, check, execute
 
 from ulpscope._cli import main
 
 # The others need no extra.
 NEEDS = {"01": "torch", "04": "torch", "06": "torch", "08": "torch transformers"}
+# These do the same with frameworks and without, so they run only without.
+PLAIN = ("00", "07")
 
 
 def each(paths):
@@ -17,17 +19,16 @@ def each(paths):
 
 
 def fetch_the_model():
-    import transformers
+    from huggingface_hub import hf_hub_download
 
     try:
-        for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer):
-            kind.from_pretrained("distilbert/distilgpt2")
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
     except OSError as error:
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
 
 
 @pytest.mark.notebook
-@each([path for path in NOTEBOOKS if path.name != IN_THE_BROWSER])
+@each([path for path in NOTEBOOKS if path.name != IN_THE_BROWSER and path.name[:2] not in PLAIN])
 def test_runs_cleanly(path, tmp_path):
     if missing := [name for name in NEEDS.get(path.name[:2], "").split() if not util.find_spec(name)]:
         pytest.skip(f"it needs {' and '.join(missing)}")
@@ -35,6 +36,15 @@ def test_runs_cleanly(path, tmp_path):
         fetch_the_model()
     main(["lab", str(tmp_path), "--no-open"], standalone_mode=False)
     check(execute(tmp_path / "notebooks" / path.name), path.name)
+
+
+@pytest.mark.notebook
+@each([path for path in NOTEBOOKS if path.name[:2] in (*PLAIN, "05")])
+def test_runs_without_a_framework(path, python, core_python, tmp_path):
+    python("-m", "ulpscope", "lab", ".", "--no-open", interpreter=core_python)
+    done = python(ROOT / "tests/execution.py", f"notebooks/{path.name}", interpreter=core_python)
+    assert done.returncode == 0, done.stderr
+    assert "torch 2" not in (tmp_path / "notebooks" / path.name).read_text()
 
 
 @each([path for path in NOTEBOOKS if path.name[:2] in NEEDS])

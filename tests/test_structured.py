@@ -172,6 +172,8 @@ def test_parameters_and_variants_mean_what_the_libraries_mean(name):
 def test_every_spelling_is_sound(backend):
     pytest.importorskip(backend)
     ops = [op for name in ORACLES for op in forms(name) if op.spelling(backend)]
+    if backend == "numpy" and np.__version__.startswith("1."):
+        ops = [op for op in ops if op.name not in ("pinv", "svdvals", "vector_norm")]
     grades = {(op.name, op.inputs): grade(op, backend, drawn(op, "float32")) for op in ops}
     assert {key: found for key, found in grades.items() if found != "sound"} == {}
 

@@ -98,6 +98,7 @@ def test_a_second_fault_is_named():
     assert "also at fault" in found.notes[0]
 
 
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch is too old for it")
 def test_a_grouped_product_is_held_to_each_experts_matrix():
     x, experts = normal(16, 16, dtype=torch.bfloat16), normal(2, 16, 16, dtype=torch.bfloat16, seed=1)
     found = us.trace(F.grouped_mm, {"mat_a": x, "mat_b": experts, "offs": torch.tensor([6, 16]).int()})

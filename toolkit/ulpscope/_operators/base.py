@@ -286,4 +286,10 @@ def summed(terms: Array, order: str) -> Array:
     return np.cumsum(terms if order == "forward" else terms[..., ::-1], axis=-1)[..., -1]
 
 
+def divided(x: Array, n: int) -> Array:
+    """In the dtype of `x`, which NumPy 1 would widen if `x` is a single number."""
+    is_float = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc"
+    return x / (x.dtype.type(n) if is_float else n)
+
+
 ORDERS = ("forward", "backward", "pairwise")

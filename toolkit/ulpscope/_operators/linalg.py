@@ -23,12 +23,17 @@ def as_matrix(x: Array) -> Any:
 
 def per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> Array:
     """Apply a function of Arb matrices across broadcast stacks. Each result has `shape`."""
+    import flint
+
     batch = np.broadcast_shapes(*(stack.shape[:-2] for stack in stacks))
     stacks = tuple(np.broadcast_to(stack, batch + stack.shape[-2:]) for stack in stacks)
     out = np.zeros((*batch, math.prod(shape)), object)
     if all(stack.size for stack in stacks):
         for index in np.ndindex(batch):
-            out[index] = function(*(as_matrix(stack[index]) for stack in stacks)).entries()
+            matrices = [as_matrix(stack[index]) for stack in stacks]
+            if len(set(map(type, matrices))) > 1:  # python-flint 0.8 does not mix real with complex
+                matrices = list(map(flint.acb_mat, matrices))
+            out[index] = function(*matrices).entries()
     return out.reshape(batch + shape)
 
 

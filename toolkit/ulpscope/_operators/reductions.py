@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array, Format
-from .base import ORDERS, Operator, Shape, signs_only, summed
+from .base import ORDERS, Operator, Shape, divided, signs_only, summed
 from .enclosures import as_balls, peaks
 
 REDUCING: dict[str, Any] = {
@@ -47,7 +47,7 @@ def average(x: Array, axis: Any, keepdims: bool, order: str = "pairwise") -> Arr
     terms = terms_of(x, axis, keepdims)
     if terms.shape[-1] == 0:
         return np.full(terms.shape[:-1], np.nan)
-    return summed(terms, order) / terms.shape[-1]
+    return divided(summed(terms, order), terms.shape[-1])
 
 
 def _sum_gradient(x: Array, dy: Array, axis: Any, keepdims: bool) -> Array:

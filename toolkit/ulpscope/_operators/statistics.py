@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._formats import Array, Format
-from .base import Operator, Shape, summed
+from .base import Operator, Shape, divided, summed
 from .enclosures import (
     as_balls,
     by_signs,
@@ -41,7 +41,7 @@ def _median(x: Array, axis: Any = None, halve_first: bool = False) -> Array:
     terms = terms_of(x, axis, False)
     ranked, n = monotone(np.sort, terms), terms.shape[-1]
     low, high = ranked[..., (n - 1) // 2], ranked[..., n // 2]
-    return low / 2 + high / 2 if halve_first else (low + high) / 2
+    return divided(low, 2) + divided(high, 2) if halve_first else divided(low + high, 2)
 
 
 def _occupied(x: Array, axis: Any, keepdims: bool = False) -> Shape:
@@ -74,8 +74,8 @@ def _var(x: Array, axis: Any = None, keepdims: bool = False, ddof: int = 0, orde
         # Welford's updates, from the running means.
         counts = np.arange(1, n, dtype=terms.real.dtype)
         steps = terms[..., 1:] - np.cumsum(terms[..., :-1], -1) / counts
-        return summed(squares(steps) * (counts / (counts + 1)), order) / (n - ddof)
-    return summed(squares(terms - summed(terms, order)[..., None] / n), order) / (n - ddof)
+        return divided(summed(squares(steps) * (counts / (counts + 1)), order), n - ddof)
+    return divided(summed(squares(terms - summed(terms, order)[..., None] / n), order), n - ddof)
 
 
 def _std(x: Array, *args: Any, **params: Any) -> Array:
