@@ -139,12 +139,16 @@ def test_threads_do_not_flush(both, flush_to_zero):
         assert us.compare(a, e, rtol=1e-3).mismatched == e.size
 
 
-@pytest.mark.parametrize("kind", ["complex64", "int64", "masked", "printed"])
+@pytest.mark.parametrize("kind", ["complex64", "int64", "masked", "printed", "mostly equal"])
 def test_the_block_size_changes_nothing(kind, monkeypatch):
     e = np.random.default_rng(4).standard_normal((30, 20, 20)) * 100
     a = e + (e > 200) + (e > 300)
     if kind == "masked":
         a, e = np.ma.array(a, mask=e < 0), np.ma.array(e, mask=e < 0)
+    elif kind == "mostly equal":
+        e = e.astype(np.int16)
+        a = e.copy()
+        a[17, 3] += 2
     elif kind == "printed":
         a = us.load("\n".join(f"{x:.4f}" for x in a.ravel()), shape=a.shape)
     else:

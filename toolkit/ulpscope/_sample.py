@@ -1,5 +1,6 @@
 """The little that a comparison keeps of its arrays, so that it can be drawn later."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -79,7 +80,17 @@ class Tiles:
         columns, height, width, across = self.grid
         return index // (columns * height) * across + index % columns // width
 
+    @functools.cached_property
+    def _corners(self) -> Array:
+        columns, height, width, across = self.grid
+        down, right = np.divmod(np.arange(self.keys.size), across)
+        return down * height * columns + right * width
+
     def add(self, start: int, shares: Array) -> None:
+        if not shares.any():
+            begun = slice(*np.searchsorted(self._corners, [start, start + shares.size]))
+            self.keys[begun], self.index[begun] = 0, self._corners[begun]
+            return
         keys = np.where(shares < np.inf, np.minimum(shares, 1e38), np.inf).astype(np.float32).view(np.int32)
         # The low half orders equal keys, so that the first wins.
         packed = (keys & -KEY_STEP).astype(np.int64) << 32 | np.arange(keys.size)[::-1]

@@ -43,9 +43,7 @@ def cluster(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError:
-        raise UlpscopeError(
-            'A scheduler needs Dask. In a clone of ulpscope, run: pip install ".[dask]"'
-        ) from None
+        raise UlpscopeError("A scheduler needs the dask extra. Run: pip install distributed") from None
     # Given no address, Dask would start a cluster of its own.
     if not address.strip():
         raise UlpscopeError("Give the scheduler's address, such as tcp://127.0.0.1:8786.")

@@ -108,6 +108,10 @@ def _of_finite(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array, Array]
 
 def measure(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array]:
     """Of two flat arrays that are not empty. Also each element's share of its limit, for the picture."""
+    if a.dtype == e.dtype and is_integer(a.dtype) and (a == e).all():
+        ends = np.array([e.max(), e.min()])
+        peak = ends[[np.abs(widen(ends)).argmax()]]
+        return Figures(size=abs(float(peak[0])), peak=peak), np.zeros(a.size, np.float32)
     wide_a, wide_e = widen(a), widen(e)
     if (finite := np.isfinite(wide_a) & np.isfinite(wide_e)).all():
         found, shares, ranks = _of_finite(a, e, limit)
