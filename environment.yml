@@ -8,7 +8,7 @@ dependencies:
   - python=3.12
   - distributed>=2024.4
   - ipywidgets>=8.1
-  - jax>=0.4.31
+  - jax>=0.4.35
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
@@ -25,7 +25,7 @@ dependencies:
   - setuptools
   - tqdm>=4.66
   - transformers>=4.56
-  - click>=8.2
+  - click>=8.2.1
   - cloudpickle>=3
   - hypothesis>=6.100
   - platformdirs>=4

@@ -3,12 +3,14 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import matplotlib
 import numpy as np
 import pytest
 from hypothesis import settings
+from packaging.version import Version
 
 from ulpscope import _environments
 from ulpscope._backends import library
@@ -17,6 +19,29 @@ pytest.register_assert_rewrite("execution")
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
+
+# These tests expect what only newer releases do: NumPy 2's scalars, and Paddle's later operators.
+NEWER = {
+    ("numpy", "2"): (
+        "test_outcomes_and_tracebacks_are_the_same",
+        "test_findings",
+        "test_only_the_pair_that_failed",
+        "test_the_verdict_whichever_side_comes_first[type_semantics-scalar_does_not_promote",
+        "test_what_the_libraries_print",
+    ),
+    ("paddlepaddle", "3.3"): (
+        "test_a_translation_means_what_both_libraries_compute[Tensor.__eq__(T[]c",
+        "test_every_api_exists",
+        "test_a_file_gives_one_row_per_case",
+    ),
+}
+
+
+def pytest_runtest_setup(item):
+    for (package, least), names in NEWER.items():
+        for found in metadata.distributions(name=package) if item.name.startswith(names) else ():
+            if Version(found.version) < Version(least):
+                pytest.skip(f"it needs {package} {least}")
 
 
 def pytest_make_parametrize_id(val, argname):
