@@ -470,7 +470,7 @@ def test_bad_ways_to_run_exit_with_one_line(client, monkeypatch):
 
 def test_without_dask_the_remedy_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert 'pip install ".[dask]"' in shell("sweep sum --sides numpy --scheduler=").output
+    assert "pip install distributed" in shell("sweep sum --sides numpy --scheduler=").output
 
 
 def test_the_example_runs(tmp_path, monkeypatch, capsys):
