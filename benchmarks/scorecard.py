@@ -301,9 +301,9 @@ Here a kernel that rounds each of its steps errs as much as many bugs do, so roo
   For 16 bits the libraries also run in float32 and are rounded once. One that repeats the bits of a side or
   of an earlier one is not counted. Some of NumPy's and SciPy's are also evaluation orders that `calibrate`
   runs when given `op=`.
-- **Baseline.** The operator [composed of torch's eager steps](../benchmarks/scorecard_cells.py), in the
+- **Baseline.** The operator composed of torch's eager steps (`benchmarks/scorecard_cells.py`), in the
   cell's dtype. Where it is one step, such as `exp`, an identity gives another route.
-- **Bugs.** {len(set(counted))} [faulty kernels](../benchmarks/scorecard_bugs.py), written before any rule
+- **Bugs.** {len(set(counted))} faulty kernels (`benchmarks/scorecard_bugs.py`), written before any rule
   was scored, run in each dtype of their operator. Of these {planted} pairs, {planted - len(counted)} give a
   sound kernel's bits on every draw and are left out. A bug is caught if the test fails on at least
   {CAUGHT:.0%} of {BUG_DRAWS} draws. Some are smaller than one rounding of their dtype.

@@ -239,3 +239,8 @@ def test_masks_must_agree():
 
 def test_a_mixed_list_keeps_its_values():
     assert us.compare([ml_dtypes.float8_e4m3fn(1), np.int8(101)], [1.0, 101.0]).ok
+
+
+@pytest.mark.parametrize(("e", "rtol"), [(1.0, 1e-300), (0.0, 0.1)])
+def test_with_no_room_the_furthest_is_the_worst(e, rtol):
+    assert us.compare([2.0, 5.0, 3.0], [e] * 3, rtol=rtol).worst == f"5.0 against {e} at [1]"

@@ -222,3 +222,23 @@ def test_long_work_is_announced_first(monkeypatch, capsys):
 def test_a_large_product_keeps_its_order(order):
     x, y = np.random.default_rng(5).standard_normal((2, 70, 70), np.float32)
     assert (plain_product(x, y, order=order)[:3] == plain_product(x[:3], y, order=order)).all()
+
+
+def test_one_lucky_row_does_not_blame_a_plain_sum():
+    def from_the_middle(x):
+        return np.cumsum(np.roll(x, x.shape[-1] // 2, -1), -1)[:, -1]
+
+    x = np.random.default_rng(1527).random((4, 30000)).astype("f4")
+    assert us.diagnose(from_the_middle, "exact", (x,), "sum", axis=-1, sample=1).culprit == "neither"
+
+
+def test_a_sample_names_neither_a_wrong_cause_nor_a_wrong_status():
+    x, y = np.random.default_rng(6).standard_normal((2, 40, 40), np.float32)
+    wrong = x @ y
+    wrong[-1] = np.nan
+    verdict = us.diagnose(wrong, "exact", (x, y), "matmul", sample=64)
+    assert (verdict.culprit, verdict.cause) == ("actual", "undecided") and "partial block" in verdict.advice
+    kept = us.diagnose(x.sum(-1, keepdims=True), "exact", (x,), "sum", axis=-1, sample=16)
+    assert kept.culprit == "neither" and "a shape is not the operator's" in kept.advice
+    other = us.diagnose(x, "exact", (x,), "sum", axis=-1, sample=16)
+    assert (other.culprit, other.actual.reason) == ("undecided", "its result has shape (40, 40), not (40,)")

@@ -169,3 +169,13 @@ def test_titles_state_the_measured_finding():
     assert "at [123, 45]" in ax.get_title("left").replace("\xa0", " ")
     assert ax.images[0].get_array().max() == 2**52
     plt.close("all")
+
+
+def test_a_faulty_integer_draw_is_the_one_shown():
+    def sometimes(x):
+        return x.sum() + (x[0] % 5 == 3)
+
+    panel = us.explore("sum", sides=[sometimes, "exact"], dtypes="int64", scale=1000, shapes=[(4,)], draws=30)
+    panel.wait()
+    shown = panel._verdict.value
+    assert "is at fault" in shown and "neither" not in shown and "sound on" in shown

@@ -77,6 +77,7 @@ def limits(name):
     yield from ({}, {"max_ulp": 0}, {"max_ulp": 2}, {"max_ulp": 2**70, "equal_nan": False})
     yield from ({"rtol": eps}, {"atol": eps}, {"rtol": 8 * eps, "atol": eps}, {"rtol": 0.01}, {"atol": 0.125})
     yield from ({"rtol": 0.5, "atol": 0.125}, {"rtol": 1e-45, "atol": 1e-60}, {"rtol": 1e40})
+    yield from ({"rtol": 1e-270}, {"atol": 1e-270})
 
 
 @pytest.mark.parametrize("name", WIDE)

@@ -280,7 +280,9 @@ def measure(name: str, outcome: Outcome, truth: Truth) -> Accuracy:
     """Judge one side's outcome on the inputs of `truth`."""
     value, notes = outcome.value, []
     if value is None:
-        return Accuracy(name, outcome.status, reason=f"{outcome.status}: {outcome.reason}")
+        return Accuracy(
+            name, outcome.status, reason=f"{outcome.status}: {outcome.reason}".removeprefix("ok: ")
+        )
     if value.shape != truth.shape:
         shapes = f"its result has shape {value.shape}, but {truth.op.name} gives {truth.shape}"
         if value.squeeze().shape != tuple(n for n in truth.shape if n != 1):

@@ -3,6 +3,7 @@
 import html
 import itertools
 import math
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ class Behaviour(Result):
                 if row["status"] == "ok":
                     cells.append(f"{_MARKS[row['outcome']]} {row['value']} {row['result_dtype']}")
                 else:
-                    reason = row["reason"][:160]
+                    reason = textwrap.shorten(row["reason"], 160, placeholder=" ...")
                     cells.append(f"{row['status']} [{reasons.setdefault(reason, len(reasons) + 1)}]")
             alike[rows[start]["case"]][tuple(cells)].append(rows[start]["setting"] or "defaults")
         table = [["case", "setting", "exact", *(row["build"] for row in rows[:width])]]

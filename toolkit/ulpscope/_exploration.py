@@ -75,14 +75,16 @@ class Exploration:
         return Inputs.of(cell.inputs(self.op, cell.rng(self.seed, draw + stream * 2**40)))
 
     def run(self, draws: int, track: Track) -> None:
-        total, highest = draws * len(self.cells), (False, -1.0)
+        total, highest = draws * len(self.cells), (False, False, -1.0)
         for index in track(range(total), total, self.cells[0].dtype):
             inputs, (draw, position) = self._case(index), divmod(index, len(self.cells))
             measure = self._on_functions if self.op.inferred else self._on_operator
             outcomes, rows, verdict = measure(inputs, (self.cells[position], self.seed, draw))
             self.rows += rows
             score = max(0 if math.isnan(row["score"]) else row["score"] for row in rows)
-            if (rank := (self.op.inferred and verdict().culprit != "neither", score)) > highest:
+            # An integer result has a grade, but no score.
+            faulty = any(row["grade"] == "faulty" for row in rows)
+            if (rank := (faulty, self.op.inferred and verdict().culprit != "neither", score)) > highest:
                 highest, worst = rank, verdict
                 self.worst = f"draw {draw} of shape {shape_text(self.cells[position].shape)}"
             try:

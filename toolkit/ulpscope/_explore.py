@@ -108,6 +108,11 @@ def explore(
             ),
             "exact",
         ][:2]
+        if len(sides) < 2:
+            able = ", ".join(name for name in IN_PROCESS if operator.spelling(name))
+            raise UlpscopeError(
+                f"No installed library has {operator.name}. Install one of {able}, or give sides=."
+            )
     if len(sides := several("sides", sides)) != 2:
         raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
     current = as_limits("current", current)

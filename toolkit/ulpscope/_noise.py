@@ -131,8 +131,11 @@ class Noise:
     def plain_score(self) -> float:
         """The highest finite score among the other evaluation orders."""
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
-        modelled = _plain_sum(self.truth.terms) if self.form.precision >= _SUMMED else 0.0
-        return max(filter(math.isfinite, scores), default=modelled)
+        modelled, least = (
+            _plain_sum(terms) * (self.form.precision >= _SUMMED)
+            for terms in (self.truth.terms, self.truth.least_terms)
+        )
+        return max(max(filter(math.isfinite, scores), default=modelled), least)
 
     def limit(self, score: float) -> float:
         """The highest sound score. It is raised where other orders need more, if `score` calls for that."""

@@ -13,9 +13,12 @@ from ._backends import Inputs, Outcome, Side
 from ._bias import examine
 from ._errors import UlpscopeError
 from ._operators import Operator
-from ._operators.parts import Part, part_of
+from ._operators.parts import Part, divisible, part_of
 from ._references import NoReference, Truth
-from ._verdict import Verdict, judge, run
+from ._verdict import MISSHAPEN, ROLES, Verdict, judge, run
+
+# With fewer independent parts than this, the plain evaluation orders can all be lucky.
+_ENOUGH = 64
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,9 +45,9 @@ class _Cropped(Side):
 def _cropped(outcome: Outcome, part: Part, shape: tuple[int, ...]) -> Outcome:
     if outcome.value is None:
         return outcome
-    if outcome.value.shape != shape:
-        return Outcome(None, "raised", f"its result has shape {outcome.value.shape}, not {shape}")
-    return Outcome(outcome.value[np.ix_(*part.of_result)])
+    if outcome.value.squeeze().shape != tuple(n for n in shape if n != 1):
+        return Outcome(None, "ok", f"its result has shape {outcome.value.shape}, not {shape}")
+    return Outcome(outcome.value.reshape(shape)[np.ix_(*part.of_result)])
 
 
 def _placed(accuracy: Accuracy, part: Part) -> Accuracy:
@@ -52,6 +55,14 @@ def _placed(accuracy: Accuracy, part: Part) -> Accuracy:
         int(kept[i]) for kept, i in zip(part.of_result, accuracy.worst, strict=True)
     )
     return dataclasses.replace(accuracy, worst=worst, _places=tuple(part.of_result))
+
+
+def _at_an_end(accuracy: Accuracy, part: Part, shape: tuple[int, ...]) -> bool:
+    """Whether all faulty results have the last index of an axis that was thinned out."""
+    if accuracy.grade != "faulty" or accuracy._decisive is None:
+        return False
+    thinned = (axis for axis, kept in enumerate(part.of_result) if 1 < len(kept) < shape[axis])
+    return any(not np.moveaxis(accuracy._decisive, axis, 0)[:-1].any() for axis in thinned)
 
 
 def judge_sample(sides: Sequence[Side], case: Inputs, op: Operator, size: int) -> Verdict:
@@ -65,9 +76,17 @@ def judge_sample(sides: Sequence[Side], case: Inputs, op: Operator, size: int) -
         )
     inputs = case.replaced(part.inputs(case.arrays))
     truth = Truth(op, inputs.arrays)
-    truth.is_sample = True
+    truth.is_sample, axes = True, divisible(op, shapes)
+    if math.prod(len(part.of_result[axis]) for axis in axes) < _ENOUGH:
+        spots = {spot for group in axes.values() for spot in group}
+        truth.least_terms = max(
+            math.prod(n for axis, n in enumerate(own) if (i, axis) not in spots)
+            for i, own in enumerate(shapes)
+        )
+    wholes = [Outcome(None) if side.is_exact else side.run(case) for side in sides]
     outcomes = [
-        run(side, inputs, truth) if side.is_exact else _cropped(side.run(case), part, shape) for side in sides
+        run(side, inputs, truth) if side.is_exact else _cropped(whole, part, shape)
+        for side, whole in zip(sides, wholes, strict=True)
     ]
     fields = [field.name for field in dataclasses.fields(Side)]
     sides = [
@@ -78,14 +97,21 @@ def judge_sample(sides: Sequence[Side], case: Inputs, op: Operator, size: int) -
     ]
     accuracies = [examine(side, got, inputs, truth) for side, got in zip(sides, outcomes, strict=True)]
     verdict = judge(sides, outcomes, accuracies, inputs, truth)
-    note = (
+    notes = [
         f"only {part.size:,} of {math.prod(shape):,} results were judged, at random indices and at the ends "
         "of each axis; a fault elsewhere would not show"
-    )
+    ]
+    for role, whole in zip(ROLES, wholes, strict=True):
+        if verdict.culprit == "neither" and whole.value is not None and whole.value.shape != shape:
+            notes.append(f"{role}: its result has shape {whole.value.shape}, but {op.name} gives {shape}")
+            verdict = dataclasses.replace(verdict, advice=MISSHAPEN)
+    if any(_at_an_end(accuracy, part, shape) for accuracy in accuracies):
+        advice = "Only the last index of an axis is faulty in this sample. Look at the last, partial block."
+        verdict = dataclasses.replace(verdict, cause="undecided", detail="", advice=advice)
     return dataclasses.replace(
         verdict,
         actual=_placed(verdict.actual, part),
         expected=_placed(verdict.expected, part),
-        notes=(note, *verdict.notes),
+        notes=(*notes, *verdict.notes),
         sampled=part.size,
     )

@@ -247,8 +247,17 @@ def tolerance_lines(
         heights = np.append(heights, heights.min() - (np.ptp(heights) + 1) * 0.13 * (len(lines) + 1))
     log_axis(ax, "y", np.exp(heights), "|actual − expected|")
     shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
+    few = shown.size < 200
     points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
-    ax.plot(*points, ".", ms=3, color="#777777", alpha=0.5, mew=0, label="each draw's largest gaps")
+    ax.plot(
+        *points,
+        ".",
+        ms=7 if few else 3,
+        color="#777777",
+        alpha=0.9 if few else 0.5,
+        mew=0,
+        label="each draw's largest gaps",
+    )
     shares = {}
     for i, (name, (rtol, atol)) in enumerate(lines.items()):
         shares[name] = percent(evidence.failures(rtol, atol) / evidence.count)

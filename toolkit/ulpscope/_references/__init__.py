@@ -40,6 +40,8 @@ class Truth:
     probes = (3, 8)
     # Set where the result is a sample of a larger one, so that places in it mean nothing.
     is_sample = False
+    # For a sample too small to show what other evaluation orders lose, the inputs behind each result.
+    least_terms = 0
     _estimate: Estimate | None = None
 
     def __init__(self, op: Operator, inputs: Sequence[Array], estimated: bool = True) -> None:

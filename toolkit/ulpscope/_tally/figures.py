@@ -11,7 +11,7 @@ from .._formats import Array, is_integer, widen
 from .._ulp import UNBOUNDED, nonfinite_mismatch, steps
 
 # The worst element has the highest rank. A gap within the limit ranks below an unmatched NaN, and that
-# below a gap outside it. Where the limit is zero, gaps rank by their steps, above all others.
+# below a gap outside it. Where the limit is next to zero, gaps rank by their steps, above all others.
 LEAST, WITHIN, UNMATCHED, OUTSIDE, MOST, NO_ROOM = 1e-300, 2.0**-70, 1.0, 2.0, 1e250, 1e260
 
 
@@ -99,8 +99,8 @@ def _of_finite(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array, Array]
                 found.lost_parts.add(name)
     need = widen(distances)
     if not limit.by_steps:
-        room = limit.atol + limit.rtol * size
-        need = np.where(room > 0, np.fmin(gaps / room, MOST), NO_ROOM * need)
+        shares = gaps / (limit.atol + limit.rtol * size)
+        need = np.where(shares < MOST, shares, NO_ROOM * need)
     need[gaps == 0] = 0
     ranks = np.where(outside, OUTSIDE + need, np.maximum(need * WITHIN, LEAST * (gaps > 0)))
     return found, need, ranks

@@ -63,7 +63,7 @@ def measure(x: Array, y: Array, limit: Any, form: Any, counts: Array, maxima: Ar
         distance = u64(m) + u64(n) if (u < 0) != (v < 0) else u64(abs(m - n))
         distance = _FAR if (max(m, n) > form[6]) & (g > 0) else distance
         room = atol + rtol * s
-        need = f64(distance) if by_steps else min(g / room, MOST) if room > 0 else NO_ROOM * f64(distance)
+        need = f64(distance) if by_steps else g / room if g / room < MOST else NO_ROOM * f64(distance)
         need = need if g > 0 else 0.0
         edge = (not by_steps) & (g > 0) & (not abs(g - room) > MARGIN * room + TINY)
         out = (distance > ulps if by_ulps else g > room) & (not edge)

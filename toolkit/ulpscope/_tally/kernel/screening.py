@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ..._formats import Array
-from ..figures import OUTSIDE, UNMATCHED, WITHIN
+from ..figures import MOST, OUTSIDE, UNMATCHED, WITHIN
 from .base import (
     CHUNK,
     GAP,
@@ -44,7 +44,7 @@ def prepare(limit: Any, fine: Any, maxima: Array, rough: float, marks: Array) ->
     )
     # With atol alone, the worst element has the largest gap, and is flagged for that.
     need = need + 0.5 if by_steps else need if rtol else np.inf
-    marks[4] = min(need, large if rank >= OUTSIDE else edge) * below
+    marks[4] = min(need, MOST, large if rank >= OUTSIDE else edge) * below
     # Narrow formats tie with their maxima all the time. No ratio of theirs lies just above a small one, and
     # an exact gap is compared as it is, so those ties need no second look.
     relative = min(maxima[RELATIVE], large) * (1 + 2 * eps if maxima[RELATIVE] <= sparse else below)
