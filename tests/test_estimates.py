@@ -215,7 +215,7 @@ def test_long_work_is_announced_first(monkeypatch, capsys):
         Truth(dataclasses.replace(op, exact=exact), [np.ones(50_000)])
     (_, quiet), (size, notice), (_, again) = before
     assert (quiet, size, again) == ("", 50_000, "")
-    assert "an exact negative of shape (50000,) takes about" in notice and "sample=10000" in notice
+    assert "an exact negative of shape (50000,) takes roughly" in notice and "sample=10000" in notice
 
 
 @pytest.mark.parametrize("order", ["forward", "backward"])
@@ -242,3 +242,13 @@ def test_a_sample_names_neither_a_wrong_cause_nor_a_wrong_status():
     assert kept.culprit == "neither" and "a shape is not the operator's" in kept.advice
     other = us.diagnose(x, "exact", (x,), "sum", axis=-1, sample=16)
     assert (other.culprit, other.actual.reason) == ("undecided", "its result has shape (40, 40), not (40,)")
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 0])
+@pytest.mark.parametrize("expected", ["exact", "numpy"])
+def test_a_sample_holds_what_stands_out(value, expected):
+    x, y = np.random.default_rng(7).standard_normal((2, 200, 200), np.float32)
+    wrong = x @ y
+    wrong[123, 45] = value
+    verdict = us.diagnose(wrong, expected, (x, y), "matmul", sample=25)
+    assert (verdict.culprit, verdict.actual.worst) == ("actual", (123, 45))

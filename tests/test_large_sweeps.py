@@ -461,6 +461,7 @@ def test_bad_ways_to_run_exit_with_one_line(client, monkeypatch):
             ("--jobs 0", "at least 1"),
             (f"--jobs 2 --scheduler {client.scheduler.address}", "not both"),
             ("--scheduler=", "address"),
+            ("--scheduler 127.0.0.1:abc", "Cannot reach"),
             (f"--scheduler nonsense://127.0.0.1:{unused.getsockname()[1]}", "Cannot reach"),
             (f"--scheduler 127.0.0.1:{unused.getsockname()[1]}", "Cannot reach"),
         ):
@@ -479,3 +480,21 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)[1], names)
     assert "over 200 cases" in capsys.readouterr().out
     same(us.load("sums"), names["result"])
+
+
+@pytest.mark.parametrize("path", ["'k.npy'", "FOLDER / 'k.npy'", "f'{FOLDER}/k.npy'", "f'{x.size}.npy'"])
+def test_a_file_named_in_the_code_is_part_of_a_function(path, tmp_path, monkeypatch):
+    (folder := tmp_path / "weights").mkdir()
+    monkeypatch.chdir(tmp_path if "FOLDER" in path else folder)
+    exec(f"f = lambda x: x * np.load({path})", scope := {"__name__": __name__, "np": np, "FOLDER": folder})
+    digests = []
+    for k in (1, 1, 2):
+        np.save(folder / "k.npy", k)
+        digests.append(Digest(scope["f"]).value)
+    assert digests == [None] * 3 if "size" in path else None is not digests[0] == digests[1] != digests[2]
+
+
+def test_the_shell_says_whether_a_finished_sweep_runs_again(work):
+    line = "sweep sum --sides numpy --draws 1 --out rows"
+    assert "nothing was run" not in shell(line).output and "nothing was run" in shell(line).output
+    assert "--overwrite runs the sweep again" in shell(f"{line} --overwrite").output

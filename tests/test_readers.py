@@ -416,3 +416,12 @@ def test_comparing_keeps_changes_to_a_private_map(tmp_path):
     x = np.load(tmp_path / "x.npy", mmap_mode="c")
     x[5] = 1
     assert [us.compare(x, np.zeros(x.size)).mismatched for _ in range(2)] == [1, 1]
+
+
+def test_a_mapped_file_in_fortran_order(tmp_path):
+    e = np.arange(2200.0 * 1000).reshape(2200, 1000)
+    a = np.asfortranarray(e)
+    a[1500, 990] = 0
+    np.save(tmp_path / "a.npy", a)
+    c = us.compare(us.load(tmp_path / "a.npy", mmap=True), e)
+    assert (c.mismatched, c.worst) == (1, "0.0 against 1500990.0 at [1500, 990]")

@@ -329,3 +329,12 @@ def test_a_long_plain_sum_is_blamed_with_a_word_on_why():
     verdict = us.diagnose("numpy", "torch", (np.full((5000, 2), 0.1),), op="sum", axis=0)
     assert (verdict.culprit, verdict.cause) == ("actual", "precision_loss")
     assert "left-to-right" in str(verdict)
+
+
+def test_a_finished_result_is_noted_for_its_short_values_and_for_faults_beside_a_nan():
+    x, y = np.random.default_rng(0).standard_normal((2, 12, 12), np.float32)
+    short = (x @ y).astype(np.float16).astype(np.float32)
+    assert "all its values fit float16" in str(us.diagnose(short, "exact", (x, y), "matmul"))
+    wrong = x @ y
+    wrong[0, 0], wrong[4:6, 4:6] = np.nan, 0
+    assert "faulty at 4 finite elements" in str(us.diagnose(wrong, "exact", (x, y), "matmul"))

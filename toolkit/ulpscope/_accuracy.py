@@ -9,7 +9,7 @@ import numpy as np
 
 from ._arrays import working_dtype
 from ._backends import Outcome
-from ._formats import FLOATS, Array, coarsest, format_of, is_integer, widen
+from ._formats import FLOATS, Array, coarsest, format_of, is_integer, keep_bits, widen
 from ._ieee import ieee
 from ._noise import Noise, signed_error
 from ._references import Truth
@@ -117,6 +117,16 @@ def _grade(
     return "sound", "", notes
 
 
+def _held_by(values: Array, exact: Array) -> str:
+    """A narrow format whose digits suffice for many different `values`, but not for the exact ones."""
+    for name in ("bfloat16", "float16"):
+        fits = [keep_bits(x, FLOATS[name].precision) == x for x in (values, exact)]
+        if fits[0].all() and values.size >= 32 and fits[1].mean() < 0.5:
+            # Whole numbers and a few repeated values are short for other reasons.
+            return name * bool(np.unique(values).size >= 16 and (values.real % 1).any())
+    return ""
+
+
 def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
     dtype = coarsest(value.dtype, working_dtype(tuple(truth.inputs)))
     assert dtype is not None
@@ -141,6 +151,12 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     grade, reason, remarks = _grade(value, noise, score, limit, unmatched)
     flushed = (y == 0) & (noise.size < 2.0 ** (noise.form.emin + 1))
     out_of_range = grade == "faulty" and ((unmatched | flushed)[decisive].all() or unmatched[worst])
+    if out_of_range and (others := int((decisive & finite & ~flushed).sum())):
+        remarks.append(
+            f"besides, it is faulty at {count(others, 'finite element')}, which may have another cause"
+        )
+    elif grade == "faulty" and noise.form.precision > 11 and (short := _held_by(y[finite], rounded[finite])):
+        remarks.append(f"all its values fit {short}, so they were probably held in such a format")
     return Accuracy(
         name,
         grade=grade,

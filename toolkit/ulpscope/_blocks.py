@@ -55,6 +55,19 @@ def map_of(x: Array) -> mmap.mmap | None:
     return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
 
 
+def fetched(x: Array) -> Array:
+    """Flat. Of a mapped file in another order, only a few pages are held at a time."""
+    axis = int(np.argmax(np.abs(x.strides) * (np.array(x.shape) > 1))) if x.ndim else 0
+    if x.flags.c_contiguous or map_of(x) is None or (stride := abs(x.strides[axis])) * x.shape[axis] <= 2**24:
+        return x.ravel()
+    copy, step = np.empty(x.shape, x.dtype), max(2**24 // stride, 1)
+    for first in range(0, x.shape[axis], step):
+        slab = (*[slice(None)] * axis, slice(first, first + step))
+        copy[slab] = x[slab]
+        release(x[slab])
+    return copy.ravel()
+
+
 def release(x: Array) -> None:
     """Hand back the pages under `x` if they are a read-only file's. They would count as memory in use."""
     if (pages := map_of(x)) is None or not hasattr(mmap, "MADV_DONTNEED") or not x.size:

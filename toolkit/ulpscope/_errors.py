@@ -22,7 +22,8 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UlpscopeError:
     choices = list(choices)
     close = difflib.get_close_matches(str(name), choices, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
-    return UlpscopeError(f"Unknown {what} {name!r:.80}.{hint} Choose from: {', '.join(choices) or 'none'}.")
+    listed = f"Choose from: {', '.join(choices)}." if choices else "There are none."
+    return UlpscopeError(f"Unknown {what} {name!r:.80}.{hint} {listed}")
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

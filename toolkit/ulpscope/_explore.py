@@ -26,8 +26,10 @@ def _names_a_sweep(given: Any) -> bool:
         return False
     try:
         find(given)
-    except UlpscopeError:
-        return is_saved(as_path(given))
+    except UlpscopeError as error:
+        if is_saved(as_path(given)):
+            return True
+        raise UlpscopeError(f"There is no saved sweep at {given!s:.200}. {error}") from None
     return False
 
 

@@ -38,6 +38,9 @@ def scatter(sample: Sample, lines: Mapping[str, tuple[float, float]], ax: Axes) 
     shown = np.unique(column * (_BINS + 1) + row, return_index=True)[1]
     size = 7 if shown.size < 200 else 3
     ax.plot(x[shown], y[shown], ".", ms=size, color="#777777", mew=0, clip_on=False)
+    room = np.max([atol + rtol * sizes for rtol, atol in lines.values()] or [gaps], axis=0)
+    if 0 < (far := shown[gaps[shown] > room[shown]]).size < min(200, shown.size):
+        ax.plot(x[far], y[far], "o", ms=5, color="#D55E00", mew=0, clip_on=False, label="outside")
     for (name, (rtol, atol)), limit in zip(lines.items(), limits, strict=True):
         colour, dashes = ("#000000", "-") if name != "yours" else ("#E69F00", "--")
         ax.plot(grid, limit, dashes, color=colour, label=f"{name}: rtol={rtol:.3g}, atol={atol:.3g}")
@@ -74,13 +77,20 @@ def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) 
     image.set_extent((-0.5, columns - 0.5, math.prod(shape) // columns - 0.5, -0.5))
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    for line in ax.lines:
+        line.remove()
+    if shares.size > 1000 and 0 < unmatched.sum() <= 20:
+        # One cell among thousands would be overlooked.
+        down, across = np.divmod(sample.index.ravel()[unmatched], columns)
+        ax.plot(across, down, "o", ms=9, mfc="none", mec=MAP_COLOURS.get_bad(), mew=2, clip_on=False)
     ax.set(xlabel="column", ylabel="row (matrices stacked)" if len(shape) > 2 else "row")
     index = [int(n) for n in np.unravel_index(sample.index.flat[sizes.argmax()], shape)]
     finding = f"The worst gap is {f'{figure(worst)} ULP' if in_ulp else f'{worst:.3g}× its limit'}"
     finding = finding if worst < math.inf else "A gap has no room at all"
     finding += (", " + f"at {index}".replace(" ", "\xa0")) * bool(index)
     if unmatched.any():
-        finding = f"{int(unmatched.sum()):,} " * sample.is_whole + "unmatched NaN or inf (pink)"
+        finding = f"{int(unmatched.sum()):,}" if sample.is_whole else "Some blocks hold an"
+        finding += " unmatched NaN or inf (pink)"
     elif not worst:
         finding = "Every gap is under one ULP" if sample.gaps().any() else "No finite element differs"
     set_title(ax, finding)

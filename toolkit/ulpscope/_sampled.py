@@ -1,7 +1,9 @@
 """A verdict on part of a result. The sides still run at full size, as their kernels depend on it."""
 
+import contextlib
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +14,14 @@ from ._accuracy import Accuracy
 from ._backends import Inputs, Outcome, Side
 from ._bias import examine
 from ._errors import UlpscopeError
+from ._formats import Array, is_integer
+from ._ieee import ieee
 from ._operators import Operator
+from ._operators.base import Shape
 from ._operators.parts import Part, divisible, part_of
 from ._references import NoReference, Truth
+from ._sides import resolve
+from ._tally import Limit, Tally
 from ._verdict import MISSHAPEN, ROLES, Verdict, judge, run
 
 # With fewer independent parts than this, the plain evaluation orders can all be lucky.
@@ -42,10 +49,43 @@ class _Cropped(Side):
         return _cropped(side.run(case.replaced(arrays)), part, shape)
 
 
+def _fits(value: Array, shape: Shape) -> bool:
+    return value.squeeze().shape == tuple(n for n in shape if n != 1)
+
+
+def _scout(op: Operator, case: Inputs) -> Array | None:
+    """A library's result, to show where a lone side is worth judging. It has no say in the verdict."""
+    narrow = [not is_integer(x.dtype) and x.itemsize < 4 for x in case.arrays]
+    arrays = tuple(x.astype(np.float32) if own else x for x, own in zip(case.arrays, narrow, strict=True))
+    for name in ("numpy", "scipy", *(each for each in ("torch", "jax", "paddle") if each in sys.modules)):
+        with contextlib.suppress(UlpscopeError):
+            if (value := resolve(name, op).run(Inputs.of(arrays)).value) is not None:
+                return value
+    return None
+
+
+def _standing_out(values: list[Array], op: Operator, case: Inputs) -> list[Shape]:
+    """Where two results are furthest apart, and where one alone is first NaN or infinite."""
+    if len(values) == 1 and (other := _scout(op, case)) is not None and other.size == values[0].size:
+        values = [values[0], other.reshape(values[0].shape)]
+    if not values:
+        return []
+    with ieee():
+        masks = [np.isnan(values[0]), np.isinf(values[0])]
+        if len(values) > 1:
+            masks = [np.isnan(values[0]) != np.isnan(values[1]), np.isinf(values[0]) != np.isinf(values[1])]
+        places = [int(mask.argmax()) for mask in masks if mask.any()]
+        # By the absolute gap, and by steps, which finds it among small values.
+        for limit in (Limit(0, 1e-30, None, True), Limit(0, 0, 0, True)) if len(values) > 1 else ():
+            (tally := Tally(limit)).add("sample", values[0], values[1], None)
+            places += [tally.found.worst] * bool(tally.found.rank)
+    return [tuple(map(int, np.unravel_index(place, values[0].shape))) for place in places]
+
+
 def _cropped(outcome: Outcome, part: Part, shape: tuple[int, ...]) -> Outcome:
     if outcome.value is None:
         return outcome
-    if outcome.value.squeeze().shape != tuple(n for n in shape if n != 1):
+    if not _fits(outcome.value, shape):
         return Outcome(None, "ok", f"its result has shape {outcome.value.shape}, not {shape}")
     return Outcome(outcome.value.reshape(shape)[np.ix_(*part.of_result)])
 
@@ -68,22 +108,26 @@ def _at_an_end(accuracy: Accuracy, part: Part, shape: tuple[int, ...]) -> bool:
 def judge_sample(sides: Sequence[Side], case: Inputs, op: Operator, size: int) -> Verdict:
     """For a result of more than `size` elements."""
     shapes = [x.shape for x in case.arrays]
-    shape, part = op.check(shapes, [x.dtype for x in case.arrays]), part_of(op, shapes, size)
-    if part.size == math.prod(shape):
+    shape, axes = op.check(shapes, [x.dtype for x in case.arrays]), divisible(op, shapes)
+    if not axes:
         raise UlpscopeError(
             f"No part of this {op.name} can be computed from a part of its inputs, so there is no sample to "
             "judge. Drop sample=, or use a smaller input."
         )
+    wholes = [Outcome(None) if side.is_exact else side.run(case) for side in sides]
+    values = [
+        each.value.reshape(shape) for each in wholes if each.value is not None and _fits(each.value, shape)
+    ]
+    part = part_of(op, shapes, size, _standing_out(values, op, case))
     inputs = case.replaced(part.inputs(case.arrays))
     truth = Truth(op, inputs.arrays)
-    truth.is_sample, axes = True, divisible(op, shapes)
+    truth.is_sample = True
     if math.prod(len(part.of_result[axis]) for axis in axes) < _ENOUGH:
         spots = {spot for group in axes.values() for spot in group}
         truth.least_terms = max(
             math.prod(n for axis, n in enumerate(own) if (i, axis) not in spots)
             for i, own in enumerate(shapes)
         )
-    wholes = [Outcome(None) if side.is_exact else side.run(case) for side in sides]
     outcomes = [
         run(side, inputs, truth) if side.is_exact else _cropped(whole, part, shape)
         for side, whole in zip(sides, wholes, strict=True)
@@ -98,8 +142,8 @@ def judge_sample(sides: Sequence[Side], case: Inputs, op: Operator, size: int) -
     accuracies = [examine(side, got, inputs, truth) for side, got in zip(sides, outcomes, strict=True)]
     verdict = judge(sides, outcomes, accuracies, inputs, truth)
     notes = [
-        f"only {part.size:,} of {math.prod(shape):,} results were judged, at random indices and at the ends "
-        "of each axis; a fault elsewhere would not show"
+        f"only {part.size:,} of {math.prod(shape):,} results were judged: at random, at the ends of each "
+        "axis, and where the results differ most. A fault elsewhere would not show"
     ]
     for role, whole in zip(ROLES, wholes, strict=True):
         if verdict.culprit == "neither" and whole.value is not None and whole.value.shape != shape:

@@ -23,6 +23,7 @@ class _BadInput(click.ClickException):
 def _for_shell(message: object) -> str:
     """One line, with the flags for the Python keywords that it names."""
     text = printable(str(message)).replace("several inputs as a tuple", "--inputs once for each")
+    text = text.replace("ask to overwrite", "give --overwrite").replace("without op=", "without --op")
     names = dict.fromkeys(re.findall(r"(?<=\s)(dtype|shape|op|sample)=", f" {text}"))
     return text + f" In the shell, that is {' and '.join(f'--{name}' for name in names)}." * bool(names)
 
@@ -36,6 +37,10 @@ class _Commands(click.Group):
             except UlpscopeError as error:
                 caught.clear()
                 raise _BadInput(_for_shell(error)) from error
+            except KeyboardInterrupt:
+                # Click's status for this is 1, which here means that a side is at fault.
+                click.echo("Stopped.", err=True)
+                ctx.exit(130)
             finally:
                 for each in caught:
                     if issubclass(each.category, UlpscopeWarning):

@@ -21,7 +21,7 @@ options = together(
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
     click.option("--html", metavar="FILE", help="Save one self-contained page with the pictures."),
     click.option("--markdown", metavar="FILE", help="Save Markdown for a review, or with -, print it."),
-    click.option("--overwrite", is_flag=True, help="Replace those files if they exist."),
+    click.option("--overwrite", is_flag=True, help="Replace any output file that exists."),
 )
 
 
@@ -76,7 +76,8 @@ class Output:
             if os.path.exists(real) and any(real.is_relative_to(each) for each in read):
                 raise UlpscopeError(f"{path} is an input, and is never overwritten.")
             # The command decides about its own files, which it may be resuming.
-            check_free(path, self._overwrite or path in also)
+            if path not in also:
+                check_free(path, self._overwrite)
 
     @property
     def prints_text(self) -> bool:

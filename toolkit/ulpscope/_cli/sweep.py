@@ -56,6 +56,9 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
         for name in ([item] if "." in item and "," not in item else options.listed((item,)))
     ]
     shown = output.Output(given, sides.paths(names), [] if out is None else [sweep_file(out)])
+    if out is not None and given["overwrite"] and sweep_file(out).is_file():
+        again = f"--overwrite runs the sweep again, and replaces {sweep_file(out)} at the end."
+        click.echo(f"{again} For a new report alone, drop it and name another file.", err=True)
     try:
         with output.quiet(), _executor(jobs, scheduler) as executor:
             job = Job.of(
@@ -65,7 +68,6 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
             job = fitted_job(job, guarded=executor is not None)
             result = run_job(job, executor, out, given["overwrite"], output.progress())
     except KeyboardInterrupt:
-        # Click's status for this is 1, which here means that a side is at fault.
         click.echo("Stopped." + " The same command resumes the sweep." * (out is not None), err=True)
         sys.exit(130)
     shown.finish([result], ())

@@ -75,8 +75,8 @@ def divisible(op: Operator, shapes: Sequence[Shape]) -> dict[int, list[Spot]]:
     return axes
 
 
-def part_of(op: Operator, shapes: Sequence[Shape], size: int) -> Part:
-    """At most `size` results, as far as the operator allows. Each axis keeps its first and last index."""
+def part_of(op: Operator, shapes: Sequence[Shape], size: int, wanted: Sequence[Shape] = ()) -> Part:
+    """About `size` results, among them those `wanted`. If there is room, each axis keeps its two ends."""
     result, axes = op.check(shapes, ()), divisible(op, shapes)
     if math.prod(result) > 2**36:
         raise UlpscopeError(f"A {op.name} of shape {result} does not fit in memory.")
@@ -87,8 +87,11 @@ def part_of(op: Operator, shapes: Sequence[Shape], size: int) -> Part:
         length = result[axis]
         count = min(max(int(room ** (1 / (len(axes) - done)) + 1e-9), 1), length)
         if count < length:
-            inner = 1 + rng.choice(length - 2, max(count - 2, 0), replace=False)
-            of_result[axis] = np.sort(np.concatenate([[length - 1, 0][:count], inner]).astype(int))
+            needed = [index[axis] for index in wanted]
+            order = dict.fromkeys(
+                [*needed, length - 1, 0, *rng.choice(length, count, replace=False).tolist()]
+            )
+            of_result[axis] = np.sort(list(order)[: max(count, len(set(needed)))])
             for i, n in axes[axis]:
                 of_inputs[i][n] = of_result[axis]
         room //= max(count, 1)

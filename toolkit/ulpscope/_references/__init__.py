@@ -330,8 +330,8 @@ def check_work(
     op.check(shapes, dtypes)
     if (work := op.cost(shapes)) > limit:
         raise UlpscopeError(
-            f"An exact {op.name} of shape {', '.join(map(str, shapes))} needs about {work:.1e} operations; "
-            f"the limit here is {limit:.0e}. Use a smaller input."
+            f"An exact {op.name} of shape {', '.join(map(str, shapes))} is {work / limit:,.1f} times the "
+            "work that is allowed here. Use a smaller input."
             + sampling_hint(op, shapes)
             * (limit == MAX_WORK)
         )

@@ -8,10 +8,11 @@ from .._formats import Array
 from .._operators import Operator
 from .._operators.parts import divisible, part_of
 
-# A verdict takes at least four times as long as one exact result.
+# A verdict takes about three times as long as one exact result.
 LONG_SECONDS = 10.0
 # Less work than this is quick for every operator, and one unit usually takes this long.
-_QUICK, _UNIT_SECONDS = 5e4, 1.5e-6
+_QUICK, _UNIT_SECONDS = 5e4, 7e-7
+_HINT = " diagnose can judge a labelled sample instead, with sample=10000 or --sample 10000."
 _told: set[tuple[str, str]] = set()
 
 
@@ -20,7 +21,7 @@ def _in_words(seconds: float) -> str:
 
 
 def sampling_hint(op: Operator, shapes: Sequence[tuple[int, ...]]) -> str:
-    hint = " diagnose(..., sample=10000) judges a labelled sample of the result instead."
+    hint = " sample=10000 judges a labelled sample of the result instead."
     return hint if divisible(op, shapes) else ""
 
 
@@ -30,15 +31,17 @@ def announce(op: Operator, inputs: Sequence[Array], evaluate: Callable[[list[Arr
     if (cost := op.cost(shapes)) < _QUICK or (key := (op.name, ", ".join(map(str, shapes)))) in _told:
         return
     _told.add(key)
-    small, seconds = part_of(op, shapes, 500).inputs(inputs), cost * _UNIT_SECONDS
-    if 0 < (share := op.cost([x.shape for x in small]) / cost) < 0.02:
+    small, seconds = part_of(op, shapes, 2000).inputs(inputs), cost * _UNIT_SECONDS
+    if 0 < (share := op.cost([x.shape for x in small]) / cost) < 0.05:
+        # The first run also pays for imports and Arb's tables.
+        evaluate(small)
         start = time.thread_time()
         evaluate(small)
         seconds = (time.thread_time() - start) / share
     if seconds >= LONG_SECONDS:
         print(
-            f"ulpscope: an exact {op.name} of shape {key[1]} takes about {_in_words(seconds)}, and a verdict "
-            f"{_in_words(4 * seconds)} or more.{sampling_hint(op, shapes)}",
+            f"ulpscope: an exact {op.name} of shape {key[1]} takes roughly {_in_words(seconds)}, and a verdict "
+            f"{_in_words(3 * seconds)}." + _HINT * bool(divisible(op, shapes)),
             file=sys.stderr,
             flush=True,
         )

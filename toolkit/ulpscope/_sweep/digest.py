@@ -223,11 +223,28 @@ class Digest:
             self.doubt = self.doubt or f"it calls {min(dynamic)}()"
         self._globals(scope, names)
         self._add(vars(function))
+        literals = [step.argval for step in steps if step.opname == "LOAD_CONST"]
+        held = [*literals, *cells, *(function.__defaults__ or ()), *map(scope.get, sorted(names))]
+        self._files(literals, [*held, os.path.dirname(scope.get("__file__") or "")])
         for first, second, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
                 self._import(step.argval, scope, second.argval, first.argval)
             elif (first.argval, second.argval) == ("torch", "ops") and step.argval != "aten":
                 self.doubt = self.doubt or f"it calls torch.ops.{step.argval}, which is registered elsewhere"
+
+    def _files(self, literals: list[Any], held: list[Any]) -> None:
+        """A file name in the code may be meant for any folder that the function holds."""
+        folders = [
+            "",
+            *(each for each in held if isinstance(each, str | os.PathLike) and os.path.isdir(each)),
+        ]
+        for literal in literals:
+            for name in literal if type(literal) is tuple else [literal]:
+                if isinstance(name, str) and name.endswith(_CONTENTS):
+                    paths = (os.path.join(each, name.lstrip("/") if each else name) for each in folders)
+                    if not (found := sorted({file_digest(path) for path in paths if os.path.isfile(path)})):
+                        self.doubt = self.doubt or f"it names {name!r:.60}, which is not found from here"
+                    self._text(found)
 
     def _import(self, name: str, scope: dict[str, Any], wanted: Any, level: int) -> None:
         """What an import inside a function would give."""

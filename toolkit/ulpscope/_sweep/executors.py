@@ -42,6 +42,7 @@ def cluster(address: str) -> Iterator[Any]:
     """A client of the Dask scheduler at `address`."""
     try:
         from distributed import Client
+        from distributed.comm.addressing import get_address_host_port
     except ImportError:
         raise UlpscopeError("A scheduler needs the dask extra. Run: pip install distributed") from None
     # Given no address, Dask would start a cluster of its own.
@@ -53,6 +54,8 @@ def cluster(address: str) -> Iterator[Any]:
             stack.callback(log.setLevel, log.level)
             log.setLevel(logging.CRITICAL)
         try:
+            # A Client that fails on the address's form hangs when it is collected.
+            get_address_host_port(address)
             client = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         except Exception as error:
             cause = one_line(str(error)) or type(error).__name__

@@ -19,7 +19,7 @@ from .._portable.frameworks import one_line
 from .._sides import resolve
 from .._source import standalone
 from .._workers import Live
-from .identity import Identity
+from .identity import Identity, own_code
 from .job import Job
 
 
@@ -130,6 +130,11 @@ class Parcel:
         if self.python != sys.version_info[:2]:
             here, there = (".".join(map(str, each)) for each in (self.python, sys.version_info[:2]))
             raise UlpscopeError(f"A worker has Python {there}, not {here}. Give the workers the same.")
+        if self.marks.get("ulpscope's code", own_code()) != own_code():
+            raise UlpscopeError(
+                "A worker differs from this process in ulpscope's code. Install the same ulpscope on the "
+                "workers, and restart them."
+            )
         jobs, errors = [], []
         for form in self.forms:
             try:

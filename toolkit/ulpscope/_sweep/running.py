@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import sys
 import time
 import warnings
 from collections import deque
@@ -136,15 +137,17 @@ def run_job(job: Job, executor: Any, out: Any, overwrite: bool, progress: bool |
         identity = Identity(job)
         builds = {"the build of a side": ", ".join(place["builds"])}
         header |= {"cases": job.cases, "identity": identity.stored() | builds}
-        return Sweep._on_disk(_saved(_store.Journal(target, header, overwrite), identity, run))
+        journal = _store.Journal(target, header, overwrite)
+        if (file := journal.finished()) is None:
+            return Sweep._on_disk(_saved(journal, identity, run))
+        journal.tidy()
+        print(f"This sweep is finished in {target}, so nothing was run.", file=sys.stderr)
+        return Sweep._on_disk(file)
 
 
 def _saved(
     journal: _store.Journal, identity: Identity, run: Callable[[Sequence[range], Keep], None]
 ) -> _store.SweepFile:
-    if file := journal.finished():
-        journal.tidy()
-        return file
     with journal.writing(), identity.running():
         doubts = [f"{name}: {digest.doubt}" for name, digest in identity.digests.items() if digest.doubt]
         if doubts:

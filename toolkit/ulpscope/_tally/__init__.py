@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._arrays import to_pair
-from .._blocks import aligned, blocks, release
+from .._blocks import aligned, blocks, fetched, release
 from .._comparison import Comparison
 from .._formats import Array, coarsest, is_integer, widen
 from .._printed import farthest, nearest, printing_of
@@ -124,7 +124,7 @@ class Tally:
         """`arrays` are the two sides, and then the masks of those that have one."""
         masks_differ = False
         for start, index in blocks(arrays[0].shape, BLOCK):
-            a, e, *masks = (x[index].ravel() for x in arrays)
+            a, e, *masks = (fetched(x[index]) for x in arrays)
             if masks:
                 masks_differ |= len(masks) == 1 or bool((masks[0] != masks[1]).any())
                 kept = np.flatnonzero(~(masks[0] | masks[-1]))

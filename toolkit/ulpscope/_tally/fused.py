@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._blocks import aligned, blocks, map_of, release
+from .._blocks import aligned, blocks, fetched, map_of, release
 from .._formats import Array, Format, coarsest, format_of, is_integer
 from .._ieee import ieee
 from .._sample import Tiles
@@ -111,7 +111,7 @@ class _Pass:
     @ieee()
     def run(self, todo: Iterator[tuple[int, Any]]) -> None:
         for start, index in todo:
-            a, e = self.a[index].ravel(), self.e[index].ravel()
+            a, e = fetched(self.a[index]), fetched(self.e[index])
             if not self._scanned(start, a, e):
                 self._by_numpy(start, a, e)
             if self.tiles:
