@@ -40,8 +40,8 @@ def announce(op: Operator, inputs: Sequence[Array], evaluate: Callable[[list[Arr
         seconds = (time.thread_time() - start) / share
     if seconds >= LONG_SECONDS:
         print(
-            f"ulpscope: an exact {op.name} of shape {key[1]} takes roughly {_in_words(seconds)}, and a verdict "
-            f"{_in_words(3 * seconds)}." + _HINT * bool(divisible(op, shapes)),
+            f"ulpscope: an exact {op.name} of shape {key[1]} takes roughly {_in_words(seconds)}, "
+            f"and a verdict {_in_words(3 * seconds)}." + _HINT * bool(divisible(op, shapes)),
             file=sys.stderr,
             flush=True,
         )
