@@ -213,7 +213,7 @@ def test_long_work_is_announced_first(monkeypatch, capsys):
 
     for _ in range(2):
         Truth(dataclasses.replace(op, exact=exact), [np.ones(50_000)])
-    (_, quiet), (size, notice), (_, again) = before
+    *_, (_, quiet), (size, notice), (_, again) = before
     assert (quiet, size, again) == ("", 50_000, "")
     assert "an exact negative of shape (50000,) takes roughly" in notice and "sample=10000" in notice
 

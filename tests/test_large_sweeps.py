@@ -479,7 +479,7 @@ def test_the_example_runs(tmp_path, monkeypatch, capsys):
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)[1], names)
     assert "over 200 cases" in capsys.readouterr().out
-    same(us.load("sums"), names["result"])
+    same(us.load("two_sums"), names["result"])
 
 
 @pytest.mark.parametrize("path", ["'k.npy'", "FOLDER / 'k.npy'", "f'{FOLDER}/k.npy'", "f'{x.size}.npy'"])
