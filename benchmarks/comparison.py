@@ -25,10 +25,11 @@ import ulpscope as us
 DTYPES = [np.dtype(kind) for kind in (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)]
 
 
-def best(call: Callable[[], Any], budget: float = 0.4) -> float:
+def best(call: Callable[[], Any], budget: float = 0.6) -> float:
     """The shortest of as many runs as fit the budget. A failed assertion is part of the work."""
     times: list[float] = []
-    while sum(times) < budget:
+    # The first run may pay for imports, unless it is long.
+    while sum(times) < budget or (len(times) == 1 and times[0] < 2):
         start = time.perf_counter()
         with contextlib.suppress(AssertionError):
             call()

@@ -111,7 +111,7 @@ class Tiles:
         for own, theirs in zip(
             (self.keys, self.index, *self.values), (other.keys, other.index, *other.values), strict=True
         ):
-            own[better] = theirs[better]
+            np.copyto(own, theirs, where=better)
 
     def sample(self, a: Array, e: Array, worst: int, equal_nan: bool, printings: Any) -> Sample:
         """Keys are coarse, so the comparison's `worst` is put in its tile unless a NaN holds that."""

@@ -331,9 +331,7 @@ def check_work(
     if (work := op.cost(shapes)) > limit:
         raise UlpscopeError(
             f"An exact {op.name} of shape {', '.join(map(str, shapes))} is {work / limit:,.1f} times the "
-            "limit on work here. Use a smaller input."
-            + sampling_hint(op, shapes)
-            * (limit == MAX_WORK)
+            "limit on work here. Use a smaller input." + sampling_hint(op, shapes) * (limit == MAX_WORK)
         )
 
 

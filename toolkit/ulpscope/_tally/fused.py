@@ -41,6 +41,7 @@ def repays(a: Array, e: Array) -> bool:
     return _spent >= START_UP and _kernel() is not None
 
 
+@functools.cache
 def _layout(form: Format) -> tuple[Any, ...]:
     """How the bits of a float64 turn into steps of `form`."""
     shift = 53 - form.precision
@@ -51,6 +52,7 @@ def _layout(form: Format) -> tuple[Any, ...]:
     return shift, 2 ** (shift - 1) - 1, 1, below, 2.0**form.emin, 2.0**-form.least, largest
 
 
+@functools.cache
 def _screening(form: Format) -> tuple[tuple[float, ...], Array]:
     """The screen's own format with the ratio below which those of `form` are sparse in it, and the bits of
     the sign, of infinity, and of the most steps for which it holds a gap exactly."""
@@ -65,7 +67,7 @@ class _Pass:
     """One thread's share. It takes its blocks in rising order, so the first of equal elements wins."""
 
     def __init__(self, a: Array, e: Array, limit: Limit, tiles: Tiles | None) -> None:
-        self.a, self.e, self.limit, self.tiles = a, e, limit, tiles and tiles.blank()
+        self.a, self.e, self.limit, self.tiles = a, e, limit, tiles
         self.same = a.dtype == e.dtype and a.itemsize > 1
         bits = {"float16": np.int16, "bfloat16": np.uint16}.get(a.dtype.name, a.dtype)
         self.dtype = np.dtype(bits if self.same else np.float64)
@@ -132,7 +134,7 @@ def measure_all(a: Array, e: Array, limit: Limit, tiles: Tiles | None) -> Figure
     """As `figures.measure`, for whole arrays of real floats."""
     a, e = aligned(a, e)
     threads = max(1, min(_kernel().numba.config.NUMBA_NUM_THREADS, _MOST_THREADS, a.size // 2**19))
-    passes = [_Pass(a, e, limit, tiles) for _ in range(threads)]
+    passes = [_Pass(a, e, limit, tiles.blank() if tiles and n else tiles) for n in range(threads)]
     in_place = passes[0].same and all(
         x.flags.c_contiguous and x.flags.aligned and not map_of(x) for x in (a, e)
     )
@@ -154,8 +156,8 @@ def measure_all(a: Array, e: Array, limit: Limit, tiles: Tiles | None) -> Figure
             todo = iter(())
         for other in others:
             other.result()
-    found = Figures()
-    for each in passes:
+    found = passes[0].found
+    for each in passes[1:]:
         found.absorb(each.found)
         if tiles and each.tiles:
             tiles.absorb(each.tiles)
