@@ -120,8 +120,8 @@ def _grade(
 def _held_by(values: Array, exact: Array) -> str:
     """A narrow format whose digits suffice for many different `values`, but not for the exact ones."""
     for name in ("bfloat16", "float16"):
-        fits = [keep_bits(x, FLOATS[name].precision) == x for x in (values, exact)]
-        if fits[0].all() and values.size >= 32 and fits[1].mean() < 0.5:
+        held = [keep_bits(x, FLOATS[name].precision) == x for x in (values, exact)]
+        if held[0].all() and values.size >= 32 and held[1].mean() < 0.5:
             # Whole numbers and a few repeated values are short for other reasons.
             return name * bool(np.unique(values).size >= 16 and (values.real % 1).any())
     return ""
@@ -292,6 +292,11 @@ def _excused(accuracy: Accuracy, value: Array, truth: Truth) -> Accuracy:
     )
 
 
+def fits(value: Array, shape: tuple[int, ...]) -> bool:
+    """Whether it has that shape, but for axes of length 1."""
+    return value.squeeze().shape == tuple(n for n in shape if n != 1)
+
+
 def measure(name: str, outcome: Outcome, truth: Truth) -> Accuracy:
     """Judge one side's outcome on the inputs of `truth`."""
     value, notes = outcome.value, []
@@ -301,7 +306,7 @@ def measure(name: str, outcome: Outcome, truth: Truth) -> Accuracy:
         )
     if value.shape != truth.shape:
         shapes = f"its result has shape {value.shape}, but {truth.op.name} gives {truth.shape}"
-        if value.squeeze().shape != tuple(n for n in truth.shape if n != 1):
+        if not fits(value, truth.shape):
             return Accuracy(name, reason=f"{shapes}; check op= and its parameters", dtype=value.dtype.name)
         value, notes = value.reshape(truth.shape), [shapes]
     with ieee():

@@ -57,8 +57,10 @@ def map_of(x: Array) -> mmap.mmap | None:
 
 def fetched(x: Array) -> Array:
     """Flat. Of a mapped file in another order, only a few pages are held at a time."""
-    axis = int(np.argmax(np.abs(x.strides) * (np.array(x.shape) > 1))) if x.ndim else 0
-    if x.flags.c_contiguous or map_of(x) is None or (stride := abs(x.strides[axis])) * x.shape[axis] <= 2**24:
+    if x.flags.c_contiguous or map_of(x) is None:
+        return x.ravel()
+    axis = int(np.argmax(np.abs(x.strides) * (np.array(x.shape) > 1)))
+    if (stride := abs(x.strides[axis])) * x.shape[axis] <= 2**24:
         return x.ravel()
     copy, step = np.empty(x.shape, x.dtype), max(2**24 // stride, 1)
     for first in range(0, x.shape[axis], step):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ._accuracy import Accuracy
+from ._accuracy import Accuracy, fits
 from ._backends import Inputs, Outcome, Side
 from ._bias import examine
 from ._errors import UlpscopeError
@@ -49,10 +49,6 @@ class _Cropped(Side):
         return _cropped(side.run(case.replaced(arrays)), part, shape)
 
 
-def _fits(value: Array, shape: Shape) -> bool:
-    return value.squeeze().shape == tuple(n for n in shape if n != 1)
-
-
 def _scout(op: Operator, case: Inputs) -> Array | None:
     """A library's result, to show where a lone side is worth judging. It has no say in the verdict."""
     narrow = [not is_integer(x.dtype) and x.itemsize < 4 for x in case.arrays]
@@ -85,7 +81,7 @@ def _standing_out(values: list[Array], op: Operator, case: Inputs) -> list[Shape
 def _cropped(outcome: Outcome, part: Part, shape: tuple[int, ...]) -> Outcome:
     if outcome.value is None:
         return outcome
-    if not _fits(outcome.value, shape):
+    if not fits(outcome.value, shape):
         return Outcome(None, "ok", f"its result has shape {outcome.value.shape}, not {shape}")
     return Outcome(outcome.value.reshape(shape)[np.ix_(*part.of_result)])
 
@@ -116,7 +112,7 @@ def judge_sample(sides: Sequence[Side], case: Inputs, op: Operator, size: int) -
         )
     wholes = [Outcome(None) if side.is_exact else side.run(case) for side in sides]
     values = [
-        each.value.reshape(shape) for each in wholes if each.value is not None and _fits(each.value, shape)
+        each.value.reshape(shape) for each in wholes if each.value is not None and fits(each.value, shape)
     ]
     part = part_of(op, shapes, size, _standing_out(values, op, case))
     inputs = case.replaced(part.inputs(case.arrays))

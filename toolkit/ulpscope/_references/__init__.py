@@ -45,19 +45,20 @@ class Truth:
     _estimate: Estimate | None = None
 
     def __init__(self, op: Operator, inputs: Sequence[Array], estimated: bool = True) -> None:
-        check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
+        self.shape, work = check_work(op, [x.shape for x in inputs], [x.dtype for x in inputs])
         if op.real_result and any(x.dtype.kind == "c" for x in inputs):
             op = dataclasses.replace(op, unrounded=False)
         if op.elementwise and all(is_integer(x.dtype) for x in inputs):
             # No rounding takes integers across a jump, but even abs can wrap around.
             op = dataclasses.replace(op, excuse=None, unrounded=False)
         self._start(op, inputs, op.result_dtype([x.dtype for x in inputs]))
-        self.shape = op.check([x.shape for x in inputs], ())
         if op.estimate and estimated and math.prod(self.shape) >= LEAST_ESTIMATED:
             real = all(not is_integer(x.dtype) and x.dtype.kind != "c" for x in inputs)
             self._estimate = self._estimated(inputs) if real else None
         if self._estimate is None:
-            announce(op, inputs, lambda small: Truth(op, small, estimated=False).rounded(self.float_dtype))
+            announce(
+                op, inputs, work, lambda small: Truth(op, small, estimated=False).rounded(self.float_dtype)
+            )
             self.shape = self._at(PRECISIONS[0]).shape
 
     def _estimated(self, arrays: Sequence[Array]) -> Estimate | None:
@@ -325,14 +326,15 @@ def nudge(x: Array, form: Format | None, rng: np.random.Generator) -> Array:
 
 def check_work(
     op: Operator, shapes: Sequence[Shape], dtypes: Sequence[np.dtype], limit: float = MAX_WORK
-) -> None:
-    """Refuse inputs outside the operator's domain, or too large for an exact result."""
-    op.check(shapes, dtypes)
+) -> tuple[Shape, float]:
+    """The result's shape and cost. Refuses inputs outside the domain, or too large for an exact result."""
+    shape = op.check(shapes, dtypes)
     if (work := op.cost(shapes)) > limit:
         raise UlpscopeError(
             f"An exact {op.name} of shape {', '.join(map(str, shapes))} is {work / limit:,.1f} times the "
             "limit on work here. Use a smaller input." + sampling_hint(op, shapes) * (limit == MAX_WORK)
         )
+    return shape, work
 
 
 def exact(op: str, *inputs: Any, dtype: Any = None, **params: Any) -> Reference:

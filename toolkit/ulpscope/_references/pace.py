@@ -25,10 +25,12 @@ def sampling_hint(op: Operator, shapes: Sequence[tuple[int, ...]]) -> str:
     return hint if divisible(op, shapes) else ""
 
 
-def announce(op: Operator, inputs: Sequence[Array], evaluate: Callable[[list[Array]], object]) -> None:
+def announce(
+    op: Operator, inputs: Sequence[Array], cost: float, evaluate: Callable[[list[Array]], object]
+) -> None:
     """Times a small part where there is one. The notice goes to standard error, once for each shape."""
     shapes = [x.shape for x in inputs]
-    if (cost := op.cost(shapes)) < _QUICK or (key := (op.name, ", ".join(map(str, shapes)))) in _told:
+    if cost < _QUICK or (key := (op.name, ", ".join(map(str, shapes)))) in _told:
         return
     _told.add(key)
     small, seconds = part_of(op, shapes, 2000).inputs(inputs), cost * _UNIT_SECONDS

@@ -86,7 +86,7 @@ class _Pass:
         x.flags.writeable = y.flags.writeable = False
         rtol, atol, ulps, equal_nan = self.limit
         limit, figures = (
-            (rtol, atol, self.limit.most_steps, ulps is not None, equal_nan),
+            (rtol, atol, self.limit.most_steps, ulps is not None, self.limit.by_steps, equal_nan),
             (self.counts, self.maxima),
         )
         tiles = (self.tiles.grid, self.tiles.keys, self.tiles.index) if self.tiles else _NO_TILES

@@ -72,7 +72,7 @@ def scan(sides: Any, start: int, limit: Any, forms: Any, figures: Any, tiles: An
     (counts, maxima), (grid, best, where) = figures, tiles
     marks, extents, magnitudes, flags, words = space[0]
     (chosen, x, y, ranks, finer), (shares, coarse, keys, lanes) = space[1], space[2]
-    by_steps = limit[3] or limit[0] == limit[1] == 0
+    _, _, _, _, by_steps, _ = limit
     rough = 0.0
     # A short first chunk brings the others to a cache line.
     lead = -i64(a.ctypes.data) % 64 // a.itemsize

@@ -50,9 +50,8 @@ def _larger(bits: Any, x: float) -> Any:
 @inner
 def measure(x: Array, y: Array, limit: Any, form: Any, counts: Array, maxima: Array, work: Any) -> int:
     """Returns the place of a new worst element, -1 for none, or -2 if the values are too extreme."""
-    rtol, atol, ulps, by_ulps, equal_nan = limit
+    rtol, atol, ulps, by_ulps, by_steps, equal_nan = limit
     shares, ranks = work
-    by_steps = by_ulps or rtol == atol == 0
     gap = relative = needed = size = rank = outside = unclear = special = i64(0)
     far = u64(0)
     for i in range(len(x)):

@@ -26,9 +26,8 @@ from .base import (
 @inner
 def prepare(limit: Any, fine: Any, maxima: Array, rough: float, marks: Array) -> bool:
     """Sets the screen's thresholds a little below the maxima so far. False if it cannot be trusted."""
-    rtol, atol, ulps, by_ulps, _ = limit
+    rtol, atol, ulps, _, by_steps, _ = limit
     eps, tiny, largest, sparse = fine
-    by_steps = by_ulps or rtol == atol == 0
     small, large, below, rank = 8 * tiny / eps, largest / 32, 1 - 8 * eps, maxima[RANK]
     edge = f64(ulps) + 0.5 if by_steps else 1.0
     need = rank - OUTSIDE if rank >= OUTSIDE else edge if rank == UNMATCHED else rank / WITHIN
