@@ -75,7 +75,10 @@ def test_the_worker_persists_and_is_replaced_if_killed(bare):
     assert side(np.ones(1)) != first
 
 
-def test_an_interrupt_leaves_no_stale_answer(bare):
+def test_an_interrupt_leaves_no_stale_answer(bare, request):
+    # A process that a shell starts in the background ignores SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     side = us.on(bare, moody)
     side(np.ones(1))
     threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
