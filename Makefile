@@ -11,13 +11,16 @@ CONSTRAINTS ?= constraints.txt
 NOTEBOOK ?= notebooks/01_matrix_exp.ipynb
 ROOT_FLAG := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: lab test test-oldest test-newest lint env venv browser notebooks builds test-builds data screenshot
+.PHONY: lab test test-oldest test-newest answers lint env venv browser notebooks builds test-builds data screenshot
 
 lab: $(READY)
 	$(BIN)/jupyter lab $(ROOT_FLAG) --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/$(NOTEBOOK) $(LAB_ARGS)
 
 test: browser
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(PYTEST_ARGS)
+
+answers: $(READY)
+	PYTHONPATH=benchmarks $(MAKE) test PYTEST_ARGS="-p answers $(PIN) $(PYTEST_ARGS)"
 
 # Every lower bound of pyproject.toml, exactly.
 test-oldest: build/oldest.txt
@@ -54,10 +57,10 @@ $(READY): pyproject.toml $(CONSTRAINTS)
 	touch $@
 
 browser: $(READY)
-	@$(BIN)/python tests/chromium.py
+	@$(BIN)/python tests/helpers/chromium.py
 
 notebooks: $(READY)
-	$(BIN)/python tests/execution.py $(NOTEBOOKS)
+	$(BIN)/python tests/helpers/execution.py $(NOTEBOOKS)
 
 builds: $(READY)
 	$(BIN)/python data/builds.py

@@ -3,12 +3,12 @@
 import numpy as np
 
 import ulpscope as us
-from ulpscope._apitest import parse
-from ulpscope._apitest.apis import translate
-from ulpscope._apitest.inputs import draw
-from ulpscope._apitest.plan import operator_of
-from ulpscope._apitest.sides import side_of
-from ulpscope._backends import Inputs
+from ulpscope._experiments.paddleapitest import parse
+from ulpscope._experiments.paddleapitest.apis import translate
+from ulpscope._experiments.paddleapitest.inputs import draw
+from ulpscope._experiments.paddleapitest.plan import operator_of
+from ulpscope._experiments.paddleapitest.sides import side_of
+from ulpscope._sides.side import Inputs
 
 DRAWS = 40
 LINES = [

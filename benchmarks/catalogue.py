@@ -9,9 +9,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import ulpscope as us
-from ulpscope._cases import Cell
-from ulpscope._operators import CATALOGUE, Operator
-from ulpscope._sides import IN_PROCESS, resolve, runnable
+from ulpscope._operators.distributions import Cell
+from ulpscope._operators.lookup import CATALOGUE
+from ulpscope._operators.operator import Operator
+from ulpscope._sides.resolve import IN_PROCESS, resolve, runnable
 
 DTYPES = ("float64", "float32", "float16", "bfloat16")
 DISTRIBUTIONS = ("uniform", "normal")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 import ulpscope as us
-from ulpscope._cases import Cell
-from ulpscope._operators import CATALOGUE, find
+from ulpscope._operators.distributions import Cell
+from ulpscope._operators.lookup import CATALOGUE, find
 
 
 def row(*cells: object) -> None:

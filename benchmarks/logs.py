@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from ulpscope import _logs
-from ulpscope._text import Source
+from ulpscope._common.text import Source
+from ulpscope._readers import logs
 
 STAMP = "2025-03-04T05:06:07.1234567Z "
 REPORT = """\
@@ -38,7 +38,7 @@ def write(path: Path, piece: str, size: int) -> None:
 
 def measure(path: str) -> None:
     start = time.process_time()
-    found = sum(1 for _ in _logs.failures(Source.of(path)))
+    found = sum(1 for _ in logs.failures(Source.of(path)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"{found:,} | {time.process_time() - start:.1f} s | {peak / 1e6:.0f} MB |")
 

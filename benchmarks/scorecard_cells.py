@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from ulpscope._backends import convert, library, read_result
-from ulpscope._operators import find
-from ulpscope._sides import resolve
+from ulpscope._operators.lookup import find
+from ulpscope._sides.resolve import resolve
+from ulpscope._sides.side import convert, library, read_result
 
 Kernel = Callable[..., Any]
 Sampler = Callable[[np.random.Generator], np.ndarray]

@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from ulpscope._operators import FAMILIES, Operator
+from ulpscope._operators.lookup import FAMILIES
+from ulpscope._operators.operator import Operator
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 BACKENDS = ("numpy", "scipy", "torch", "paddle", "jax", "onnxruntime")
@@ -37,7 +38,7 @@ def page() -> str:
     lines = [INTRODUCTION.format(count=sum(map(len, FAMILIES.values())))]
     for family, operators in sorted(FAMILIES.items()):
         if operators:
-            title = (sys.modules[f"ulpscope._operators.{family}"].__doc__ or family).splitlines()[0]
+            title = (sys.modules[f"ulpscope._operators.catalogue.{family}"].__doc__ or family).splitlines()[0]
             lines += [f"## {title.rstrip('.')}", ""]
             lines += ["| Operator | Inputs | Parameters | Complex | Backends | Gradients |", "|---" * 6 + "|"]
             lines += [*map(row, operators), ""]

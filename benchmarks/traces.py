@@ -17,7 +17,7 @@ import torch
 import ulpscope as us
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import transformer
+from helpers import transformer
 
 DTYPES = ("float32", "bfloat16", "float16")
 SEEDS = range(20)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import arm
 
-from ulpscope import _environments
+from ulpscope._sides import environments
 
 _ARM_FOLDER = Path(__file__).absolute().parent.parent / ".builds" / "arm"
 _NUMPY = "numpy==2.2.6"
@@ -38,15 +38,15 @@ def _python(version: str) -> str:
 
 def add_missing() -> None:
     for name in (*NATIVE, *EMULATED, "torch_default"):
-        if name in _environments.names():
-            made = _environments.get(name)
+        if name in environments.names():
+            made = environments.get(name)
         elif name in NATIVE:
-            made = _environments.add(name, NATIVE[name][1], _python(NATIVE[name][0]))
+            made = environments.add(name, NATIVE[name][1], _python(NATIVE[name][0]))
         elif name in EMULATED:
-            made = _environments.add(name, python=str(arm.interpreter(_ARM_FOLDER, name, EMULATED[name])))
+            made = environments.add(name, python=str(arm.interpreter(_ARM_FOLDER, name, EMULATED[name])))
         else:
             plain = {"ATEN_CPU_CAPABILITY": "default"}
-            made = _environments.add(name, python=sys.executable, variables=plain, backend="torch")
+            made = environments.add(name, python=sys.executable, variables=plain, backend="torch")
         print(made, flush=True)
 
 

@@ -10,8 +10,8 @@ import builds
 import numpy as np
 
 import ulpscope as us
-from ulpscope import _environments
-from ulpscope._builds import JOURNAL, from_journal
+from ulpscope._sides import environments
+from ulpscope._sides.builds import JOURNAL, from_journal
 
 HERE = Path(__file__).absolute().parent
 MATRICES = {"op": "matrix_exp", "shapes": [(5, 5)], "inputs": [np.random.RandomState(123).random((5, 5))]}
@@ -34,7 +34,7 @@ def scripts() -> None:
     for name, plan in SCRIPTED.items():
         with tempfile.TemporaryDirectory() as folder:
             script = us.record(path=Path(folder, "record.py"), **plan)
-            env, result = _environments.get(name), Path(folder, "result.json.gz")
+            env, result = environments.get(name), Path(folder, "result.json.gz")
             subprocess.run([env.python, script, "-o", result], env=env.process_variables(), check=True)
             (HERE / f"{name}.json.gz").write_bytes(result.read_bytes())
 

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import settings
 from packaging.version import Version
 
-from ulpscope import _environments
-from ulpscope._backends import library
+from ulpscope._sides import environments
+from ulpscope._sides.side import library
 
-pytest.register_assert_rewrite("execution")
+pytest.register_assert_rewrite("helpers")
 matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
@@ -119,7 +119,7 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture
 def bare(home, bare_python):
-    return _environments.add("bare", python=bare_python, timeout=3).name
+    return environments.add("bare", python=bare_python, timeout=3).name
 
 
 @pytest.fixture

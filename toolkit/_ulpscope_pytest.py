@@ -19,6 +19,6 @@ def pytest_addoption(parser: Any) -> None:
 
 def pytest_configure(config: Any) -> None:
     if config.getoption("ulpscope"):
-        from ulpscope._plugin.session import Session
+        from ulpscope._ui.pytest.session import Session
 
         config.pluginmanager.register(Session(config), "ulpscope-session")

@@ -9,30 +9,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._apitest import Cases, diagnose_cases
-    from ._behaviour import Behaviour, behaviour
-    from ._builds import live_or_recorded
-    from ._calibrate import calibrate
-    from ._compare import Comparison, assert_close, compare
-    from ._define import define
-    from ._diagnose import assert_accurate, diagnose
-    from ._errors import UlpscopeError, UlpscopeWarning
-    from ._explore import explore, investigate
-    from ._load import load
-    from ._logs import Triage, triage
-    from ._pair import Pair
-    from ._record import record
-    from ._recording import Recording
-    from ._references import Reference, exact
-    from ._report import report
-    from ._safe_range import SafeRange, safe_range
-    from ._search import Search, search
-    from ._sides import on
-    from ._sweep import Sweep, sweep
-    from ._tolerance import Tolerance
+    from ._common.errors import UlpscopeError, UlpscopeWarning
+    from ._compare.compare import assert_close, compare
+    from ._compare.comparison import Comparison
+    from ._compare.pair import Pair
+    from ._compare.ulp import ulp_distance
+    from ._experiments.behaviour import Behaviour, behaviour
+    from ._experiments.paddleapitest import Cases, diagnose_cases
+    from ._experiments.record import record
+    from ._experiments.safe_range import SafeRange, safe_range
+    from ._experiments.search.search import Search, search
+    from ._experiments.sweep import Sweep, sweep
+    from ._experiments.tolerance.calibrate import calibrate
+    from ._experiments.tolerance.tolerance import Tolerance
+    from ._operators.define import define
+    from ._readers.logs import Triage, triage
+    from ._references.reference import Reference
+    from ._references.truth import exact
+    from ._sides.builds import live_or_recorded
+    from ._sides.recording import Recording
+    from ._sides.resolve import on
     from ._trace import Trace, trace
-    from ._ulp import ulp_distance
-    from ._verdict import Verdict
+    from ._ui.explore import explore, investigate
+    from ._ui.load import load
+    from ._ui.report import report
+    from ._verdict.diagnose import assert_accurate, diagnose
+    from ._verdict.verdict import Verdict
 
 __all__ = [
     "Behaviour",
@@ -76,30 +78,32 @@ __all__ = [
 
 # Each module is loaded when one of its names is first used.
 _HOMES = {
-    "_apitest": "Cases diagnose_cases",
-    "_behaviour": "Behaviour behaviour",
-    "_builds": "live_or_recorded",
-    "_calibrate": "calibrate",
-    "_compare": "Comparison assert_close compare",
-    "_define": "define",
-    "_diagnose": "assert_accurate diagnose",
-    "_errors": "UlpscopeError UlpscopeWarning",
-    "_explore": "explore investigate",
-    "_load": "load",
-    "_logs": "Triage triage",
-    "_pair": "Pair",
-    "_record": "record",
-    "_recording": "Recording",
-    "_references": "Reference exact",
-    "_report": "report",
-    "_safe_range": "SafeRange safe_range",
-    "_search": "Search search",
-    "_sides": "on",
-    "_sweep": "Sweep sweep",
-    "_tolerance": "Tolerance",
+    "_common.errors": "UlpscopeError UlpscopeWarning",
+    "_compare.compare": "assert_close compare",
+    "_compare.comparison": "Comparison",
+    "_compare.pair": "Pair",
+    "_compare.ulp": "ulp_distance",
+    "_experiments.behaviour": "Behaviour behaviour",
+    "_experiments.paddleapitest": "Cases diagnose_cases",
+    "_experiments.record": "record",
+    "_experiments.safe_range": "SafeRange safe_range",
+    "_experiments.search.search": "Search search",
+    "_experiments.sweep": "Sweep sweep",
+    "_experiments.tolerance.calibrate": "calibrate",
+    "_experiments.tolerance.tolerance": "Tolerance",
+    "_operators.define": "define",
+    "_readers.logs": "Triage triage",
+    "_references.reference": "Reference",
+    "_references.truth": "exact",
+    "_sides.builds": "live_or_recorded",
+    "_sides.recording": "Recording",
+    "_sides.resolve": "on",
     "_trace": "Trace trace",
-    "_ulp": "ulp_distance",
-    "_verdict": "Verdict",
+    "_ui.explore": "explore investigate",
+    "_ui.load": "load",
+    "_ui.report": "report",
+    "_verdict.diagnose": "assert_accurate diagnose",
+    "_verdict.verdict": "Verdict",
 }
 
 

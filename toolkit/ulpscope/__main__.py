@@ -1,3 +1,3 @@
-from ._cli import main
+from ._ui.cli import main
 
 main(prog_name="ulpscope")

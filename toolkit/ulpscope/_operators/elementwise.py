@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array
-from .base import Operator, Shape
+from ulpscope._arrays.formats import Array
+
+from .operator import Operator, Shape
 
 Form = Callable[..., Any]
 # One number from each stretch on which the rules for poles and infinities agree.

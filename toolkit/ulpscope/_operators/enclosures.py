@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array
-from .base import ORDERS, signs_only
+from ulpscope._arrays.formats import Array
+
+from .operator import ORDERS, signs_only
 
 
 def mapped(function: Callable[..., Any], *arrays: Any) -> Array:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array
-from .._twofold import two_product, two_sum
-from .base import Estimate
+from ulpscope._arrays.double_double import two_product, two_sum
+from ulpscope._arrays.formats import Array
+
+from .operator import Estimate
 
 _SLICES = 5
 # Taylor polynomials have this many terms, of which the first few are summed in double-double.

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .._errors import UlpscopeError
-from .._formats import Array
-from .base import Operator, Shape
+from ulpscope._arrays.formats import Array
+from ulpscope._common.errors import UlpscopeError
+
+from .operator import Operator, Shape
 
 # An input's position, and one of its axes.
 Spot = tuple[int, int]

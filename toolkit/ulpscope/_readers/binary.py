@@ -12,10 +12,11 @@ from typing import IO, Any
 import numpy as np
 import safetensors
 
-from .._arrays import to_array
-from .._errors import UlpscopeError
-from .._formats import DTYPES, Array, little_endian
-from .._text import PICKLE
+from ulpscope._arrays.convert import to_array
+from ulpscope._arrays.formats import DTYPES, Array, little_endian
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.text import PICKLE
+
 from .limits import MAX_UNPACKED, check_shape, collected, named
 
 Arrays = Array | dict[str, Array]

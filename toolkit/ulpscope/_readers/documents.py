@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import UlpscopeError
-from .._formats import Array
+from ulpscope._arrays.formats import Array
+from ulpscope._common.errors import UlpscopeError
+
 from .limits import check_depth, check_shape, named
 from .nested import flattened, stated_dtype
 from .numbers import is_number, to_values

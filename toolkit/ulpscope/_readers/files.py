@@ -8,13 +8,14 @@ from typing import IO
 
 import numpy as np
 
-from .._arrays import to_array
-from .._blocks import mapped
-from .._errors import UlpscopeError
-from .._formats import Array, is_integer, is_storage_only, is_supported
-from .._ieee import ieee
-from .._printed import Printed
-from .._text import PICKLE, Source, decoded, is_pickle, reading
+from ulpscope._arrays.blocks import mapped
+from ulpscope._arrays.convert import to_array
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import Array, is_integer, is_storage_only, is_supported
+from ulpscope._arrays.printed import Printed
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.text import PICKLE, Source, decoded, is_pickle, reading
+
 from . import binary, documents, prints
 from .binary import Arrays
 from .limits import MAX_TEXT

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._errors import UlpscopeError, UlpscopeWarning
-from .._formats import Array
-from .._portable.frameworks import printable
-from .._text import Source, reading
+from ulpscope._arrays.formats import Array
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
+from ulpscope._common.result import printable
+from ulpscope._common.text import Source, reading
+
 from .files import SUFFIXES, Shape, read_file
 from .limits import MAX_ARRAYS, NoNumbers, check_depth, collected
 

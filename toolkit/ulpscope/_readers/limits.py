@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from .._arrays import MAX_NESTING
-from .._errors import UlpscopeError
-from .._portable.frameworks import printable
+from ulpscope._arrays.convert import MAX_NESTING
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.result import printable
 
 MAX_TEXT = 2**27
 MAX_UNPACKED = 2**30

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import UlpscopeError
-from .._formats import DTYPES, as_dtype
+from ulpscope._arrays.formats import DTYPES, as_dtype
+from ulpscope._common.errors import UlpscopeError
+
 from .limits import check_depth
 
 

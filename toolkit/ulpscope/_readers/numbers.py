@@ -8,9 +8,19 @@ from fractions import Fraction
 
 import numpy as np
 
-from .._errors import UlpscopeError
-from .._formats import DTYPES, Array, format_of, is_integer, is_storage_only, join_parts, round_to, widen
-from .._printed import printed
+from ulpscope._arrays.formats import (
+    DTYPES,
+    Array,
+    format_of,
+    is_integer,
+    is_storage_only,
+    join_parts,
+    round_to,
+    widen,
+)
+from ulpscope._arrays.printed import printed
+from ulpscope._common.errors import UlpscopeError
+
 from .precision import check_holds, printing_in
 
 # A float64 written out in full takes 1,077.

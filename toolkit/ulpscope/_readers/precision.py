@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._errors import UlpscopeWarning
-from .._formats import Array, format_of
-from .._printed import Printing
+from ulpscope._arrays.formats import Array, format_of
+from ulpscope._arrays.printed import Printing
+from ulpscope._common.errors import UlpscopeWarning
 
 # %g, C++ streams and NumPy's assertion messages all keep this many.
 _USUAL_DIGITS = 6

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._errors import UlpscopeError, UlpscopeWarning
-from .._formats import Array
-from .._portable.frameworks import printable
+from ulpscope._arrays.formats import Array
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
+from ulpscope._common.result import printable
+
 from .limits import NoNumbers
 from .numbers import is_number, to_values
 

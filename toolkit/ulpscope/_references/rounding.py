@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from .._formats import Array, Format
-from .._operators.base import Estimate
-from .._operators.estimates import split_balls
+from ulpscope._arrays.formats import Array, Format
+from ulpscope._operators.estimates import split_balls
+from ulpscope._operators.operator import Estimate
 
 # An enclosure decides an element once it is this many bits narrower than the element's ULP.
 GUARD_BITS = 12

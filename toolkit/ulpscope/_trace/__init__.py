@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from .._backends import library
+from ulpscope._sides.side import library
+
 from .result import SIDES, Trace
 from .step import Step
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .errors import TIES, Gap, gap, worst_of
+from ulpscope._interpreters.torch.runs import Run, changed, labelled, unwatched
+from ulpscope._interpreters.torch.shadows import is_dense, is_float, put, widened
+
 from .evidence import Evidence
-from .runs import Run, changed, labelled, unwatched
-from .twins import is_dense, is_float, put, widened
+from .scores import TIES, Gap, gap, worst_of
 from .widening import Widened
 
 Tensors = dict[str, Any]

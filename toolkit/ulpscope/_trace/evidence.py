@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from .._accuracy import FAULT_FACTOR
-from .._errors import UlpscopeError
-from .errors import Gap, Scores, Yardstick, gap, name_of, settled, sound_score, unit, worst_of
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._interpreters.key import Key
+from ulpscope._interpreters.torch.runs import Run, Subject
+from ulpscope._interpreters.torch.shadows import is_float
+from ulpscope._verdict.accuracy import FAULT_FACTOR
+
 from .recorder import INPUTS, Recorder, Row
-from .runs import Run, Subject
-from .step import Key
-from .twins import is_float
+from .scores import Gap, Scores, Yardstick, gap, name_of, settled, sound_score, unit, worst_of
 from .widening import Shake, Widened
 
 

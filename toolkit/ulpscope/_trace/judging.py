@@ -3,12 +3,13 @@
 import math
 from dataclasses import dataclass, field
 
-from .._accuracy import FAULT_FACTOR
-from .._result import count, figure, percent
-from .errors import TIES, Gap, is_finite, unit
+from ulpscope._common.result import count, figure, percent
+from ulpscope._interpreters.torch.shadows import is_float
+from ulpscope._verdict.accuracy import FAULT_FACTOR
+
 from .evidence import Evidence
+from .scores import TIES, Gap, is_finite, unit
 from .suspects import Part, Suspect, Suspects
-from .twins import is_float
 
 # The share of the final error that widening must remove, unless the rows alone prove a fault.
 MATTERS = 0.25

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._result import percent
+from ulpscope._common.result import percent
+from ulpscope._interpreters.torch.places import uncompiled_module
+from ulpscope._interpreters.torch.shadows import is_float
+
 from .alignment import added_gaps, between, called, carried_gaps, corresponds, matched, modules_of, results_of
-from .errors import Gap, name_of
 from .evidence import Evidence
-from .places import uncompiled_module
 from .recorder import Row
+from .scores import Gap, name_of
 from .tracing import size_of
-from .twins import is_float
 
 
 class Difference(NamedTuple):

@@ -9,10 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .._accuracy import FAULT_FACTOR
-from .bits import Bits
-from .calls import Call, leaves
-from .errors import (
+from ulpscope._interpreters.key import Key
+from ulpscope._interpreters.torch.bits import Bits
+from ulpscope._interpreters.torch.calls import Call, leaves
+from ulpscope._interpreters.torch.float64_forms import Unmeasured
+from ulpscope._interpreters.torch.runs import Run, Subject, autocasts, unwatched
+from ulpscope._interpreters.torch.shadows import is_dense, is_float, widened
+from ulpscope._verdict.accuracy import FAULT_FACTOR
+
+from .scores import (
     Gap,
     Scores,
     Yardstick,
@@ -26,10 +31,6 @@ from .errors import (
     unit,
     worst_of,
 )
-from .forms import Unmeasured
-from .runs import Run, Subject, autocasts, unwatched
-from .step import Key
-from .twins import is_dense, is_float, widened
 
 # As a parent, the function's own inputs.
 INPUTS = -1

@@ -6,18 +6,19 @@ from typing import Any
 
 import torch
 
-from .._arrays import to_array
-from .._codegen import comment
-from .._compare import compare
-from .._comparison import Comparison
-from .._errors import UlpscopeError
-from .._formats import as_dtype, round_to
-from .._store import as_path, check_free, write_file, write_text
-from .calls import Call, span
+from ulpscope._arrays.convert import to_array
+from ulpscope._arrays.formats import as_dtype, round_to
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.files import as_path, check_free, write_file, write_text
+from ulpscope._compare.compare import compare
+from ulpscope._compare.comparison import Comparison
+from ulpscope._experiments.export.codegen import comment
+from ulpscope._interpreters.key import Key
+from ulpscope._interpreters.torch.calls import Call, span
+from ulpscope._interpreters.torch.shadows import is_float, whole
+
 from .evidence import Evidence
 from .recorder import checksum
-from .step import Key
-from .twins import is_float, whole
 from .widening import Widened
 
 _SCRIPT = '''from pathlib import Path

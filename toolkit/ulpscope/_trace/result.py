@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING
 
-from .._result import Message, Result, count, figure, percent
+from ulpscope._common.result import Message, Result, count, figure, percent
+
 from .step import Step
 
 if TYPE_CHECKING:

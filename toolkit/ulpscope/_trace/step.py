@@ -5,16 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from .._compare import compare
-from .._comparison import Comparison
-from .._result import Message, Result, figure
+from ulpscope._common.result import Message, Result, figure
+from ulpscope._compare.compare import compare
+from ulpscope._compare.comparison import Comparison
 
 if TYPE_CHECKING:
     from .evidence import Evidence
 
 # The module, the source line, the operation, and which time this is. Unlike an index, it finds the same step
-# in a run that does a little more or less.
-Key = tuple[str, str, str, int]
 
 
 def roundings(x: float) -> str:

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from .._accuracy import FAULT_FACTOR
-from .._result import figure
-from .errors import is_finite, name_of, sound_score, unit
+from ulpscope._common.result import figure
+from ulpscope._verdict.accuracy import FAULT_FACTOR
+
 from .evidence import Evidence
 from .recorder import INPUTS, Row
+from .scores import is_finite, name_of, sound_score, unit
 
 Part = frozenset[int]
 # They pass a relative error on as it is, so one that stands out here was made earlier.

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import framework_of, to_array
-from .._errors import UlpscopeError
-from .._result import count, percent
-from .errors import Gap, name_of, unit
+from ulpscope._arrays.convert import framework_of, to_array
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.result import count, percent
+from ulpscope._interpreters.torch.runs import Subject, changed
+
 from .evidence import Evidence
 from .judging import Trial, judge
 from .recorder import Row
 from .result import ADVICE, Trace, outcome
-from .runs import Subject, changed
+from .scores import Gap, name_of, unit
 from .step import Step
 
 REFERENCE = "promoted (float64), which shares the function's own formula"

@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 
-from .._errors import UlpscopeError
-from .._result import count, figure
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.result import count, figure
+from ulpscope._interpreters.torch.places import is_within
+from ulpscope._interpreters.torch.runs import Subject, changed
+
 from .alignment import furthest_apart, with_swapped
-from .errors import Gap, name_of
 from .evidence import Evidence
 from .judging import ENOUGH, MATTERS, removed_share
 from .pair import Pair
-from .places import is_within
 from .result import ADVICE, SIDES, Trace, outcome
-from .runs import Subject, changed
+from .scores import Gap, name_of
 from .tracing import size_of, traced
 
 _MOST_SWAPS = 8

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .bits import Bits
-from .calls import Call
-from .errors import shaken, unit
-from .forms import Unmeasured
-from .runs import Run, Stop
-from .step import Key
-from .twins import is_dense, is_float, put, real_dtype, whole, widened
+from ulpscope._interpreters.key import Key
+from ulpscope._interpreters.torch.bits import Bits
+from ulpscope._interpreters.torch.calls import Call
+from ulpscope._interpreters.torch.float64_forms import Unmeasured
+from ulpscope._interpreters.torch.runs import Run, Stop
+from ulpscope._interpreters.torch.shadows import is_dense, is_float, put, real_dtype, whole, widened
+
+from .scores import shaken, unit
 
 # A larger tensor is shaken anew at each use, to spare a second copy of the weights.
 _KEPT = 2**20

@@ -1,0 +1,1 @@
+"""Number formats, and conversion between NumPy arrays and each framework's tensors."""

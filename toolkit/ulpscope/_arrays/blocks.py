@@ -1,0 +1,81 @@
+"""Walks arrays in pieces, and maps large files, so that memory does not grow with their size."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Iterator
+from typing import IO, Any
+
+import numpy as np
+
+from .formats import Array
+
+# Smaller files are read, and so are any past this number: each map holds its file open.
+LEAST_MAPPED, _MOST_MAPS = 2**22, 120
+_MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int, Any]]:
+    """Each block's first flat index, and the index that selects it. Blocks are runs in C order."""
+    if math.prod(shape) <= most:
+        yield 0, ...
+        return
+    axis = next(n for n in range(len(shape)) if math.prod(shape[n + 1 :]) <= most)
+    inner = math.prod(shape[axis + 1 :])
+    for outer in range(math.prod(shape[:axis])):
+        place = np.unravel_index(outer, shape[:axis])
+        for first in range(0, shape[axis], most // inner):
+            yield (outer * shape[axis] + first) * inner, (*place, slice(first, first + most // inner))
+
+
+def aligned(*arrays: Array) -> list[Array]:
+    """Views of arrays of one shape, flat if that copies none of them."""
+    return [x.reshape(-1) for x in arrays] if all(x.flags.c_contiguous for x in arrays) else list(arrays)
+
+
+def mapped(stream: IO[bytes]) -> Array | None:
+    """A large file's bytes, read-only and still on disk. None if it has to be read."""
+    try:
+        if len(_MAPS) >= _MOST_MAPS:
+            return None
+        pages = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):
+        return None
+    if len(pages) < LEAST_MAPPED:
+        return None
+    _MAPS.add(pages)
+    return np.frombuffer(pages, np.uint8)
+
+
+def map_of(x: Array) -> mmap.mmap | None:
+    """The read-only file map that holds `x`, if one does."""
+    owner: Any = x
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, mmap.mmap) and memoryview(owner).readonly else None
+
+
+def fetched(x: Array) -> Array:
+    """Flat. Of a mapped file in another order, only a few pages are held at a time."""
+    if x.flags.c_contiguous or map_of(x) is None:
+        return x.ravel()
+    axis = int(np.argmax(np.abs(x.strides) * (np.array(x.shape) > 1)))
+    if (stride := abs(x.strides[axis])) * x.shape[axis] <= 2**24:
+        return x.ravel()
+    copy, step = np.empty(x.shape, x.dtype), max(2**24 // stride, 1)
+    for first in range(0, x.shape[axis], step):
+        slab = (*[slice(None)] * axis, slice(first, first + step))
+        copy[slab] = x[slab]
+        release(x[slab])
+    return copy.ravel()
+
+
+def release(x: Array) -> None:
+    """Hand back the pages under `x` if they are a read-only file's. They would count as memory in use."""
+    if (pages := map_of(x)) is None or not hasattr(mmap, "MADV_DONTNEED") or not x.size:
+        return
+    reaches = [(n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True)]
+    first = x.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
+    # Reading one page can bring in those around it, which an earlier block had handed back.
+    low = max(first + sum(min(reach, 0) for reach in reaches), 0) // 2**21 * 2**21
+    pages.madvise(mmap.MADV_DONTNEED, low, first + sum(max(reach, 0) for reach in reaches) + x.itemsize - low)

@@ -1,0 +1,198 @@
+"""Number formats, and rounding to them exactly once."""
+
+import functools
+import importlib
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulpscope._common.errors import UlpscopeError, unknown
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary floating-point format."""
+
+    name: str
+    precision: int  # significand bits, with the hidden one
+    emin: int  # exponent of the smallest normal number
+    largest: float
+
+    @property
+    def dtype(self) -> np.dtype:
+        return DTYPES[self.name]
+
+    @property
+    def eps(self) -> float:
+        return 2.0 ** (1 - self.precision)
+
+    @property
+    def least(self) -> int:
+        """Exponent of the smallest subnormal."""
+        return self.emin - self.precision + 1
+
+    def ulp(self, x: Array) -> Array:
+        """The spacing of this format in the binade of each finite float64 in `x`."""
+        exponent = np.where(x == 0, self.least, np.frexp(x)[1] - self.precision)
+        return np.ldexp(1.0, np.maximum(exponent, self.least))
+
+    def round(self, x: Array) -> Array:
+        """Round float64 to nearest, ties to even. Overflow is infinity, or NaN in a format with none.
+
+        A plain cast goes through float32 for some formats, and so rounds twice.
+        """
+        step = self.ulp(x)
+        near = np.rint(x / step) * step
+        return np.where(np.abs(near) > self.largest, np.copysign(np.inf, x), near).astype(self.dtype)
+
+    def round_ratio(self, numerator: int, denominator: int) -> tuple[float, int, float]:
+        """Round an exact ratio: the result, the exponent of its ULP, and (exact - result) in ULPs."""
+        top = abs(numerator)
+        if top == 0:
+            return 0.0, self.least, 0.0
+        binade = top.bit_length() - denominator.bit_length()
+        if top << max(-binade, 0) < denominator << max(binade, 0):
+            binade -= 1
+        unit = max(binade - self.precision + 1, self.least)
+        bottom = denominator << max(unit, 0)
+        steps, rest = divmod(top << max(-unit, 0), bottom)
+        if 2 * rest + (steps & 1) > bottom:
+            steps, rest = steps + 1, rest - bottom
+        sign = -1.0 if numerator < 0 else 1.0
+        if steps.bit_length() + unit > 1024 or (result := math.ldexp(steps, unit)) > self.largest:
+            return sign * math.inf, 0, 0.0
+        return sign * result, unit, sign * (rest / bottom)
+
+
+FLOATS = {
+    form.name: form
+    for form in (
+        Format("float64", 53, -1022, float.fromhex("0x1.fffffffffffffp1023")),
+        Format("float32", 24, -126, float.fromhex("0x1.fffffep127")),
+        Format("float16", 11, -14, 65504.0),
+        Format("bfloat16", 8, -126, float.fromhex("0x1.fep127")),
+        Format("float8_e4m3fn", 4, -6, 448.0),
+        Format("float8_e5m2", 3, -14, 57344.0),
+    )
+}
+_PARTS = {"complex128": "float64", "complex64": "float32"}
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_STORAGE_ONLY = ("bfloat", "float8")
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype:
+    # Importing ml_dtypes can take most of a second, so it waits until one of its formats is named.
+    return np.dtype(
+        getattr(importlib.import_module("ml_dtypes"), name) if name.startswith(_STORAGE_ONLY) else name
+    )
+
+
+class _Dtypes(Mapping[str, np.dtype]):
+    """The supported dtypes by name."""
+
+    _names = (*FLOATS, *_PARTS, *_INTEGERS, "bool")
+
+    def __getitem__(self, name: str) -> np.dtype:
+        if name not in self._names:
+            raise KeyError(name)
+        return _dtype(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+DTYPES = _Dtypes()
+
+
+@functools.lru_cache(256)
+def is_supported(dtype: np.dtype) -> bool:
+    return dtype.name in DTYPES and DTYPES[dtype.name] == dtype
+
+
+@functools.lru_cache(256)
+def _format(dtype: np.dtype) -> Format | None:
+    return FLOATS.get(_PARTS.get(dtype.name, dtype.name))
+
+
+def as_dtype(spec: Any) -> np.dtype:
+    """A supported dtype from its name, or from a NumPy, torch or Paddle dtype."""
+    name = str(spec).removeprefix("torch.").removeprefix("paddle.")
+    if name in DTYPES:
+        return DTYPES[name]
+    try:
+        return DTYPES[np.dtype(spec).name]
+    except (TypeError, ValueError, KeyError, SyntaxError):
+        raise unknown("dtype", name, DTYPES) from None
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    """True for integers and bool."""
+    return _format(dtype) is None
+
+
+def format_of(dtype: np.dtype) -> Format:
+    """The format of a float dtype, or of a complex dtype's parts."""
+    if (form := _format(dtype)) is None:
+        raise UlpscopeError(f"{dtype} is not a floating-point format.")
+    return form
+
+
+def coarsest(*dtypes: np.dtype) -> np.dtype | None:
+    """The float dtype with the fewest digits, complex if any is; None if all are integers."""
+    forms = [format_of(dtype) for dtype in dtypes if not is_integer(dtype)]
+    if not forms:
+        return None
+    form = min(forms, key=lambda each: each.precision)
+    if any(dtype.kind == "c" for dtype in dtypes):
+        return DTYPES["complex128" if form.precision == 53 else "complex64"]
+    return form.dtype
+
+
+def widen(x: Array) -> Array:
+    """As float64 or complex128. Exact, except for integers past 2**53."""
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64, copy=False)
+
+
+def little_endian(x: Array) -> Array:
+    """Swaps between native and stored order, either way."""
+    return x if np.little_endian else x.byteswap()
+
+
+def join_parts(real: Array, imag: Array, dtype: np.dtype) -> Array:
+    """A complex array from its parts; `real + 1j * imag` would turn an infinite part into NaN."""
+    out = np.empty(real.shape, dtype)
+    out.real, out.imag = real, imag
+    return out
+
+
+def round_to(x: Array, dtype: np.dtype) -> Array:
+    """Round once to a float or complex dtype."""
+    x, form = widen(x), format_of(dtype)
+    if dtype.kind == "c":
+        return join_parts(form.round(x.real), form.round(x.imag), dtype)
+    return form.round(x)
+
+
+def keep_bits(x: Array, bits: int) -> Array:
+    """Round to `bits` significant bits, in the same dtype and range. Integers stay as they are."""
+    if is_integer(x.dtype):
+        return x
+    wide = np.ascontiguousarray(widen(x))
+    fraction, exponent = np.frexp(wide.view(np.float64))
+    cut = np.ldexp(np.rint(np.ldexp(fraction, bits)), exponent - bits)
+    return round_to(cut.view(wide.dtype).reshape(x.shape), x.dtype)
+
+
+def is_storage_only(dtype: np.dtype) -> bool:
+    """True for the formats that NumPy has only through ml_dtypes, and that frameworks pass as bits."""
+    return dtype.name.startswith(_STORAGE_ONLY)

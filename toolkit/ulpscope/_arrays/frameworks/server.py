@@ -1,0 +1,72 @@
+"""The worker's own end: it answers one JSON line with another, until its input closes."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import numpy as np
+
+from .adapters import device_name, failure, from_result, load, to_tensor, version
+from .bits import decode
+from .host import machine
+
+GREETING = b"ulpscope worker ready\n"
+
+
+@functools.lru_cache(256)
+def _compiled(source: str) -> Any:
+    namespace: dict[str, Any] = {"__name__": "ulpscope_side"}
+    exec(source, namespace)  # the caller's own code, which is what a worker is for
+    return namespace["run"]
+
+
+def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    backend, device = request["backend"], request["device"]
+    load(backend)
+    if "source" not in request:
+        found = {"status": "ok", "version": version(backend), "numpy": np.__version__, "machine": machine()}
+        try:
+            return {**found, "device_name": device_name(backend, device)}
+        except NotImplementedError:
+            return {**found, "device_name": ""}
+    inputs = [to_tensor(item["dtype"], decode(item), backend, device) for item in request["inputs"]]
+    with np.errstate(all="ignore"):
+        return {"status": "ok", "value": from_result(_compiled(request["source"])(*inputs))}
+
+
+def _follow(parent: int) -> None:
+    """A hung case must not outlive a caller that was killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def serve(answer: Any = _answer) -> None:
+    # Libraries print, and some read: the protocol moves to descriptors of its own.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    replies.write(b"\n" + GREETING)
+    replies.flush()
+    for line in requests:
+        request = json.loads(line)
+        try:
+            reply = answer(request)
+        except (Exception, SystemExit) as error:
+            reply = failure(error, request.get("spelled", False))
+        replies.write(json.dumps(reply).encode() + b"\n")
+        replies.flush()
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""Errors, messages, progress and files, which every other package uses."""

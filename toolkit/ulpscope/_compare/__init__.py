@@ -1,0 +1,1 @@
+"""How two arrays differ, in ULPs and against a tolerance."""

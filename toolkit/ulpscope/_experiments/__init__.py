@@ -1,0 +1,1 @@
+"""Many trials of one spec: sweeps, tolerances, searches and recordings."""

@@ -1,0 +1,1 @@
+"""Tolerances and cases as code that runs without ulpscope."""

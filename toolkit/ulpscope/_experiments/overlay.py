@@ -1,0 +1,57 @@
+"""Recorded results as rows beside the explorer's own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._operators.distributions import Cell
+from ulpscope._operators.operator import Operator
+from ulpscope._sides.recording import Recording
+from ulpscope._sides.resolve import resolve
+from ulpscope._sides.side import Inputs
+
+from .sweep import Trial
+from .tolerance.evidence import Track
+
+
+def overlay(
+    recording: Recording, op: Operator, cells: Sequence[Cell], draws: int, track: Track
+) -> list[dict[str, Any]]:
+    """The first `draws` recorded cases of each cell, measured here against the exact result."""
+    cases = [
+        case
+        for case in recording._of(op)
+        if case.origin and case.origin[0] in cells and case.origin[2] < draws
+    ]
+    sides = [resolve(recording[name], op) for name in recording.sides]
+    rows = []
+    for index in track(range(len(cases)), len(cases), recording.name):
+        case = cases[index]
+        assert case.origin
+        rows += Trial.run(op, sides, Inputs.of(case.inputs)).rows([side.name for side in sides], *case.origin)
+    return rows
+
+
+def plan_of(recording: Recording) -> dict[str, Any]:
+    """Settings under which the explorer shows the recording's first kind of case."""
+    cases = [case for case in recording._cases.values() if case.origin]
+    if not cases:
+        raise UlpscopeError(
+            f"{recording.name} holds no cases of a sweep, which the explorer could draw again. Use it as a "
+            "side of diagnose(), or give it to calibrate() as recordings=."
+        )
+    first = cases[0]
+    origins = [c.origin for c in cases if c.origin and (c.op, c.params) == (first.op, first.params)]
+    lead = origins[0][0]
+    cells = [
+        cell for cell, _, _ in origins if (cell.distribution, cell.scale) == (lead.distribution, lead.scale)
+    ]
+    return {
+        "op": first.op,
+        "params": dict(first.params),
+        "sides": [about["backend"] for about in recording.sides.values()],
+        "shapes": list(dict.fromkeys(cell.shape for cell in cells)),
+        "dtypes": list(dict.fromkeys(cell.dtype for cell in cells)),
+        "distributions": [lead.distribution],
+        "scales": [lead.scale],
+    }

@@ -1,0 +1,258 @@
+"""From a line to a verdict and a tolerance."""
+
+import dataclasses
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.formats import DTYPES, Array, is_integer
+from ulpscope._arrays.frameworks.adapters import one_line
+from ulpscope._common.errors import UlpscopeError, whole_number
+from ulpscope._common.result import figure
+from ulpscope._experiments.tolerance.calibrate import ROUNDS
+from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Study
+from ulpscope._experiments.tolerance.tolerance import Tolerance
+from ulpscope._operators.operator import Operator
+from ulpscope._references.truth import Truth
+from ulpscope._sides.resolve import place
+from ulpscope._sides.side import Inputs, Outcome, Side, library
+from ulpscope._verdict.accuracy import Accuracy, measure
+from ulpscope._verdict.bias import examine
+from ulpscope._verdict.verdict import Verdict, judge, run
+
+from .apis import translate
+from .grammar import MAX_LINE, Call, parse, written
+from .inputs import cotangent, draw, fills_format
+from .plan import View, held, operator_of
+from .results import Case
+from .shrinking import Shrunk, shrink
+from .sides import side_of
+
+DRAWS = 50
+FRESH_PER_DRAW = 2
+FALSE_ALARM = 1e-2
+_BUG_DRAWS = 5
+# The ball operations that one line may spend where each draw needs an exact result.
+_EXACT_WORK = 1e6
+_RANKS = ("neither", "undecided", "expected", "actual", "both")
+
+Draw = Callable[[int, int], Inputs]
+Grade = Callable[[Side, Outcome, Inputs, Truth], Accuracy]
+
+
+def _without_drift(side: Side, outcome: Outcome, inputs: Inputs, truth: Truth) -> Accuracy:
+    """Rounding a constant, or its reciprocal, moves all results one way, as a truncating store would."""
+    return measure(side.label, outcome, truth)
+
+
+class _Study(Study):
+    """Judges only the first draw and the one with the largest gap, and keeps those verdicts."""
+
+    def __init__(self, op: Operator, sides: Sequence[Side], seed: int, grade: Grade) -> None:
+        super().__init__(op, sides, True, seed)
+        self.grade = grade
+        self.verdicts: list[tuple[Verdict, Inputs]] = []
+
+    def _budget(self, inputs: Inputs) -> int:
+        return 1
+
+    def _judge(self, inputs: Inputs, a: Array, e: Array, truth: Truth | None = None) -> None:
+        self.examine(inputs, [Outcome(a), Outcome(e)], truth or self._truth(inputs))
+
+    def examine(self, inputs: Inputs, outcomes: Sequence[Outcome], truth: Truth) -> None:
+        found = [self.grade(side, got, inputs, truth) for side, got in zip(self.sides, outcomes, strict=True)]
+        self.record(found, truth)
+        self.verdicts.append((judge(self.sides, outcomes, found, inputs, truth), inputs))
+
+    def fitted(self, case: Draw, draws: int) -> Tolerance:
+        for index in range(draws):
+            self.draw(case(0, index), with_bugs=index < _BUG_DRAWS)
+        limits = self.check(case, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, lambda items, *_: items)
+        return self.tolerance(*limits, FALSE_ALARM)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Judged:
+    verdict: Verdict
+    tolerance: Tolerance | None
+    reason: str
+    notes: list[str]
+
+
+def _badness(verdict: Verdict) -> tuple[int, float]:
+    return _RANKS.index(verdict.culprit), float(np.nan_to_num(verdict.actual.score))
+
+
+def _refusal(outcome: Outcome, torch: Accuracy, inputs: Inputs, device: str) -> str:
+    """Why Paddle gives nothing to judge, and what is known without it."""
+    if "no CUDA device" in outcome.reason:
+        return outcome.reason.partition(": ")[2]
+    why, dtypes = f"Paddle refuses it ({outcome.reason[:160]})", sorted({x.dtype.name for x in inputs.arrays})
+    if outcome.status == "unsupported" and "kernel" in outcome.reason and device == "cpu":
+        narrow = any(name.endswith("float16") for name in dtypes)
+        why = (
+            f"Paddle has no CPU kernel for it in {' and '.join(dtypes)}"
+            + ", so it needs a CUDA device" * narrow
+        )
+    if torch.status != "ok":
+        return f"{why}; torch gives no result either"
+    return f"{why}; torch alone is {torch.grade}, {torch._evidence()}"
+
+
+def _stored_numbers(call: Call, shrunk: Shrunk, wrt: str | None, paddle: Side, inputs: Inputs) -> list[str]:
+    """A note if Paddle's fault goes once the line's numbers are rounded, as its kernel may hold them."""
+    a = shrunk.arguments
+    numbers = {name: a.raw(name) for name in a.read if type(a.raw(name)) in (int, float)}
+    for dtype in dict.fromkeys([DTYPES["float32"], inputs.arrays[0].dtype]):
+        changed = {name: held(x, dtype) for name, x in numbers.items() if held(x, dtype) != x == x}
+        if changed and not is_integer(dtype):
+            plan, rounded = translate(call, shrunk.changes | changed)
+            truth = Truth(operator_of(plan, rounded, wrt), inputs.arrays)
+            if measure("", paddle.run(inputs), truth).grade == "sound" or math.inf in map(
+                abs, changed.values()
+            ):
+                pairs = ", ".join(f"{numbers[name]!r} is {x!r}" for name, x in changed.items())
+                return [f"Paddle's result fits the numbers as {dtype} holds them: {pairs}"]
+    return []
+
+
+def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, device: str) -> _Judged:
+    plan, a, notes = shrunk.plan, shrunk.arguments, []
+    op, shapes = operator_of(plan, a, wrt), [x.shape for x in a.tensors.values()]
+
+    def case(stream: int, index: int) -> Inputs:
+        arrays = draw(a, rng := np.random.default_rng([seed, stream, index]))
+        if op.forward:
+            arrays += (cotangent(op.with_dy(shapes)[-1], op.result_dtype([x.dtype for x in arrays]), rng),)
+        return Inputs(arrays, arrays)
+
+    grade: Grade = examine if all(isinstance(x, View) for x in plan.operands) else _without_drift
+    sides = [side_of(backend, device, plan, a, op) for backend in ("paddle", "torch")]
+    # The fitting draws are stream 0, and the fresh ones follow it.
+    truth = Truth(op, (first := case(ROUNDS + 1, 0)).arrays)
+    if (outcome := sides[0].run(first)).status in ("unsupported", "raised"):
+        raise UlpscopeError(
+            _refusal(outcome, grade(sides[1], sides[1].run(first), first, truth), first, device)
+        )
+    if (other := sides[1].run(first)).value is None:
+        notes.append(
+            f"Paddle is compared with exact alone, as torch gave no result; {other.status}: {other.reason}"
+        )
+        other = run(exact := Side("exact"), first, truth)
+        sides[1] = exact
+        draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth._cost() + 1))), MIN_DRAWS)
+    study, tolerance, reason = _Study(op, sides, seed, grade), None, ""
+    if shrunk.share < 1 and not shrunk.shortened:
+        # The line's own shapes are so many shrunk cases at once, and fail if any of those does.
+        study.kinds = math.ceil(1 / shrunk.share)
+        study.notes[f"it is extrapolated to the line's own shapes, {figure(study.kinds)} times as large"] = (
+            None
+        )
+    study.examine(first, [outcome, other], truth)
+    if outcome.value is None:
+        reason = "Paddle gave no result"
+    elif outcome.value.size == 0:
+        reason = "the result has no elements"
+    elif sides[1].is_exact and is_integer(outcome.value.dtype):
+        reason = "Paddle's result is an integer, and torch gives none"
+    else:
+        try:
+            tolerance = study.fitted(case, draws)
+        except UlpscopeError as error:
+            reason = str(error).partition(". ")[0].rstrip(".")
+            reason = reason[0].lower() + reason[1:]
+            for _, inputs, actual, expected in study.suspects:
+                study._judge(inputs, actual, expected)
+    if tolerance and (tolerance.rtol or tolerance.atol) and any(map(is_integer, study.result_dtypes)):
+        tolerance, reason = None, "the sides give different integers, which no tolerance should pass"
+    verdict, inputs = max(study.verdicts, key=lambda item: _badness(item[0]))
+    if verdict.actual.grade == "faulty":
+        notes += _stored_numbers(call, shrunk, wrt, sides[0], inputs)
+    return _Judged(verdict, tolerance, reason, notes)
+
+
+def _notes(call: Call, shrunk: Shrunk, device: str) -> list[str]:
+    plan, a, notes = shrunk.plan, shrunk.arguments, []
+    original = translate(call, {})[1]
+    if shrunk.shortened:
+        notes.append(
+            "a length that rounding errors grow with was shortened, so neither the verdict nor the tolerance "
+            "holds for the line's own shapes"
+        )
+    elif shrunk.changes:
+        notes.append("every reduction kept its length; the line's own shapes were not run")
+    for name, value in shrunk.changes.items():
+        if name not in a.tensors and value != original.raw(name):
+            notes.append(f"{name} shrank with the shapes, to {written(value)}")
+    if any(x.place is not None for x in a.tensors.values()):
+        notes.append(f"every tensor was placed on {device}, whatever its place= says")
+    for name, x in a.tensors.items():
+        if fills_format(a.api, name) and not is_integer(DTYPES[x.dtype]):
+            notes.append(
+                f"PaddleAPITest draws {name} from half of {x.dtype}'s range, which leaves little to round"
+            )
+    return [*notes, plan.pick[1]] if plan.pick else notes
+
+
+def _ran(call: Call, backward: bool, seed: int, draws: int, device: str) -> dict[str, Any]:
+    shrunk = shrink(call, backward)
+    tensors, wanted = shrunk.arguments.tensors, list[str | None]([None])
+    if backward:
+        wanted = [name for name, x in tensors.items() if not is_integer(DTYPES[x.dtype])]
+        if not wanted or not shrunk.plan.op.gradients:
+            raise UlpscopeError(
+                f"the catalogue has no exact gradient of {shrunk.plan.op.name} for these inputs"
+            )
+    for backend in ("paddle", "torch"):
+        if importlib.util.find_spec(backend) is None:
+            library(backend)  # it raises, and says how to install it
+    results = {wrt: _judged(call, shrunk, wrt, seed, draws, device) for wrt in wanted}
+    wrt, worst = max(results.items(), key=lambda item: _badness(item[1].verdict))
+    notes = [*worst.notes, *_notes(call, shrunk, device)]
+    for name, other in results.items():
+        if name != wrt:
+            limit = (
+                f"needs rtol={t.rtol!r}, atol={t.atol!r}" if (t := other.tolerance) else "has no tolerance"
+            )
+            notes.append(
+                f"this is the gradient for {wrt}; that for {name} {limit}, and {other.verdict._headline()}"
+            )
+    return {
+        "reason": worst.reason,
+        "shrunk": bool(shrunk.changes),
+        "shortened": shrunk.shortened,
+        "shapes": tuple(x.shape for x in tensors.values()),
+        "verdict": worst.verdict,
+        "tolerance": worst.tolerance,
+        "notes": tuple(notes),
+    }
+
+
+def check_options(seed: int, draws: int, device: str) -> None:
+    whole_number("seed", seed), whole_number("draws", draws, MIN_DRAWS)
+    place(f"paddle:{device}", None)
+    if not device:
+        raise UlpscopeError('device is "cpu", "cuda" or "cuda:1".')
+
+
+def run_case(
+    text: str, line: int, *, backward: bool = False, seed: int = 0, draws: int = DRAWS, device: str = "cpu"
+) -> Case:
+    """Judge one line, or its gradients. Whatever is wrong with the line or a framework becomes the reason."""
+    check_options(seed, draws, device)
+    try:
+        call = parse(text)
+    except UlpscopeError as error:
+        text = text if len(text) <= MAX_LINE else f"{text[:300]}..."
+        return Case(line, text, "unparsed", f"c{str(error)[1:-1]}", backward=backward)
+    try:
+        found = _ran(call, backward, seed, draws, device)
+        return Case(line, text, "ran", api=call.api, backward=backward, device=device, **found)
+    except UlpscopeError as error:
+        reason = str(error).rstrip(".")
+    except Exception as error:  # one odd line must not end a file of thousands
+        reason = f"ulpscope failed on it ({type(error).__name__}: {error})"
+    return Case(line, text, "skipped", one_line(reason), call.api, backward, device=device)

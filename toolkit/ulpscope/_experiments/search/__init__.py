@@ -1,0 +1,1 @@
+"""Looks for an input on which two sides disagree, and shrinks it."""

@@ -1,0 +1,108 @@
+"""What decides a sweep's rows besides its arguments: the code that runs, and the state it runs in."""
+
+import contextlib
+import functools
+import hashlib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ulpscope._arrays.flush_to_zero import _flushing
+from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._sides.machine import versions
+from ulpscope._sides.recording import Recorded
+from ulpscope._sides.side import Side
+from ulpscope._sides.workers import Live
+
+from .digest import Digest
+from .job import Job
+from .rows import side_names
+
+# A function that fills a cache or counts its calls is still the same function. By its id and the digest
+# that a sweep left it with, this holds the digest that it had before.
+_earlier: dict[tuple[int, str | None], str | None] = {}
+
+
+@functools.cache
+def own_code() -> str:
+    """A clone changes from day to day under one version number."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(b"".join(file.read_bytes().splitlines()) for file in files)).hexdigest()
+
+
+def _side(side: Side) -> Digest:
+    parts: list[Any] = [side.function if side.source is None else side.source]
+    parts += [side.backend, side.device, side.wrt, dict(side.keywords), side.pick]
+    if isinstance(side.build, Recorded):
+        cases = side.build.recording._cases
+        held = hashlib.sha256()
+        for key, case in cases.items():
+            if found := case.results.get(side.build.name):
+                value = (
+                    ()
+                    if found.value is None
+                    else (found.value.dtype, found.value.shape, found.value.tobytes())
+                )
+                held.update(ascii((key, found.status, found.reason, value)).encode())
+        parts += [held.hexdigest(), dict(side.build.about(side))]
+    elif isinstance(side.build, Live):
+        env = side.build.environment
+        parts += [dict(side.build.about(side)), list(env.requirements), dict(env.variables), env.timeout]
+    module = getattr(side.function, "imports", None)
+    if not isinstance(module, str) or module.partition(".")[0] == side.backend in IMPORTS:
+        return Digest(*parts)
+    if side.build is None:
+        with contextlib.suppress(ImportError):
+            return Digest(*parts, importlib.import_module(module))
+    digest = Digest(*parts)
+    digest.value, digest.doubt = None, f"it imports {module}, which cannot be read from here"
+    return digest
+
+
+class Identity:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        named = zip(side_names(job.sides), job.sides, strict=True)
+        self._parts = {f"the side {name}": (id(side.function), _side(side)) for name, side in named}
+        if job.own_operator:
+            self._parts[f"the operator {job.op.name}"] = id(job.op.exact), Digest(job.op.exact)
+        self.digests = {name: digest for name, (_, digest) in self._parts.items()}
+        self.libraries = {
+            key: value for each in self.digests.values() for key, value in each.libraries.items()
+        }
+        in_torch = any(side.backend == "torch" and not side.build for side in job.sides)
+        self.torch: Any = sys.modules.get("torch") if in_torch or "torch" in self.libraries else None
+
+    def _settings(self) -> dict[str, str]:
+        found = {"ulpscope's code": own_code(), "flush-to-zero mode": str(_flushing())}
+        if self.torch:
+            found["torch's default dtype"] = str(self.torch.get_default_dtype())
+            # It raises once the newer switches for each backend have been used.
+            with contextlib.suppress(RuntimeError):
+                found["torch's matmul precision"] = self.torch.get_float32_matmul_precision()
+        return found
+
+    def stored(self) -> dict[str, str | None]:
+        """What a later run has to match. None stands for what could not be read, and matches nothing."""
+        found = {
+            name: _earlier.get((key, each.value), each.value) for name, (key, each) in self._parts.items()
+        }
+        return found | self._settings()
+
+    def marks(self) -> dict[str, str]:
+        """What a worker has to match, as far as it has them too."""
+        found = {key: value for each in self.digests.values() for key, value in each.definitions.items()}
+        return self.libraries | versions(self._job.sides) | found | self._settings()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Notes what the functions change in themselves."""
+        before = self.stored()
+        try:
+            yield
+        finally:
+            for name, (key, digest) in Identity(self._job)._parts.items():
+                if digest.value not in (None, before[name]):
+                    _earlier[key, digest.value] = before[name]

@@ -1,0 +1,152 @@
+"""From the gaps seen on many draws to rtol and atol."""
+
+import decimal
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import Array, widen
+from ulpscope._compare.difference import gap
+from ulpscope._compare.ulp import nonfinite_mismatch
+
+_SIZE_SAMPLE = 64
+# Float64 evaluates the tolerance with a rounding or two, here and in whatever runs the pasted test.
+_SLACK = 1 + 2.0**-40
+
+
+def _optest_divisor(sizes: Array, dtype: np.dtype) -> Array:
+    """OpTest divides by |expected|, but enlarges small values first."""
+    if dtype != np.float64:
+        return np.where(sizes < 1e-3, 1.0, sizes)
+    steps = [sizes < 1e-10, sizes == 1e-10, sizes <= 1e-8, sizes <= 1e-6]
+    return np.select(steps, [1e-3, sizes, sizes * 1e4, sizes * 1e2], sizes)
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """One draw, cut down to the elements that can decide a tolerance: none smaller has a larger gap."""
+
+    gaps: Array
+    sizes: Array
+    # Evenly spaced order statistics of all |expected|, for judging how tight a tolerance is.
+    sample: Array
+    # A NaN or an infinity is unmatched, which no tolerance passes.
+    hopeless: bool
+    # For a gradient, the largest relative error as Paddle's OpTest defines it.
+    relative: float = 0.0
+
+    @property
+    def severity(self) -> float:
+        """The largest gap, relative to its element or a typical one. It ranks draws before any fit."""
+        if self.hopeless or not self.gaps.size:
+            return math.inf if self.hopeless else 0.0
+        with ieee():
+            return float((self.gaps / (self.sizes + self.sample[self.sample.size // 2])).max())
+
+    @classmethod
+    def between(cls, actual: Array, expected: Array, gradient: bool = False) -> "Gaps":
+        with ieee():
+            a, e = actual.ravel(), expected.ravel()
+            unmatched = nonfinite_mismatch(widen(a), widen(e))
+            return cls.of(gap(a, e), np.abs(widen(e)), bool(unmatched.any()), e.dtype if gradient else None)
+
+    @classmethod
+    def of(cls, gaps: Array, sizes: Array, hopeless: bool, gradient: np.dtype | None = None) -> "Gaps":
+        finite = np.isfinite(gaps) & np.isfinite(sizes)
+        hopeless = hopeless or bool((np.isinf(gaps) & np.isfinite(sizes)).any())
+        order = np.argsort(sizes[finite], kind="stable")
+        gaps, sizes = gaps[finite][order], sizes[finite][order]
+        record = gaps > np.concatenate([[0.0], np.maximum.accumulate(gaps)])[:-1]
+        step = -(-sizes.size // _SIZE_SAMPLE) or 1
+        relative = (
+            0.0 if gradient is None else float((gaps / _optest_divisor(sizes, gradient)).max(initial=0))
+        )
+        sample = sizes[step // 2 :: step].copy()
+        return cls(gaps[record], sizes[record], sample, hopeless, math.inf if hopeless else relative)
+
+
+class Evidence:
+    """Many draws, laid out so that any tolerance is tried on all of them at once."""
+
+    def __init__(self, draws: Sequence[Gaps]) -> None:
+        self.count = len(draws)
+        self.hopeless = np.array([draw.hopeless for draw in draws], bool)
+        self.owner = np.repeat(np.arange(self.count), [draw.gaps.size for draw in draws])
+        self.gaps, self.sizes, self.sample = (
+            np.concatenate([np.zeros(0), *(getattr(draw, name) for draw in draws)])
+            for name in ("gaps", "sizes", "sample")
+        )
+
+    def needed(self, rtol: float, atol: float) -> Array:
+        """Per draw, the factor on this tolerance that just passes it."""
+        needs = np.zeros(self.count)
+        with ieee():
+            np.maximum.at(needs, self.owner, self.gaps / (atol + rtol * self.sizes))
+        return np.where(self.hopeless, np.inf, needs)
+
+    def failures(self, rtol: float, atol: float) -> int:
+        return int((self.needed(rtol, atol) > 1).sum())
+
+
+def round_up(x: float) -> float:
+    """Up to two significant digits."""
+    return float(decimal.Context(2, decimal.ROUND_CEILING).create_decimal(repr(float(x))))
+
+
+def _extrapolate(needs: Array, rate: float) -> float:
+    """The value exceeded at `rate`, taking the tail of log(need) to be exponential."""
+    positive = np.sort(np.log(needs[needs > 0]))[::-1]
+    if not positive.size:
+        return 0.0
+    tail = min(max(8, round(math.sqrt(needs.size)), math.ceil(2 * rate * needs.size)), positive.size - 1)
+    if tail < 3:
+        return 2 * math.exp(positive[0])
+    # The slope comes from few points, so take it one standard error high.
+    slope = float(np.mean(positive[:tail] - positive[tail])) * (1 + 1 / math.sqrt(tail))
+    fitted = positive[tail] + slope * max(math.log(tail / (needs.size * rate)), 0)
+    # Never below the draws themselves, beyond the share that the rate lets fail.
+    seen = positive[min(int(rate * needs.size / 2), positive.size - 1)]
+    return math.exp(min(max(fitted, seen), 709))
+
+
+def fit(evidence: Evidence, rate: float) -> tuple[float, float]:
+    """The tightest rtol and atol, of the shape k * (c + |y|), that about `rate` of draws will exceed."""
+    if not evidence.gaps.size:
+        return 0.0, 0.0
+    with ieee():
+        sample = evidence.sample[evidence.sample > 0]
+        sample = sample if sample.size else np.ones(1)
+        typical = float(np.median(sample))
+        floors = {typical * 4.0**n for n in range(-6, 3)} | set(np.quantile(sample, [0, 0.02, 0.1, 0.9, 1]))
+        shapes = [(1.0, float(c)) for c in sorted(floors)] + [(0.0, typical)]
+        # A purely relative tolerance is only safe if results stay away from zero.
+        if evidence.sample.min() > 0 and evidence.sizes.min() > 0:
+            shapes.insert(0, (1.0, 0.0))
+        best, result = math.inf, (math.inf, math.inf)
+        for rtol, atol in shapes:
+            needs = evidence.needed(rtol, atol)[~evidence.hopeless]
+            if not np.isfinite(needs).all():
+                continue
+            if (k := _extrapolate(needs, rate) * _SLACK) == 0:
+                return 0.0, 0.0
+            # The geometric mean of the limit. A later shape must win by more than sampling noise.
+            width = math.log(k) + float(np.mean(np.log(atol + rtol * sample)))
+            if width < best - 0.05:
+                best, result = width, (k * rtol, k * atol)
+        return round_up(result[0]), round_up(result[1])
+
+
+def fit_relative(draws: Sequence[Gaps], rate: float) -> float:
+    """The max_relative_error that about `rate` of draws will exceed."""
+    needs = np.array([draw.relative for draw in draws])
+    return round_up(_extrapolate(needs[np.isfinite(needs)], rate) * _SLACK)
+
+
+def rate_bound(failures: int, draws: int, confidence: float = 0.95) -> float:
+    """The one-sided Clopper-Pearson upper bound on a rate."""
+    from scipy.special import betaincinv
+
+    return 1.0 if failures >= draws else float(betaincinv(failures + 1, draws - failures, confidence))

@@ -1,0 +1,150 @@
+"""A measured tolerance, with the evidence for it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.formats import Array
+from ulpscope._common.result import Message, Result, count, percent
+from ulpscope._sides.machine import platform_name
+from ulpscope._sides.side import Inputs, Side
+
+from .fit import Evidence, rate_bound, round_up
+from .planted_bugs import CAUGHT
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Tolerance(Result):
+    """The result of `calibrate`: the limit |actual - expected| <= atol + rtol * |expected|."""
+
+    rtol: float
+    atol: float
+    op: str | None
+    actual: str
+    expected: str
+    dtype: str
+    shapes: tuple[str, ...]
+    portable: bool
+    # The target; None for values that were set by hand.
+    false_alarm: float | None
+    draws: int
+    fresh_draws: int
+    fresh_failures: int
+    false_alarm_rate: float
+    false_alarm_bound: float
+    # Per planted bug, the share of draws on which the test fails.
+    bugs: Mapping[str, float]
+    caught: tuple[str, ...]
+    hidden: tuple[str, ...]
+    culprit: str
+    judged: int
+    faults: Mapping[str, int]
+    stopgap: bool
+    notes: tuple[str, ...]
+    seed: int
+    machine: Mapping[str, str]
+    versions: Mapping[str, str]
+    _evidence: Evidence
+    # For the runnable test: both sides, and a few (inputs, expected result) pairs.
+    _sides: tuple[Side, Side]
+    _samples: Sequence[tuple[Inputs, Array]]
+    _result_dtypes: frozenset[np.dtype]
+    _has_nan: bool
+    # For a gradient, the limit as Paddle's OpTest defines it.
+    max_relative_error: float | None = None
+    # With recordings, each platform's own tolerance. This one then covers them all.
+    platforms: Mapping[str, "Tolerance"] = field(default_factory=dict)
+    _relative_check: str = ""
+    # The sides compute different formulas, and nothing says which is meant.
+    _unaligned: bool = False
+    # The builds that were pooled, each at this limit.
+    _runs: tuple["Tolerance", ...] = ()
+
+    def export(self, format: str, path: Any = None, *, also: Any = (), overwrite: bool = False) -> str:
+        """The tolerance as text to paste, also written to `path` if one is given.
+
+        `format` is numpy, torch, opinfo, paddle, paddle-dicts, pytest, json, csv or markdown.
+        `also` adds tolerances for other dtypes to the formats that hold several.
+        """
+        from ulpscope._experiments.export.snippets import export
+
+        return export(self, format, path, also, overwrite)
+
+    def _subject(self) -> str:
+        shapes = ", ".join(self.shapes[:6]) + (", ..." if len(self.shapes) > 6 else "")
+        pairs = dict.fromkeys(f"{run.actual} against {run.expected}" for run in self._runs or [self])
+        return f"{' and '.join(pairs)}, {self.op + ' ' if self.op else ''}{self.dtype} {shapes}"
+
+    def _where(self) -> str:
+        return " and ".join(dict.fromkeys(platform_name(run.machine) for run in self._runs or [self]))
+
+    def _origin(self) -> str:
+        if self.false_alarm is None:
+            failed = self._evidence.failures(self.rtol, self.atol)
+            return f"set by hand, and fails {failed:,} of {count(self.draws, 'explored draw')}"
+        scope = "other sound evaluation orders included" if self.portable else "these builds only"
+        return f"fitted on {count(self.draws, 'draw')} for {percent(self.false_alarm)} false alarms, {scope}"
+
+    def _check(self) -> str:
+        text = check_text(self.fresh_failures, self.fresh_draws)
+        return f"{text} on the least tested build" if self._runs else text
+
+    def _blame(self) -> str:
+        """Who is at fault, as a clause."""
+        faults = [
+            f"{getattr(run, role)} loses more than rounding explains on {n} of {run.judged} judged draws"
+            for run in self._runs or [self]
+            for role, n in run.faults.items()
+            if n
+        ]
+        if faults:
+            return " and ".join(faults)
+        if self._unaligned:
+            return "the sides compute different formulas"
+        if self.culprit == "neither":
+            return f"neither side is at fault on {count(self.judged, 'judged draw')}"
+        return "it is undecided whether a side is at fault"
+
+    def _fix(self) -> str:
+        if self._unaligned and self.culprit == "undecided":
+            return "The real fix is to align the formulas; diagnose() shows how they differ."
+        if self.culprit == "expected":
+            return "The real fix is to test against exact values."
+        faulty = " and ".join(run.actual for run in self._runs or [self] if run.faults["actual"])
+        return f"The real fix is to repair {'both sides' if self.culprit == 'both' else faulty}."
+
+    def _hides(self) -> list[str]:
+        shares = ((name, self.bugs[name]) for name in self.hidden)
+        return [f"{name} (caught on {percent(share)} of draws)" if share else name for name, share in shares]
+
+    def _message(self) -> Message:
+        rows = [
+            ("for", f"{self._subject()}, on {self._where()}"),
+            ("method", self._origin()),
+            ("checked", self._check()),
+            ("verdict", self._blame()),
+            ("catches", "; ".join(self.caught) or "none of the planted bugs"),
+            ("hides", "; ".join(self._hides()) or "none of the planted bugs"),
+        ]
+        for name, own in self.platforms.items():
+            rows.append(
+                (name, f"rtol={own.rtol!r}, atol={own.atol!r}{', a stop-gap' * own.stopgap}; {own._check()}")
+            )
+        answer = f"rtol={self.rtol!r}, atol={self.atol!r}" + (" is only a stop-gap" if self.stopgap else "")
+        advice = self._fix() if self.stopgap else ""
+        return Message(answer, rows, [f"note: {note}" for note in self.notes], advice)
+
+
+def check_text(failures: int, draws: int) -> str:
+    if not draws:
+        return "not checked on fresh draws"
+    bound = percent(round_up(rate_bound(failures, draws)))
+    return f"{failures:,} of {count(draws, 'fresh draw')} failed (rate under {bound} at 95% confidence)"
+
+
+def split_bugs(bugs: Mapping[str, float]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of the caught bugs, and of the hidden ones."""
+    caught = tuple(name for name, share in bugs.items() if share >= CAUGHT)
+    return caught, tuple(name for name in bugs if name not in caught)

@@ -1,0 +1,1 @@
+"""The interpreter for NumPy functions."""

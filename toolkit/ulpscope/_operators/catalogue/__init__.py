@@ -1,0 +1,1 @@
+"""One family of operators per module. Each declares `OPERATORS`."""

@@ -1,0 +1,136 @@
+"""Random inputs that follow from a case's description alone."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import DTYPES, Array, as_dtype, is_integer, round_to, widen
+from ulpscope._common.errors import UlpscopeError, unknown, whole_number
+
+from .operator import Operator, Shape
+
+MAX_AXES = 8
+
+
+def _near_singular(rng: np.random.Generator, shape: Shape) -> Array:
+    """Singular values of 1, and a last one from 2**-60 to 1. It avoids LAPACK, whose bits vary by machine."""
+    if len(shape) < 2:
+        raise UlpscopeError("The near_singular distribution needs a shape of at least two axes.")
+    x, last = np.broadcast_to(np.eye(shape[-2], shape[-1]), shape).copy(), min(shape[-2:]) - 1
+    if x.size:
+        x[..., last, last] = np.ldexp(0.5 + rng.random(shape[:-2]) / 2, rng.integers(-59, 1, shape[:-2]))
+    for axis in (-1, -2) * 3 if x.size else ():
+        v = np.expand_dims(2 * rng.random((*shape[:-2], shape[axis])) - 1, -3 - axis)
+        x = x - v * (2 * (v * x).sum(axis, keepdims=True) / (v * v).sum(axis, keepdims=True))
+    return x
+
+
+DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape], Any]] = {
+    "uniform": lambda rng, shape: rng.random(shape),
+    "symmetric": lambda rng, shape: 2 * rng.random(shape) - 1,
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "wide": lambda rng, shape: np.ldexp(2 * rng.random(shape) - 1, rng.integers(-19, 1, shape)),
+    "near_singular": _near_singular,
+}
+_SHAPE = re.compile(r"[(\[]([^()\[\]]*)[)\]]|([^\s,;()\[\]]+)|([^\s,;])")
+
+
+def parse_shapes(text: str) -> list[Shape]:
+    """Read "5x5, 2x5x5" or "(5, 5), (2, 5, 5)". "()" is a scalar."""
+    shapes = []
+    for bracketed, bare, stray in _SHAPE.findall(re.sub(r"\s*([xX×*])\s*", "x", re.sub(r"\s+", " ", text))):
+        lengths = bare.split("x") if bare else re.findall(r"[^\s,x]+", bracketed)
+        if stray or not all(re.fullmatch(r"[0-9]{1,9}", length) for length in lengths):
+            wrong = stray or bare or bracketed
+            raise UlpscopeError(
+                f"Cannot read {wrong!r:.60} as a shape. Write shapes like 5x5, 2x5x5 or (2, 5, 5)."
+            )
+        shapes.append(tuple(map(int, lengths)))
+    if not shapes:
+        raise UlpscopeError("Give at least one shape, such as 5x5.")
+    return shapes
+
+
+def as_shapes(shapes: Any) -> list[Shape]:
+    """Shapes from text or from a list of tuples. A bare tuple of integers is one shape."""
+    if isinstance(shapes, str):
+        shapes = parse_shapes(shapes)
+    if isinstance(shapes, tuple) and all(isinstance(n, int | np.integer) for n in shapes):
+        shapes = [shapes]
+    if (
+        not isinstance(shapes, list | tuple)
+        or not shapes
+        or not all(isinstance(s, list | tuple) for s in shapes)
+    ):
+        raise UlpscopeError(f"shapes must be a list of tuples, such as [(5, 5)], not {shapes!r:.60}.")
+    if any(len(shape) > MAX_AXES for shape in shapes):
+        raise UlpscopeError(f"A shape may have at most {MAX_AXES} axes.")
+    return list(dict.fromkeys(tuple(whole_number("A length", n) for n in shape) for shape in shapes))
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape)) or "()"
+
+
+def input_shapes(op: Operator, shape: Shape) -> tuple[Shape, ...]:
+    return op.with_dy(
+        op.input_shapes(shape) if op.input_shapes else (shape,) * len((op.forward or op).inputs)
+    )
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One kind of input: everything about a case but its random draw."""
+
+    shape: Shape
+    dtype: str
+    distribution: str
+    scale: float
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: Any, distribution: Any, scale: Any) -> "Cell":
+        if not isinstance(distribution, str) or distribution not in DISTRIBUTIONS:
+            raise unknown("distribution", distribution, DISTRIBUTIONS)
+        if (
+            isinstance(scale, bool)
+            or not isinstance(scale, int | float | np.number)
+            or not 0 < float(scale) < math.inf
+        ):
+            raise UlpscopeError(f"A scale must be a finite number above 0, not {scale!r:.60}.")
+        return cls(shape, as_dtype(dtype).name, distribution, float(scale))
+
+    def rng(self, seed: int, draw: int) -> np.random.Generator:
+        """A stream of its own per case, so that adding a shape or a draw changes no other row."""
+        key = f"{shape_text(self.shape)} {self.distribution} {seed} {draw}"
+        return np.random.default_rng(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
+
+    def inputs(self, op: Operator, rng: np.random.Generator) -> tuple[Array, ...]:
+        if op.sample:
+            return op.sample(self, rng)
+        with ieee():
+            shapes, dtype = input_shapes(op, self.shape), DTYPES[self.dtype]
+            arrays = tuple(self.array(rng, shape) for shape in shapes)
+            if not op.prepare or is_integer(dtype):
+                return arrays
+            op.check(shapes, [dtype])
+            return tuple(round_to(np.asarray(x), dtype) for x in op.prepare(*map(widen, arrays)))
+
+    def array(self, rng: np.random.Generator, shape: Shape) -> Array:
+        dtype, sample = DTYPES[self.dtype], DISTRIBUTIONS[self.distribution]
+        if dtype.kind == "b":
+            return np.asarray(rng.random(shape) < 0.5)
+        values = np.asarray(sample(rng, shape) * self.scale)
+        if dtype.kind == "c":
+            values = np.asarray(values + 1j * (sample(rng, shape) * self.scale))
+        if not is_integer(dtype):
+            return round_to(values, dtype)
+        limits = np.iinfo(dtype)
+        return np.asarray(np.clip(np.rint(values), limits.min, np.nextafter(limits.max + 1.0, 0))).astype(
+            dtype
+        )

@@ -1,0 +1,81 @@
+"""Arrays from the files and pasted text that people have. Nothing in a file is ever run."""
+
+import math
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.formats import Array, as_dtype
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.text import Source
+from ulpscope._operators.distributions import as_shapes
+
+from .binary import Arrays
+from .files import read_file
+from .folders import read_folder
+
+_PASTED = re.compile(
+    r"\s*(?:\[[^/\\]*$"  # [1, 2]
+    r"|[^/\\]{0,40}?(?:rray|ensor|np\.\w+)\((?!\d+\)\.)"  # tensor([1, 2]), but not the download tensor(1).npy
+    r"|[-+\d.]+(?:e[-+]?\d+)?[\s,;]+(?:[-+\d.]|nan|inf)[-+\d.enaif\s,;]*$"  # 1, 2
+    r"|[-+]?\d*\.\d+(?:e[-+]?\d+)?\s*$)"  # 1.5
+)
+
+
+def source_of(given: Any) -> Source:
+    """A path, unless it reads as an array and no such file exists."""
+    return Source.of(given, one_line=isinstance(given, str) and bool(_PASTED.match(given)))
+
+
+def _shape(given: Any) -> tuple[int, ...] | None:
+    if given is None:
+        return None
+    if isinstance(given, str):
+        given = f"({given})" if re.fullmatch(r"[\d\s,]+", given) else given
+    else:
+        given = [given if isinstance(given, list | tuple) else (given,)]
+    shape, *more = as_shapes(given)
+    if more or math.prod(n or 1 for n in shape) >= 2**56:
+        raise UlpscopeError("Give one shape that an array can have, such as 2x3.")
+    return shape
+
+
+def read_arrays(source: Source, dtype: Any = None, shape: Any = None) -> Arrays:
+    """One array, or several by name."""
+    options = None if dtype is None else as_dtype(dtype), _shape(shape)
+    if source.path and os.path.isdir(source.path):
+        return read_folder(source.path, *options, source.mapped)
+    return read_file(source, *options)
+
+
+def by_name(found: Arrays) -> dict[str, Array]:
+    return found if isinstance(found, dict) else {"": found}
+
+
+def maybe_bits(found: Arrays) -> list[str]:
+    """The names of the uint16 arrays, which is how Paddle hands over bfloat16."""
+    return [name for name, x in by_name(found).items() if x.dtype == np.uint16]
+
+
+def bits_doubt(source: Source, name: str) -> str:
+    return (
+        f"{f'{name!r:.80} in ' * bool(name)}{source.name} is uint16, which may be bfloat16 bits. Say which, "
+        "with dtype='bfloat16' or dtype='uint16'."
+    )
+
+
+def check_used(dtype: Any, shape: Any, files: list[tuple[str, Arrays]]) -> None:
+    """A dtype or shape that no array has would be ignored without a word."""
+    arrays = [x for _, found in files for x in by_name(found).values()]
+    names = " and ".join(name for name, _ in files)
+    if dtype is not None and all(x.dtype != as_dtype(dtype) for x in arrays):
+        held = ", ".join(sorted({x.dtype.name for x in arrays}))
+        raise UlpscopeError(
+            f"dtype= says how to read raw bits and text, and never casts. {names}: {held} already."
+        )
+    if shape is not None and all(x.shape != _shape(shape) for x in arrays):
+        raise UlpscopeError(
+            f"shape= is for raw bits and text. {names}: the shape is {arrays[0].shape} already."
+        )

@@ -1,0 +1,76 @@
+"""Numerical failures in a test log."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ulpscope._common.result import Message, Result, count
+from ulpscope._common.text import Source
+
+from .failure import Failure
+from .scan import LONGEST_LINE, failures
+from .wordings import mentions_failure
+
+__all__ = ["Failure", "Triage", "failures", "summary", "triage"]
+
+SHOWN = 20
+_RECOGNISED = (
+    ("NumPy, JAX", '"Not equal to tolerance", "Arrays are not ...", "Items are not equal"'),
+    ("torch", '"Tensor-likes are not close", "Scalars are not close", "failed to compare as equal"'),
+    ("Paddle OpTest", '"Output (...) has diff at", "max gradient diff ... over limit"'),
+    ("PaddleAPITest", '"[accuracy error]", "[paddle_accuracy]"'),
+)
+
+
+def summary(found: int, cut_lines: int = 0) -> Message:
+    """What a log with `found` failures and `cut_lines` over-long lines amounts to."""
+    cut = f"{count(cut_lines, 'line')} ran past {LONGEST_LINE:,} characters; a failure beyond that is missed"
+    remarks = [cut] if cut_lines else []
+    if found:
+        answer = f"{count(found, 'numerical failure')}. A log never says which side is wrong."
+        return Message(answer, remarks=remarks)
+    return Message(
+        "No numerical failure found. These wordings are recognised:",
+        _RECOGNISED,
+        remarks,
+        "Tests may have failed in other words: a bare `assert allclose(...)` prints no figures.",
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Triage(Result):
+    """The failures of one log, in order. `cut_lines` counts the lines that were too long to read whole."""
+
+    failures: tuple[Failure, ...]
+    cut_lines: int = 0
+    # Failures that the command line counted and did not keep.
+    _dropped: int = 0
+
+    def __len__(self) -> int:
+        return len(self.failures)
+
+    def __iter__(self) -> Iterator[Failure]:
+        return iter(self.failures)
+
+    def __getitem__(self, index: int) -> Failure:
+        return self.failures[index]
+
+    def _message(self) -> Message:
+        return summary(len(self) + self._dropped, self.cut_lines)
+
+    def _messages(self) -> Sequence[Message]:
+        more = len(self) + self._dropped - SHOWN
+        rest = [Message(f"{more:,} more are in .failures, and `ulpscope triage` prints them all.")] * (
+            more > 0
+        )
+        return [self._message(), *(failure._message() for failure in self.failures[:SHOWN]), *rest]
+
+
+def triage(log: Any) -> Triage:
+    """Find the numerical failures in a log, and say how large each is.
+
+    `log` is a path or the text itself. Text of one line must hold a failure, or it is taken for a path.
+    """
+    source = Source.of(log, one_line=isinstance(log, str) and mentions_failure(log))
+    cut: list[int] = []
+    return Triage(tuple(failures(source, cut.append)), len(cut))

@@ -1,0 +1,243 @@
+"""Finds where each failure starts and ends, which test it is from, and whether it is a repeat."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from ulpscope._common import text
+from ulpscope._common.result import printable
+
+from .block import Block
+from .failure import Failure
+from .prefixes import Line, bare, uncoloured
+from .wordings import OPENERS, Part, mentions_failure, phrases
+
+LONGEST_LINE = 1_000_000
+# These bound the memory: writers and failures in hand, lines that one is held for, and test names.
+_WRITERS, _HELD, _REACH, _NAMES = 1000, 256, 2000, 200_000
+
+_NOTABLE = re.compile(rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py")
+_LANDMARK = re.compile(
+    r"""(?:_{1,200}+[ ](?P<report>(?!_[ ]).{1,1000})[ ]_{1,200}$)
+    | (?:FAILED[ ](?:\[[\d.]{1,12}s\][ ])?|ERROR[ ]|SUBFAILED.{0,200}?[\])][ ])
+      (?P<summary>[^\s:]{1,300}+(?::[^\s:]{1,300}+)?::[^\s\[]{1,300}+(?:\[.{0,1000}?\])?)[ ]-[ ]
+    | (?:FAIL|ERROR):[ ](?P<unittest>\w{1,300}[ ]\([\w.]{1,600}\).{0,200})
+    | (?P<captured>-{1,200}+[ ]Captured[ ])
+    | (?P<chained>During[ ]handling[ ]of[ ]the[ ]above|The[ ]above[ ]exception[ ]was)
+    | (?P<session>={3,200}+[ ]test[ ]session[ ]starts)
+    | (?P<end>={3}|Ran[ ]\d{1,9}[ ]test|FAILED[ ])
+    | (?P<boundary>Traceback[ ]\(most|\[[Pp]ass\]|(?:GPU[ \d]{1,30}|Worker[ \w:]{1,30})?test[ ]begin:)""",
+    re.VERBOSE | re.ASCII,
+)
+_RAISED = re.compile(r"Error:(?<=\wError:)|Exception:")
+_LOCATION = re.compile(r"[^\s:]{1,300}+(?::[^\s:]{1,300})?(?<=\.py):\d{1,9}: ")
+_SUBTEST = re.compile(r" [\[(]")
+_VARIABLE = re.compile(r"\w{1,100}+ {1,20}+= ")
+_JAX = re.compile(r"jax[/\\](?:_src[/\\])?(?:public_)?test_util\.py")
+_BREAK = re.compile(r"(?:\\{1,2}r)?\\{1,2}n")
+
+
+@dataclass
+class _Writer:
+    """Where one job, ctest test or rank has got to."""
+
+    run: tuple[str, int]  # its name, and the line where its pytest session began
+    test: str | None = None
+    place: str = ""  # the last landmark: "report", "captured", "summary" or "unittest"
+    since: int = 0  # the line of that landmark
+    margin: int = 0  # and its indent
+    spent: bool = False  # its failure has been read, so what follows may be from elsewhere
+    doctest: int = -_REACH  # the line of the last ">>>" in a source listing
+    jax: int = -_REACH  # the line of the last frame in JAX's test helpers
+    chained: bool = False
+    open: Block | None = None
+    last: Block | None = None  # while it is held
+    figures: int | None = None  # those of the last failure
+
+    def enter(self, place: str = "", test: str | None = None, number: int = 0, margin: int = 0) -> None:
+        self.place, self.test, self.since, self.margin = place, test, number, margin
+        self.spent = self.chained = False
+
+
+class _Scanner:
+    def __init__(self) -> None:
+        self.writers: dict[str, _Writer] = {}
+        self.held: deque[tuple[Block, _Writer]] = deque()
+        self.open = 0
+        self.reported: set[int] = set()  # tests with a failure, which pytest's summary will repeat
+        self.unnamed: Counter[int] = Counter()  # the figures of failures whose test is not known
+        self.spare = 0
+
+    def read(self, number: int, line: Line, nested: bool = False) -> None:
+        if not (text := line.text):
+            return
+        writer = self.writers.get(line.writer) or self.new_writer(line.writer)
+        landmark = _LANDMARK.match(text)
+        if not landmark and not line.raised and self.is_source(writer, number, line):
+            return
+        if writer.open and not writer.open.located and _LOCATION.match(text):
+            self.close(writer)  # pytest ends with a location, and `--tb=line` repeats the message behind it
+            return
+        if not nested and "\\n" in text and mentions_failure(text):
+            keep = landmark.end() if landmark and landmark.lastgroup == "summary" else 0
+            first, *rest = _BREAK.split(text[keep:].replace('\\"', '"'))
+            self.read(number, line._replace(text=text[:keep] + first.rstrip()), True)
+            for part in map(bare, rest):
+                self.read(number, part._replace(writer=line.writer + part.writer), True)
+            return
+        if landmark:
+            self.arrive(writer, landmark, number, line.indent)
+            text = text[landmark.end() :]
+        elif writer.open and writer.open.part > Part.CASE and _RAISED.search(text, 0, 600):
+            self.close(writer)
+        if "_util.py" in text and _JAX.search(text):
+            writer.jax = number
+        known = False
+        for wording, match, after in phrases(text):
+            known = True
+            if writer.open and not writer.open.accepts(wording):
+                if wording.part == Part.DETAIL:
+                    continue
+                self.close(writer)
+            if not writer.open and wording.opens:
+                self.begin(writer, number, line)
+            if writer.open:
+                writer.open.take(wording, match, after)
+        if writer.open and not known and not writer.open.skip(text):
+            self.close(writer)
+
+    def new_writer(self, name: str) -> _Writer:
+        if len(self.writers) >= _WRITERS:
+            self.close(self.writers.pop(next(iter(self.writers))))
+        return self.writers.setdefault(name, _Writer((name, 0)))
+
+    def is_source(self, writer: _Writer, number: int, line: Line) -> bool:
+        """pytest lists source and arguments, and docstrings there hold examples of failure messages."""
+        if line.indent >= 8 and line.text.startswith(">>> "):
+            writer.doctest = number
+        if writer.place == "report":
+            if _VARIABLE.match(line.text):
+                return True
+            listed = not writer.open and (not writer.spent or line.text[0] in "'\"")
+            return listed and line.indent >= writer.margin + 2
+        return not writer.open and line.indent >= 8 and number - writer.doctest < 30
+
+    def arrive(self, writer: _Writer, landmark: re.Match[str], number: int, indent: int) -> None:
+        self.close(writer)
+        kind = landmark.lastgroup or ""
+        if kind == "chained":
+            writer.chained, writer.spent = True, False
+        elif kind == "captured":
+            writer.place = "captured" if writer.place else ""
+        elif kind in ("report", "summary", "unittest"):
+            writer.enter(kind, printable(landmark[kind]), number, indent)
+            writer.jax, writer.last, writer.figures = -_REACH, None, None
+        elif kind != "boundary" or writer.place == "summary":
+            writer.enter()
+        if kind == "session":
+            writer.run = (writer.run[0], number)
+            if len(self.writers) == 1:
+                self.unnamed, self.spare = Counter(), 0
+
+    def begin(self, writer: _Writer, number: int, line: Line) -> None:
+        if writer.place == "summary":
+            stale = writer.spent or number - writer.since > (200 if line.writer else 5)
+        else:
+            stale = writer.spent and writer.place != "captured" and not line.raised
+        if stale:
+            writer.enter()
+        writer.open = Block(number, writer.test, located=bool(_LOCATION.match(line.text)))
+        if number - writer.jax < 200:
+            writer.open.tools.add("jax")
+        writer.jax = -_REACH
+        self.held.append((writer.open, writer))
+        self.open += 1
+
+    def close(self, writer: _Writer) -> None:
+        if not (block := writer.open):
+            return
+        writer.open = None
+        self.open -= 1
+        # assert_equal compares strings and containers in the words that it has for numbers.
+        if ("items" in block.seen and "want" not in block.seen) or self.is_repeat(writer, block):
+            block.line = 0
+        else:
+            writer.last = block
+        writer.chained, writer.spent = False, True
+
+    def is_repeat(self, writer: _Writer, block: Block) -> bool:
+        previous, figures = writer.figures, block.figures()
+        writer.figures = figures
+        if (writer.chained or writer.place) and previous == figures:
+            if writer.last:  # an exception raised from another may add the inputs
+                writer.last.seen = block.seen | writer.last.seen
+            return True
+        if writer.place != "summary":
+            if block.test and len(self.reported) < _NAMES:
+                title = block.test.removeprefix("ERROR at setup of ").removeprefix("ERROR at teardown of ")
+                self.reported |= {hash((writer.run, each)) for each in (title, _SUBTEST.split(title)[0])}
+            elif not block.test:
+                self.spare += 1
+                if len(self.unnamed) < _NAMES:
+                    self.unnamed[figures] += 1
+            return False
+        path, bracket, parameters = (block.test or "").partition("[")
+        title = path.partition("::")[2].replace("::", ".") + bracket + parameters
+        if hash((writer.run, title)) in self.reported or len(self.reported) >= _NAMES:
+            return True
+        # Unless pytest runs in CI, its summary keeps only the first line of a message.
+        if self.spare and (self.unnamed[figures] or block.part <= Part.TITLE):
+            self.spare -= 1
+            self.unnamed[figures] = max(self.unnamed[figures] - 1, 0)
+            return True
+        return False
+
+    def release(self, number: float) -> Iterator[Failure]:
+        """The failures that no later line can add to, in the order of their first lines."""
+        while self.held:
+            block, writer = self.held[0]
+            if block is writer.open or block is writer.last:
+                if number - block.line < _REACH and len(self.held) <= _HELD:
+                    return
+                if block is writer.open:
+                    self.close(writer)
+                if block is writer.last:
+                    writer.last = None
+            self.held.popleft()
+            if block.line:
+                yield block.failure()
+
+
+class _Watched:
+    """Remembers the last line as it was read, since one with no line end may stop in mid-number."""
+
+    def __init__(self, text: IO[str]) -> None:
+        self.text, self.last = text, ""
+
+    def readline(self, size: int) -> str:
+        self.last = self.text.readline(size)
+        return self.last
+
+
+def failures(source: text.Source, on_cut: Callable[[int], object] | None = None) -> Iterator[Failure]:
+    """Each failure in a log, in bounded memory. `on_cut` gets the number of each over-long line."""
+    scanner = _Scanner()
+    with text.reading(source.name), source.open() as stream:
+        watched: Any = _Watched(text.decoded(stream))
+        for number, (raw, whole) in enumerate(text.lines(watched, LONGEST_LINE), 1):
+            if not whole and on_cut:
+                on_cut(number)
+            raw = uncoloured(raw)
+            if scanner.open or _NOTABLE.search(raw):
+                unsure = not watched.last.endswith("\n") and raw[-1:] in tuple("0123456789.")
+                line = bare(raw if whole else raw + "...")
+                scanner.read(number, line)
+                writer = scanner.writers.get(line.writer)
+                # An excerpt seldom has a last line end, so the number stands, with a warning.
+                if unsure and writer and writer.open and not writer.open.foreign and not writer.open.arrays:
+                    writer.open.seen["ends"] = printable(line.text[-40:])
+            if scanner.held:
+                yield from scanner.release(number)
+    yield from scanner.release(float("inf"))

@@ -1,0 +1,1 @@
+"""The code under test: a function here, a function in another process, or a stored result."""

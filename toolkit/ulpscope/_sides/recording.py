@@ -1,0 +1,200 @@
+"""Results made elsewhere: their file, and the sides that replay them."""
+
+import gzip
+import hashlib
+import json
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ulpscope._arrays.formats import Array
+from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.frameworks.bits import encode
+from ulpscope._arrays.frameworks.recorder import RECORDING_VERSION
+from ulpscope._common.errors import UlpscopeError, several, unknown, whole_number
+from ulpscope._common.files import as_path, check_version
+from ulpscope._common.result import Message, Result, count, plain, printable
+from ulpscope._common.text import decoded
+from ulpscope._operators.distributions import Cell, as_shapes
+from ulpscope._operators.lookup import changed_params
+from ulpscope._operators.operator import Operator
+
+from .machine import platform_name, tags
+from .side import STATUSES, Outcome, Side, read_array
+
+MAX_BYTES = 2**28
+
+
+def _key(op: str, params: Mapping[str, Any], arrays: Sequence[Array]) -> bytes:
+    header = json.dumps([op, params, [(x.dtype.name, x.shape) for x in arrays]], sort_keys=True)
+    return hashlib.sha256(header.encode() + b"".join(x.tobytes() for x in arrays)).digest()
+
+
+def case_entry(op: Operator, arrays: Sequence[Any]) -> dict[str, Any]:
+    inputs = [encode(x.dtype.name, x) for x in arrays]
+    return {"op": op.name, "params": plain(changed_params(op)), "inputs": inputs}
+
+
+def case_key(op: Operator, arrays: Sequence[Array]) -> bytes:
+    return _key(op.name, plain(changed_params(op)), arrays)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`params` holds those that differ from the defaults. `origin` is the cell, seed and draw of a sweep."""
+
+    op: str
+    params: Mapping[str, Any]
+    inputs: tuple[Array, ...]
+    results: Mapping[str, Outcome]
+    origin: tuple[Cell, int, int] | None
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Recording(Result):
+    """What `load` gives for a recording. `recording[name]` is one of its sides, and replays only."""
+
+    name: str
+    machine: Mapping[str, str]
+    sides: Mapping[str, Mapping[str, str]]
+    cases: int
+    _cases: Mapping[bytes, Case]
+
+    def __getitem__(self, name: str) -> Side:
+        if not isinstance(name, str) or name not in self.sides:
+            raise unknown(f"side of {self.name}", name, self.sides)
+        about = self.sides[name]
+        own = f"{self.name}:{name}" if len(self.sides) > 1 else self.name
+        build = Recorded(self, name)
+        return Side(
+            own, backend=about["backend"], device=about["device"], build=build, title=about["function"]
+        )
+
+    def _of(self, op: Operator) -> list[Case]:
+        params = plain(changed_params(op))
+        return [case for case in self._cases.values() if case.op == op.name and case.params == params]
+
+    def _message(self) -> Message:
+        rows = []
+        for name in self.sides:
+            states = Counter(
+                case.results[name].status for case in self._cases.values() if name in case.results
+            )
+            rows.append((name, self[name].label, ", ".join(f"{n:,} {state}" for state, n in states.items())))
+        kinds = Counter(f"{case.op} {case.inputs[0].dtype}" for case in self._cases.values())
+        where = ", ".join(filter(None, [platform_name(self.machine), self.machine.get("processor")]))
+        held = ", ".join(f"{kind} ({n:,})" for kind, n in kinds.items())
+        return Message(f"{self.name}: {count(self.cases, 'case')} recorded on {where}", rows, [held])
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The `Build` of one side of a recording."""
+
+    recording: Recording
+    name: str
+    reruns = False
+
+    def about(self, side: Side) -> Mapping[str, Any]:
+        return {**self.recording.sides[self.name], "machine": self.recording.machine}
+
+    def tags(self, side: Side) -> list[str]:
+        where, *settings = tags(self.recording.machine, native=True)
+        return [f"recorded on {where}", *settings]
+
+    def run(self, side: Side, arrays: Sequence[Array]) -> Outcome:
+        assert side.op
+        case = self.recording._cases.get(case_key(side.op, arrays))
+        if case is None or self.name not in case.results:
+            return Outcome(None, "unrecorded", f"{self.recording.name} does not hold this case")
+        found = case.results[self.name]
+        return found if found.value is None else Outcome(found.value.copy())
+
+
+def _texts(item: Any, required: Sequence[str]) -> dict[str, str]:
+    if not all(isinstance(item[key], str) for key in (*item, *required)):
+        raise TypeError
+    return {key: printable(text[:300]) for key, text in item.items()}
+
+
+def _case(item: Any, sides: Mapping[str, Any]) -> Case:
+    origin = None
+    if cell := item.get("cell"):
+        kind = Cell.of(as_shapes([cell["shape"]])[0], cell["dtype"], cell["distribution"], cell["scale"])
+        origin = kind, whole_number("seed", cell["seed"]), whole_number("draw", cell["draw"])
+    replies = item["results"]
+    if not (isinstance(item["op"], str) and isinstance(item["params"], dict) and item["inputs"]):
+        raise TypeError
+    if any(name not in sides or reply["status"] not in STATUSES for name, reply in replies.items()):
+        raise TypeError
+    results = {name: Outcome.read(reply) for name, reply in replies.items()}
+    return Case(item["op"], item["params"], tuple(map(read_array, item["inputs"])), results, origin)
+
+
+def _document(path: Path) -> Any:
+    with path.open("rb") as file:
+        # Browsers and mail programs unpack a .gz without asking.
+        zipped = file.peek(2).startswith(b"\x1f\x8b")
+        data = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise UlpscopeError(f"it unpacks to more than {MAX_BYTES // 2**20} MiB")
+    document = json.loads(data)
+    if not isinstance(document, dict) or document.get("format") != "recording":
+        raise UlpscopeError("it is JSON, but not a recording")
+    check_version(document, RECORDING_VERSION)
+    return document
+
+
+def looks_like_recording(path: Path) -> bool:
+    """By its usual name, or by its format key, which a program that sorts keys puts after the cases."""
+    if path.name.lower().endswith(".json.gz"):
+        return True
+    try:
+        with path.open("rb") as file:
+            text = decoded(file)
+            seen = text.read(2**16)
+            for _ in range(MAX_BYTES // 2**20) if seen.lstrip().startswith("{") else ():
+                if re.search(r'"format"\s*:\s*"recording"', seen):
+                    return True
+                if not (more := text.read(2**20)):
+                    break
+                seen = seen[-200:] + more
+    except (OSError, EOFError, zlib.error, UlpscopeError):
+        pass
+    return False
+
+
+def read_recording(path: Path) -> Recording:
+    try:
+        document = _document(path)
+        host = _texts(document["machine"], ("platform", "architecture"))
+        required = ("backend", "device", "version", "function")
+        sides = {name: _texts(side, required) for name, side in document["sides"].items()}
+        if not sides or any(side["backend"] not in IMPORTS for side in sides.values()):
+            raise UlpscopeError("it names no backend that this release knows")
+        cases = [_case(item, sides) for item in document["cases"]]
+        if any(math.prod(n or 1 for n in x.shape) > MAX_BYTES for case in cases for x in case.inputs):
+            raise UlpscopeError("an empty array in it claims an enormous shape")
+        keyed = {_key(case.op, case.params, case.inputs): case for case in cases}
+    except UlpscopeError as error:
+        raise UlpscopeError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
+    except (gzip.BadGzipFile, EOFError, zlib.error, ValueError, RecursionError) as error:
+        raise UlpscopeError(f"Cannot read {path}: it is empty, truncated or damaged ({error}).") from error
+    except OSError as error:
+        raise UlpscopeError(f"Cannot read {path}: {error.strerror}.") from error
+    except (KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise UlpscopeError(f"Cannot read {path}: a field of the recording is missing or damaged.") from error
+    name = path.name.removesuffix(".gz").removesuffix(".json")
+    return Recording(name, host, sides, len(keyed), keyed)
+
+
+def as_recordings(given: Any) -> list[Recording]:
+    """None, one or several, each loaded or a path."""
+    none = given is None or (isinstance(given, list | tuple) and not given)
+    items = [] if none else several("recordings", given)
+    return [item if isinstance(item, Recording) else read_recording(as_path(item)) for item in items]

@@ -1,0 +1,236 @@
+"""From every way of naming a side to a Side."""
+
+import dataclasses
+import importlib.util
+import inspect
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.convert import outputs_of
+from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._common.errors import UlpscopeError, unknown
+from ulpscope._operators.operator import Operator
+
+from . import environments
+from .recording import Recording
+from .side import GIVEN, Side, library, read_result
+from .source import standalone
+from .workers import Live
+
+_DEVICE = re.compile(r"(.*?)(?::(cpu|cuda(?::[0-9]{1,3})?))?", re.S)
+_IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
+_COTANGENT = re.compile(r"d[yz]|g|gy|grad|ct|cotangent|(d|g|grad)_?(y|out\w*)|(y|out\w*)_grad")
+# Paddle-Lite needs a Python too old for ulpscope, so it only ever runs in an environment.
+IN_PROCESS = tuple(name for name in IMPORTS if name != "paddlelite")
+
+
+def _spelling(backend: str, op: Operator) -> str | None:
+    if backend == "paddlelite":
+        return None if op.forward else op.spelling("paddle")
+    spelling = op.spelling(backend)
+    return repr(spelling) if spelling and backend == "onnxruntime" else spelling
+
+
+def runnable(op: Operator) -> list[str]:
+    """The installed backends that have `op`, those usually under test first, and then the environments."""
+    found = [name for name in reversed(IN_PROCESS) if _spelling(name, op) and importlib.util.find_spec(name)]
+    for name in environments.names():
+        try:
+            found += [name] * any(_spelling(each, op) is not None for each in environments.get(name).backends)
+        except UlpscopeError:
+            continue
+    return found
+
+
+def place(name: str, op: Operator | None, what: str = "side") -> Side:
+    """Read "[ENVIRONMENT:]BACKEND[:DEVICE]" or "ENVIRONMENT[:DEVICE]". Nothing is imported."""
+    match = _DEVICE.fullmatch(name)
+    assert match
+    (first, _, backend), device = match[1].partition(":"), match[2] or "cpu"
+    is_backend = first in IMPORTS and not (first in environments.SHADOWED and first in environments.names())
+    if is_backend and backend:
+        raise UlpscopeError(f"Unknown device {backend!r:.40}. Write {first}:cuda or {first}:cuda:1.")
+    if is_backend:
+        side = Side(name, backend=first, device=device)
+    elif first == environments.LOCAL or first in environments.names():
+        env = environments.get(first)
+        if backend and backend not in env.backends:
+            raise unknown(f"backend of {first}", backend, env.backends)
+        if first == environments.LOCAL and not backend:
+            raise UlpscopeError("Name the backend too, as in 'local:torch'.")
+        able = (each for each in env.backends if op is None or _spelling(each, op))
+        side = Side(name, backend=backend or next(able, "numpy"), device=device, build=Live(env))
+    else:
+        error = unknown(what, name, [*IN_PROCESS, *["exact"] * (what == "side"), *environments.names()])
+        raise UlpscopeError(f"{error} `ulpscope env add` names another environment.")
+    if device != "cpu" and side.backend not in ("torch", "paddle"):
+        raise UlpscopeError(f"{side.backend} runs only on the CPU. torch and paddle take a CUDA device.")
+    return side
+
+
+def spelled(side: Side, op: Operator) -> Side:
+    """`side` with the catalogue's call of `op` as its source."""
+    assert side.backend
+    if (spelling := _spelling(side.backend, op)) is None:
+        able = ", ".join(name for name in IN_PROCESS if _spelling(name, op))
+        raise UlpscopeError(f"{side.backend} has no {op.name}. Use {able}, or a function.")
+    forward = op.forward or op
+    used = {name: value for name, value in op.params.items() if re.search(rf"\b{name}\b", spelling)}
+    arguments = ", ".join([*forward.inputs, *(f"{name}={value!r}" for name, value in used.items())])
+    return dataclasses.replace(
+        side, source=f"def run({arguments}):\n    return {spelling}\n", op=op, wrt=op.wrt
+    )
+
+
+def lacks_spelling(side: Any, op: Operator) -> bool:
+    """Whether a named backend has no call for these parameters."""
+    side = place(side, op) if isinstance(side, str) and side != "exact" else side
+    named = isinstance(side, Side) and side.backend and not side.title
+    return bool(named) and _spelling(side.backend, op) is None
+
+
+def _name(function: Callable[..., Any]) -> str:
+    name = str(getattr(function, "__name__", type(function).__name__))
+    return "lambda" if name == "<lambda>" else name
+
+
+def _imported(text: str) -> Callable[..., Any]:
+    """A stand-in that imports the function where it runs."""
+    if not (match := _IMPORTABLE.fullmatch(text)):
+        raise UlpscopeError(f"on() needs a function or 'module:function', not {text!r:.60}.")
+    module, path = match[1], match[2]
+
+    def call(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+        import importlib
+        import operator
+
+        return operator.attrgetter(path)(importlib.import_module(module))(*inputs)
+
+    call.__name__ = path
+    vars(call)["imports"] = module
+    return call
+
+
+def _model(path: str) -> Callable[..., Any]:
+    """A saved ONNX model as a function of its inputs, in their order."""
+    if not os.path.isfile(path):
+        raise UlpscopeError(f"There is no model file {path}.")
+
+    def call(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        names = [each.name for each in session.get_inputs()]
+        outputs = session.run(None, {name: inputs[i] for i, name in enumerate(names)})
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    call.__name__ = os.path.basename(path)
+    return call
+
+
+def on(backend: str, fn: Callable[..., Any] | str | os.PathLike[str]) -> Side:
+    """A side that converts the inputs to `backend`'s tensors and then calls `fn`.
+
+    `backend` may name a device or an environment, as in "torch:cuda" or "old:scipy". `fn` goes to an
+    environment as source text; "module:function" is imported there instead. For "onnxruntime", `fn` may be
+    the path of a .onnx model.
+    """
+    if not isinstance(backend, str):
+        raise UlpscopeError("on() takes the backend's name first, as in on('torch', fn).")
+    side = place(backend, None, "backend")
+    if side.build is None:
+        library(str(side.backend))
+    if side.backend == "onnxruntime" and str(fn).endswith(".onnx"):
+        fn = _model(os.path.abspath(str(fn)))
+    if not callable(function := _imported(fn) if isinstance(fn, str) else fn):
+        raise UlpscopeError(f"on() needs a function, not {type(fn).__name__}.")
+    side = dataclasses.replace(side, name=_name(function), function=function, title=_name(function))
+    if side.build:
+        standalone(side)
+    return side
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        found = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+    return {name: p for name, p in found.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+
+
+def receivable(side: Side, op: Operator) -> set[str]:
+    """The operator's parameters that can be varied for this side."""
+    if side.source or side.function is None:
+        return set(op.params)
+    fixed = getattr(side.function, "keywords", None) or {}
+    named = list(_parameters(side.function).values())[len((op.forward or op).inputs) :]
+    return {
+        p.name for p in named if p.name in op.params and p.kind != p.POSITIONAL_ONLY and p.name not in fixed
+    }
+
+
+def _bound(side: Side, op: Operator) -> Side:
+    """A function gets the parameters that it names, if they were set or it has no default for them."""
+    assert side.function
+    parameters = _parameters(side.function)
+    required = [name for name, p in parameters.items() if p.default is p.empty]
+    keywords = {name: op.params[name] for name in sorted(receivable(side, op) & {*op.given, *required})}
+    arrays = [name for name in required if name not in keywords]
+    # One that cannot be called without dy is the backward pass itself.
+    backward = op.forward and len(arrays) == len(op.inputs)
+    if backward and (early := next(filter(_COTANGENT.fullmatch, arrays[:-1]), None)):
+        raise UlpscopeError(
+            f"{side.name} takes {early} early, but a backward function is called as ({', '.join(op.inputs)})."
+        )
+    return dataclasses.replace(side, op=op, wrt=None if backward else op.wrt, keywords=keywords)
+
+
+def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, results: bool = False) -> Side:
+    """Any way of naming a side, as a Side. `results` allows one that was computed elsewhere."""
+    if isinstance(side, str):
+        side = Side("exact") if side == "exact" else place(side, op)
+    elif isinstance(side, Recording):
+        if len(side.sides) > 1:
+            raise UlpscopeError(
+                f"{side.name} holds {', '.join(side.sides)}. Pick one, as in recording[name]."
+            )
+        side = side[next(iter(side.sides))]
+    elif not isinstance(side, Side):
+        if not callable(side) and not results:
+            raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
+        if callable(side):
+            side = Side(_name(side), side)
+        elif op is None or op.inferred:
+            first = next((value for _, value in outputs_of(side)), side)
+            side = Side(GIVEN, result=read_result(first, bits), nested=side)
+        else:
+            side = Side(GIVEN, result=read_result(side, bits))
+    op = None if op and op.inferred else op
+    if side.function is not None and side.source is None:
+        return _bound(side, op) if op else side
+    if side.result is not None or side.is_exact:
+        return side
+    if op is None:
+        raise UlpscopeError(f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.")
+    if side.title:
+        return dataclasses.replace(side, op=op)
+    side = spelled(side, op)
+    if side.build:
+        side.build.about(side)
+        return side
+    assert side.source and side.backend
+    namespace = {side.backend: library(side.backend)}
+    exec(side.source, namespace)  # the catalogue's own text, with literal parameters
+    return dataclasses.replace(side, function=namespace["run"])
+
+
+def isolated(side: Any) -> Any:
+    """A framework's name, moved to a process of its own: edge cases crash kernels."""
+    if isinstance(side, str) and side.partition(":")[0] in IN_PROCESS:
+        found = place(side, None)
+        return dataclasses.replace(found, build=found.build or Live(environments.get(environments.LOCAL)))
+    return side

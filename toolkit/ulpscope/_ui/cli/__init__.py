@@ -1,0 +1,61 @@
+"""The command line."""
+
+import re
+import warnings
+from typing import Any
+
+import click
+
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
+from ulpscope._common.result import printable
+
+from .compare import compare
+from .diagnose import diagnose
+from .env import env
+from .lab import lab
+from .sweep import record, sweep
+from .triage import triage
+
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+def _for_shell(message: object) -> str:
+    """One line, with the flags for the Python keywords that it names."""
+    text = printable(str(message)).replace("several inputs as a tuple", "--inputs once for each")
+    text = text.replace("ask to overwrite", "give --overwrite").replace("without op=", "without --op")
+    names = dict.fromkeys(re.findall(r"(?<=\s)(dtype|shape|op|sample)=", f" {text}"))
+    return text + f" In the shell, that is {' and '.join(f'--{name}' for name in names)}." * bool(names)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        # Held back, so that bad input ends in a single line.
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                return super().invoke(ctx)
+            except UlpscopeError as error:
+                caught.clear()
+                raise _BadInput(_for_shell(error)) from error
+            except KeyboardInterrupt:
+                # Click's status for this is 1, which here means that a side is at fault.
+                click.echo("Stopped.", err=True)
+                ctx.exit(130)
+            finally:
+                for each in caught:
+                    if issubclass(each.category, UlpscopeWarning):
+                        click.echo(f"Warning: {_for_shell(each.message)}", err=True)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[lab, compare, diagnose, sweep, triage, record, env],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="ulpscope")
+def main() -> None:
+    """Find out which side of a failing numerical test is wrong.
+
+    The exit status is 0 for agreement or success, 1 for a mismatch or a side at fault, and 2 for bad input.
+    """

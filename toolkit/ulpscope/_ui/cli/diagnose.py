@@ -1,0 +1,168 @@
+"""ulpscope diagnose."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from ulpscope._common.errors import UlpscopeError, whole_number
+from ulpscope._common.result import Result, printable
+from ulpscope._experiments.export.snippets import FORMATS
+from ulpscope._experiments.paddleapitest import diagnose_cases
+from ulpscope._experiments.sweep import check_cells, grid
+from ulpscope._experiments.tolerance.calibrate import calibrate
+from ulpscope._operators.distributions import Cell, shape_text
+from ulpscope._operators.lookup import find
+from ulpscope._operators.operator import Operator
+from ulpscope._readers.arrays import by_name
+from ulpscope._references.truth import MAX_WORK
+from ulpscope._verdict.diagnose import diagnose as judge
+
+from . import options, output, sides
+
+# With --sample only the sides meet the whole of a random input, which still has to fit in memory.
+_MOST_DRAWN = 30 * MAX_WORK
+
+
+def _from_files(names: Sequence[str], op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
+    """Named arrays go by the operator's names for its inputs, if they have those."""
+    wanted, arrays = list(getattr(op, "inputs", ())), []
+    for name in names:
+        found = by_name(sides.arrays(name, given["dtype"], given["shape"]))
+        keys = wanted if sorted(wanted) == sorted(found) else found
+        arrays += [(f"{name}[{key}]" if key else name, found[key]) for key in keys]
+    roles = [f"{role} = " for role in wanted] if len(wanted) == len(arrays) else [""] * len(arrays)
+    described = (f"{role}{name:.200}" for role, (name, _) in zip(roles, arrays, strict=True))
+    return tuple(x for _, x in arrays), ", ".join(described)
+
+
+def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
+    cell, *others = grid(
+        op, given["shape"], given["dtype"] or "float64", given["distribution"], given["scale"]
+    )
+    if others and given["shape"]:
+        raise UlpscopeError("Give one shape, such as 5x5. `ulpscope sweep` takes several.")
+    check_cells(op, [cell], _MOST_DRAWN if given["sample"] else MAX_WORK)
+    kind = f"{cell.dtype} {shape_text(cell.shape)}, {cell.distribution} times {cell.scale:g}"
+    return cell, f"{kind}, seed {whole_number('seed', given['seed'])}"
+
+
+def _cases(given: dict[str, Any]) -> None:
+    shown = output.Output(given, [given["cases"]])
+    with output.quiet():
+        found = diagnose_cases(given["cases"], seed=given["seed"], device=given["device"], **_effort(given))
+    shown.finish(
+        [found], [("cases", given["cases"][:200]), ("seed", str(given["seed"]))], found.to_dict()["cases"]
+    )
+    sys.exit(
+        int(
+            any(
+                case.verdict
+                and (
+                    case.verdict.culprit in ("actual", "expected", "both")
+                    or case.verdict.actual.status != "ok"
+                )
+                for case in found
+            )
+        )
+    )
+
+
+def _effort(given: dict[str, Any]) -> dict[str, Any]:
+    return {"progress": output.progress()} | ({} if given["draws"] is None else {"draws": given["draws"]})
+
+
+@click.command()
+@click.argument("actual", required=False)
+@click.argument("expected", default="exact")
+@click.option("--op", help="An operator of the catalogue, or a function that says what is meant.")
+@click.option(
+    "--inputs", "--input", multiple=True, metavar="FILE", help="Once per input, or one .npz of all."
+)
+@click.option("--shape", help="Of random inputs, or of raw files.  [default: the operator's]")
+@click.option("--dtype", help="Of random inputs, or of raw bits.  [default: float64]")
+@click.option("--distribution", default="uniform", show_default=True)
+@click.option("--scale", default=1.0, show_default=True)
+@click.option("--seed", default=0, show_default=True)
+@options.parameters
+@click.option("--sample", type=int, metavar="N", help="Judge about N results, where all would take too long.")
+@click.option("--export", type=click.Choice(FORMATS), help="Also measure a tolerance, and print it so.")
+@click.option("--cases", metavar="FILE", help="Run PaddleAPITest's cases instead, from a list or a log.")
+@click.option("--device", default="cpu", show_default=True, help="For --cases.")
+@click.option("--draws", type=int, help="Inputs that a tolerance is fitted on.")
+@output.options
+def diagnose(
+    actual: str | None, expected: str, op: str | None, inputs: tuple[str, ...], **given: Any
+) -> None:
+    """Say which side is wrong, and why.
+
+    A side is a backend such as torch or paddle:cuda, an environment, exact, a file with a result or a
+    recording, or a function as MODULE:NAME or FILE.py:NAME. EXPECTED defaults to exact, and a .pair file
+    from pytest --ulpscope stands for both. The exit status is 1 unless neither side is at fault.
+
+    \b
+    ulpscope diagnose torch scipy --op matrix_exp --shape 5x5
+    ulpscope diagnose torch numpy --op sum --shape 1000 --dtype float32 --export numpy
+    ulpscope diagnose gpu.npy cpu.npy --op matmul --inputs a.npy --inputs b.npy --html verdict.html
+    ulpscope diagnose kernels.py:my_softmax torch --op softmax --shape 4x512 --dtype bfloat16
+    ulpscope diagnose --cases configs.txt
+    """
+    context = click.get_current_context()
+    named = {name for name in context.params if context.get_parameter_source(name) != ParameterSource.DEFAULT}
+    if given["cases"] is not None:
+        if stray := named - {"cases", "device", "draws", "seed", "as_json", "html", "markdown", "overwrite"}:
+            raise UlpscopeError(
+                f"--cases takes all from its lines, so {', '.join(sorted(stray))} cannot be given."
+            )
+        return _cases(given)
+    if "device" in named:
+        raise UlpscopeError("--device is for --cases. Name a side's device as in torch:cuda.")
+    if actual is None:
+        raise UlpscopeError("Name a side, as in: ulpscope diagnose torch scipy --op matrix_exp")
+    shown = output.Output(given, sides.paths([actual, expected, op or "", *inputs]))
+    with output.quiet():
+        params, code = options.keywords(given), ""
+        meant: Any = sides.side(op) if op and ":" in op else op and find(op, params)
+        params = params if callable(meant) or not meant else {}
+        if saved := sides.pair(actual, "expected" in named):
+            pair = [saved.actual, saved.expected]
+        else:
+            pair = [sides.side(text, given["dtype"]) for text in (actual, expected)]
+        finished = any(map(sides.is_result, pair))
+        if given["export"] and (inputs or finished):
+            raise UlpscopeError(
+                "A tolerance needs sides that can run on many random inputs, as in: ulpscope diagnose torch "
+                "numpy --op matmul --shape 8x64 --dtype float32 --export numpy"
+            )
+        if inputs:
+            arrays, described = _from_files(inputs, meant, given)
+        elif finished or not isinstance(meant, Operator):
+            raise UlpscopeError("Give --inputs. Random ones need --op NAME, and sides that can run on them.")
+        else:
+            cell, described = _random(meant, given)
+            arrays = cell.inputs(meant, cell.rng(given["seed"], 0))
+        facts = [("actual", actual), ("expected", actual if saved else expected), ("inputs", described)]
+        if isinstance(meant, Operator):
+            op = ", ".join([meant.name, *(f"{name}={value!r}" for name, value in meant.params.items())])
+        facts += [("operator", op)] if op else []
+        sample = {} if given["sample"] is None else {"sample": given["sample"]}
+        verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample)
+        results: list[Result] = [verdict]
+        data = verdict.to_dict()
+        if given["export"]:
+            tolerance = calibrate(
+                pair[0],
+                pair[1],
+                lambda rng: cell.inputs(meant, rng),
+                meant,
+                seed=given["seed"],
+                **_effort(given),
+            )
+            results.append(tolerance)
+            code = tolerance.export(given["export"])
+            data |= {"tolerance": tolerance.to_dict(), "export": code}
+    assumed = printable("; ".join(f"{name}: {text}" for name, text in facts[2:]))
+    shown.finish(results, facts, data, f"({assumed})\n\n{code}")
+    sys.exit(int(verdict.culprit != "neither"))

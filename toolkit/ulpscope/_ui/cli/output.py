@@ -1,0 +1,101 @@
+"""Prints a result and saves its reports."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.files import as_path, check_free, write_text
+from ulpscope._common.result import Result
+from ulpscope._ui.report import Facts, rendered
+
+from .options import together
+
+options = together(
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+    click.option("--html", metavar="FILE", help="Save one self-contained page with the pictures."),
+    click.option("--markdown", metavar="FILE", help="Save Markdown for a review, or with -, print it."),
+    click.option("--overwrite", is_flag=True, help="Replace any output file that exists."),
+)
+
+
+_COMMANDS = {
+    "diagnose() says": "With the inputs, `ulpscope diagnose` says",
+    "that calibrate() measures": "that --export measures, given sides that can run and no --inputs",
+    "sweep() over": "`ulpscope sweep` over",
+}
+
+
+def shown(result: Result) -> str:
+    """The text form, with commands in the advice where Python has functions."""
+
+    def advice(text: str) -> str:
+        return re.sub("|".join(map(re.escape, _COMMANDS)), lambda match: _COMMANDS[match[0]], text)
+
+    return "\n\n".join(each._replace(advice=advice(each.advice)).text() for each in result._messages())
+
+
+def echo(text: str, end: bool = True) -> None:
+    """A console that lacks a character shows its escape."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=end)
+
+
+def progress() -> bool | None:
+    """A bar only on a terminal."""
+    return None if sys.stderr.isatty() else False
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """What frameworks and the user's functions print must not end up in the JSON."""
+    with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+class Output:
+    """Checks before the work that its results can be written."""
+
+    def __init__(self, given: dict[str, Any], inputs: Iterable[str], also: Sequence[Path] = ()) -> None:
+        self.as_json, self._overwrite = given["as_json"], given["overwrite"]
+        self._targets = {name: given[name] for name in ("html", "markdown") if given[name] is not None}
+        if self.as_json + [*self._targets.values()].count("-") > 1:
+            raise UlpscopeError("Only one of --json, --html - and --markdown - can be printed.")
+        paths = [*also, *(as_path(target) for target in self._targets.values() if target != "-")]
+        if len({os.path.realpath(path) for path in paths}) < len(paths):
+            raise UlpscopeError("Two outputs have the same file name.")
+        read = [Path(os.path.realpath(each)) for each in inputs if os.path.exists(each)]
+        for path in paths:
+            real = Path(os.path.realpath(path))
+            if os.path.exists(real) and any(real.is_relative_to(each) for each in read):
+                raise UlpscopeError(f"{path} is an input, and is never overwritten.")
+            # The command decides about its own files, which it may be resuming.
+            if path not in also:
+                check_free(path, self._overwrite)
+
+    @property
+    def prints_text(self) -> bool:
+        return not self.as_json and "-" not in self._targets.values()
+
+    def reports(self, results: Sequence[Result], facts: Facts) -> None:
+        for name, target in self._targets.items():
+            text = rendered(results, name, facts)
+            if target == "-":
+                echo(text, end=False)
+            else:
+                write_text(target, text, self._overwrite)
+
+    def finish(self, results: Sequence[Result], facts: Facts, data: Any = None, more: str = "") -> None:
+        """`data` is the JSON if that is not the first result's, and `more` follows the text."""
+        if self.as_json:
+            echo(json.dumps(results[0].to_dict() if data is None else data))
+        elif self.prints_text:
+            echo("\n\n".join(filter(None, [*map(shown, results), more.rstrip()])))
+        self.reports(results, facts)

@@ -1,0 +1,155 @@
+"""The entries to the widgets. They load widgets and plotting only when called."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ulpscope._arrays.formats import as_dtype
+from ulpscope._common.errors import UlpscopeError, as_limits, non_negative, several, whole_number
+from ulpscope._common.files import as_path
+from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
+from ulpscope._experiments.draws import stand_in
+from ulpscope._experiments.overlay import plan_of
+from ulpscope._experiments.sweep import Sweep, is_saved, read_saved
+from ulpscope._experiments.tolerance.calibrate import check_rate
+from ulpscope._experiments.tolerance.evidence import MIN_DRAWS
+from ulpscope._operators.distributions import Cell, as_shapes
+from ulpscope._operators.lookup import find
+from ulpscope._sides.recording import Recording, as_recordings
+from ulpscope._sides.resolve import IN_PROCESS
+from ulpscope._trace import Trace
+
+
+def _names_a_sweep(given: Any) -> bool:
+    """An operator's name goes before a folder of that name."""
+    if not isinstance(given, str | os.PathLike):
+        return False
+    try:
+        find(given)
+    except UlpscopeError as error:
+        if is_saved(as_path(given)):
+            return True
+        raise UlpscopeError(f"There is no saved sweep at {given!s:.200}. {error}") from None
+    return False
+
+
+def explore(
+    op: Any = "matrix_exp",
+    expected: Any = None,
+    inputs: Any = None,
+    *,
+    sides: Sequence[Any] | None = None,
+    shapes: Any = None,
+    dtypes: Any = None,
+    distribution: str | None = None,
+    scale: float | None = None,
+    draws: int = 15,
+    false_alarm: float = 1e-3,
+    seed: int = 0,
+    current: tuple[float, float] | None = None,
+    recordings: Any = (),
+    **params: Any,
+) -> Any:
+    """A widget that gives the verdict and a tolerance for the case chosen in it.
+
+    `op` is an operator, or a sweep or its path, a trace, a recording or a saved failing pair to show.
+    `sides` is (actual, expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no
+    operator: `inputs` is an example that the draws resemble, or a function `draw(rng)`.
+
+    `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
+    machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
+    are the operator's parameters.
+    """
+    from .widgets.explorer import Explorer, usable_sides
+
+    if isinstance(op, str | os.PathLike) and (str(op).endswith(".pair") or looks_like_pair(as_path(op))):
+        op = read_pair(as_path(op))
+    if _names_a_sweep(op):
+        op = read_saved(as_path(op))
+    if isinstance(op, Pair):
+        from .widgets.pair import PairExplorer
+
+        return PairExplorer(op)
+    if isinstance(op, Trace):
+        from .widgets.steps import TraceExplorer
+
+        return TraceExplorer(op)
+    if callable(op) or op is None or isinstance(op, list | tuple):
+        if callable(op) == (sides is not None) and not isinstance(op, list | tuple):
+            raise UlpscopeError(
+                "Give two functions as explore(actual, expected), or an operator with sides=."
+            )
+        sides = (op, "exact" if expected is None else expected) if callable(op) else op or sides
+        op, example, sides = stand_in(several("sides", sides), inputs)
+        shapes, dtypes = (
+            example.shape if shapes is None else shapes,
+            example.dtype if dtypes is None else dtypes,
+        )
+        distribution = distribution or example.distribution
+    elif expected is not None or inputs is not None:
+        raise UlpscopeError(
+            "explore(actual, expected, inputs) takes two functions. With an operator, give sides=(actual, "
+            "expected)."
+        )
+    saved = op if isinstance(op, Sweep) else None
+    plan: dict[str, Any] = saved.plan if saved else {"op": op}
+    overlaid = as_recordings(recordings)
+    if isinstance(op, Recording):
+        plan, overlaid = plan_of(op), [op, *overlaid]
+    operator = find(plan.get("op"), plan.get("params", {}) | params)
+    load_sides = not saved or sides is not None
+    if sides is None:
+        # An environment may be slow to start, so it is only chosen if the sweep had it.
+        usable = usable_sides(operator)
+        sides = [
+            *dict.fromkeys(
+                [
+                    *(name for name in plan.get("sides", ()) if name in usable),
+                    *(name for name in usable if name in IN_PROCESS),
+                ]
+            ),
+            "exact",
+        ][:2]
+        if len(sides) < 2:
+            able = ", ".join(name for name in IN_PROCESS if operator.spelling(name))
+            raise UlpscopeError(
+                f"No installed library has {operator.name}. Install one of {able}, or give sides=."
+            )
+    if len(sides := several("sides", sides)) != 2:
+        raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
+    current = as_limits("current", current)
+    distribution = plan.get("distributions", ["uniform"])[0] if distribution is None else distribution
+    scale = plan.get("scales", [1.0])[0] if scale is None else scale
+    cells = [
+        Cell.of(shape, dtype, distribution, scale)
+        for shape in as_shapes(plan.get("shapes", list(operator.shapes)) if shapes is None else shapes)
+        for dtype in several("dtypes", plan.get("dtypes", "float64") if dtypes is None else dtypes)
+    ]
+    draws, seed = whole_number("draws", draws, MIN_DRAWS), whole_number("seed", seed)
+    rate = check_rate(false_alarm)
+    panel = Explorer(operator, sides, cells, draws, rate, seed, current, overlaid, load_sides)
+    if saved:
+        panel._show_saved(saved)
+    else:
+        panel._run()
+    return panel
+
+
+def investigate(
+    *given: Any, rtol: float = 0.0, atol: float = 0.0, dtype: Any = None, shape: Any = None
+) -> Any:
+    """A widget to paste a log into, or to pick two files in, that shows the comparison and the next step.
+
+    It starts empty, with one log, or with two files, folders or printed arrays. Each is a path or the text.
+    """
+    from .widgets.failure import Investigator
+
+    if len(given) > 2 or not all(isinstance(each, str | os.PathLike) for each in given):
+        raise UlpscopeError(
+            "investigate() takes one log or two files, as paths or text. compare() takes arrays."
+        )
+    limits = non_negative("rtol", rtol), non_negative("atol", atol)
+    named = None if dtype is None else as_dtype(dtype).name
+    return Investigator(
+        [os.fspath(each) for each in given], limits, named, "" if shape is None else str(shape)
+    )

@@ -1,0 +1,117 @@
+"""The widgets' pictures, as PNG."""
+
+import io
+import threading
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from ulpscope._compare.thumbnail import Sample
+from ulpscope._experiments.tolerance.tolerance import Tolerance
+from ulpscope._trace import Step, Trace
+from ulpscope._verdict.verdict import ROLES, Verdict
+
+from . import comparison
+from . import results as plots
+from . import trace as trace_plots
+from .axes import axes_for
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _Canvas:
+    """Axes that are drawn on again and again. Building axes and ticks anew would double a redraw."""
+
+    def __init__(self, width: float, panels: int, left: float, right: float) -> None:
+        self.figure = Figure((width, 3.2), dpi=100)
+        self.figure.subplots_adjust(left=left, right=right, bottom=0.155, top=0.86, wspace=0.3)
+        self.canvas = FigureCanvasAgg(self.figure)
+        self.axes = self.figure.subplots(1, panels, squeeze=False)[0]
+        self.lock = threading.Lock()
+
+    def wipe(self) -> None:
+        for ax in self.axes:
+            for artist in filter(None, (*ax.lines, ax.get_legend())):
+                artist.remove()
+
+    def png(self) -> bytes:
+        for ax in self.figure.axes:
+            # Placing a label by hand spares matplotlib measuring every tick label twice.
+            width, height = ax.bbox.size
+            ax.xaxis.set_label_coords(0.5, -26 / height)
+            ax.yaxis.set_label_coords(-54 / width, 0.5)
+        data = io.BytesIO()
+        with np.errstate(all="ignore"):  # values at the ends of the range overflow in the axes' transforms
+            self.canvas.print_png(data, pil_kwargs={"compress_level": 1})
+        return data.getvalue()
+
+
+class Overview(_Canvas):
+    """Each side's errors, their trend and, given a verdict, the map of one side."""
+
+    def __init__(self) -> None:
+        super().__init__(11.5, 3, left=0.065, right=0.97)
+
+    def draw(self, frame: "pd.DataFrame", against: str, verdict: Verdict | None, side: str = "") -> bytes:
+        with self.lock:
+            self.wipe()
+            plots.error_distribution(frame, self.axes[0])
+            if legend := plots.error_against(frame, against, self.axes[1]).get_legend():
+                legend.remove()
+            for ax in self.figure.axes[2:]:
+                ax.set_visible(verdict is not None)
+            if verdict:
+                if side not in ROLES:
+                    side = "expected" if verdict.expected.score > verdict.actual.score else "actual"
+                plots.error_map(verdict, side, self.axes[2]).set_xlabel("column, in the worst draw")
+            return self.png()
+
+
+class Limits(_Canvas):
+    """The gaps between the sides, under each tolerance."""
+
+    def __init__(self) -> None:
+        super().__init__(5.6, 1, left=0.135, right=0.98)
+
+    def draw(self, tolerance: Tolerance, others: Mapping[str, tuple[float, float]]) -> bytes:
+        with self.lock:
+            self.wipe()
+            plots.tolerance_lines(tolerance, others, self.axes[0])
+            return self.png()
+
+
+class PairPicture(_Canvas):
+    """The gaps of two arrays under each tolerance, and where they sit."""
+
+    def __init__(self, sample: Sample, max_ulp: int | None) -> None:
+        super().__init__(10.5, 2, left=0.075, right=0.95)
+        self._sample, self._max_ulp = sample, max_ulp
+
+    def draw(self, lines: Mapping[str, tuple[float, float]]) -> bytes:
+        """The map follows the last of the labelled (rtol, atol), or max_ulp if there is none."""
+        with self.lock:
+            self.wipe()
+            comparison.scatter(self._sample, lines, axes_for(self.axes[0]))
+            limit = (*[*lines.values()][-1], None) if lines else (0.0, 0.0, self._max_ulp)
+            comparison.positions(self._sample, limit, self.axes[1])
+            return self.png()
+
+
+class RunPicture(_Canvas):
+    """Added and carried error along a traced run, with the chosen steps shaded."""
+
+    def __init__(self) -> None:
+        super().__init__(10.5, 1, left=0.075, right=0.98)
+        self.figure.set_figheight(3.9)
+        self.figure.subplots_adjust(bottom=0.13, top=0.8)
+
+    def draw(self, trace: Trace, chosen: Sequence[Step] = (), step: Step | None = None) -> bytes:
+        with self.lock:
+            (ax := self.axes[0]).clear()
+            trace_plots.along(trace, axes_for(ax))
+            trace_plots.shade(trace, chosen, step, ax)
+            return self.png()

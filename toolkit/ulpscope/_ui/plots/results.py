@@ -1,0 +1,298 @@
+"""Pictures of results. Each draws on `ax` or a new figure, and returns the axes."""
+
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import SymLogNorm
+from matplotlib.ticker import MaxNLocator
+
+from ulpscope._common.errors import UlpscopeError, unknown
+from ulpscope._common.result import figure, percent
+from ulpscope._compare.comparison import Comparison
+from ulpscope._compare.thumbnail import Sample
+from ulpscope._experiments.tolerance.tolerance import Tolerance
+from ulpscope._trace import Trace
+from ulpscope._verdict.verdict import ROLES, Verdict
+
+from . import comparison as gap_plots
+from . import trace as trace_plots
+from .axes import (
+    MAP_COLOURS,
+    add_legend,
+    axes_for,
+    decades,
+    error_axis,
+    log_axis,
+    pooled,
+    set_ticks,
+    set_title,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+# From Okabe and Ito's and Paul Tol's palettes, both made for colour blindness.
+_COLOURS = {
+    "paddle": "#0072B2",
+    "torch": "#D55E00",
+    "scipy": "#009E73",
+    "numpy": "#AA4499",
+    "exact": "#000000",
+}
+_SPARE = ("#E69F00", "#56B4E9", "#882255", "#999933", "#332288", "#777777")
+_METRICS = {
+    "scale_ulp": "error (ULP at the output's scale)",
+    "max_ulp": "largest error (ULP)",
+    "max_abs": "largest absolute error",
+}
+_AXES = {
+    "size": "input size (elements)",
+    "norm": "input 1-norm",
+    "magnitude": "largest |exact result|",
+    "scale": "input scale",
+}
+_MAX_POINTS = 4000
+
+
+def _colours(sides: Iterable[str]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for side in sides:
+        start = zlib.crc32(side.encode())
+        spare = [_SPARE[(start + n) % len(_SPARE)] for n in range(len(_SPARE))]
+        chosen[side] = _COLOURS.get(side) or next((c for c in spare if c not in chosen.values()), spare[0])
+    return chosen
+
+
+def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.DataFrame"]]:
+    """Each measured side's label, colour and rows."""
+    if metric not in _METRICS:
+        raise unknown("metric", metric, _METRICS)
+    if not {"side", "build", metric} <= set(getattr(frame, "columns", ())):
+        raise UlpscopeError("This plot takes a sweep's table, as in sweep(...).frame.")
+    groups = list(frame[frame[metric].notna()].groupby(["side", "build"], sort=False))
+    builds = [build for (_, build), _ in groups]
+    sides = [side for (side, _), _ in groups]
+    keys = [
+        side if sides.index(side) == i else build
+        for i, (side, build) in enumerate(zip(sides, builds, strict=True))
+    ]
+    colours = _colours(keys)
+    return [
+        (build if builds.count(build) == 1 else side, colours[key], rows)
+        for key, ((side, build), rows) in zip(keys, groups, strict=True)
+    ]
+
+
+def _thinned(size: int) -> Any:
+    """Evenly spaced ranks, and all of the highest: the tail is what the picture is for."""
+    if size <= _MAX_POINTS:
+        return np.arange(size)
+    tail = size - _MAX_POINTS // 8
+    return np.append(np.linspace(0, tail - 1, _MAX_POINTS - size + tail, dtype=int), np.arange(tail, size))
+
+
+def _ranking(worst: dict[str, float], unit: str) -> str:
+    if not worst:
+        return "No side gave a result"
+    high, low = max(worst, key=worst.__getitem__), min(worst, key=worst.__getitem__)
+    if math.isinf(worst[high]):
+        return f"{high} has unmatched NaN or infinity"
+    if worst[high] < 2 * worst[low] or worst[low] <= 0.5:
+        who = high if worst[high] >= 2 * worst[low] or len(worst) == 1 else "Every side"
+        return f"{who} stays within {figure(worst[high])} {unit}"
+    return f"At worst, {high} errs {figure(worst[high] / worst[low])}× as much as {low}"
+
+
+def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: str = "scale_ulp") -> Axes:
+    """Per side, the share of a sweep's cases whose error is at most each value."""
+    sides, worst = _by_side(frame, metric), {}
+    ax = axes_for(ax)
+    for i, (label, colour, rows) in enumerate(sides):
+        errors = np.sort(rows[metric].to_numpy())
+        broken = int((rows["nonfinite_mismatches"] > 0).sum())
+        worst[label] = math.inf if broken else min(float(errors[-1]), 1e308)
+        label += f", NaN or inf in {broken:,}" if broken else f", median {figure(np.median(errors))}"
+        ranks = _thinned(errors.size)
+        ax.step(
+            [errors[0], *errors[ranks]],
+            [0, *(ranks + 1) * 100 / errors.size],
+            where="post",
+            color=colour,
+            # Builds of one library can coincide, so later curves let earlier ones show through.
+            linestyle="--" if len(sides) > 3 and i >= len(sides) / 2 else "-",
+            label=label,
+        )
+    error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
+    ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
+    set_title(
+        ax,
+        _ranking(worst, {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")),
+    )
+    add_legend(ax, "lower right" if len(sides) < 3 else "best")
+    return ax
+
+
+def _trend(sides: list[tuple[str, str, "pd.DataFrame"]], x: str, metric: str) -> str:
+    """The steepest change in median error between the lowest and the highest quarter of `x`."""
+    changes = {}
+    for label, _, rows in sides:
+        rows = rows[np.isfinite(rows[x]) & np.isfinite(rows[metric])]
+        low, high = rows[x].quantile([0.25, 0.75])
+        if low < high:
+            ends = (rows[metric][part].median() for part in (rows[x] >= high, rows[x] <= low))
+            changes[label] = max(next(ends), 0.5) / max(next(ends), 0.5)
+    if not changes:
+        return f"Too little spread in {x} to show a trend"
+    label = max(changes, key=lambda each: abs(math.log(changes[each])))
+    if 0.5 < changes[label] < 2:
+        return f"Typical error changes less than 2× with {x}"
+    change = (
+        f"grows {figure(changes[label])}" if changes[label] > 1 else f"falls {figure(1 / changes[label])}"
+    )
+    return f"{label}: typical error {change}× from low to high {x}"
+
+
+def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric: str = "scale_ulp") -> Axes:
+    """Each case's error against its "size", "norm", "magnitude" or "scale"."""
+    if x not in _AXES:
+        raise unknown("axis", x, _AXES)
+    sides = _by_side(frame, metric)
+    ax = axes_for(ax)
+    log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
+    error_axis(ax, "y", frame[metric].to_numpy(), _METRICS[metric])
+    for i, (label, colour, rows) in enumerate(sides):
+        if len(rows) > _MAX_POINTS:
+            rows = rows.iloc[np.argsort(rows[metric].to_numpy())[_thinned(len(rows))]]
+        # Sizes and scales repeat, so the sides stand next to each other.
+        dodge = 1.06 ** (i - (len(sides) - 1) / 2) if x in ("size", "scale") else 1
+        ax.plot(
+            rows[x] * dodge, rows[metric], "o^sDv"[i % 5], ms=4, alpha=0.65, mew=0, color=colour, label=label
+        )
+    set_title(ax, _trend(sides, x, metric))
+    add_legend(ax)
+    return ax
+
+
+def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
+    """Where the errors of "actual" or "expected" sit in the result. Both sides share one colour scale."""
+    if side not in ROLES:
+        raise unknown("side", side, ROLES)
+    ax, accuracy = axes_for(ax, (4.4, 3.4)), getattr(verdict, side)
+    # Mapping onto the same axes again replaces the map, and keeps its colour bar.
+    image = (
+        ax.images[0]
+        if ax.images
+        else ax.imshow([[0]], cmap=MAP_COLOURS, aspect="auto", interpolation="nearest")
+    )
+    bar = image.colorbar or ax.figure.colorbar(image, ax=ax, ticks=[])
+    empty = accuracy._ulps is None or not accuracy._ulps.size
+    for part in (image, bar.ax, ax.xaxis, ax.yaxis):
+        part.set_visible(not empty)
+    if empty:
+        set_title(ax, f"{accuracy.side}: nothing to map")
+        return ax
+    ulps = np.atleast_2d(accuracy._ulps)
+    grid = ulps.reshape(-1, ulps.shape[-1])
+    largest = (each.max_ulp for each in (verdict.actual, verdict.expected))
+    top = min(max([10.0, *filter(math.isfinite, largest)]), 1e300)
+    image.set_data(pooled(grid))
+    image.set_extent((-0.5, grid.shape[1] - 0.5, grid.shape[0] - 0.5, -0.5))
+    image.set_norm(SymLogNorm(1, 0.5, vmin=0, vmax=top))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    ax.set(xlabel="column", ylabel="row" if ulps.ndim == 2 else "row (matrices stacked)")
+    where = list(map(int, np.unravel_index(accuracy._ulps.argmax(), accuracy._ulps.shape)))
+    if accuracy._places:
+        where = [int(kept[i]) for kept, i in zip(accuracy._places, where, strict=True)]
+        ax.set(xlabel="sampled column", ylabel=f"sampled {ax.get_ylabel()}")
+    finding = (
+        f"{figure(accuracy.max_ulp)} ULP " + f"at {where}".replace(" ", "\xa0") * bool(where)
+        if grid.any()
+        else "exact everywhere"
+    )
+    if accuracy.nonfinite_mismatches:
+        finding = f"{accuracy.nonfinite_mismatches:,} NaN or inf (pink)"
+    set_title(ax, f"{accuracy.side}: {finding}")
+    bar.ax.set_xlabel("ULP")
+    set_ticks(bar.ax, "y", [0.0, *decades(0, math.floor(math.log10(top)))])
+    return ax
+
+
+def tolerance_lines(
+    tolerance: Tolerance, others: Mapping[str, tuple[float, float]] | None = None, ax: Axes | None = None
+) -> Axes:
+    """The gaps behind a tolerance, under its limit. `others` adds labelled (rtol, atol) pairs."""
+    ax, evidence = axes_for(ax, (7.4, 3.6)), tolerance._evidence
+    lines = {"proposed": (tolerance.rtol, tolerance.atol), **(others or {})}
+    sizes = np.geomspace(
+        *log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|"), 60
+    )
+    with np.errstate(over="ignore"):
+        limits = {name: atol + rtol * sizes for name, (rtol, atol) in lines.items()}
+    heights = np.concatenate([evidence.gaps, *limits.values()])
+    if (heights := np.log(heights[np.isfinite(heights) & (heights > 0)])).size:
+        # Room for the legend, below everything else.
+        heights = np.append(heights, heights.min() - (np.ptp(heights) + 1) * 0.13 * (len(lines) + 1))
+    log_axis(ax, "y", np.exp(heights), "|actual − expected|")
+    shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
+    few = shown.size < 200
+    points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
+    ax.plot(
+        *points,
+        ".",
+        ms=7 if few else 3,
+        color="#777777",
+        alpha=0.9 if few else 0.5,
+        mew=0,
+        label="each draw's largest gaps",
+    )
+    shares = {}
+    for i, (name, (rtol, atol)) in enumerate(lines.items()):
+        shares[name] = percent(evidence.failures(rtol, atol) / evidence.count)
+        style: dict[str, Any] = {
+            "color": ("#000000", *_SPARE)[i % 7],
+            "linestyle": ("-", "--", "-.", ":")[i % 4],
+        }
+        ax.plot(sizes, limits[name], label=f"{name}: rtol={rtol:.2g}, atol={atol:.2g}", **style)
+    set_title(
+        ax,
+        f"Of {evidence.count:,} draws, "
+        + ", ".join(f"{name} fails {share}" for name, share in shares.items()),
+    )
+    add_legend(ax, "lower right")
+    return ax
+
+
+def _sample(comparison: Comparison) -> Sample:
+    if not isinstance(comparison, Comparison):
+        raise UlpscopeError("This plot takes the result of compare().")
+    if comparison._sample is None:
+        raise UlpscopeError("There is nothing to draw: the arrays are empty, masked or of different shapes.")
+    return comparison._sample
+
+
+def gaps(comparison: Comparison, ax: Axes | None = None) -> Axes:
+    """A comparison's gaps against the size of the values, under its limit. Of several arrays, the worst."""
+    sample, limit = _sample(comparison), (comparison.rtol or 0.0, comparison.atol or 0.0)
+    return gap_plots.scatter(sample, {"limit": limit} if any(limit) else {}, axes_for(ax))
+
+
+def gap_map(comparison: Comparison, ax: Axes | None = None) -> Axes:
+    """Where a comparison's gaps sit in the array. Of several arrays, the worst."""
+    sample, limit = (
+        _sample(comparison),
+        (comparison.rtol or 0.0, comparison.atol or 0.0, comparison.ulp_limit),
+    )
+    return gap_plots.positions(sample, limit, axes_for(ax, (4.8, 3.4)))
+
+
+def error_along(trace: Trace, ax: Axes | None = None) -> Axes:
+    """The error that each step adds and the error carried so far. Of two versions, their gap by module."""
+    if not isinstance(trace, Trace):
+        raise UlpscopeError(f"error_along() takes the result of trace(), not {type(trace).__name__}.")
+    return trace_plots.along(trace, axes_for(ax, (10.5, 3.9)))

@@ -1,0 +1,130 @@
+"""What each checker compared, with gaps and limits by that checker's own arithmetic."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ulpscope._arrays.convert import to_array
+from ulpscope._arrays.formats import Array, widen
+from ulpscope._compare.difference import gap
+from ulpscope._compare.ulp import steps
+
+MAX_SIZE = 2**22
+# Other subclasses, such as arrays with units, have arithmetic of their own.
+_PLAIN = (np.ndarray, np.matrix, np.memmap, np.recarray, np.ma.MaskedArray)
+
+
+class Unmeasured(Exception):
+    """The call is only counted. The message is the reason."""
+
+
+class Call(NamedTuple):
+    actual: Array
+    expected: Array
+    rtol: Any
+    atol: Any
+    equal_nan: bool
+    # Per element: the gap, its limit, and the gap that a zero would leave.
+    terms: Callable[[], tuple[Any, Any, Any]]
+    output: str = ""
+    max_ulp: int | None = None
+    # The checker chose the tolerance.
+    default: bool = False
+
+
+def _check(readable: bool, size: Callable[[], int]) -> None:
+    if not readable:
+        raise Unmeasured("of an unsupported type")
+    if size() > MAX_SIZE:
+        raise Unmeasured(f"above {MAX_SIZE:,} elements")
+
+
+def _aligned(a: Array, e: Array, *originals: Any) -> tuple[Array, Array]:
+    """With a scalar spread out, and zeros where either side is masked."""
+    if a.shape != e.shape and not (a.ndim and e.ndim):
+        a, e = np.broadcast_arrays(a, e)
+    for side in originals:
+        if a.shape == e.shape and np.ma.is_masked(side):
+            a, e = (np.where(side.mask, np.zeros((), x.dtype), x) for x in (a, e))
+    return a, e
+
+
+def from_numpy(checker: FrameType, _: tuple[Any, ...]) -> Call:
+    given = checker.f_locals
+    sides, rtol, atol = (given["actual"], given["desired"]), given["rtol"], given["atol"]
+    _check(
+        all(type(x) in _PLAIN and np.can_cast(x.dtype, np.clongdouble) for x in sides),
+        lambda: max(x.size for x in sides),
+    )
+    x, y = map(np.asarray, sides)
+    # Chosen before a scalar is spread out, because NumPy 1 promotes scalars by their value.
+    y = y.astype(np.result_type(y, 1.0), copy=False)
+
+    def terms() -> tuple[Any, Any, Any]:
+        gaps, size = abs(x - y), abs(y)
+        for side in filter(np.ma.is_masked, sides):
+            gaps, size = (np.where(side.mask, np.zeros((), v.dtype), v) for v in (gaps, size))
+        return gaps, atol + rtol * size, size
+
+    return Call(*_aligned(x, np.asarray(sides[1]), *sides), rtol, atol, bool(given["equal_nan"]), terms)
+
+
+def _exact_call(a: Array, e: Array, rtol: float, atol: float, equal_nan: bool, output: str) -> Call:
+    def terms() -> tuple[Any, Any, Any]:
+        size = abs(widen(e))
+        return gap(a.ravel(), e.ravel()).reshape(e.shape), atol + rtol * size, size
+
+    return Call(a, e, rtol, atol, equal_nan, terms, output)
+
+
+def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> Call:
+    tally, output, actual, expected, _dtype = arguments
+    _check(tally.latest is not None, lambda: max(x.size for x in tally.latest))
+    a, e = tally.latest
+    if a.shape == e.shape:
+        a, e = _aligned(a, e, actual, expected)
+    rtol, atol, limit, equal_nan = tally.limit
+    call = _exact_call(a, e, rtol, atol, equal_nan, output)
+    if limit is None:
+        return call
+
+    def terms() -> tuple[Any, Any, Any]:
+        x, y = a.ravel(), e.ravel()
+        return steps(x, y).reshape(e.shape), float(limit), steps(np.zeros_like(x), y).reshape(e.shape)
+
+    return call._replace(rtol=None, atol=None, max_ulp=limit, terms=terms)
+
+
+def from_torch(checker: FrameType, arguments: tuple[Any, ...]) -> Call:
+    torch, pair = sys.modules["torch"], arguments[0]
+    sides, rtol, atol = (pair.actual, pair.expected), pair.rtol, pair.atol
+    rest = rtol, atol, bool(pair.equal_nan), "".join(f"[{key!r}]" for key in pair.id)
+    default = checker.f_locals["rtol"] is None
+    if not isinstance(pair.actual, torch.Tensor):
+        a, e = map(np.asarray, sides)
+        _check("O" not in (a.dtype.kind, e.dtype.kind), lambda: 1)
+        return _exact_call(a, e, *rest)._replace(default=default)
+    # A test may be counting operators or faking tensors, and must not see ours.
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        plain = all(
+            type(x) in (torch.Tensor, torch.nn.Parameter)
+            and x.layout == torch.strided
+            and not (x.is_meta or x.is_nested or x.is_quantized)
+            for x in sides
+        )
+        _check(plain and not torch.jit.is_tracing(), lambda: max(x.numel() for x in sides))
+        # Copies, because .numpy() leaves a tensor's storage unable to resize.
+        x, y = (side.detach().to("cpu", copy=True) for side in sides)
+        call = _exact_call(to_array(x), to_array(y), *rest)._replace(default=default)
+        if rtol == atol == 0 or x.shape != y.shape:
+            return call
+        x, y = pair._equalize_attributes(x, y)
+        if not (y.is_floating_point() or y.is_complex()):
+            x, y = x.to(torch.get_default_dtype()), y.to(torch.get_default_dtype())
+        if y.dtype.itemsize == 1:
+            return call
+        gaps, limits, size = map(to_array, ((x - y).abs(), atol + (rtol * y).abs(), y.abs()))
+    return call._replace(terms=lambda: (gaps, limits, size))

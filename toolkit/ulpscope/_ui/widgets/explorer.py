@@ -1,0 +1,308 @@
+"""The panel that `explore` returns."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import ipywidgets as w
+
+from ulpscope._arrays.formats import DTYPES
+from ulpscope._common.errors import UlpscopeError, whole_number
+from ulpscope._common.result import percent
+from ulpscope._experiments.exploration import Exploration
+from ulpscope._experiments.sweep import Sweep, as_frame, side_names
+from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Track
+from ulpscope._operators.distributions import DISTRIBUTIONS, Cell, as_shapes, shape_text
+from ulpscope._operators.lookup import CATALOGUE, find
+from ulpscope._operators.operator import Operator
+from ulpscope._sides.recording import Recording, as_recordings
+from ulpscope._sides.resolve import IN_PROCESS, resolve, runnable
+from ulpscope._ui.plots.canvas import Overview
+
+from .jobs import Jobs, notice
+from .limits import LimitsPane
+
+MAX_DRAWS = 100_000
+_DRAWN = ("dtype", "side", "build", "scale_ulp", "nonfinite_mismatches")
+_LABEL = {"description_width": "90px"}
+_STYLE = (
+    "<style>.ulpscope-export textarea {font-family:var(--jp-code-font-family, monospace);font-size:12px}"
+    ".ulpscope .widget-html-content {line-height:1.5} .ulpscope .widget-image {object-fit:contain}</style>"
+)
+
+
+def usable_sides(op: Operator) -> list[str]:
+    return ["exact"] if op.inferred else [*runnable(op), "exact"]
+
+
+def _heading(text: str) -> w.HTML:
+    return w.HTML(f'<div style="font-size:1.15em;font-weight:600;margin-top:8px">{text}</div>')
+
+
+class Explorer(w.VBox):
+    """Pick a case at the top; read the verdict in the middle; take a tolerance at the bottom."""
+
+    def __init__(
+        self,
+        op: Operator,
+        sides: Sequence[Any],
+        cells: Sequence[Cell],
+        draws: int,
+        false_alarm: float,
+        seed: int,
+        current: tuple[float, float] | None,
+        recordings: Sequence[Recording] = (),
+        load_sides: bool = True,
+    ) -> None:
+        self._recordings = recordings
+        self._op, self._seed, self._quiet = op, seed, False
+        self._results: dict[str, Exploration] = {}
+        self._saved: Sweep | None = None
+        self._summary = ""
+        self._drawing, self._canvas = threading.Lock(), Overview()
+        # Loading a framework takes seconds, which saved rows need not wait for.
+        names = side_names([resolve(side, op) for side in sides]) if load_sides else sides
+        self._own = {
+            f"{name} (yours)": side
+            for name, side in zip(names, sides, strict=True)
+            if not isinstance(side, str)
+        }
+        self._build(cells, draws, false_alarm, current)
+        own = iter(self._own)
+        # Names with a device or a backend, which no list would offer.
+        self._typed = [side for side in sides if isinstance(side, str) and side not in usable_sides(op)]
+        self._offer([side if isinstance(side, str) else next(own) for side in sides])
+        self._operator.observe(self._switch, "value")
+        self._pass.observe(self._repass, "value")
+        for control in (each for each in self._controls if each not in (self._operator, self._pass)):
+            control.observe(lambda _: self._run(), "value")
+        for view in (self._dtype, self._against, self._mapped):
+            view.observe(self._look, "value")
+        self._again.on_click(lambda _: self._run())
+        self._limits.check.on_click(lambda _: self._jobs.start(self._check))
+
+    def _build(self, cells: Sequence[Cell], draws: int, false_alarm: float, current: Any) -> None:
+        def field(kind: type, name: str, tip: str, **options: Any) -> Any:
+            return kind(description=name, tooltip=tip, layout={"width": "260px"}, style=_LABEL, **options)
+
+        shapes = ", ".join(dict.fromkeys(shape_text(cell.shape) for cell in cells))
+        dtypes = tuple(dict.fromkeys(cell.dtype for cell in cells))
+        op_name = (self._op.forward or self._op).name
+        rates = [
+            (percent(rate), rate) for rate in sorted({0.05, 0.01, 1e-3, 1e-4, false_alarm}, reverse=True)
+        ]
+        self._operator = field(
+            w.Dropdown,
+            "Operator",
+            "What both sides compute",
+            options=[op_name] if self._op.inferred else list(dict.fromkeys([*CATALOGUE, op_name])),
+            value=op_name,
+        )
+        self._actual = field(w.Dropdown, "Actual", "The side under test")
+        self._expected = field(w.Dropdown, "Expected", "What the test compares it with")
+        self._shapes = field(
+            w.Text, "Shapes", "Such as 5x5, 2x5x5. Press Enter.", value=shapes, continuous_update=False
+        )
+        self._distribution = field(
+            w.Dropdown,
+            "Distribution",
+            "Of the input values",
+            options=list(DISTRIBUTIONS),
+            value=cells[0].distribution,
+        )
+        self._scale = field(
+            w.FloatText, "Scale", "Multiplies the input values", value=cells[0].scale, step=None
+        )
+        self._draws = field(w.IntText, "Draws", "Random inputs per shape and dtype", value=draws)
+        self._rate = field(
+            w.Dropdown,
+            "False alarms",
+            "The share of sound runs that may fail",
+            options=rates,
+            value=false_alarm,
+        )
+        self._portable = field(
+            w.Checkbox, "Portable", "Leave room for other sound evaluation orders", value=True
+        )
+        self._dtypes = field(
+            w.SelectMultiple, "Dtypes", "Ctrl-click for several", options=list(DTYPES), value=dtypes, rows=5
+        )
+        self._pass = field(w.Dropdown, "Pass", "The result, or its gradient for an input")
+        self._offer_passes(self._op)
+        self._files = field(
+            w.Text,
+            "Overlay",
+            "Recordings' paths, with ; between. Press Enter.",
+            placeholder="a recording's path",
+            continuous_update=False,
+        )
+        columns = [
+            [self._operator, self._pass, self._actual, self._expected],
+            [self._shapes, self._distribution, self._scale, self._files],
+            [self._dtypes],
+            [self._draws, self._rate, self._portable],
+        ]
+        self._controls = [control for column in columns for control in column]
+        self._files.disabled = self._op.inferred
+        # A draw function sets these itself.
+        self._shapes.disabled = self._distribution.disabled = self._op.inferred and not self._op.axes
+        self._again = w.Button(description="Run", layout={"width": "80px", "flex": "none"})
+        self._jobs, self._limits = Jobs(), LimitsPane(current)
+        self._dtype = w.ToggleButtons(layout={"display": "none"})
+        small = {"style": {"button_width": "auto", "description_width": "initial"}}
+        self._against = w.ToggleButtons(
+            description="Error against", options=["size", "norm", "magnitude"], value="norm", **small
+        )
+        self._mapped = w.ToggleButtons(
+            description="Map of", options=["worse side", "actual", "expected"], **small
+        )
+        views = w.Box([self._against, self._mapped], layout={"flex_flow": "row wrap", "grid_gap": "0 30px"})
+        self._verdict, self._problem = w.HTML(), w.HTML()
+        self._figure = w.Image(layout={"width": "100%", "max_width": "1150px", "height": "auto"})
+        self._body = w.VBox(
+            [
+                self._dtype,
+                _heading("Which side is wrong?"),
+                self._verdict,
+                self._figure,
+                views,
+                _heading("Which tolerance?"),
+                self._problem,
+                self._limits,
+            ],
+            layout={"display": "none"},
+        )
+        top = w.Box([w.VBox(column) for column in columns], layout={"flex_flow": "row wrap"})
+        super().__init__([top, w.HBox([self._again, self._jobs]), self._body, w.HTML(_STYLE)])
+        self.add_class("ulpscope")
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        text = "The explorer is interactive: run this notebook in JupyterLab to use it."
+        return {**super()._repr_mimebundle_(**options), "text/plain": text}
+
+    def __repr__(self) -> str:
+        return f"<ulpscope explorer: {self._operator.value}>"
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Block until the work in the background has ended."""
+        self._jobs.wait(timeout)
+
+    def _chosen_operator(self) -> Operator:
+        same = self._operator.value == (self._op.forward or self._op).name
+        if self._op.inferred:
+            return self._op
+        return find(self._op if same else self._operator.value, {"grad": self._pass.value or False})
+
+    def _offer_passes(self, op: Operator) -> None:
+        names = (op.forward or op).gradients
+        self._pass.options = [("forward", ""), *((f"gradient for {name}", name) for name in names)]
+        self._pass.value = "" if op.wrt is None else op.inputs[op.wrt]
+
+    def _repass(self, _: Any) -> None:
+        if not self._quiet:
+            self._quiet = True
+            try:
+                self._offer([self._actual.value, self._expected.value])
+            finally:
+                self._quiet = False
+            self._run()
+
+    def _offer(self, wanted: Sequence[str]) -> None:
+        op = self._chosen_operator()
+        same = (op.forward or op).name == (self._op.forward or self._op).name
+        options = list(dict.fromkeys([*((*self._own, *self._typed) if same else ()), *usable_sides(op)]))
+        # Actual falls back on a framework, and Expected on a reference library.
+        free = [name for name in options if name not in wanted and name in IN_PROCESS]
+        for control, name in zip((self._actual, self._expected), wanted, strict=True):
+            control.options = options
+            if name in options:
+                control.value = name
+            else:
+                control.value = free.pop(0 if control is self._actual else -1) if free else "exact"
+
+    def _switch(self, _: Any) -> None:
+        self._quiet = True
+        try:
+            self._offer_passes(find(self._operator.value))
+            self._offer([self._actual.value, self._expected.value])
+            self._shapes.value = ", ".join(map(shape_text, self._chosen_operator().shapes))
+        finally:
+            self._quiet = False
+        self._run()
+
+    def _run(self) -> None:
+        """Measure what the controls say."""
+        if not self._quiet:
+            self._jobs.start(self._measure, failed=self._clear)
+
+    def _clear(self) -> None:
+        """Results of other settings would pass for the answer to these."""
+        self._results, self._body.layout.display = {}, "none"
+        self._limits.show(None)
+
+    def _measure(self, track: Track) -> None:
+        op, shapes = self._chosen_operator(), as_shapes(self._shapes.value)
+        sides = [resolve(self._own.get(box.value, box.value), op) for box in (self._actual, self._expected)]
+        if (draws := whole_number("Draws", self._draws.value, MIN_DRAWS)) * len(shapes) > MAX_DRAWS:
+            raise UlpscopeError(
+                f"The explorer takes up to {MAX_DRAWS:,} draws per dtype. Use sweep() for more."
+            )
+        if not self._dtypes.value:
+            raise UlpscopeError("Choose at least one dtype.")
+        results = {}
+        for dtype in self._dtypes.value:
+            cells = [Cell.of(shape, dtype, self._distribution.value, self._scale.value) for shape in shapes]
+            results[dtype] = Exploration(op, sides, cells, self._rate.value, self._portable.value, self._seed)
+        paths = [path.strip().strip("\"'") for path in self._files.value.split(";") if path.strip()]
+        recordings = [*self._recordings, *as_recordings(paths)]
+        for result in results.values():
+            result.run(draws, track)
+            result.lay_over(recordings, draws, track)
+        self._results, self._saved = results, None
+        self._list_dtypes(list(results))
+
+    def _show_saved(self, saved: Sweep) -> None:
+        self._saved = saved
+        self._summary = "<i>Recorded earlier; not run here.</i>" + saved._repr_html_()
+        self._list_dtypes(list(saved.frame["dtype"].unique()))
+
+    def _list_dtypes(self, dtypes: list[str]) -> None:
+        before, self._quiet = self._dtype.value, True
+        self._dtype.options = dtypes
+        self._dtype.value = before if before in dtypes else next(iter(dtypes), None)
+        self._dtype.layout.display, self._quiet = None if len(dtypes) > 1 else "none", False
+        self._show()
+
+    def _look(self, _: Any) -> None:
+        if not self._quiet and (self._saved or self._results):
+            self._show()
+
+    def _show(self) -> None:
+        with self._drawing:
+            self._draw()
+
+    def _draw(self) -> None:
+        if self._saved:
+            frame = self._saved.frame[[*_DRAWN, self._against.value]]
+            self._verdict.value = self._summary
+            self._figure.value = self._canvas.draw(
+                frame[frame["dtype"] == self._dtype.value], self._against.value, None
+            )
+            self._problem.value = notice(
+                "A sweep stores errors, not results. Press Run to measure a tolerance here."
+            )
+            self._limits.show(None)
+        elif result := self._results.get(self._dtype.value):
+            self._verdict.value = result.summary()
+            self._figure.value = self._canvas.draw(
+                as_frame(result.all_rows()), self._against.value, result.verdict, self._mapped.value
+            )
+            self._problem.value = notice(result.problem, error=True)
+            self._limits.show(result, list(self._results.values()))
+        self._body.layout.display = None
+
+    def _check(self, track: Track) -> None:
+        for result in self._results.values():
+            if result.proposed:
+                result.check(track)
+        self._limits.show(self._results.get(self._dtype.value), list(self._results.values()))

@@ -1,0 +1,215 @@
+"""The panel that `investigate` returns: a log or two files, and what they show."""
+
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import ipywidgets as w
+
+from ulpscope._arrays.formats import DTYPES
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.files import as_path, write_text
+from ulpscope._common.result import Result
+from ulpscope._common.text import Source
+from ulpscope._experiments.paddleapitest import diagnose_cases
+from ulpscope._readers.arrays import source_of
+from ulpscope._readers.files import SUFFIXES
+from ulpscope._readers.logs import Failure, triage
+from ulpscope._ui.compare_files import compare_files
+from ulpscope._ui.report import FORMATS, Facts, figures, rendered
+
+from .jobs import notice
+
+_LISTED = 500
+_WIDE = {"width": "auto", "flex": "1 1 300px"}
+_LABEL = {"description_width": "65px"}
+_NEXT = (
+    "Next: two results cannot say which is wrong. With the operator's inputs, "
+    "us.diagnose(us.load(actual), us.load(expected), inputs, op=...) can."
+)
+
+
+def _row(*children: w.Widget) -> w.Box:
+    return w.Box(children, layout={"flex_flow": "row wrap"})
+
+
+def _nearby() -> list[str]:
+    """Suggestions for the file boxes."""
+    paths = itertools.islice(itertools.chain(Path().glob("*"), Path().glob("*/*")), 20 * _LISTED)
+    return sorted(str(path) for path in paths if path.suffix.lower() in SUFFIXES)[:_LISTED]
+
+
+class _Pick(w.HBox):
+    """A path or pasted text in a box, or else a file uploaded from the browser's machine."""
+
+    def __init__(self, box: Any, changed: Callable[[], None]) -> None:
+        self.box, self.upload, self._changed = (
+            box,
+            w.FileUpload(
+                description="Up to 10 MB",
+                tooltip="For a larger file, type its path",
+                layout={"width": "160px"},
+            ),
+            changed,
+        )
+        self._uploaded: Source | None = None
+        super().__init__([box, self.upload])
+        box.observe(lambda _: changed(), "value")
+        self.upload.observe(self._received, "value")
+
+    def _received(self, _: Any) -> None:
+        for file in self.upload.value:
+            self._uploaded = Source(file["name"], data=bytes(file["content"]))
+            self.upload.value = ()
+            if self.box.value == (label := f"{file['name']} (uploaded)"):
+                self._changed()
+            self.box.value = label
+
+    def given(self) -> Source | str:
+        uploaded = self._uploaded and self.box.value == f"{self._uploaded.name} (uploaded)"
+        text = self.box.value
+        return (
+            self._uploaded if self._uploaded and uploaded else text if "\n" in text.strip() else text.strip()
+        )
+
+
+class Investigator(w.VBox):
+    """`results` holds what is shown."""
+
+    def __init__(
+        self, given: Sequence[str], limits: tuple[float, float], dtype: str | None, shape: str
+    ) -> None:
+        log, files = (given[0], ("", "")) if len(given) == 1 else ("", given or ("", ""))
+        self.results: list[Result] = []
+        self._facts: Facts = ()
+        self._failures: Sequence[Failure] = ()
+        hint = "Paste a log or its path, then click outside the box"
+        self._log = _Pick(
+            w.Textarea(log, placeholder=hint, rows=6, continuous_update=False, layout=_WIDE), self._update
+        )
+        self._choice = w.Dropdown(description="Failure", style=_LABEL, layout=_WIDE)
+        self._rerun = w.Button(description="Run its case again", layout={"width": "auto"})
+        self._choosing = _row(self._choice, self._rerun)
+        box = {
+            "placeholder": "A file, a folder or a printed array",
+            "options": _nearby(),
+            "continuous_update": False,
+        }
+        self._sides = [
+            _Pick(w.Combobox(text, description=role, style=_LABEL, layout=_WIDE, **box), self._update)
+            for role, text in zip(("Actual", "Expected"), files, strict=True)
+        ]
+        narrow = {"style": _LABEL, "layout": {"width": "210px"}}
+        self._rtol, self._atol = (
+            w.FloatText(value, description=name, step=None, **narrow)
+            for name, value in zip(("rtol", "atol"), limits, strict=True)
+        )
+        self._dtype = w.Dropdown(
+            options=[("as stored", ""), *((name, name) for name in DTYPES)],
+            value=dtype or "",
+            description="Dtype",
+            **narrow,
+        )
+        self._shape = w.Text(
+            shape, description="Shape", placeholder="as stored", continuous_update=False, **narrow
+        )
+        options = (self._rtol, self._atol, self._dtype, self._shape)
+        pages = [w.VBox([self._log, self._choosing]), w.VBox([*self._sides, _row(*options)])]
+        self._tabs = w.Tab(pages, titles=["A log", "Two files"], selected_index=int(len(given) == 2))
+        self._view, self._status = w.HTML(), w.HTML()
+        self._name = w.Text("report.html", description="Report", style=_LABEL)
+        self._save = w.Button(description="Save", tooltip="As .html with pictures, or as .md for a review")
+        super().__init__([self._tabs, self._view, _row(self._name, self._save, self._status)])
+        self.add_class("ulpscope")
+        for option in options:
+            option.observe(lambda _: self._update(), "value")
+        self._tabs.observe(lambda _: self._update(), "selected_index")
+        self._choice.observe(lambda _: self._guarded(self._show_failure), "index")
+        self._rerun.on_click(lambda _: self._guarded(self._run_case))
+        self._save.on_click(self._write)
+        self._update()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """As the explorer's. Nothing here runs in the background."""
+
+    def _repr_mimebundle_(self, **options: Any) -> Any:
+        text = "The panel is interactive: run this cell in JupyterLab to paste a log or pick two files."
+        return {**super()._repr_mimebundle_(**options), "text/plain": text}
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self.results)) or "<ulpscope panel: empty>"
+
+    def _update(self) -> None:
+        self._guarded(self._read_files if self._tabs.selected_index else self._read_log)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        self._show([], notice("Working..."))
+        try:
+            work()
+        except UlpscopeError as error:
+            self._show([], notice(str(error), error=True))
+        except Exception as error:  # a callback's traceback would reach nobody
+            self._show([], notice(f"Unexpected {type(error).__name__}: {error}", error=True))
+
+    def _show(self, results: list[Result], after: str = "") -> None:
+        parts = (part for result in results for part in (result._repr_html_(), *figures(result)))
+        self.results, self._view.value, self._status.value = results, "<br>".join(parts) + after, ""
+        self._save.disabled = not results
+
+    def _read_log(self) -> None:
+        self._failures, self._facts, self._choosing.layout.display = (), (), "none"
+        if not (given := self._log.given()):
+            return self._show([])
+        if isinstance(given, str) and " " in given and not os.path.lexists(given):
+            given += "\n"
+        found = triage(given)
+        if not found:
+            return self._show([found])
+        self._choice.options = [
+            f"{n} of {len(found):,}: line {each.line}, {(each.test or each.case or each.tool)[:120]}"
+            for n, each in enumerate(found.failures[:_LISTED], 1)
+        ]
+        self._choice.index = 0
+        self._failures, self._choosing.layout.display = found.failures, None
+        self._show_failure()
+
+    def _show_failure(self) -> None:
+        if not self._failures or self._choice.index is None:
+            return
+        failure = self._failures[self._choice.index]
+        self._rerun.layout.display = None if failure.case else "none"
+        if not (failure.actual and failure.expected):
+            return self._show(
+                [failure], notice("The log does not print both arrays whole, so there is no picture.")
+            )
+        sources = [Source.of(f"{text}\n") for text in (failure.actual, failure.expected)]
+        try:
+            compared = compare_files(sources, [None, None], None, rtol=failure.rtol, atol=failure.atol)
+        except UlpscopeError as error:
+            return self._show([failure], notice(f"The printed arrays were not compared. {error}"))
+        self._show([failure, compared])
+
+    def _run_case(self) -> None:
+        failure = self._failures[self._choice.index]
+        self._show([failure, diagnose_cases(failure, progress=False)[0]])
+
+    def _read_files(self) -> None:
+        if not all(given := [side.given() for side in self._sides]):
+            return self._show([])
+        limits: dict[str, Any] = {"rtol": self._rtol.value or None, "atol": self._atol.value or None}
+        sources, shape = list(map(source_of, given)), self._shape.value.strip() or None
+        compared = compare_files(sources, [self._dtype.value or None] * 2, shape, **limits)
+        self._facts = [("actual", sources[0].name), ("expected", sources[1].name)]
+        self._show([compared], notice(_NEXT * bool(compared.mismatched)))
+
+    def _write(self, _: Any) -> None:
+        try:
+            path = as_path(self._name.value.strip())
+            if path.suffix.lower() not in FORMATS or os.path.lexists(path):
+                raise UlpscopeError("Choose a name that ends in .html or .md, and that no file has yet.")
+            write_text(path, rendered(self.results, FORMATS[path.suffix.lower()], self._facts), False)
+            self._status.value = notice(f"Saved {path.absolute()}")
+        except UlpscopeError as error:
+            self._status.value = notice(str(error), error=True)

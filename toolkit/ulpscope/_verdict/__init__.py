@@ -1,0 +1,1 @@
+"""One judgement: which side is wrong on one input, and why."""
