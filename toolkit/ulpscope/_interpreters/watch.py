@@ -1,7 +1,6 @@
 """What a promoted run shows about a function, besides its result."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,19 +10,14 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array, format_of, is_integer, keep_bits, round_to
 
-# Their default thresholds follow the dtype, so that they mean something else in float64.
-_BY_DTYPE = re.compile(r"matrix_rank|pinv|lstsq|rms_norm|nan_to_num|null_space|\borth\b")
-_NORMWISE = re.compile(
-    r"fft|linalg_(?!vector_norm|norm|cross|vecdot)|matrix_exp|^(expm|inv|inverse|solve|svd|eig\w*)$"
-)
-_EQUALITIES = {"eq", "ne", "equal", "not_equal"}
-_DRAWS = {"rand", "randn", "uniform", "normal", "gaussian", "bernoulli"}
+from .traits import Trait, traits_of
+
 _FRAMEWORKS = ("jax", "paddle", "torch", "ml_dtypes", "ulpscope")
 
 
 def compared(name: str, value: Any, dtype: np.dtype) -> Any:
     """A Python number is tested for equality in the array's own format."""
-    if name.rstrip("_") in _EQUALITIES and type(value) is float and not is_integer(dtype):
+    if type(value) is float and Trait.EQUALITY in traits_of("", name) and not is_integer(dtype):
         return float(round_to(np.array(value), format_of(dtype).dtype))
     return value
 
@@ -50,18 +44,24 @@ class Watch:
     origin: Array | None = None
 
     @property
+    def traits(self) -> Trait:
+        """Every trait of any operation that the run used."""
+        found = Trait.NONE
+        for name in self.names:
+            found |= traits_of(self.framework, name)
+        return found
+
+    @property
     def follows_dtype(self) -> bool:
-        return "finfo" in self.names or any(map(_BY_DTYPE.search, self.names))
+        return Trait.FOLLOWS_DTYPE in self.traits
 
     @property
     def is_random(self) -> bool:
-        drawn = self.framework != "torch" and self.names & _DRAWS
-        return bool(drawn) or any(name.startswith("random_") for name in self.names)
+        return Trait.RANDOM in self.traits
 
     @property
     def normwise(self) -> bool:
-        """Whether it uses an algorithm that is accurate only relative to the largest element."""
-        return any(map(_NORMWISE.search, self.names))
+        return Trait.NORMWISE in self.traits
 
     def measure(self, result: Array) -> None:
         """Zeros and -inf are left out, since masks are made of them."""

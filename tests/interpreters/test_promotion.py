@@ -1,0 +1,53 @@
+"""Functions run in float64, and what such a run shows about them."""
+
+import numpy as np
+import pytest
+import torch
+
+from ulpscope._interpreters.promotion import promote
+from ulpscope._interpreters.traits import Trait
+from ulpscope._interpreters.watch import Watch
+from ulpscope._sides.side import Inputs, Side
+
+X = np.random.default_rng(0).uniform(1, 2, (3, 3)).astype("float32")
+
+
+def promoted(function, framework):
+    inputs = Inputs.of((torch.from_numpy(X) if framework == "torch" else X,))
+    watch = Watch(framework, X.dtype)
+    return promote(Side("function", function), inputs, [X.astype(float)], watch), watch
+
+
+@pytest.mark.parametrize(
+    ("framework", "function", "traits"),
+    [
+        ("torch", torch.exp, Trait.NONE),
+        ("torch", lambda x: x.topk(2).values, Trait.RANKS | Trait.UNORDERED),
+        ("torch", lambda x: x + torch.rand_like(x), Trait.RANDOM),
+        ("torch", lambda x: x.prod(0), Trait.LONG_PRODUCT | Trait.DEFINED_IF_EMPTY),
+        ("numpy", lambda x: np.linalg.svd(x)[0], Trait.DECOMPOSES | Trait.NORMWISE),
+        ("numpy", np.linalg.pinv, Trait.FOLLOWS_DTYPE),
+    ],
+)
+def test_a_run_has_the_traits_of_its_operations(framework, function, traits):
+    assert promoted(function, framework)[1].traits == traits
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(context, dy):
+        return (context.saved_tensors[0].half() * torch.full((3,), 2.0) / 3).float() * dy
+
+
+def test_a_custom_backward_is_promoted_against_its_own_casts():
+    def gradient(x):
+        return torch.autograd.grad(Square.apply(x.requires_grad_()).sum(), x)[0]
+
+    result, watch = promoted(gradient, "torch")
+    assert watch.thorough
+    np.testing.assert_array_equal(result, X.astype(float) * 2 / 3)
