@@ -96,7 +96,7 @@ def test_saving_never_overwrites_unasked(panel, tmp_path):
 @pytest.mark.parametrize(
     ("control", "value", "message"),
     [
-        ("_shapes", "<b>5y5", "Cannot read &#x27;&lt;b&gt;5y5"),
+        ("_shapes", "<b>5y5", "Cannot read &#39;&lt;b&gt;5y5"),
         ("_shapes", "3x4", "same length"),
         ("_shapes", "5000x5000", "limit"),
         ("_scale", -1, "scale must be"),

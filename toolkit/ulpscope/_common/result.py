@@ -1,13 +1,14 @@
 """What every result has: a text form, an HTML form and `to_dict()`."""
 
 import dataclasses
-import html
 import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+
+from .html import render
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -32,20 +33,7 @@ class Message(NamedTuple):
         return _CONTROL.sub(" ", "\n".join(filter(None, lines)))
 
     def html(self) -> str:
-        # No colours of its own, so it reads in light and dark themes. The class keeps MathJax off "$".
-        cell = '<td style="text-align:left;padding:1px 14px 1px 0;vertical-align:top">{}</td>'
-        rows = "".join(
-            f'<tr style="background:none{";font-weight:600" * (self.header and not i)}">'
-            f"{''.join(cell.format(html.escape(text)) for text in row)}</tr>"
-            for i, row in enumerate(self.rows)
-        )
-        remarks = "".join(f'<div style="opacity:.8">{html.escape(text)}</div>' for text in self.remarks)
-        return (
-            '<div class="tex2jax_ignore mathjax_ignore" style="line-height:1.5;border-left:3px solid #888;'
-            f'padding:2px 12px;color:var(--jp-content-font-color1)"><b>{html.escape(self.answer)}</b>'
-            f'<table style="margin:2px 0;font-size:inherit;table-layout:auto">{rows}</table>{remarks}'
-            f'<div style="margin-top:3px">{html.escape(self.advice)}</div></div>'
-        )
+        return render("messages", [self])
 
 
 def printable(text: str) -> str:
@@ -89,7 +77,7 @@ class Result:
         return "\n\n".join(message.text() for message in self._messages())
 
     def _repr_html_(self) -> str:
-        return "<br>".join(message.html() for message in self._messages())
+        return render("messages", self._messages())
 
 
 def figure(x: float) -> str:

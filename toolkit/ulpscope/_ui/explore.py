@@ -1,4 +1,4 @@
-"""The entries to the widgets. They load widgets and plotting only when called."""
+"""`explore` and `investigate`. They load widgets and plotting only when called."""
 
 import os
 from collections.abc import Sequence
@@ -15,13 +15,14 @@ from ulpscope._experiments.tolerance.calibrate import check_rate
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS
 from ulpscope._operators.distributions import Cell, as_shapes
 from ulpscope._operators.lookup import find
+from ulpscope._operators.operator import Operator
 from ulpscope._sides.recording import Recording, as_recordings
 from ulpscope._sides.resolve import IN_PROCESS
 from ulpscope._trace import Trace
 
 
 def _names_a_sweep(given: Any) -> bool:
-    """An operator's name goes before a folder of that name."""
+    """Whether `given` is the path of a saved sweep. An operator's name wins over a folder of that name."""
     if not isinstance(given, str | os.PathLike):
         return False
     try:
@@ -31,6 +32,20 @@ def _names_a_sweep(given: Any) -> bool:
             return True
         raise UlpscopeError(f"There is no saved sweep at {given!s:.200}. {error}") from None
     return False
+
+
+def _default_sides(operator: Operator, planned: Sequence[str]) -> list[str]:
+    """An environment may be slow to start, so it is only chosen if a saved sweep had it."""
+    from .widgets.explorer import usable_sides
+
+    usable = usable_sides(operator)
+    names = [name for name in planned if name in usable] + [name for name in usable if name in IN_PROCESS]
+    if not names:
+        able = ", ".join(name for name in IN_PROCESS if operator.spelling(name))
+        raise UlpscopeError(
+            f"No installed library has {operator.name}. Install one of {able}, or give sides=."
+        )
+    return [*dict.fromkeys(names), "exact"][:2]
 
 
 def explore(
@@ -60,7 +75,7 @@ def explore(
     machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
     are the operator's parameters.
     """
-    from .widgets.explorer import Explorer, usable_sides
+    from .widgets.explorer import Explorer
 
     if isinstance(op, str | os.PathLike) and (str(op).endswith(".pair") or looks_like_pair(as_path(op))):
         op = read_pair(as_path(op))
@@ -81,10 +96,8 @@ def explore(
             )
         sides = (op, "exact" if expected is None else expected) if callable(op) else op or sides
         op, example, sides = stand_in(several("sides", sides), inputs)
-        shapes, dtypes = (
-            example.shape if shapes is None else shapes,
-            example.dtype if dtypes is None else dtypes,
-        )
+        shapes = example.shape if shapes is None else shapes
+        dtypes = example.dtype if dtypes is None else dtypes
         distribution = distribution or example.distribution
     elif expected is not None or inputs is not None:
         raise UlpscopeError(
@@ -99,22 +112,7 @@ def explore(
     operator = find(plan.get("op"), plan.get("params", {}) | params)
     load_sides = not saved or sides is not None
     if sides is None:
-        # An environment may be slow to start, so it is only chosen if the sweep had it.
-        usable = usable_sides(operator)
-        sides = [
-            *dict.fromkeys(
-                [
-                    *(name for name in plan.get("sides", ()) if name in usable),
-                    *(name for name in usable if name in IN_PROCESS),
-                ]
-            ),
-            "exact",
-        ][:2]
-        if len(sides) < 2:
-            able = ", ".join(name for name in IN_PROCESS if operator.spelling(name))
-            raise UlpscopeError(
-                f"No installed library has {operator.name}. Install one of {able}, or give sides=."
-            )
+        sides = _default_sides(operator, plan.get("sides", ()))
     if len(sides := several("sides", sides)) != 2:
         raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
     current = as_limits("current", current)

@@ -1,32 +1,18 @@
 """A result as one self-contained HTML page, or as Markdown for a review."""
 
 import base64
-import html
 import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
 
 from ulpscope._common.errors import UlpscopeError, several, unknown
 from ulpscope._common.files import as_path, write_text
+from ulpscope._common.html import render
 from ulpscope._common.result import Message, Result, printable
 from ulpscope._experiments.export.snippets import markdown_text
 from ulpscope._experiments.sweep import Sweep
 
 FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
-_PAGE = """<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<title>{title}</title>
-<style>
-:root {{color-scheme: light dark}}
-body {{font: 15px system-ui, sans-serif; max-width: 1050px; margin: 2em auto; padding: 0 1em}}
-section, figure {{margin: 0 0 1.5em; overflow-x: auto}} img {{max-width: 100%}}
-figcaption, footer {{opacity: .75; font-size: 13px; line-height: 1.6}}
-</style></head><body>
-{body}
-</body></html>
-"""
 
 Facts = Sequence[tuple[str, str]]
 
@@ -37,37 +23,20 @@ def _facts(results: Sequence[Result]) -> Facts:
     for result in results:
         if isinstance(result, Sweep):
             for name in ("plan", "machine", "versions"):
-                found.append(
-                    (
-                        name,
-                        "; ".join(f"{key} {value}" for key, value in getattr(result, name).items() if value),
-                    )
-                )
+                entries = (f"{key} {value}" for key, value in getattr(result, name).items() if value)
+                found.append((name, "; ".join(entries)))
     return [*found, ("written by", f"ulpscope {importlib.metadata.version('ulpscope')}")]
 
 
-def figures(result: Result) -> list[str]:
+def section(result: Result) -> tuple[Sequence[Message], list[tuple[str, str]]]:
+    """A result's messages and pictures, as the `results` and `page` templates take them."""
     from .plots.png import pictures
 
-    return [
-        f'<figure style="margin-inline:0"><img style="max-width:100%" alt="{text}" '
-        f'src="data:image/png;base64,{base64.b64encode(png).decode()}"><figcaption>{text}</figcaption></figure>'
-        for caption, png in pictures(result)
-        for text in [html.escape(caption)]
-    ]
-
-
-def _html(results: Sequence[Result], facts: Facts) -> str:
-    parts = []
-    for result in results:
-        parts += [f"<section>{message.html()}</section>" for message in result._messages()] + figures(result)
-    lines = (html.escape(printable(f"{name}: {text}")) for name, text in facts)
-    parts.append(f"<footer>{'<br>'.join(lines)}</footer>")
-    return _PAGE.format(title=html.escape(results[0]._message().answer[:200]), body="\n".join(parts))
+    return result._messages(), [(text, base64.b64encode(png).decode()) for text, png in pictures(result)]
 
 
 def _line(text: str) -> str:
-    """Also keeps text from starting a list or a code block."""
+    """Escape a line for Markdown, so that it cannot start a list or a code block either."""
     text = markdown_text(text).strip()
     digits = len(text) - len(text.lstrip("0123456789"))
     marker = text[digits : digits + 2] in ((". ", ") ") if digits else ("- ", "+ ", "--"))
@@ -90,7 +59,8 @@ def _markdown(message: Message) -> list[str]:
 def rendered(results: Sequence[Result], format: str, facts: Facts = ()) -> str:
     facts = [*facts, *_facts(results)]
     if format == "html":
-        text = _html(results, facts)
+        footer = [printable(f"{name}: {text}") for name, text in facts]
+        text = render("page", results[0]._message().answer[:200], map(section, results), footer)
     else:
         blocks = [block for each in results for message in each._messages() for block in _markdown(message)]
         blocks.append("  \n".join(f"*{name}:* {markdown_text(text)}" for name, text in facts))
@@ -106,12 +76,12 @@ def report(result: Any, path: Any = None, *, format: str | None = None, overwrit
     unless `overwrite` is set.
     """
     results = several("result", result)
-    if (wrong := next((type(each) for each in results if not isinstance(each, Result)), None)) is not None:
-        raise UlpscopeError(f"report() takes results, such as that of compare(), not {wrong.__name__}.")
-    if (
-        format is None
-        and (format := "markdown" if path is None else FORMATS.get(as_path(path).suffix.lower())) is None
-    ):
+    for each in results:
+        if not isinstance(each, Result):
+            raise UlpscopeError(f"report() takes results, such as compare()'s, not {type(each).__name__}.")
+    if format is None:
+        format = "markdown" if path is None else FORMATS.get(as_path(path).suffix.lower())
+    if format is None:
         raise UlpscopeError("End the file's name in .html or .md, or give format=.")
     if format not in FORMATS.values():
         raise unknown("format", format, ("html", "markdown"))

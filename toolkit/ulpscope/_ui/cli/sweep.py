@@ -51,11 +51,10 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     ulpscope sweep sum --sides numpy,torch --shapes 1000 --dtypes float16,float32 --draws 20 --html sum.html
     ulpscope sweep exp --sides numpy --shapes 16 --draws 100 --jobs 2 --out exp_rows
     """
-    names = [
-        name
-        for item in given["sides"]
-        for name in ([item] if "." in item and "," not in item else options.listed((item,)))
-    ]
+    # A file's path may hold spaces, so a lone one is not split.
+    names = []
+    for item in given["sides"]:
+        names += [item] if "." in item and "," not in item else options.listed((item,))
     shown = output.Output(given, sides.paths(names), [] if out is None else [sweep_file(out)])
     if out is not None and given["overwrite"] and sweep_file(out).is_file():
         again = f"--overwrite runs the sweep again, and replaces {sweep_file(out)} at the end."
@@ -69,7 +68,7 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
             job = fitted_job(job, guarded=executor is not None)
             result = run_job(job, executor, out, given["overwrite"], output.progress())
     except KeyboardInterrupt:
-        click.echo("Stopped." + " The same command resumes the sweep." * (out is not None), err=True)
+        click.echo("Stopped." if out is None else "Stopped. The same command resumes the sweep.", err=True)
         sys.exit(130)
     shown.finish([result], ())
     sys.exit(int(result._failed()))

@@ -1,13 +1,15 @@
 """The panel that `explore` returns."""
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ipywidgets as w
 
 from ulpscope._arrays.formats import DTYPES
 from ulpscope._common.errors import UlpscopeError, whole_number
+from ulpscope._common.html import render
 from ulpscope._common.result import percent
 from ulpscope._experiments.exploration import Exploration
 from ulpscope._experiments.sweep import Sweep, as_frame, side_names
@@ -25,18 +27,10 @@ from .limits import LimitsPane
 MAX_DRAWS = 100_000
 _DRAWN = ("dtype", "side", "build", "scale_ulp", "nonfinite_mismatches")
 _LABEL = {"description_width": "90px"}
-_STYLE = (
-    "<style>.ulpscope-export textarea {font-family:var(--jp-code-font-family, monospace);font-size:12px}"
-    ".ulpscope .widget-html-content {line-height:1.5} .ulpscope .widget-image {object-fit:contain}</style>"
-)
 
 
 def usable_sides(op: Operator) -> list[str]:
     return ["exact"] if op.inferred else [*runnable(op), "exact"]
-
-
-def _heading(text: str) -> w.HTML:
-    return w.HTML(f'<div style="font-size:1.15em;font-weight:600;margin-top:8px">{text}</div>')
 
 
 class Explorer(w.VBox):
@@ -71,13 +65,13 @@ class Explorer(w.VBox):
         own = iter(self._own)
         # Names with a device or a backend, which no list would offer.
         self._typed = [side for side in sides if isinstance(side, str) and side not in usable_sides(op)]
-        self._offer([side if isinstance(side, str) else next(own) for side in sides])
-        self._operator.observe(self._switch, "value")
-        self._pass.observe(self._repass, "value")
+        self._offer_sides([side if isinstance(side, str) else next(own) for side in sides])
+        self._operator.observe(self._operator_changed, "value")
+        self._pass.observe(self._pass_changed, "value")
         for control in (each for each in self._controls if each not in (self._operator, self._pass)):
             control.observe(lambda _: self._run(), "value")
         for view in (self._dtype, self._against, self._mapped):
-            view.observe(self._look, "value")
+            view.observe(self._view_changed, "value")
         self._again.on_click(lambda _: self._run())
         self._limits.check.on_click(lambda _: self._jobs.start(self._check))
 
@@ -162,18 +156,19 @@ class Explorer(w.VBox):
         self._body = w.VBox(
             [
                 self._dtype,
-                _heading("Which side is wrong?"),
+                w.HTML(render("heading", "Which side is wrong?")),
                 self._verdict,
                 self._figure,
                 views,
-                _heading("Which tolerance?"),
+                w.HTML(render("heading", "Which tolerance?")),
                 self._problem,
                 self._limits,
             ],
             layout={"display": "none"},
         )
         top = w.Box([w.VBox(column) for column in columns], layout={"flex_flow": "row wrap"})
-        super().__init__([top, w.HBox([self._again, self._jobs]), self._body, w.HTML(_STYLE)])
+        style = w.HTML(render("explorer_style"))
+        super().__init__([top, w.HBox([self._again, self._jobs]), self._body, style])
         self.add_class("ulpscope")
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
@@ -198,16 +193,23 @@ class Explorer(w.VBox):
         self._pass.options = [("forward", ""), *((f"gradient for {name}", name) for name in names)]
         self._pass.value = "" if op.wrt is None else op.inputs[op.wrt]
 
-    def _repass(self, _: Any) -> None:
+    @contextlib.contextmanager
+    def _setting_controls(self) -> Iterator[None]:
+        """Controls that the code sets in here start no run."""
+        self._quiet = True
+        try:
+            yield
+        finally:
+            self._quiet = False
+
+    def _pass_changed(self, _: Any) -> None:
         if not self._quiet:
-            self._quiet = True
-            try:
-                self._offer([self._actual.value, self._expected.value])
-            finally:
-                self._quiet = False
+            with self._setting_controls():
+                self._offer_sides([self._actual.value, self._expected.value])
             self._run()
 
-    def _offer(self, wanted: Sequence[str]) -> None:
+    def _offer_sides(self, wanted: Sequence[str]) -> None:
+        """List the sides that can run the operator, and select the `wanted` ones if they are among them."""
         op = self._chosen_operator()
         same = (op.forward or op).name == (self._op.forward or self._op).name
         options = list(dict.fromkeys([*((*self._own, *self._typed) if same else ()), *usable_sides(op)]))
@@ -220,14 +222,11 @@ class Explorer(w.VBox):
             else:
                 control.value = free.pop(0 if control is self._actual else -1) if free else "exact"
 
-    def _switch(self, _: Any) -> None:
-        self._quiet = True
-        try:
+    def _operator_changed(self, _: Any) -> None:
+        with self._setting_controls():
             self._offer_passes(find(self._operator.value))
-            self._offer([self._actual.value, self._expected.value])
+            self._offer_sides([self._actual.value, self._expected.value])
             self._shapes.value = ", ".join(map(shape_text, self._chosen_operator().shapes))
-        finally:
-            self._quiet = False
         self._run()
 
     def _run(self) -> None:
@@ -236,7 +235,7 @@ class Explorer(w.VBox):
             self._jobs.start(self._measure, failed=self._clear)
 
     def _clear(self) -> None:
-        """Results of other settings would pass for the answer to these."""
+        """Hide the old results, which could be mistaken for the answer to the new settings."""
         self._results, self._body.layout.display = {}, "none"
         self._limits.show(None)
 
@@ -263,17 +262,18 @@ class Explorer(w.VBox):
 
     def _show_saved(self, saved: Sweep) -> None:
         self._saved = saved
-        self._summary = "<i>Recorded earlier; not run here.</i>" + saved._repr_html_()
+        self._summary = render("results", [(saved._messages(), ())], "Recorded earlier; not run here.")
         self._list_dtypes(list(saved.frame["dtype"].unique()))
 
     def _list_dtypes(self, dtypes: list[str]) -> None:
-        before, self._quiet = self._dtype.value, True
-        self._dtype.options = dtypes
-        self._dtype.value = before if before in dtypes else next(iter(dtypes), None)
-        self._dtype.layout.display, self._quiet = None if len(dtypes) > 1 else "none", False
+        before = self._dtype.value
+        with self._setting_controls():
+            self._dtype.options = dtypes
+            self._dtype.value = before if before in dtypes else next(iter(dtypes), None)
+        self._dtype.layout.display = None if len(dtypes) > 1 else "none"
         self._show()
 
-    def _look(self, _: Any) -> None:
+    def _view_changed(self, _: Any) -> None:
         if not self._quiet and (self._saved or self._results):
             self._show()
 

@@ -11,6 +11,7 @@ import ipywidgets as w
 from ulpscope._arrays.formats import DTYPES
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.files import as_path, write_text
+from ulpscope._common.html import render
 from ulpscope._common.result import Result
 from ulpscope._common.text import Source
 from ulpscope._experiments.paddleapitest import diagnose_cases
@@ -18,9 +19,9 @@ from ulpscope._readers.arrays import source_of
 from ulpscope._readers.files import SUFFIXES
 from ulpscope._readers.logs import Failure, triage
 from ulpscope._ui.compare_files import compare_files
-from ulpscope._ui.report import FORMATS, Facts, figures, rendered
+from ulpscope._ui.report import FORMATS, Facts, rendered, section
 
-from .jobs import notice
+from .jobs import error_notice, notice
 
 _LISTED = 500
 _WIDE = {"width": "auto", "flex": "1 1 300px"}
@@ -145,17 +146,16 @@ class Investigator(w.VBox):
         self._guarded(self._read_files if self._tabs.selected_index else self._read_log)
 
     def _guarded(self, work: Callable[[], None]) -> None:
-        self._show([], notice("Working..."))
+        self._show([], "Working...")
         try:
             work()
-        except UlpscopeError as error:
-            self._show([], notice(str(error), error=True))
-        except Exception as error:  # a callback's traceback would reach nobody
-            self._show([], notice(f"Unexpected {type(error).__name__}: {error}", error=True))
+        except Exception as error:
+            self._show([])
+            self._view.value = error_notice(error)
 
-    def _show(self, results: list[Result], after: str = "") -> None:
-        parts = (part for result in results for part in (result._repr_html_(), *figures(result)))
-        self.results, self._view.value, self._status.value = results, "<br>".join(parts) + after, ""
+    def _show(self, results: list[Result], note: str = "") -> None:
+        self._view.value = render("results", map(section, results), after=note)
+        self.results, self._status.value = results, ""
         self._save.disabled = not results
 
     def _read_log(self) -> None:
@@ -181,14 +181,12 @@ class Investigator(w.VBox):
         failure = self._failures[self._choice.index]
         self._rerun.layout.display = None if failure.case else "none"
         if not (failure.actual and failure.expected):
-            return self._show(
-                [failure], notice("The log does not print both arrays whole, so there is no picture.")
-            )
+            return self._show([failure], "The log does not print both arrays whole, so there is no picture.")
         sources = [Source.of(f"{text}\n") for text in (failure.actual, failure.expected)]
         try:
             compared = compare_files(sources, [None, None], None, rtol=failure.rtol, atol=failure.atol)
         except UlpscopeError as error:
-            return self._show([failure], notice(f"The printed arrays were not compared. {error}"))
+            return self._show([failure], f"The printed arrays were not compared. {error}")
         self._show([failure, compared])
 
     def _run_case(self) -> None:
@@ -202,7 +200,7 @@ class Investigator(w.VBox):
         sources, shape = list(map(source_of, given)), self._shape.value.strip() or None
         compared = compare_files(sources, [self._dtype.value or None] * 2, shape, **limits)
         self._facts = [("actual", sources[0].name), ("expected", sources[1].name)]
-        self._show([compared], notice(_NEXT * bool(compared.mismatched)))
+        self._show([compared], _NEXT if compared.mismatched else "")
 
     def _write(self, _: Any) -> None:
         try:

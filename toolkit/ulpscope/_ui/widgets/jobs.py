@@ -1,6 +1,5 @@
 """Background work with a progress bar, a Cancel button and a line for messages."""
 
-import html
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 import ipywidgets as w
 
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.html import render
 from ulpscope._experiments.tolerance.evidence import Track
 
 # Quick work is waited for, so that it looks immediate; longer work leaves the kernel free to cancel it.
@@ -20,13 +20,13 @@ class _Cancelled(Exception):
 
 
 def notice(text: str, error: bool = False) -> str:
-    colour = "var(--jp-error-color1, #c62828)" if error else "inherit"
-    style = f"color:{colour};line-height:1.5;overflow-wrap:anywhere"
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{html.escape(text)}</div>'
-        if text
-        else ""
-    )
+    return render("notice", text, error)
+
+
+def error_notice(error: Exception) -> str:
+    """A traceback from a callback or a thread would reach nobody, so widgets show every error."""
+    expected = isinstance(error, UlpscopeError)
+    return notice(str(error) if expected else f"Unexpected {type(error).__name__}: {error}", error=True)
 
 
 class Jobs(w.HBox):
@@ -83,10 +83,8 @@ class Jobs(w.HBox):
             job(track)
         except _Cancelled:
             outcome = notice("Cancelled.")
-        except UlpscopeError as error:
-            outcome = notice(str(error), error=True)
-        except Exception as error:  # a thread's traceback would reach nobody
-            outcome = notice(f"Unexpected {type(error).__name__}: {error}", error=True)
+        except Exception as error:
+            outcome = error_notice(error)
         if outcome and failed:
             failed()
         self._busy(False)

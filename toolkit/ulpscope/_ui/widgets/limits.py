@@ -9,6 +9,7 @@ import ipywidgets as w
 
 from ulpscope._common.errors import UlpscopeError, non_negative
 from ulpscope._common.files import as_path, write_text
+from ulpscope._common.html import render
 from ulpscope._common.result import Message, count, percent
 from ulpscope._experiments.exploration import Exploration
 from ulpscope._experiments.export.snippets import FORMATS, HOLD_SEVERAL
@@ -23,15 +24,9 @@ _FILES = {
     "csv": "tolerance.csv",
     "markdown": "tolerance.md",
 }
-_COPY = (
-    '<button class="jupyter-button" style="width:80px" onclick="'
-    "const area = this.closest('.ulpscope-export').querySelector('textarea'); area.select();"
-    "this.textContent = document.execCommand('copy') ? 'Copied' : 'Press Ctrl+C';"
-    "setTimeout(() => this.textContent = 'Copy', 1500)\">Copy</button>"
-)
 
 
-class _Limit(w.HBox):
+class ToleranceSlider(w.HBox):
     """A logarithmic slider whose left end is zero, beside a box that holds the value."""
 
     def __init__(self, name: str, changed: Callable[[], None]) -> None:
@@ -75,7 +70,7 @@ class LimitsPane(w.VBox):
         self._shown: Exploration | None = None
         self._all: Sequence[Exploration] = ()
         self._lock, self._canvas = threading.RLock(), Limits()
-        self.rtol, self.atol = _Limit("rtol", self._moved), _Limit("atol", self._moved)
+        self.rtol, self.atol = ToleranceSlider("rtol", self._moved), ToleranceSlider("atol", self._moved)
         self.reset = w.Button(description="Use proposed", layout={"width": "auto"})
         self.check = w.Button(description=f"Check on {FRESH_DRAWS:,} fresh draws", layout={"width": "auto"})
         self.check.button_style = "primary"
@@ -94,7 +89,8 @@ class LimitsPane(w.VBox):
             [self.picture], layout={"flex": "1 1 420px", "max_width": "560px", "align_items": "flex-start"}
         )
         wrap = {"flex_flow": "row wrap"}
-        row = w.Box([self.format, w.HTML(_COPY), self.file, self.save, self.overwrite], layout=wrap)
+        copy = w.HTML(render("copy_button"))
+        row = w.Box([self.format, copy, self.file, self.save, self.overwrite], layout=wrap)
         export = w.VBox([row, self.text, self.saved]).add_class("ulpscope-export")
         super().__init__([w.Box([left, right], layout=wrap), export])
         self.reset.on_click(self._reset)

@@ -11,7 +11,7 @@ from ulpscope._compare.thumbnail import Sample
 from ulpscope._ui.plots.canvas import PairPicture
 
 from .jobs import notice
-from .limits import _Limit
+from .limits import ToleranceSlider
 
 
 class PairExplorer(w.VBox):
@@ -25,7 +25,7 @@ class PairExplorer(w.VBox):
             if drawable
             else None
         )
-        self._rtol, self._atol = _Limit("rtol", self._moved), _Limit("atol", self._moved)
+        self._rtol, self._atol = ToleranceSlider("rtol", self._moved), ToleranceSlider("atol", self._moved)
         self._back = w.Button(description="Use the test's", layout={"width": "auto"})
         self._summary = w.HTML()
         self._figure = w.Image(layout={"width": "100%", "max_width": "1050px", "height": "auto"})

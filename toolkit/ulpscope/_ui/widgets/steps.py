@@ -7,12 +7,13 @@ from typing import Any
 
 import ipywidgets as w
 
+from ulpscope._common.html import render
 from ulpscope._common.result import count, figure
 from ulpscope._experiments.tolerance.evidence import Track
 from ulpscope._trace import Step, Trace
 from ulpscope._trace.result import SIDES
 from ulpscope._ui.plots.canvas import RunPicture
-from ulpscope._ui.report import figures
+from ulpscope._ui.report import section
 
 from .jobs import Jobs, notice
 
@@ -146,7 +147,7 @@ class TraceExplorer(w.VBox):
             lead = f"{what} (actual), beside float64 on the same inputs, rounded once (expected):"
             if step._versions:
                 lead = "The first version (actual) beside the second (expected), on the same inputs:"
-            page = notice(lead) + comparison._repr_html_() + "".join(figures(comparison))
+            page = render("results", [section(comparison)], before=lead)
             if self._chosen is step:
                 self._comparison.value = page
 
