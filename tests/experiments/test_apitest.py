@@ -325,7 +325,7 @@ def test_a_missing_framework_says_how_to_install_it(monkeypatch):
 
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(running, "library", running.library.__wrapped__)
-    monkeypatch.setattr("ulpscope._arrays.frameworks.adapters.load", refuse)
+    monkeypatch.setattr("ulpscope._arrays.frameworks.base.Framework.load", refuse)
     assert "pip install paddlepaddle" in case("exp(T[3])").reason
 
 

@@ -1,7 +1,8 @@
 """Turns what users hold (tensors, lists, scalars, nested outputs) into NumPy arrays with the same values."""
 
+import dataclasses
 import numbers
-import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,37 +11,19 @@ import numpy as np
 from ulpscope._common.errors import UlpscopeError
 
 from .formats import DTYPES, Array, as_dtype, coarsest, is_integer, is_storage_only, is_supported, round_to
+from .frameworks.base import adapter_of
 
 MAX_NESTING = 32
 
 
 def framework_of(value: Any) -> str | None:
-    """Whose tensor this is, without importing anything."""
-    for name in ("torch", "paddle"):
-        if isinstance(value, getattr(sys.modules.get(name), "Tensor", ())):
-            return name
-    return None
+    """The name of the framework whose tensor this is. It is None for a NumPy array."""
+    return adapter.name if (adapter := adapter_of(value)) else None
 
 
-def is_jax(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
-
-
-def _from_torch(tensor: Any) -> Array:
-    torch, dtype = sys.modules["torch"], as_dtype(tensor.dtype)
-    if tensor.is_meta or tensor.is_nested:
-        raise UlpscopeError("A meta or nested torch tensor has no regular array of values to compare.")
-    tensor = tensor.detach().cpu()
-    tensor = (tensor if tensor.layout == torch.strided else tensor.to_dense()).resolve_conj().resolve_neg()
-    if is_storage_only(dtype):
-        return tensor.view(torch.int16 if dtype.itemsize == 2 else torch.int8).numpy().view(dtype)
-    return tensor.numpy()
-
-
-def _from_paddle(tensor: Any) -> Array:
-    dense = tensor.to_dense() if tensor.is_sparse() else tensor
-    # Paddle hands bfloat16 over as uint16 bits, and float8 as int8 bits.
-    return np.asarray(dense.numpy()).view(as_dtype(tensor.dtype))
+def is_array(value: Any) -> bool:
+    """True for arrays, tensors and NumPy's scalars."""
+    return hasattr(type(value), "__array__") or adapter_of(value) is not None
 
 
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
@@ -72,7 +55,7 @@ def _from_sequence(value: list | tuple) -> Array:
         raise UlpscopeError("A list is ragged or mixes incompatible types, so it is no array.") from error
     if is_storage_only(array.dtype) and len({str(getattr(leaf, "dtype", "")) for leaf in _leaves(value)}) > 1:
         array = np.array(value, np.float64)  # ml_dtypes would round the others to its format
-    # NumPy turns [2**63, 1] and [2**53 + 1, 0.5] into float64 without a word.
+    # NumPy turns [2**63, 1] and [2**53 + 1, 0.5] into float64 silently.
     wholes = [int(leaf) for leaf in leaves if isinstance(leaf, numbers.Integral)]
     if array.dtype.kind in "fc" and wholes:
         if len(wholes) == array.size and min(wholes) >= 0:
@@ -84,10 +67,14 @@ def _from_sequence(value: list | tuple) -> Array:
 
 def to_array(value: Any, dtype: np.dtype | None = None) -> Array:
     """`value` as a native-order array of a supported dtype. `dtype` says how to read raw bits."""
-    if framework_of(value) == "torch":
-        array = _from_torch(value)
-    elif framework_of(value) == "paddle":
-        array = _from_paddle(value)
+    if type(value) is np.ndarray:
+        array = value
+    elif adapter := adapter_of(value):
+        own = as_dtype(adapter.dtype_of(value))
+        try:
+            array = np.asarray(adapter.to_bits(value)).view(own)
+        except ValueError as error:
+            raise UlpscopeError(str(error)) from error
     elif isinstance(value, list | tuple):
         array = _from_sequence(value)
     elif _is_number(value) or isinstance(value, range) or hasattr(value, "__array__"):
@@ -157,35 +144,91 @@ def _is_group(value: Any) -> bool:
     return isinstance(value, list | tuple) and not all(map(_is_number, _leaves(value)))
 
 
-def outputs_of(result: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each array of a nested result, with its path. A list of numbers is one array, and None is none."""
+def _is_record(value: Any) -> bool:
+    """True for an object that keeps its data in attributes, such as a dataclass or a key-value cache."""
+    if is_array(value) or _is_number(value) or callable(value) or hasattr(value, "shape"):
+        return False
+    if isinstance(value, str | list | tuple | Mapping | types.ModuleType):
+        return False
+    return dataclasses.is_dataclass(value) or hasattr(value, "__dict__")
+
+
+def arrays_within(value: Any, path: str = "", parents: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The arrays and floats anywhere inside an object, with their paths. Sizes and flags are left out."""
+    _check_depth(len(parents))
+    members: dict[str, Any] = {}
+    if is_array(value) or isinstance(value, float | complex):
+        yield path, value
+    elif isinstance(value, Mapping):
+        members = {f"[{key!r}]": value[key] for key in sorted(value, key=repr)}
+    elif isinstance(value, list | tuple):
+        members = {f"[{index}]": item for index, item in enumerate(value)}
+    elif _is_record(value):
+        members = {f".{name}": item for name, item in _attributes(value).items()}
+    for step, item in members.items():
+        if id(item) not in parents:
+            yield from arrays_within(item, path + step, (*parents, id(value)))
+
+
+def _attributes(record: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(record):
+        return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+    return dict(sorted(vars(record).items()))
+
+
+def _members(value: Any) -> dict[str, Any] | None:
+    """The results in a record, each by the step of its path. None for anything else."""
+    if not _is_record(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {f".{name}": item for name, item in _attributes(value).items() if not isinstance(item, str)}
+    return dict(arrays_within(value))
+
+
+def _outputs(result: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
     _check_depth(depth)
     if isinstance(result, Mapping):
         for key in sorted(result, key=repr):
-            yield from outputs_of(result[key], f"{path}[{key!r}]", depth + 1)
+            yield from _outputs(result[key], f"{path}[{key!r}]", depth + 1)
+    elif members := _members(result):
+        for step, item in members.items():
+            yield from _outputs(item, path + step, depth + 1)
     elif isinstance(result, tuple) or _is_group(result):
         for index, item in enumerate(result):
-            yield from outputs_of(item, f"{path}[{index}]", depth + 1)
+            yield from _outputs(item, f"{path}[{index}]", depth + 1)
     elif result is not None:
         yield path, result
 
 
-def paired(
-    actual: Any, expected: Any, path: str = "", depth: int = 0
-) -> Iterator[tuple[str, Any, Any] | str]:
-    """Walk two nested results in step. Yields (path, actual, expected), or a sentence where they part."""
+def outputs_of(result: Any) -> Iterator[tuple[str, Any]]:
+    """Each array of a nested result, with its path. A list of numbers is one array, and None is none.
+
+    Objects without arrays are left out, unless there is nothing else: reading them then raises an error.
+    """
+    found = list(_outputs(result, "", 0))
+    return iter([item for item in found if not _is_record(item[1])] or found)
+
+
+def _pairs(actual: Any, expected: Any, path: str, depth: int) -> Iterator[tuple[str, Any, Any] | str]:
     _check_depth(depth)
     where = f" at {path}" if path else ""
-    if isinstance(actual, Mapping) and isinstance(expected, Mapping):
+    mappings = [isinstance(side, Mapping) for side in (actual, expected)]
+    first, second = _members(actual), _members(expected)
+    if all(mappings):
         for name, own, other in (("actual", actual, expected), ("expected", expected, actual)):
             if extra := [key for key in own if key not in other]:
                 yield f"only {name} has {', '.join(map(repr, extra))}{where}"
         for key in actual:
             if key in expected:
-                yield from paired(actual[key], expected[key], f"{path}[{key!r}]", depth + 1)
-    elif (
-        isinstance(actual, Mapping) or isinstance(expected, Mapping) or (actual is None) != (expected is None)
-    ):
+                yield from _pairs(actual[key], expected[key], f"{path}[{key!r}]", depth + 1)
+    elif first is not None and second is not None and (first or second):
+        for name, own, other in (("actual", first, second), ("expected", second, first)):
+            if extra := [step for step in own if step not in other]:
+                yield f"only {name} has {', '.join(extra)}{where}"
+        for step in first:
+            if step in second:
+                yield from _pairs(first[step], second[step], path + step, depth + 1)
+    elif any(mappings) or first or second or (actual is None) != (expected is None):
         yield f"actual is {type(actual).__name__} but expected is {type(expected).__name__}{where}"
     elif all(isinstance(side, list | tuple) for side in (actual, expected)) and (
         _is_group(actual)
@@ -195,6 +238,22 @@ def paired(
         if len(actual) != len(expected):
             yield f"actual has {len(actual)} outputs but expected has {len(expected)}{where}"
         for index, (a, e) in enumerate(zip(actual, expected, strict=False)):
-            yield from paired(a, e, f"{path}[{index}]", depth + 1)
+            yield from _pairs(a, e, f"{path}[{index}]", depth + 1)
     elif actual is not None or not path:
         yield path, actual, expected
+
+
+def paired(actual: Any, expected: Any) -> Iterator[tuple[str, Any, Any] | str]:
+    """Walk two nested results in step. Yields (path, actual, expected), or a sentence where they differ.
+
+    Objects without arrays are treated as by `outputs_of`.
+    """
+    empty, any_found = [], False
+    for item in _pairs(actual, expected, "", 0):
+        if not isinstance(item, str) and _is_record(item[1]) and _is_record(item[2]):
+            empty.append(item)
+        else:
+            any_found = True
+            yield item
+    if not any_found:
+        yield from empty

@@ -12,7 +12,7 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import Message, count
 from ulpscope._operators.distributions import Cell, shape_text
 from ulpscope._operators.operator import Operator
-from ulpscope._sides.detect import fitted, joining
+from ulpscope._sides.detect import detect_framework, joining
 from ulpscope._sides.recording import Recording
 from ulpscope._sides.side import Inputs, Outcome, Side
 from ulpscope._verdict.bias import examine
@@ -62,7 +62,7 @@ class Exploration:
         else:
             check_cells(self.op, self.cells, MAX_WORK)
         first = self._case(0)
-        self.sides = [fitted(side, first) for side in self.sides]
+        self.sides = [detect_framework(side, first) for side in self.sides]
         self.sides = [joining(side, first) if self.op.inferred else side for side in self.sides]
         known = None if self.op.inferred else self.op
         self.study = Study(known, self.sides, self.portable, self.seed, kinds=len(self.cells))

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.frameworks import program
 from ulpscope._common.errors import UlpscopeError, several, whole_number
 from ulpscope._common.files import as_path, check_free, write_text
 from ulpscope._common.result import count
@@ -23,8 +22,9 @@ from ulpscope._operators.operator import Operator
 from ulpscope._references.truth import check_work
 from ulpscope._sides.recording import MAX_BYTES, case_entry
 from ulpscope._sides.resolve import place, resolve, spelled
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.side import Inputs, Local, Side
 from ulpscope._sides.source import standalone
+from ulpscope._sides.worker import program
 
 from .export.codegen import comment
 from .sweep import check_cells, grid, side_names
@@ -39,7 +39,7 @@ def _portable(side: Any, op: Operator) -> Side:
         side = spelled(place(side, op), op)
     elif isinstance(side, str):
         raise UlpscopeError("The exact result is computed here when the recording is read. Leave it out.")
-    elif (side := resolve(side, op)).backend is None:
+    elif isinstance(side := resolve(side, op), Local) and side.backend is None:
         side = dataclasses.replace(side, backend="numpy", title=side.name)
     if side.build:
         raise UlpscopeError(
@@ -132,6 +132,6 @@ def record(
                 main(SIDES, CASES)
             """),
     ]
-    runner = program("bits", "host", "adapters", "server", "client", "recorder")
+    runner = program("client", "recorder")
     write_text(target, "".join(map(comment, header)) + "\n\n".join([runner, *ending]), overwrite)
     return target

@@ -3,45 +3,36 @@
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ulpscope._arrays.formats import Array
-from ulpscope._arrays.frameworks.host import machine
-from ulpscope._arrays.frameworks.recorder import packed
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.files import as_path
-from ulpscope._sides.recording import case_entry
 
 from . import environments
 from .machine import tags
-from .recording import read_recording
+from .recording import case_entry, read_recording
+from .remote import Remote
 from .resolve import place
-from .side import Outcome, Side
-from .workers import Live
+from .side import Inputs, Side
+from .worker.host import machine
+from .worker.recorder import packed
 
 # Names a folder. While it is set, builds must be live, and all that they answer is noted there.
 JOURNAL = "ULPSCOPE_JOURNAL"
 
 
-@dataclass(frozen=True)
-class _Journalled(Live):
-    def run(self, side: Side, arrays: Sequence[Array]) -> Outcome:
-        assert side.op
-        reply, about = self.reply(side, arrays), self.about(side)
-        build = {"backend": side.backend, "device": side.device, "function": ""}
-        build |= {key: about[key] for key in ("version", "numpy", "device_name")}
-        line = {
-            "machine": about["machine"],
-            "side": build,
-            "case": case_entry(side.op, arrays),
-            "reply": reply,
-        }
-        with (Path(os.environ[JOURNAL]) / f"{self.environment.name}.jsonl").open("a") as journal:
+class _Journalled(Remote):
+    def reply(self, inputs: Inputs) -> dict[str, Any]:
+        assert self.op
+        reply, about = super().reply(inputs), self.about()
+        side = {"backend": self.backend, "device": self.device, "function": ""}
+        side |= {key: about[key] for key in ("version", "numpy", "device_name")}
+        case = case_entry(self.op, inputs.arrays)
+        line = {"machine": about["machine"], "side": side, "case": case, "reply": reply}
+        with (Path(os.environ[JOURNAL]) / f"{self.build.name}.jsonl").open("a") as journal:
             journal.write(json.dumps(line) + "\n")
-        return Outcome.read(reply)
+        return reply
 
 
 def from_journal(path: Path) -> bytes:
@@ -50,9 +41,8 @@ def from_journal(path: Path) -> bytes:
     for line in map(json.loads, path.read_text().splitlines()):
         name, host = line["side"]["backend"], line["machine"]
         sides[name] = line["side"]
-        cases.setdefault(json.dumps(line["case"]), line["case"] | {"results": {}})["results"][name] = line[
-            "reply"
-        ]
+        case = cases.setdefault(json.dumps(line["case"]), line["case"] | {"results": {}})
+        case["results"][name] = line["reply"]
     return packed(host, sides, list(cases.values()))
 
 
@@ -66,8 +56,9 @@ def live_or_recorded(name: str, folder: Any) -> Side:
         raise UlpscopeError("live_or_recorded takes an environment's name first.")
     environment, _, backend = name.partition(":")
     if environment in environments.names() or os.environ.get(JOURNAL):
-        build = (_Journalled if os.environ.get(JOURNAL) else Live)(environments.get(environment))
-        return dataclasses.replace(place(name, None), build=build)
+        kind = _Journalled if os.environ.get(JOURNAL) else Remote
+        build, found = environments.get(environment), place(name, None)
+        return kind(name, backend=found.backend, device=found.device, build=build)
     if not (path := as_path(folder) / f"{environment}.json.gz").exists():
         raise UlpscopeError(f"There is neither an environment {environment!r} nor a recording {path}.")
     recording = read_recording(path)
@@ -79,5 +70,5 @@ def live_or_recorded(name: str, folder: Any) -> Side:
         and not side.title
         and environments.installed(str(side.backend)) == side.version.partition("+")[0]
     ):
-        return dataclasses.replace(side, build=Live(environments.get(environments.LOCAL)))
+        return Remote(name, backend=side.backend, build=environments.get(environments.LOCAL))
     return side

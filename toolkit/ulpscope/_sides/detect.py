@@ -4,48 +4,57 @@ import contextlib
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from ulpscope._arrays.convert import framework_of, is_jax, outputs_of, to_array
+from ulpscope._arrays.convert import framework_of, outputs_of, to_array
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 
-from .side import JOINED, Inputs, Side
+from .outcome import JOINED
+from .side import Inputs, Local, Runnable, Side
 
-_TENSORS = ("torch", "paddle", "jax")
+# The frameworks with tensors of their own, in the order they are tried: those with modules come first.
+_TENSORS = sorted(
+    (name for name, each in FRAMEWORKS.items() if each.tensor_class),
+    key=lambda name: not FRAMEWORKS[name].module_class,
+)
 
 
-def _whose(values: Sequence[Any]) -> str:
-    return next(filter(None, (framework_of(x) or "jax" * is_jax(x) for x in values)), "")
+def _owner(values: Sequence[Any]) -> str:
+    return next(filter(None, map(framework_of, values)), "numpy")
 
 
-def _on(side: Side, backend: str, device: str = "cpu") -> Side:
+def _on(side: Local, backend: str, tensors: Sequence[Any] = ()) -> Local:
+    """The side with its inputs converted to `backend`, on the device of the first of `tensors`."""
+    adapter = FRAMEWORKS[backend]
+    device = next((adapter.device_of(x) for x in tensors if adapter.owns(x)), "cpu")
     return dataclasses.replace(side, backend=backend, title=side.name, device=device)
 
 
-def _as_module(side: Side, inputs: Inputs) -> Side:
+def _as_module(side: Local, inputs: Inputs) -> Local:
     """A module gets its own framework's tensors. One that updates its statistics is run as a copy."""
     module: Any = side.function
-    for backend, home, kind in (("torch", "torch.nn", "Module"), ("paddle", "paddle.nn", "Layer")):
-        if issubclass(type(module), getattr(sys.modules.get(home), kind, ())):
+    for backend, adapter in FRAMEWORKS.items():
+        if adapter.is_module(module):
             if module.training and list(module.buffers()):
                 with contextlib.suppress(RuntimeError):
                     side = dataclasses.replace(side, function=copy.deepcopy(module))
-            if side.backend is None and _whose(inputs.given) != backend:
-                device = next((str(x.device) for x in module.parameters() if backend == "torch"), "cpu")
-                return _on(side, backend, device)
+            if side.backend is None and _owner(inputs.given) != backend:
+                return _on(side, backend, list(module.parameters()))
     return side
 
 
 def _returning(function: Callable[..., Any], changed: tuple[int, ...]) -> Callable[..., Any]:
-    def in_place(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
-        function(*inputs)
+    def in_place(*inputs, **options):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202
+        function(*inputs, **options)
         return inputs[changed[0]] if len(changed) == 1 else tuple(inputs[i] for i in changed)
 
     return in_place
 
 
-def _tried(side: Side, inputs: Inputs) -> Side | None:
+def _after_trial(side: Local, inputs: Inputs) -> Local | None:
+    """The side with what one run shows, or None if that raises."""
     try:
         arguments = side.arguments(inputs)
         result = side.apply(arguments)
@@ -54,14 +63,16 @@ def _tried(side: Side, inputs: Inputs) -> Side | None:
     except Exception:
         return None
     changed = tuple(i for i, x in enumerate(inputs.arrays) if x.tobytes() != after[i].tobytes())
-    own = side.backend if side.backend not in (None, "numpy", "scipy") else _whose([*arguments, *outputs])
-    side = dataclasses.replace(side, framework=own or "numpy")
+    own = _owner([*arguments, *outputs]) if side.backend in (None, "numpy", "scipy") else str(side.backend)
+    side = dataclasses.replace(side, framework=own)
     if changed and side.function and result is None and not side.keywords:
         note = "it returns nothing, so the inputs that it changes count as its result"
         return dataclasses.replace(side, function=_returning(side.function, changed), notes=(note,))
     if changed:
-        note = f"it changes input {' and '.join(map(str, changed))} in place; each run here gets a copy"
-        return dataclasses.replace(side, notes=(note,))
+        which = " and ".join(inputs.names[i] if inputs.names else str(i) for i in changed)
+        return dataclasses.replace(
+            side, notes=(f"it changes input {which} in place; each run here gets a copy",)
+        )
     return side
 
 
@@ -70,41 +81,50 @@ def check_some_function(sides: Sequence[Side]) -> None:
         raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
 
 
-def fitted(side: Side, inputs: Inputs) -> Side:
-    """If a plain function refuses the inputs as given, it gets those of a loaded framework that it takes."""
-    if side.function is None or side.source or side.build or side.framework:
+def detect_framework(side: Side, inputs: Inputs) -> Side:
+    """The side ready for `inputs`, with their keywords bound and its framework known.
+
+    If a plain function refuses the inputs as given, it gets the tensors of a loaded framework that it takes.
+    """
+    if not isinstance(side, Runnable) or side.function is None or side.source:
         return side
-    side = _as_module(side, inputs)
-    if found := _tried(side, inputs):
+    if not isinstance(side, Local) or side.framework:
+        return side.prepared(inputs)
+    home, given = str(getattr(side.function, "__module__", "")).partition(".")[0], _owner(inputs.given)
+    side = _as_module(side, inputs).prepared(inputs)
+    if found := _after_trial(side, inputs):
         return found
     for backend in () if side.backend else (*_TENSORS, "numpy"):
-        if backend in sys.modules and backend != (_whose(inputs.given) or "numpy"):
+        if backend in sys.modules and backend != given:
             other = _on(side, backend)
             with contextlib.suppress(Exception):
                 outputs = [value for _, value in outputs_of(other.call(inputs))]
-                if not outputs or (_whose(outputs) or "numpy") == backend:
-                    return _tried(other, inputs) or side
-    # A framework's own function has the more telling error on its own tensors.
-    home = str(getattr(side.function, "__module__", "")).partition(".")[0]
-    return _on(side, home) if home in _TENSORS and not side.backend and home != _whose(inputs.given) else side
+                if not outputs or _owner(outputs) == backend:
+                    return _after_trial(other, inputs) or side
+    # A framework's own function gives a clearer error on its own tensors.
+    return _on(side, home) if home in _TENSORS and not side.backend and home != given else side
+
+
+fitted = detect_framework
 
 
 def joining(side: Side, inputs: Inputs) -> Side:
     """With several outputs, the side gives them as one array, so that one tolerance covers all."""
-    joined = dataclasses.replace(side, pick=JOINED)
-    if side.is_exact or not side.reruns:
+    if not isinstance(side, Local):
         return side
     try:
-        result = side.call(inputs) if side.build is None else None
+        result = side.call(inputs)
     except Exception:
         return side
-    return joined if isinstance(result, tuple | Mapping) or len(list(outputs_of(result))) > 1 else side
+    paths = [path for path, _ in outputs_of(result)]
+    # A list of one array is read as that array, stacked.
+    is_nested = len(paths) > 1 if isinstance(result, list) else any(paths)
+    return dataclasses.replace(side, pick=JOINED) if is_nested else side
 
 
 def bound_to(side: Side, example: Inputs) -> Side:
     """The side with the framework and device of `example`, so that arrays drawn later reach it alike."""
-    side, backend = fitted(side, example), _whose(example.given)
-    if side.backend or side.function is None or not backend:
+    side, backend = detect_framework(side, example), _owner(example.given)
+    if not isinstance(side, Local) or side.backend or backend == "numpy":
         return side
-    devices = (str(x.device) for x in example.given if framework_of(x) == "torch")
-    return _on(side, backend, next(devices, "cpu"))
+    return _on(side, backend, example.given)

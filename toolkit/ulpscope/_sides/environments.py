@@ -12,28 +12,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ulpscope._arrays.frameworks.adapters import IMPORTS
-from ulpscope._arrays.frameworks.client import CASE_SECONDS, STARTUP_SECONDS
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError, non_negative, unknown
 from ulpscope._common.files import write_file
 from ulpscope._common.result import Message, Result
 
+from .worker.client import CASE_SECONDS, STARTUP_SECONDS
+
 FORMAT_VERSION = 1
 LOCAL = "local"
-# Users may have environments of these names, which then hide the backend.
-SHADOWED = {"jax", "onnxruntime"}
-_RESERVED = {*IMPORTS, "exact", LOCAL, "cpu", "cuda"} - SHADOWED
+# This never grows: a user may have an environment with a later backend's name, which then hides the backend.
+RESERVED = {"numpy", "scipy", "torch", "paddle", "paddlelite", "exact", LOCAL, "cpu", "cuda"}
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
 # A name stands for the first of these that was asked for, or else that is installed.
-_DISTRIBUTIONS = {
-    "paddlelite": ("paddlelite",),
-    "paddle": ("paddlepaddle", "paddlepaddle-gpu"),
-    "torch": ("torch",),
-    "jax": ("jax",),
-    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
-    "scipy": ("scipy",),
-    "numpy": ("numpy",),
-}
+_DISTRIBUTIONS = {name: each.distributions for name, each in reversed(FRAMEWORKS.items())}
 _PROBE = """
 import json, platform, sys
 if sys.version_info < (3, 8):
@@ -77,9 +69,7 @@ class Environment(Result):
     def process_variables(self) -> dict[str, str]:
         """The caller's module paths would leak its packages into another interpreter."""
         hidden = () if self.name == LOCAL else ("PYTHONPATH", "PYTHONHOME", "__PYVENV_LAUNCHER__")
-        return {name: value for name, value in os.environ.items() if name not in hidden} | dict(
-            self.variables
-        )
+        return {**{name: value for name, value in os.environ.items() if name not in hidden}, **self.variables}
 
 
 def installed(backend: str) -> str:
@@ -102,7 +92,7 @@ def names() -> list[str]:
 
 def get(name: str) -> Environment:
     if name == LOCAL:
-        return Environment(LOCAL, sys.executable, backends=dict.fromkeys(IMPORTS, ""))
+        return Environment(LOCAL, sys.executable, backends=dict.fromkeys(FRAMEWORKS, ""))
     if name not in names():
         raise unknown("environment", name, names())
     path = home() / name / "env.json"
@@ -113,7 +103,7 @@ def get(name: str) -> Environment:
             raise ValueError("another release of ulpscope wrote it")
         found = Environment(**stored | {"name": name})
         texts = [found.python, *found.variables.values(), *found.backends.values()]
-        if not (all(isinstance(text, str) for text in texts) and {*found.backends} <= {*IMPORTS}):
+        if not (all(isinstance(text, str) for text in texts) and {*found.backends} <= {*FRAMEWORKS}):
             raise ValueError("a field has the wrong type")
         non_negative("timeout", found.timeout)
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -167,9 +157,7 @@ def _asked_for(requirements: Sequence[str]) -> list[str]:
 def _build(folder: Path, base: str, requirements: Sequence[str], variables: Mapping[str, str]) -> str:
     _run([base, "-m", "venv", str(folder / "venv")], variables, f"make an environment with {base}")
     python = str(folder / "venv" / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
-    # Paddle imports setuptools without declaring it.
-    extras = ["numpy", *(["setuptools"] if {"paddle", "paddlelite"} & {*_asked_for(requirements)} else [])]
-    extras += ["onnx"] * ("onnxruntime" in _asked_for(requirements))
+    extras = ["numpy", *(name for each in _asked_for(requirements) for name in FRAMEWORKS[each].companions)]
     install = [python, "-m", "pip", "install", "--disable-pip-version-check", *requirements, *extras]
     _run(install, variables, f"install {' '.join(requirements)}")
     return python
@@ -184,10 +172,10 @@ def add(
     backend: str | None = None,
 ) -> Environment:
     """Build an environment with `requirements` from `python`, or with none, adopt `python` as it is."""
-    if not _NAME.fullmatch(name) or name.lower() in _RESERVED:
+    if not _NAME.fullmatch(name) or name.lower() in RESERVED:
         raise UlpscopeError(
             f"{name!r:.60} cannot name an environment. Use up to 40 letters, digits, dots, dashes and "
-            f"underscores, and none of: {', '.join(sorted(_RESERVED))}."
+            f"underscores, and none of: {', '.join(sorted(RESERVED))}."
         )
     if not (requirements or python):
         raise UlpscopeError("Give requirements to build an environment, or --python alone to adopt one.")

@@ -4,29 +4,32 @@ import functools
 import importlib.metadata
 from collections.abc import Iterable, Mapping
 
-from ulpscope._arrays.frameworks.host import SETTINGS, machine
-
-from .side import Side
+from .side import Computed, Side
+from .worker.host import SETTINGS, machine
 
 _installed = functools.cache(importlib.metadata.version)
 
 
 def platform_name(host: Mapping[str, str]) -> str:
-    return f"{host.get('platform')} {host.get('architecture')}" + " (emulated)" * ("emulator" in host)
+    name = f"{host.get('platform')} {host.get('architecture')}"
+    return f"{name} (emulated)" if "emulator" in host else name
 
 
 def tags(host: Mapping[str, str], native: bool) -> list[str]:
     """What sets a machine apart, for a side's label. `native` names even an ordinary processor."""
-    system = "" if host["platform"] == "linux" else f"{host['platform']} "
-    where = f"{'emulated ' * ('emulator' in host)}{system}{host['architecture']}"
-    apart = native or platform_name(host) != platform_name(machine())
-    return [where] * apart + [f"{name}={host[name]}" for name in SETTINGS if name in host]
+    settings = [f"{name}={host[name]}" for name in SETTINGS if name in host]
+    if not native and platform_name(host) == platform_name(machine()):
+        return settings
+    where = (
+        host["architecture"] if host["platform"] == "linux" else f"{host['platform']} {host['architecture']}"
+    )
+    return [f"emulated {where}" if "emulator" in host else where, *settings]
 
 
 def machine_of(sides: Iterable[Side]) -> dict[str, str]:
     """The machine of the first side that runs."""
     side = next((side for side in sides if not side.is_exact), None)
-    return dict(side.build.about(side)["machine"]) if side and side.build else machine()
+    return dict(side.about()["machine"]) if isinstance(side, Computed) else machine()
 
 
 def versions(sides: Iterable[Side]) -> dict[str, str]:

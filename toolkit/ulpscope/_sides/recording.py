@@ -8,14 +8,13 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ulpscope._arrays.formats import Array
-from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.bits import encode
-from ulpscope._arrays.frameworks.recorder import RECORDING_VERSION
 from ulpscope._common.errors import UlpscopeError, several, unknown, whole_number
 from ulpscope._common.files import as_path, check_version
 from ulpscope._common.result import Message, Result, count, plain, printable
@@ -25,7 +24,9 @@ from ulpscope._operators.lookup import changed_params
 from ulpscope._operators.operator import Operator
 
 from .machine import platform_name, tags
-from .side import STATUSES, Outcome, Side, read_array
+from .outcome import STATUSES, Outcome, read_array
+from .side import Computed, Inputs
+from .worker.recorder import RECORDING_VERSION
 
 MAX_BYTES = 2**28
 
@@ -45,7 +46,7 @@ def case_key(op: Operator, arrays: Sequence[Array]) -> bytes:
 
 
 @dataclass(frozen=True)
-class Case:
+class RecordedCase:
     """`params` holds those that differ from the defaults. `origin` is the cell, seed and draw of a sweep."""
 
     op: str
@@ -63,19 +64,23 @@ class Recording(Result):
     machine: Mapping[str, str]
     sides: Mapping[str, Mapping[str, str]]
     cases: int
-    _cases: Mapping[bytes, Case]
+    _cases: Mapping[bytes, RecordedCase]
 
-    def __getitem__(self, name: str) -> Side:
+    def __getitem__(self, name: str) -> "Recorded":
         if not isinstance(name, str) or name not in self.sides:
             raise unknown(f"side of {self.name}", name, self.sides)
         about = self.sides[name]
         own = f"{self.name}:{name}" if len(self.sides) > 1 else self.name
-        build = Recorded(self, name)
-        return Side(
-            own, backend=about["backend"], device=about["device"], build=build, title=about["function"]
+        return Recorded(
+            own,
+            backend=about["backend"],
+            device=about["device"],
+            title=about["function"],
+            build=self,
+            key=name,
         )
 
-    def _of(self, op: Operator) -> list[Case]:
+    def _of(self, op: Operator) -> list[RecordedCase]:
         params = plain(changed_params(op))
         return [case for case in self._cases.values() if case.op == op.name and case.params == params]
 
@@ -92,28 +97,28 @@ class Recording(Result):
         return Message(f"{self.name}: {count(self.cases, 'case')} recorded on {where}", rows, [held])
 
 
-@dataclass(frozen=True)
-class Recorded:
-    """The `Build` of one side of a recording."""
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Recorded(Computed):
+    """The side that a recording holds under the name `key`."""
 
-    recording: Recording
-    name: str
+    build: Recording = field()
+    key: str
     reruns = False
 
-    def about(self, side: Side) -> Mapping[str, Any]:
-        return {**self.recording.sides[self.name], "machine": self.recording.machine}
+    def about(self) -> Mapping[str, Any]:
+        return {**self.build.sides[self.key], "machine": self.build.machine}
 
-    def tags(self, side: Side) -> list[str]:
-        where, *settings = tags(self.recording.machine, native=True)
+    def tags(self) -> list[str]:
+        where, *settings = tags(self.build.machine, native=True)
         return [f"recorded on {where}", *settings]
 
-    def run(self, side: Side, arrays: Sequence[Array]) -> Outcome:
-        assert side.op
-        case = self.recording._cases.get(case_key(side.op, arrays))
-        if case is None or self.name not in case.results:
-            return Outcome(None, "unrecorded", f"{self.recording.name} does not hold this case")
-        found = case.results[self.name]
-        return found if found.value is None else Outcome(found.value.copy())
+    def run(self, inputs: Inputs) -> Outcome:
+        assert self.op
+        case = self.build._cases.get(case_key(self.op, inputs.arrays))
+        if case is None or self.key not in case.results:
+            return Outcome(None, "unrecorded", f"{self.build.name} does not hold this case")
+        found = case.results[self.key]
+        return found if found.value is None else Outcome.picked({"": found.value.copy()}, 0)
 
 
 def _texts(item: Any, required: Sequence[str]) -> dict[str, str]:
@@ -122,7 +127,7 @@ def _texts(item: Any, required: Sequence[str]) -> dict[str, str]:
     return {key: printable(text[:300]) for key, text in item.items()}
 
 
-def _case(item: Any, sides: Mapping[str, Any]) -> Case:
+def _case(item: Any, sides: Mapping[str, Any]) -> RecordedCase:
     origin = None
     if cell := item.get("cell"):
         kind = Cell.of(as_shapes([cell["shape"]])[0], cell["dtype"], cell["distribution"], cell["scale"])
@@ -133,7 +138,7 @@ def _case(item: Any, sides: Mapping[str, Any]) -> Case:
     if any(name not in sides or reply["status"] not in STATUSES for name, reply in replies.items()):
         raise TypeError
     results = {name: Outcome.read(reply) for name, reply in replies.items()}
-    return Case(item["op"], item["params"], tuple(map(read_array, item["inputs"])), results, origin)
+    return RecordedCase(item["op"], item["params"], tuple(map(read_array, item["inputs"])), results, origin)
 
 
 def _document(path: Path) -> Any:
@@ -175,7 +180,7 @@ def read_recording(path: Path) -> Recording:
         host = _texts(document["machine"], ("platform", "architecture"))
         required = ("backend", "device", "version", "function")
         sides = {name: _texts(side, required) for name, side in document["sides"].items()}
-        if not sides or any(side["backend"] not in IMPORTS for side in sides.values()):
+        if not sides or any(side["backend"] not in FRAMEWORKS for side in sides.values()):
             raise UlpscopeError("it names no backend that this release knows")
         cases = [_case(item, sides) for item in document["cases"]]
         if any(math.prod(n or 1 for n in x.shape) > MAX_BYTES for case in cases for x in case.inputs):

@@ -1,61 +1,60 @@
 """From every way of naming a side to a Side."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import inspect
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ulpscope._arrays.convert import outputs_of
-from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._operators.operator import Operator
 
 from . import environments
 from .recording import Recording
-from .side import GIVEN, Side, library, read_result
+from .remote import Remote
+from .side import Computed, Exact, Local, Runnable, Side, Stored
 from .source import standalone
-from .workers import Live
+from .tensors import library, read_result
 
+GIVEN = "given result"
 _DEVICE = re.compile(r"(.*?)(?::(cpu|cuda(?::[0-9]{1,3})?))?", re.S)
 _IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
 _COTANGENT = re.compile(r"d[yz]|g|gy|grad|ct|cotangent|(d|g|grad)_?(y|out\w*)|(y|out\w*)_grad")
-# Paddle-Lite needs a Python too old for ulpscope, so it only ever runs in an environment.
-IN_PROCESS = tuple(name for name in IMPORTS if name != "paddlelite")
+IN_PROCESS = tuple(name for name, adapter in FRAMEWORKS.items() if not adapter.own_environment)
+_Kind = TypeVar("_Kind", bound=Computed)
 
 
 def _spelling(backend: str, op: Operator) -> str | None:
-    if backend == "paddlelite":
-        return None if op.forward else op.spelling("paddle")
-    spelling = op.spelling(backend)
-    return repr(spelling) if spelling and backend == "onnxruntime" else spelling
+    return FRAMEWORKS[backend].spelling(op)
 
 
 def runnable(op: Operator) -> list[str]:
     """The installed backends that have `op`, those usually under test first, and then the environments."""
     found = [name for name in reversed(IN_PROCESS) if _spelling(name, op) and importlib.util.find_spec(name)]
     for name in environments.names():
-        try:
-            found += [name] * any(_spelling(each, op) is not None for each in environments.get(name).backends)
-        except UlpscopeError:
-            continue
+        with contextlib.suppress(UlpscopeError):
+            if any(_spelling(each, op) is not None for each in environments.get(name).backends):
+                found.append(name)
     return found
 
 
-def place(name: str, op: Operator | None, what: str = "side") -> Side:
+def place(name: str, op: Operator | None, what: str = "side") -> Runnable:
     """Read "[ENVIRONMENT:]BACKEND[:DEVICE]" or "ENVIRONMENT[:DEVICE]". Nothing is imported."""
     match = _DEVICE.fullmatch(name)
     assert match
     (first, _, backend), device = match[1].partition(":"), match[2] or "cpu"
-    is_backend = first in IMPORTS and not (first in environments.SHADOWED and first in environments.names())
+    is_backend = first in FRAMEWORKS and (first in environments.RESERVED or first not in environments.names())
     if is_backend and backend:
         raise UlpscopeError(f"Unknown device {backend!r:.40}. Write {first}:cuda or {first}:cuda:1.")
     if is_backend:
-        side = Side(name, backend=first, device=device)
+        side: Runnable = Local(name, backend=first, device=device)
     elif first == environments.LOCAL or first in environments.names():
         env = environments.get(first)
         if backend and backend not in env.backends:
@@ -63,16 +62,18 @@ def place(name: str, op: Operator | None, what: str = "side") -> Side:
         if first == environments.LOCAL and not backend:
             raise UlpscopeError("Name the backend too, as in 'local:torch'.")
         able = (each for each in env.backends if op is None or _spelling(each, op))
-        side = Side(name, backend=backend or next(able, "numpy"), device=device, build=Live(env))
+        side = Remote(name, backend=backend or next(able, "numpy"), device=device, build=env)
     else:
-        error = unknown(what, name, [*IN_PROCESS, *["exact"] * (what == "side"), *environments.names()])
+        known = [*IN_PROCESS, "exact"] if what == "side" else IN_PROCESS
+        error = unknown(what, name, [*known, *environments.names()])
         raise UlpscopeError(f"{error} `ulpscope env add` names another environment.")
-    if device != "cpu" and side.backend not in ("torch", "paddle"):
-        raise UlpscopeError(f"{side.backend} runs only on the CPU. torch and paddle take a CUDA device.")
+    if device != "cpu" and not FRAMEWORKS[str(side.backend)].has_cuda:
+        with_cuda = " and ".join(name for name, adapter in FRAMEWORKS.items() if adapter.has_cuda)
+        raise UlpscopeError(f"{side.backend} runs only on the CPU. {with_cuda} take a CUDA device.")
     return side
 
 
-def spelled(side: Side, op: Operator) -> Side:
+def spelled(side: _Kind, op: Operator) -> _Kind:
     """`side` with the catalogue's call of `op` as its source."""
     assert side.backend
     if (spelling := _spelling(side.backend, op)) is None:
@@ -104,11 +105,11 @@ def _imported(text: str) -> Callable[..., Any]:
         raise UlpscopeError(f"on() needs a function or 'module:function', not {text!r:.60}.")
     module, path = match[1], match[2]
 
-    def call(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+    def call(*inputs, **keywords):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202
         import importlib
         import operator
 
-        return operator.attrgetter(path)(importlib.import_module(module))(*inputs)
+        return operator.attrgetter(path)(importlib.import_module(module))(*inputs, **keywords)
 
     call.__name__ = path
     vars(call)["imports"] = module
@@ -116,16 +117,16 @@ def _imported(text: str) -> Callable[..., Any]:
 
 
 def _model(path: str) -> Callable[..., Any]:
-    """A saved ONNX model as a function of its inputs, in their order."""
+    """A saved ONNX model as a function of its inputs, in their order or by name."""
     if not os.path.isfile(path):
         raise UlpscopeError(f"There is no model file {path}.")
 
-    def call(*inputs):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+    def call(*inputs, **keywords):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202
         import onnxruntime
 
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
         names = [each.name for each in session.get_inputs()]
-        outputs = session.run(None, {name: inputs[i] for i, name in enumerate(names)})
+        outputs = session.run(None, {**{names[i]: x for i, x in enumerate(inputs)}, **keywords})
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     call.__name__ = os.path.basename(path)
@@ -173,7 +174,7 @@ def receivable(side: Side, op: Operator) -> set[str]:
     }
 
 
-def _bound(side: Side, op: Operator) -> Side:
+def _bound(side: Runnable, op: Operator) -> Side:
     """A function gets the parameters that it names, if they were set or it has no default for them."""
     assert side.function
     parameters = _parameters(side.function)
@@ -192,7 +193,7 @@ def _bound(side: Side, op: Operator) -> Side:
 def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, results: bool = False) -> Side:
     """Any way of naming a side, as a Side. `results` allows one that was computed elsewhere."""
     if isinstance(side, str):
-        side = Side("exact") if side == "exact" else place(side, op)
+        side = Exact("exact") if side == "exact" else place(side, op)
     elif isinstance(side, Recording):
         if len(side.sides) > 1:
             raise UlpscopeError(
@@ -203,24 +204,24 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
         if not callable(side) and not results:
             raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
         if callable(side):
-            side = Side(_name(side), side)
+            side = Local(_name(side), function=side)
         elif op is None or op.inferred:
             first = next((value for _, value in outputs_of(side)), side)
-            side = Side(GIVEN, result=read_result(first, bits), nested=side)
+            side = Stored(GIVEN, result=read_result(first, bits), nested=side)
         else:
-            side = Side(GIVEN, result=read_result(side, bits))
+            side = Stored(GIVEN, result=read_result(side, bits))
     op = None if op and op.inferred else op
-    if side.function is not None and side.source is None:
+    if isinstance(side, Runnable) and side.function is not None and side.source is None:
         return _bound(side, op) if op else side
-    if side.result is not None or side.is_exact:
+    if not isinstance(side, Computed):
         return side
     if op is None:
         raise UlpscopeError(f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.")
     if side.title:
         return dataclasses.replace(side, op=op)
     side = spelled(side, op)
-    if side.build:
-        side.build.about(side)
+    if not isinstance(side, Local):
+        side.about()  # raises if the backend does not load there
         return side
     assert side.source and side.backend
     namespace = {side.backend: library(side.backend)}
@@ -232,5 +233,6 @@ def isolated(side: Any) -> Any:
     """A framework's name, moved to a process of its own: edge cases crash kernels."""
     if isinstance(side, str) and side.partition(":")[0] in IN_PROCESS:
         found = place(side, None)
-        return dataclasses.replace(found, build=found.build or Live(environments.get(environments.LOCAL)))
+        build = found.build or environments.get(environments.LOCAL)
+        return Remote(side, backend=found.backend, device=found.device, build=build)
     return side

@@ -1,325 +1,256 @@
-"""The implementations under test: frameworks, users' functions and finished results, all as sides."""
+"""The kinds of side: the exact result, a stored result, and code. `Remote` and `Recorded` extend these."""
 
 import contextlib
-import copy
+import dataclasses
 import functools
-import importlib
-import sys
-import warnings
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Self
 
 import numpy as np
 
-from ulpscope._arrays.convert import framework_of, is_jax, outputs_of, to_array, to_inputs
-from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import DTYPES, Array, as_dtype, is_integer
-from ulpscope._arrays.frameworks import adapters as frameworks
-from ulpscope._arrays.frameworks import wrappers
-from ulpscope._arrays.frameworks.bits import decode, storage
-from ulpscope._common.errors import UlpscopeError, UlpscopeWarning, unknown
+from ulpscope._arrays.convert import outputs_of, to_inputs
+from ulpscope._arrays.formats import Array
+from ulpscope._arrays.frameworks import FRAMEWORKS
+from ulpscope._arrays.frameworks.base import adapter_of, gradient
+from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.operator import Operator
 
-GIVEN = "given result"
-JOINED = -1
-STATUSES = ("ok", "unsupported", "raised", "crashed", "timed_out", "unrecorded")
-_PACKAGES = {"paddle": "paddlepaddle setuptools", "onnxruntime": "onnxruntime onnx"}
+from .inputs import Inputs, fresh_options
+from .outcome import JOINED, Outcome
+from .tensors import convert, copied, library, read_result
+from .worker.failures import failure
+from .worker.server import describe
+
+__all__ = ["JOINED", "Inputs", "Outcome", "Side", "convert", "library", "read_result"]
 
 
-@functools.cache
-def library(name: str) -> Any:
-    """Import a backend's framework."""
-    if name not in frameworks.IMPORTS:
-        raise unknown("backend", name, frameworks.IMPORTS)
-    try:
-        return frameworks.load(name)
-    except ImportError as error:
-        remedy = f"pip install {_PACKAGES.get(name, name)}"
-        if name == "paddlelite":
-            remedy = (
-                "ulpscope env add lite --python python3.10 paddlelite==2.13rc0 paddlepaddle==2.6.2 'numpy<2'"
-            )
-        raise UlpscopeError(f"{name} cannot be imported ({error}). Run: {remedy}") from error
+class _Absent:
+    """What a side reads as in the fields that belong to other kinds."""
 
-
-def convert(x: Array, backend: str, device: str = "cpu") -> Any:
-    """A copy of `x` as that framework's tensor, with the same bits. It is never cast."""
-    library(backend)
-    return frameworks.to_tensor(x.dtype.name, x.copy(order="K").view(storage(x.dtype.name)), backend, device)
-
-
-def read_array(item: Mapping[str, Any]) -> Array:
-    """An array from a worker or a recording."""
-    if item["dtype"] not in DTYPES:
-        raise unknown("dtype", item["dtype"], DTYPES)
-    if not all(type(n) is int and n >= 0 for n in item["shape"]):
-        raise TypeError("a shape holds whole numbers")
-    return decode(dict(item)).view(DTYPES[item["dtype"]])
-
-
-def sixty_four_bits(wanted: bool) -> contextlib.AbstractContextManager[Any]:
-    """Keeps JAX, if it is in use, from narrowing float64."""
-    jax: Any = sys.modules.get("jax")
-    if not (jax and wanted):
-        return contextlib.nullcontext()
-    return (jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")).enable_x64(
-        True
-    )
-
-
-def _copy(value: Any) -> Any:
-    if is_jax(value):
-        with sixty_four_bits(True):
-            return value.copy()
-    if framework_of(value) == "torch":
-        return value.detach().clone().requires_grad_(value.requires_grad)
-    return value.clone() if framework_of(value) == "paddle" else copy.deepcopy(value)
-
-
-def _like(given: Any, x: Array) -> Any:
-    if framework_of(given) == "torch":
-        return convert(x, "torch").to(given.device)
-    if framework_of(given) == "paddle":
-        return convert(x, "paddle")
-    if is_jax(given):
-        with sixty_four_bits(True):
-            return library("jax").device_put(x.copy(), given.sharding)
-    if type(given) is tuple and x.ndim:
-        return tuple(x.tolist())
-    return x.tolist() if type(given) in (list, int, float, complex, bool) else x
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """One set of inputs, as the user gave them and as arrays. `bits` says how to read raw bits."""
-
-    given: tuple[Any, ...]
-    arrays: tuple[Array, ...]
-    bits: np.dtype | None = None
-
-    @classmethod
-    def of(cls, inputs: Any, dtype: Any = None) -> "Inputs":
-        bits = None if dtype is None else as_dtype(dtype)
-        given = inputs if isinstance(inputs, tuple) else (inputs,)
-        if not given:
-            raise UlpscopeError("There are no inputs. Give a tuple of arrays, such as (x,).")
-        if isinstance(inputs, list) and inputs and all(getattr(x, "ndim", 0) for x in inputs):
-            text = "A list is stacked into one input. Give several inputs, or just one, as a tuple."
-            warnings.warn(text, UlpscopeWarning, stacklevel=3)
-        for index, x in enumerate(given):
-            if x is None or isinstance(x, str | Mapping) or "key" in str(getattr(x, "dtype", "")):
-                raise UlpscopeError(
-                    f"Expected an array or a number as input {index}, not {type(x).__name__}. Bind other "
-                    "arguments in a lambda, or with functools.partial."
-                )
-        with ieee():
-            return cls(given, to_inputs(given, bits), bits)
-
-    def completed(self, op: Operator | None, rng: np.random.Generator) -> "Inputs":
-        """With a random output gradient added, if `op` is a gradient and none was given."""
-        if op is None or op.forward is None or len(self.arrays) != len(op.forward.inputs):
-            return self
-        with ieee():
-            dy = op.cotangent(self.arrays, rng)
-        return Inputs((*self.given, self._held_like(self.given[0], dy)), (*self.arrays, dy), self.bits)
-
-    def _held_like(self, old: Any, x: Array) -> Any:
-        raw = isinstance(old, np.ndarray) and self.bits is not None and x.dtype == self.bits
-        return x.view(old.dtype) if raw else _like(old, x)
-
-    def copy(self) -> "Inputs":
-        """A snapshot, since a draw function may refill one buffer."""
-        return Inputs(tuple(map(_copy, self.given)), tuple(x.copy() for x in self.arrays), self.bits)
-
-    def replaced(self, arrays: Sequence[Array]) -> "Inputs":
-        """Other values, in the same kinds of container."""
-        given = (self._held_like(old, x) for old, x in zip(self.given, arrays, strict=True))
-        return Inputs(tuple(given), tuple(arrays), self.bits)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What a side gave: status "ok" with a value, or another of `STATUSES` with a reason."""
-
-    value: Array | None
-    status: str = "ok"
-    reason: str = ""
-    # For a side with a `pick`, every output by its path.
-    outputs: Mapping[str, Array] = field(default_factory=dict)
-
-    @classmethod
-    def picked(cls, outputs: Mapping[str, Array], pick: int) -> "Outcome":
-        values = list(outputs.values())
-        if len(values) <= max(pick, 0):
-            return cls(None, "raised", "it returns no array" + " here" * bool(values))
-        return cls(joined(values) if pick == JOINED else values[pick], outputs=outputs)
-
-    @classmethod
-    def read(cls, reply: Mapping[str, Any]) -> "Outcome":
-        """From a worker's reply."""
-        if reply["status"] != "ok":
-            return cls(None, reply["status"], frameworks.one_line(reply["reason"]))
-        if reply["value"]["dtype"] not in DTYPES:
-            return cls(None, "raised", frameworks.one_line(f"its result has dtype {reply['value']['dtype']}"))
-        return cls(read_array(reply["value"]))
-
-
-class Build(Protocol):
-    """Somewhere else that a side's results come from: another process, or a recording."""
-
-    @property
-    def reruns(self) -> bool: ...
-
-    def about(self, side: "Side") -> Mapping[str, Any]:
-        """The backend's "version", the "device_name" and the "machine"."""
-
-    def tags(self, side: "Side") -> list[str]: ...
-
-    def run(self, side: "Side", arrays: Sequence[Array]) -> Outcome: ...
+    result: Array | None = None
+    function: Callable[..., Any] | None = None
+    backend: str | None = None
+    device: str = "cpu"
+    title: str = ""
+    source: str | None = None
+    op: Operator | None = None
+    wrt: int | None = None
+    framework: str = ""
+    notes: tuple[str, ...] = ()
+    # The environment or the recording, if results do not come from this process.
+    build: Any = None
 
 
 @dataclass(frozen=True, repr=False)
-class Side:
-    """A function, with the framework its inputs are converted to, or a finished result, or "exact"."""
+class Side(_Absent):
+    """One of the two things that are compared."""
 
     name: str
-    function: Callable[..., Any] | None = None
-    backend: str | None = None
-    result: Array | None = None
-    # For a catalogue spelling, the text of a function `run`.
-    source: str | None = None
-    device: str = "cpu"
-    build: Build | None = None
-    # The name of the user's own function, where it has a backend.
-    title: str = ""
-    op: Operator | None = None
-    # Set where the function is a forward pass, to be differentiated for the input at this position.
-    wrt: int | None = None
-    # The operator's parameters that the user's function takes.
-    keywords: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # Where results may be nested, the position of the output that counts, or JOINED.
     pick: int | None = None
-    # A finished result as it was given.
-    nested: Any = None
-    # Whose operations the function is made of, and what else a trial run showed.
-    framework: str = ""
-    notes: tuple[str, ...] = ()
+
+    # Whether it can run on any input.
+    reruns = True
 
     @property
     def is_exact(self) -> bool:
-        return self.function is None and self.result is None and self.backend is None
-
-    @property
-    def reruns(self) -> bool:
-        """Whether it can run on any input."""
-        return self.build.reruns if self.build else self.result is None
-
-    @property
-    def wrapper(self) -> Any:
-        """What calls the function, unless it is called directly."""
-        if self.wrt is not None and self.backend != "jax":
-            return wrappers.gradient
-        return wrappers.RUNNERS.get(self.backend)
+        return type(self) in (Exact, Side)
 
     @property
     def version(self) -> str:
-        if self.build:
-            return str(self.build.about(self)["version"])
-        return frameworks.version(self.backend) if self.backend else ""
+        return ""
 
     @functools.cached_property
     def label(self) -> str:
-        if self.backend is None:
-            return self.name
-        tags = self.build.tags(self) if self.build else []
-        if self.device != "cpu":
-            tags.append(self._device_name() or self.device)
-        build = f"{self.backend} {self.version.partition('+')[0]}" + f" ({', '.join(tags)})" * bool(tags)
-        return f"{self.title} on {build}" if self.title else build
+        return self.name
 
     def __repr__(self) -> str:
         return f"{self.label}, {'run live' if self.reruns else 'not run here'}"
 
-    def _device_name(self) -> str:
-        if self.build:
-            return str(self.build.about(self).get("device_name", ""))
-        with contextlib.suppress(NotImplementedError):
-            return frameworks.device_name(str(self.backend), self.device)
-        return ""
-
-    def __call__(self, *inputs: Any) -> Any:
-        assert self.backend
-        if self.build is None:
-            return self._apply([convert(x, self.backend, self.device) for x in to_inputs(inputs)])
-        if self.function is None and self.op is None:
-            raise UlpscopeError(f"{self.name} has no function of its own. Give it as a side, with op=.")
-        if (outcome := self.build.run(self, to_inputs(inputs))).value is None:
-            raise UlpscopeError(f"{self.label} gave no result; {outcome.status}: {outcome.reason}")
-        return outcome.value
-
-    def _apply(self, values: Sequence[Any]) -> Any:
-        assert self.function
-        function = functools.partial(self.function, **self.keywords) if self.keywords else self.function
-        if self.wrapper is None:
-            return function(*values)
-        return self.wrapper(function, values, *[self.wrt] * (self.wrt is not None))
-
-    def arguments(self, inputs: Inputs) -> list[Any]:
-        """Copies of the inputs, as the function takes them."""
-        if self.backend:
-            return [convert(x, self.backend, self.device) for x in inputs.arrays]
-        return list(map(_copy, inputs.given))
-
-    def apply(self, values: Sequence[Any]) -> Any:
-        """The function's own result in this process."""
-        wide = any(str(getattr(x, "dtype", "")) in ("float64", "complex128") for x in values)
-        with np.errstate(all="ignore"), _eager(self.backend), sixty_four_bits(wide):
-            return self._apply(values)
-
-    def call(self, inputs: Inputs) -> Any:
-        with _eager(self.backend):
-            return self.apply(self.arguments(inputs))
-
     def run(self, inputs: Inputs) -> Outcome:
         """Whatever the side raises becomes the outcome."""
-        if self.build:
-            outcome = self.build.run(self, inputs.arrays)
-            return outcome if outcome.value is None else Outcome(outcome.value, outputs={"": outcome.value})
-        if self.function is None and self.pick is None:
-            return Outcome(self.result)
+        return Outcome(None)
+
+    def arguments(self, inputs: Inputs) -> list[Any]:
+        """Copies of the inputs, as `apply` takes them."""
+        raise UlpscopeError(f"{self.label} does not run in this process.")
+
+    def apply(self, values: Sequence[Any]) -> Any:
+        """The function's own result."""
+        raise UlpscopeError(f"{self.label} does not run in this process.")
+
+    def _read(self, result: Any, bits: np.dtype | None) -> Outcome:
+        """Copies the result, as a function may return the same buffer on every call."""
         try:
-            result = self.call(inputs) if self.function else self.nested
-        except Exception as error:
-            return Outcome.read(frameworks.failure(error, spelled=bool(self.source)))
-        try:
-            # A side may hand back the same buffer on every call.
             if self.pick is None:
-                return Outcome(read_result(result, inputs.bits).copy())
-            found = {path: read_result(each, inputs.bits).copy() for path, each in outputs_of(result)}
+                return Outcome(read_result(result, bits).copy())
+            found = {path: read_result(each, bits).copy() for path, each in outputs_of(result)}
             return Outcome.picked(found, self.pick)
         except UlpscopeError as error:
             return Outcome(None, "raised", f"its result is not one array: {error}")
 
 
-def joined(values: Sequence[Array]) -> Array:
-    """Several outputs as one array. Integers beside floats are left out, as no tolerance is for them."""
-    kept = [x for x in values if not is_integer(x.dtype)] or list(values)
-    if len(kept) == 1:
-        return kept[0]
-    mixed = len({x.dtype for x in kept}) > 1 and not is_integer(kept[0].dtype)
-    return np.concatenate([(x.astype(np.float32) if mixed and x.itemsize < 4 else x).ravel() for x in kept])
+class Exact(Side):
+    """The reference, rounded once. It has no value of its own: whoever holds the reference supplies it."""
 
 
-def _eager(backend: str | None) -> contextlib.AbstractContextManager[Any]:
-    """Paddle's tests leave the process in static-graph mode, where operators return no values."""
-    if backend == "paddle" and not library("paddle").in_dynamic_mode():
-        return library("paddle").base.dygraph.guard()
-    return contextlib.nullcontext()
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Stored(Side):
+    """A result that was computed elsewhere. `result` is the first array of `nested`."""
+
+    result: Array = field()
+    nested: Any = None
+    reruns = False
+
+    def run(self, inputs: Inputs) -> Outcome:
+        return Outcome(self.result) if self.pick is None else self._read(self.nested, inputs.bits)
 
 
-def read_result(result: Any, bits: np.dtype | None) -> Array:
-    if np.ma.is_masked(result):
-        raise UlpscopeError("Masked elements cannot be judged. Fill the mask first.")
-    with ieee():
-        return to_array(result, bits)
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Computed(Side):
+    """A side whose results come from code: the catalogue's call of an operator, or the user's function."""
+
+    # The framework that the inputs are converted to. With None they are passed as given.
+    backend: str | None = None
+    device: str = "cpu"
+    # The name of the user's function, if that has a backend.
+    title: str = ""
+    # The catalogue's call, as the text of a function `run`.
+    source: str | None = None
+    op: Operator | None = None
+    # If the code is a forward pass to be differentiated, the position of the input.
+    wrt: int | None = None
+
+    def about(self) -> Mapping[str, Any]:
+        """The backend's "version", the "device_name" and the "machine"."""
+        return describe(self.backend or "numpy", self.device)
+
+    def tags(self) -> list[str]:
+        """Where it runs, for its label."""
+        return []
+
+    @property
+    def version(self) -> str:
+        return str(self.about()["version"]) if self.backend else ""
+
+    @functools.cached_property
+    def label(self) -> str:
+        if self.backend is None:
+            return self.name
+        build, tags = f"{self.backend} {self.version.partition('+')[0]}", self.tags()
+        if self.device != "cpu":
+            tags.append(self.about().get("device_name") or self.device)
+        if tags:
+            build += f" ({', '.join(tags)})"
+        return f"{self.title} on {build}" if self.title else build
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self.function is None and self.op is None:
+            raise UlpscopeError(f"{self.name} has no function of its own. Give it as a side, with op=.")
+        if (outcome := self.run(Inputs(inputs, to_inputs(inputs)))).value is None:
+            raise UlpscopeError(f"{self.label} gave no result; {outcome.status}: {outcome.reason}")
+        return outcome.value
+
+
+def call_by_name(function: Callable[..., Any], names: Sequence[str], /, *values: Any, **rest: Any) -> Any:
+    return function(**dict(zip(names, values, strict=True)), **rest)
+
+
+def signature_of(function: Any) -> inspect.Signature | None:
+    """For a module, that of its `forward`. None for a built-in that has none."""
+    is_module = any(adapter.is_module(function) for adapter in FRAMEWORKS.values())
+    try:
+        return inspect.signature(function.forward if is_module else function)
+    except (TypeError, ValueError):
+        return None
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Runnable(Computed):
+    """Code that can be run on new inputs. `function` always takes the arrays by position."""
+
+    function: Callable[..., Any] | None = None
+    # The operator's parameters that the user's function takes.
+    keywords: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    # Those of the keyword inputs that it was last prepared for; see `Inputs`.
+    names: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def is_prepared(self, inputs: Inputs) -> bool:
+        return not inputs.names or (self.names == inputs.names and inputs.has_options(self.options))
+
+    def prepared(self, inputs: Inputs) -> Self:
+        """The side with the keywords of `inputs` bound, so that it takes their arrays by position."""
+        if self.is_prepared(inputs):
+            return self
+        if self.source or self.names not in ((), inputs.names):
+            raise UlpscopeError(
+                f"{self.name} takes the arrays ({', '.join(self.names or getattr(self.op, 'inputs', ()))}), "
+                f"not ({', '.join(inputs.names)}). Keep the same keys, in the same order, in every draw."
+            )
+        function = self.function if self.names else self._by_position(inputs)
+        return dataclasses.replace(self, function=function, names=inputs.names, options=inputs.options)
+
+    def _by_position(self, inputs: Inputs) -> Callable[..., Any]:
+        assert self.function
+        if signature := signature_of(self.function):
+            given = [*inputs.names, *inputs.options]
+            try:
+                signature.bind(**dict.fromkeys([*given, *self.keywords]))
+            except TypeError as error:
+                raise UlpscopeError(
+                    f"A dict of inputs is passed as keyword arguments, but {self.name} takes "
+                    f"({', '.join(signature.parameters)}) and the dict has ({', '.join(given)}): {error}."
+                ) from None
+            leading = [p.name for p in signature.parameters.values() if p.kind == p.POSITIONAL_OR_KEYWORD]
+            if tuple(leading[: len(inputs.names)]) == inputs.names:
+                return self.function
+        return functools.partial(call_by_name, self.function, inputs.names)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Local(Runnable):
+    """A function that runs in this process."""
+
+    # Set by `detect_framework`: whose operations the function is made of, and what else a trial showed.
+    framework: str = ""
+    notes: tuple[str, ...] = ()
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.call(Inputs(inputs, to_inputs(inputs)))
+
+    def arguments(self, inputs: Inputs) -> list[Any]:
+        if not self.is_prepared(inputs):
+            raise UlpscopeError("the keyword inputs that are not arrays differ from those of the first draw")
+        if self.backend:
+            with FRAMEWORKS[self.backend].settings(True, False):
+                return [convert(x, self.backend, self.device) for x in inputs.arrays]
+        return list(map(copied, inputs.given))
+
+    def apply(self, values: Sequence[Any]) -> Any:
+        assert self.function
+        function, adapter = self.function, FRAMEWORKS[self.backend or "numpy"]
+        if self.keywords or self.options:
+            function = functools.partial(function, **self.keywords, **fresh_options(self.options))
+        if self.wrt is not None:
+            vjp = (adapter_of(values[self.wrt]) or adapter).vjp
+            function = functools.partial(gradient, vjp, function, self.wrt)
+        has_float64 = any(str(getattr(x, "dtype", "")) in ("float64", "complex128") for x in values)
+        with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
+            for each in FRAMEWORKS.values():
+                stack.enter_context(each.settings(each is adapter, has_float64))
+            return adapter.runner(function, values) if adapter.runner else function(*values)
+
+    def call(self, inputs: Inputs) -> Any:
+        """The function's own result on copies of the inputs."""
+        side = self.prepared(inputs)
+        return side.apply(side.arguments(inputs))
+
+    def run(self, inputs: Inputs) -> Outcome:
+        try:
+            result = self.call(inputs)
+        except Exception as error:
+            return Outcome.read(failure(error, spelled=bool(self.source)))
+        return self._read(result, inputs.bits)

@@ -14,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.frameworks import FRAMEWORKS
+from ulpscope._arrays.frameworks.base import gradient
 from ulpscope._common.errors import UlpscopeError
 
-from .side import Side
+from .side import Runnable, Side, call_by_name
 
 
 def _refusal(function: Any, why: str) -> UlpscopeError:
@@ -97,30 +98,46 @@ class Script:
 
     def add(self, name: str, side: Side) -> None:
         """Define `name` as the side's function of its backend's tensors."""
-        wrapper = side.wrapper
-        forward = f"{name}_forward" if wrapper else name
-        inner = f"{name}_function" if side.keywords else forward
+        function, layers = side.function, []
+        # Each layer is a suffix for the name of what it calls, and the code before and after that name.
+        if isinstance(side, Runnable):
+            keywords = "".join(f", {key}={value!r}" for key, value in side.keywords.items())
+            if side.options:
+                options = {key: _literal(key, value, function) for key, value in side.options.items()}
+                keywords += ", **{" + ", ".join(f"{k!r}: {ast.unparse(v)}" for k, v in options.items()) + "}"
+            if isinstance(function, functools.partial) and function.func is call_by_name:
+                function = function.args[0]
+                layers.append(("function", "", f"(**dict(zip({side.names!r}, inputs)){keywords})"))
+            elif keywords:
+                layers.append(("function", "", f"(*inputs{keywords})"))
+        if side.wrt is not None:
+            vjp = self._helper(FRAMEWORKS[side.backend or side.framework or "numpy"].vjp)
+            layers.append(("forward", f"{self._helper(gradient)}({vjp}, ", f", {side.wrt}, *inputs)"))
+        if side.backend and (runner := FRAMEWORKS[side.backend].runner):
+            layers.append(("model", f"{self._helper(runner)}(", ", inputs)"))
+        names = [*(f"{name}_{suffix}" for suffix, _, _ in layers), name]
+
         if side.source and side.backend:
-            self.imports += [f"import {module}" for module in IMPORTS[side.backend]]
-            self.statements.append(side.source.replace("def run", f"def {inner}", 1).rstrip())
-        elif isinstance(side.function, types.FunctionType) or _library_path(side.function):
-            self.bind(inner, side.function, side.function)
-        elif side.function is None:
+            self.imports += [f"import {module}" for module in FRAMEWORKS[side.backend].imports]
+            self.statements.append(side.source.replace("def run", f"def {names[0]}", 1).rstrip())
+        elif isinstance(function, types.FunctionType) or _library_path(function):
+            self.bind(names[0], function, function)
+        elif function is None:
             raise UlpscopeError(
                 f"A recording does not hold the source of {side.title}. Use the function itself."
             )
         else:
-            raise _refusal(side.function, "it is a callable object")
-        if side.keywords:
-            keywords = "".join(f", {key}={value!r}" for key, value in side.keywords.items())
-            self.statements.append(f"def {forward}(*inputs):\n    return {inner}(*inputs{keywords})")
-        if wrapper:
-            helper = f"_{wrapper.__name__}"
-            if self.bound.setdefault(helper, None) is None:
-                self.bound[helper] = wrapper
-                self.define(helper, wrapper)
-            index = "" if side.wrt is None else f", {side.wrt}"
-            self.statements.append(f"def {name}(*inputs):\n    return {helper}({forward}, inputs{index})")
+            raise _refusal(function, "it is a callable object")
+        for (_, before, after), inner, outer in zip(layers, names, names[1:], strict=False):
+            self.statements.append(f"def {outer}(*inputs):\n    return {before}{inner}{after}")
+
+    def _helper(self, function: Any) -> str:
+        """Define one of an adapter's functions, once, and return its name here."""
+        name = f"_{function.__name__}"
+        if self.bound.get(name) is None:
+            self.bound[name] = function
+            self.define(name, function)
+        return name
 
     def bind(self, name: str, value: Any, owner: Any) -> None:
         """Add statements after which `name` means `value`."""
@@ -130,7 +147,8 @@ class Script:
             return
         self.bound[name] = value
         if isinstance(value, types.ModuleType):
-            self.imports += [f"import {module}" for module in IMPORTS.get(name, ()) if module != name]
+            if name in FRAMEWORKS:
+                self.imports += [f"import {module}" for module in FRAMEWORKS[name].imports if module != name]
             self.imports.append(
                 f"import {name}" if name == value.__name__ else f"import {value.__name__} as {name}"
             )

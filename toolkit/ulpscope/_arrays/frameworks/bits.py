@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
-# NumPy has no dtype for these, so they are held as integers of the same width.
-STORAGE = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+
+def is_held_as_bits(name: str) -> bool:
+    """True for the formats that NumPy lacks: bfloat16, and those named like float8_e5m2."""
+    return name == "bfloat16" or (name.startswith("float") and "_" in name)
 
 
 def storage(name: str) -> Any:
-    return np.dtype(STORAGE.get(name, name))
+    """The dtype itself, or an integer of the same width if NumPy lacks it."""
+    if is_held_as_bits(name):
+        return np.dtype("int16" if name == "bfloat16" else "int8")
+    return np.dtype(name)
 
 
 def encode(name: str, array: Any) -> dict[str, Any]:
-    raw = array.view(storage(name)) if name in STORAGE else array
+    raw = array.view(storage(name)) if is_held_as_bits(name) else array
     data = raw.astype(raw.dtype.newbyteorder("<"), copy=False).tobytes()
     return {"dtype": name, "shape": list(array.shape), "bits": base64.b64encode(data).decode()}
 

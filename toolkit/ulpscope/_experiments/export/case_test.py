@@ -50,7 +50,7 @@ def parametrized_test(examples: Sequence[Example], preface: str = "", strict: bo
         if at_a_jump(truth):
             continue
         expected = Expectation(expected.value) if strict else expected
-        if (key := f"{own.source} {own.keywords}") not in functions:
+        if (key := f"{own.source} {getattr(own, 'keywords', {})}") not in functions:
             functions[key] = f"run_{len(functions)}"
             script.add(functions[key], own)
         inputs = code.arguments(map(code.literal, truth.inputs), "[]")

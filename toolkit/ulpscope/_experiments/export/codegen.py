@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, is_storage_only, widen
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import printable
 from ulpscope._sides.side import Side
@@ -62,14 +63,7 @@ def expected_arguments(expected: Expectation) -> list[str]:
 
 def tensor(name: str, backend: str | None, device: str, narrow: str = "") -> str:
     """Code that makes the array `name` a tensor. `narrow` is code for a dtype's name, if NumPy lacks it."""
-    source = f"{name}.astype('float32')" if narrow else name
-    if backend == "torch":
-        moved = f", device={device!r}" * (device != "cpu")
-        return f"torch.tensor({source}{moved})" + f".to(getattr(torch, {narrow}))" * bool(narrow)
-    if backend == "paddle":
-        place = "cpu" if device == "cpu" else f"gpu:{device.partition(':')[2] or 0}"
-        return f"paddle.to_tensor({source}, place={place!r})" + f".astype({narrow})" * bool(narrow)
-    return f"{name}.copy()"
+    return FRAMEWORKS[backend or "numpy"].tensor_code(name, device, narrow)
 
 
 def _caller(side: Side, narrow: bool) -> str:

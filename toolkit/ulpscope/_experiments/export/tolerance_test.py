@@ -12,7 +12,7 @@ import numpy as np
 from ulpscope._arrays.convert import framework_of, to_array
 from ulpscope._arrays.formats import Array, is_integer, is_storage_only
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.side import Inputs, Local, Side
 from ulpscope._sides.source import Script
 
 from .codegen import MAX_ELEMENTS, literal, tensor
@@ -44,7 +44,7 @@ def _step(role: str, side: Side, inputs: Inputs) -> str:
     """The line that runs a side and leaves its values, not its bits, in a variable."""
     pairs = enumerate(zip(inputs.arrays, inputs.given, strict=True))
     arguments = ", ".join(_argument(f"inputs[{i}]", x, given, side) for i, (x, given) in pairs)
-    result = side.run(inputs).value if side.build else side.call(inputs)
+    result = side.call(inputs) if isinstance(side, Local) else side.run(inputs).value
     dtype, suffix = to_array(result, inputs.bits).dtype, ""
     framework = side.backend if side.build else framework_of(result)
     if side.build and side.title and framework in ("torch", "paddle"):
@@ -96,6 +96,10 @@ def whole_test(tolerance: Tolerance) -> str:
             f"One test cannot import two releases of {actual.backend}. Calibrate against 'exact' instead."
         )
     cases, first = _cases(tolerance._samples, expected.is_exact), tolerance._samples[0][0]
+    if not all(first.has_options(inputs.options) for inputs, _ in tolerance._samples):
+        raise UlpscopeError(
+            "The keyword inputs that are not arrays differ between draws. Use the numpy or torch export."
+        )
     dtypes = {*tolerance._result_dtypes, *(x.dtype for x in first.arrays)}
     imports = {"numpy as np", "pytest", *(["ml_dtypes"] if any(map(is_storage_only, dtypes)) else [])}
     script, steps = Script({"np": np}), []

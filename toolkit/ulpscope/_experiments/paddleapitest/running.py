@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import DTYPES, Array, is_integer
-from ulpscope._arrays.frameworks.adapters import one_line
 from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._common.result import figure
 from ulpscope._experiments.tolerance.calibrate import ROUNDS
@@ -18,7 +17,9 @@ from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._operators.operator import Operator
 from ulpscope._references.truth import Truth
 from ulpscope._sides.resolve import place
-from ulpscope._sides.side import Inputs, Outcome, Side, library
+from ulpscope._sides.side import Exact, Inputs, Outcome, Side
+from ulpscope._sides.tensors import library
+from ulpscope._sides.worker.failures import one_line
 from ulpscope._verdict.accuracy import Accuracy, measure
 from ulpscope._verdict.bias import examine
 from ulpscope._verdict.verdict import Verdict, judge, run
@@ -141,7 +142,7 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         notes.append(
             f"Paddle is compared with exact alone, as torch gave no result; {other.status}: {other.reason}"
         )
-        other = run(exact := Side("exact"), first, truth)
+        other = run(exact := Exact("exact"), first, truth)
         sides[1] = exact
         draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth._cost() + 1))), MIN_DRAWS)
     study, tolerance, reason = _Study(op, sides, seed, grade), None, ""

@@ -139,7 +139,7 @@ def search(
         if name not in params and not all(name in receivable(side, operator) for side in sides)
     ]
     pinned = [name for name in (*params, *fixed) if name != "grad"]
-    recorded = next((side.build for side in sides if isinstance(side.build, Recorded)), None)
+    recorded = next((side for side in sides if isinstance(side, Recorded)), None)
     if recorded:
         cases = recorded_cases(recorded, operator, None if dtypes is None else kinds, pinned)
         for case in tracked(cases, len(cases), operator.name, progress):

@@ -192,12 +192,12 @@ def trim(hunt: Hunt) -> None:
                 break
 
 
-def recorded_cases(build: Recorded, op: Operator, dtypes: Any, pinned: Sequence[str]) -> list[Any]:
+def recorded_cases(side: Recorded, op: Operator, dtypes: Any, pinned: Sequence[str]) -> list[Any]:
     found = []
-    for key, case in build.recording._cases.items():
+    for key, case in side.build._cases.items():
         if (
             case.op == op.name
-            and build.name in case.results
+            and side.key in case.results
             and (dtypes is None or case.inputs[0].dtype in dtypes)
         ):
             own = find(op.name, dict(case.params))

@@ -10,9 +10,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ulpscope._arrays.frameworks.client import Worker, _kill
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.side import Outcome
+from ulpscope._sides.worker.client import Worker, _kill
 
 from .job import BATCH_SECONDS, Batch, Job, in_time
 from .parcel import Parcel
@@ -24,7 +24,7 @@ import sys
 sys.path.sort(key=lambda path: not path)
 import json
 sys.path[:] = json.loads(sys.stdin.buffer.raw.readline())
-from ulpscope._arrays.frameworks.server import serve
+from ulpscope._sides.worker.server import serve
 from ulpscope._experiments.sweep.child import Server
 serve(Server().answer)
 """

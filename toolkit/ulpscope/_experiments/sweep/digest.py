@@ -19,8 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.convert import framework_of, is_jax, to_array
-from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.convert import framework_of, to_array
+from ulpscope._arrays.frameworks import FRAMEWORKS
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, type(...), range, slice)
 _STATELESS = (type(threading.Lock()), type(threading.RLock()), io.IOBase)
@@ -67,7 +67,7 @@ def _roots() -> tuple[str, ...]:
 
 def _is_library(module: Any) -> bool:
     top = str(module).partition(".")[0]
-    if top in IMPORTS or top == "ulpscope" or top in sys.builtin_module_names:
+    if top in FRAMEWORKS or top == "ulpscope" or top in sys.builtin_module_names:
         return True
     found = vars(sys.modules[top]) if top in sys.modules and top != "__main__" else {}
     file = found.get("__file__") or next(iter(found.get("__path__", ())), "")
@@ -91,7 +91,7 @@ def _version(top: str) -> str:
     if top in sys.stdlib_module_names or top == "ulpscope":
         return ""
     version = str(getattr(sys.modules.get(top), "__version__", ""))
-    if top not in IMPORTS:
+    if top not in FRAMEWORKS:
         # The user's own package is often installed again under the same version.
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found = importlib.metadata.distribution(top)
@@ -173,7 +173,7 @@ class Digest:
         elif isinstance(value, np.ndarray) and value.dtype != object and not np.ma.isMaskedArray(value):
             self._text(str(value.dtype), value.shape)
             self._hash.update(value.tobytes())
-        elif framework_of(value) or is_jax(value):
+        elif framework_of(value):
             self._add(np.asarray(to_array(value)), str(getattr(value, "device", "")))
         elif isinstance(value, ctypes.CDLL):
             self._text(file_digest(value._name))

@@ -13,8 +13,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from ulpscope._arrays.frameworks.adapters import one_line
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning, whole_number
+from ulpscope._sides.worker.failures import one_line
 
 from .child import Children
 from .job import Batch, Job

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ulpscope._arrays.flush_to_zero import _flushing
-from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._sides.machine import versions
 from ulpscope._sides.recording import Recorded
-from ulpscope._sides.side import Side
-from ulpscope._sides.workers import Live
+from ulpscope._sides.remote import Remote
+from ulpscope._sides.side import Runnable, Side
 
 from .digest import Digest
 from .job import Job
@@ -34,24 +34,26 @@ def own_code() -> str:
 
 def _side(side: Side) -> Digest:
     parts: list[Any] = [side.function if side.source is None else side.source]
-    parts += [side.backend, side.device, side.wrt, dict(side.keywords), side.pick]
-    if isinstance(side.build, Recorded):
-        cases = side.build.recording._cases
+    parts += [side.backend, side.device, side.wrt, side.pick]
+    if isinstance(side, Runnable):
+        parts += [dict(side.keywords), side.names, dict(side.options)]
+    if isinstance(side, Recorded):
+        cases = side.build._cases
         held = hashlib.sha256()
         for key, case in cases.items():
-            if found := case.results.get(side.build.name):
+            if found := case.results.get(side.key):
                 value = (
                     ()
                     if found.value is None
                     else (found.value.dtype, found.value.shape, found.value.tobytes())
                 )
                 held.update(ascii((key, found.status, found.reason, value)).encode())
-        parts += [held.hexdigest(), dict(side.build.about(side))]
-    elif isinstance(side.build, Live):
-        env = side.build.environment
-        parts += [dict(side.build.about(side)), list(env.requirements), dict(env.variables), env.timeout]
+        parts += [held.hexdigest(), dict(side.about())]
+    elif isinstance(side, Remote):
+        env = side.build
+        parts += [dict(side.about()), list(env.requirements), dict(env.variables), env.timeout]
     module = getattr(side.function, "imports", None)
-    if not isinstance(module, str) or module.partition(".")[0] == side.backend in IMPORTS:
+    if not isinstance(module, str) or module.partition(".")[0] == side.backend in FRAMEWORKS:
         return Digest(*parts)
     if side.build is None:
         with contextlib.suppress(ImportError):

@@ -13,7 +13,7 @@ from ulpscope._operators.distributions import Cell, as_shapes, input_shapes
 from ulpscope._operators.lookup import CATALOGUE
 from ulpscope._operators.operator import Operator
 from ulpscope._references.truth import MAX_WORK, check_work
-from ulpscope._sides.detect import fitted
+from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.machine import machine
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs, Outcome, Side
@@ -117,7 +117,7 @@ class Job:
 
     def fitted(self, position: int, index: int) -> Side:
         """The side at that position, on the tensors that it turns out to take in one case."""
-        return fitted(self.sides[position], self.inputs(index))
+        return detect_framework(self.sides[position], self.inputs(index))
 
     def batch(self, cases: range) -> Batch:
         began = time.monotonic()

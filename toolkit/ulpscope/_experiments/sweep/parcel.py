@@ -12,13 +12,13 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-from ulpscope._arrays.frameworks.adapters import one_line
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.lookup import CATALOGUE, find
+from ulpscope._sides.remote import Remote
 from ulpscope._sides.resolve import resolve
-from ulpscope._sides.side import Side
+from ulpscope._sides.side import Computed, Runnable, Side
 from ulpscope._sides.source import standalone
-from ulpscope._sides.workers import Live
+from ulpscope._sides.worker.failures import one_line
 
 from .identity import Identity, own_code
 from .job import Job
@@ -67,10 +67,11 @@ def _by_value(contents: Any, modules: set[str]) -> bytes:
 
 
 def _unresolved(side: Side) -> Side:
-    build = side.build
-    if isinstance(build, Live):
-        build = Live(build.environment, standalone(side))
-    return dataclasses.replace(side, op=None, build=build, function=None if side.source else side.function)
+    if isinstance(side, Remote):
+        side = dataclasses.replace(side, text=standalone(side))
+    if isinstance(side, Runnable) and side.source:
+        side = dataclasses.replace(side, function=None)
+    return dataclasses.replace(side, op=None) if isinstance(side, Computed) else side
 
 
 @dataclass(frozen=True)

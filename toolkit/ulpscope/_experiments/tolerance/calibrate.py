@@ -9,7 +9,7 @@ from ulpscope._arrays.formats import as_dtype
 from ulpscope._common.errors import UlpscopeError, non_negative, whole_number
 from ulpscope._common.progress import tracked
 from ulpscope._operators.operator import Operator
-from ulpscope._sides.detect import check_some_function, fitted, joining
+from ulpscope._sides.detect import check_some_function, detect_framework, joining
 from ulpscope._sides.recording import as_recordings
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs, Side
@@ -89,11 +89,12 @@ def calibrate(
         return Study(operator, sides, bool(portable), seed, definition=definition)
 
     def prepared(side: Any) -> Side:
-        found = fitted(resolve(side, operator), first := case(0, 0))
+        found = detect_framework(resolve(side, operator), first := case(0, 0))
         return found if operator else joining(found, first)
 
     if operator and operator.variants and draw is not None:
-        operator = operator.taking(len(drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype).arrays))
+        example = drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype).for_operator(operator)
+        operator = operator.taking(len(example.arrays))
     definition = prepared(op) if callable(op) else None
 
     runs: list[Run] = []

@@ -15,7 +15,7 @@ from ulpscope._common.result import count
 from ulpscope._operators.distributions import shape_text
 from ulpscope._operators.operator import Operator
 from ulpscope._sides.machine import platform_name
-from ulpscope._sides.recording import Case, Recording
+from ulpscope._sides.recording import RecordedCase, Recording
 from ulpscope._sides.resolve import place, resolve
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.verdict import ROLES
@@ -70,7 +70,7 @@ def _profiles(cases: Sequence[Sequence[Array]]) -> Array:
         )
 
 
-def _alike(cases: Sequence[Case], draws: Sequence[Sequence[Array]]) -> list[Case]:
+def _alike(cases: Sequence[RecordedCase], draws: Sequence[Sequence[Array]]) -> list[RecordedCase]:
     """The recorded cases that `draw` could have given."""
     from scipy.stats import ks_2samp
 
@@ -88,12 +88,12 @@ def _alike(cases: Sequence[Case], draws: Sequence[Sequence[Array]]) -> list[Case
     return kept
 
 
-def _kind(case: Case) -> str:
+def _kind(case: RecordedCase) -> str:
     cell = case.origin[0] if case.origin else None
     return _layout(case.inputs) + (f" {cell.distribution} at scale {cell.scale:g}" if cell else "")
 
 
-def _usable(recording: Recording, op: Operator, draws: Any, dtype: np.dtype | None) -> list[Case]:
+def _usable(recording: Recording, op: Operator, draws: Any, dtype: np.dtype | None) -> list[RecordedCase]:
     cases = recording._of(op)
     if not cases:
         held = {

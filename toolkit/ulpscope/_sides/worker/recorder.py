@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from .bits import decode, encode
+from ulpscope._arrays.frameworks.bits import decode, encode
+
 from .client import CASE_SECONDS, Worker
 from .host import machine
 from .server import serve
@@ -29,7 +30,7 @@ def packed(host: Any, sides: Any, cases: Any) -> bytes:
 def _output(parser: Any, given: str | None, script: Path) -> Path:
     host = machine()
     stem = f"{script.stem}-{host['platform']}-{host['architecture']}"
-    names = (Path(f"{stem}{f'-{n}' * (n > 1)}.json.gz") for n in itertools.count(1))
+    names = (Path(f"{stem}-{n}.json.gz" if n > 1 else f"{stem}.json.gz") for n in itertools.count(1))
     path = Path(given) if given else next(name for name in names if not name.exists())
     try:
         path.open("xb").close()
@@ -86,5 +87,5 @@ def main(sides: dict[str, Any], payload: str) -> None:
         for worker in workers.values():
             worker.stop()
     path.write_bytes(packed(machine(), found, done))
-    failures = f", with {failed} failed runs and their reasons" * bool(failed)
+    failures = f", with {failed} failed runs and their reasons" if failed else ""
     print(f"Recorded {len(done)} of {len(cases)} cases{failures}. Send back {path}")

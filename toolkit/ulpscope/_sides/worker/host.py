@@ -29,7 +29,8 @@ def _processor() -> tuple[str, str]:
     """The processor's name, and the emulator's if one shows."""
     try:
         if sys.platform == "darwin":
-            return _sysctl("machdep.cpu.brand_string"), "Rosetta" * (_sysctl("sysctl.proc_translated") == "1")
+            emulator = "Rosetta" if _sysctl("sysctl.proc_translated") == "1" else ""
+            return _sysctl("machdep.cpu.brand_string"), emulator
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         return platform.processor(), ""

@@ -13,8 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from .adapters import device_name, failure, from_result, load, to_tensor, version
-from .bits import decode
+from ulpscope._arrays.frameworks.base import ADAPTERS, adapter_of
+from ulpscope._arrays.frameworks.bits import decode, encode, is_held_as_bits
+
+from .failures import failure
 from .host import machine
 
 GREETING = b"ulpscope worker ready\n"
@@ -27,21 +29,35 @@ def _compiled(source: str) -> Any:
     return namespace["run"]
 
 
+def _encoded(result: Any) -> dict[str, Any]:
+    if adapter := adapter_of(result):
+        return encode(adapter.dtype_of(result), np.asarray(adapter.to_bits(result)))
+    array = np.asarray(result)
+    if np.ma.is_masked(result) or not (array.dtype.kind in "biufc" or is_held_as_bits(array.dtype.name)):
+        raise TypeError(f"its result is not one array of numbers, but {type(result).__name__}")
+    return encode(array.dtype.name, array)
+
+
+def describe(backend: str, device: str) -> dict[str, Any]:
+    """The versions, the machine and the device's name, which is "" if the device is absent."""
+    found = {"version": ADAPTERS[backend].version(), "numpy": np.__version__, "machine": machine()}
+    try:
+        return {**found, "device_name": ADAPTERS[backend].device_name(device)}
+    except NotImplementedError:
+        return {**found, "device_name": ""}
+
+
 def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    """A client's first request has no source, and loads the framework."""
     backend, device = request["backend"], request["device"]
-    load(backend)
     if "source" not in request:
-        found = {"status": "ok", "version": version(backend), "numpy": np.__version__, "machine": machine()}
-        try:
-            return {**found, "device_name": device_name(backend, device)}
-        except NotImplementedError:
-            return {**found, "device_name": ""}
-    inputs = [to_tensor(item["dtype"], decode(item), backend, device) for item in request["inputs"]]
+        return {"status": "ok", **describe(backend, device)}
+    inputs = [ADAPTERS[backend].to_tensor(item["dtype"], decode(item), device) for item in request["inputs"]]
     with np.errstate(all="ignore"):
-        return {"status": "ok", "value": from_result(_compiled(request["source"])(*inputs))}
+        return {"status": "ok", "value": _encoded(_compiled(request["source"])(*inputs))}
 
 
-def _follow(parent: int) -> None:
+def _exit_with(parent: int) -> None:
     """A hung case must not outlive a caller that was killed."""
     while os.getppid() == parent:
         time.sleep(1)
@@ -58,7 +74,7 @@ def serve(answer: Any = _answer) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_follow, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(os.getppid(),), daemon=True).start()
     replies.write(b"\n" + GREETING)
     replies.flush()
     for line in requests:

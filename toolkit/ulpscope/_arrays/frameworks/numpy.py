@@ -1,0 +1,14 @@
+"""NumPy and SciPy."""
+
+from .base import Framework
+
+
+class NumPy(Framework):
+    name, rank = "numpy", 0
+    imports = distributions = ("numpy",)
+
+
+class SciPy(Framework):
+    name, rank = "scipy", 10
+    imports = ("scipy.linalg", "scipy.special")
+    distributions = ("scipy",)

@@ -1,0 +1,124 @@
+"""The inputs of one call, by position or by keyword."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.convert import arrays_within, is_array, to_inputs
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import Array, as_dtype
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
+from ulpscope._operators.operator import Operator
+
+from .tensors import copied, held_like
+
+
+def _is_random_key(value: Any) -> bool:
+    return "key" in str(getattr(value, "dtype", ""))
+
+
+def _is_data(value: Any) -> bool:
+    """Whether a keyword input is an array. NumPy's integers and flags are options, as Python's are."""
+    return is_array(value) and not (_is_random_key(value) or isinstance(value, np.integer | np.bool_ | str))
+
+
+def _holds_arrays(value: Any) -> bool:
+    return any(_is_data(x) or _is_random_key(x) for _, x in arrays_within(value))
+
+
+def fresh_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With copies of the options that hold arrays, since a call may change them, as it does a cache."""
+    return {name: copied(value) if _holds_arrays(value) else value for name, value in options.items()}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One set of inputs, as the user gave them and as arrays. `bits` says how to read raw bits."""
+
+    given: tuple[Any, ...]
+    arrays: tuple[Array, ...]
+    bits: np.dtype | None = None
+    # For inputs given as a dict: the keyword of each array, and the entries that are not arrays.
+    names: tuple[str, ...] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, inputs: Any, dtype: Any = None) -> "Inputs":
+        """From one array, a tuple of positional inputs, or a mapping of keyword inputs."""
+        bits = None if dtype is None else as_dtype(dtype)
+        if isinstance(inputs, Mapping):
+            if not all(isinstance(name, str) for name in inputs):
+                raise UlpscopeError("A dict of inputs holds keyword arguments, so its keys must be strings.")
+            if not (names := tuple(name for name in inputs if _is_data(inputs[name]))):
+                raise UlpscopeError("The dict of inputs holds no array or tensor. Give one, as in {'x': x}.")
+            options = {name: value for name, value in inputs.items() if name not in names}
+            positional = cls.of(tuple(inputs[name] for name in names), bits)
+            return dataclasses.replace(positional, names=names, options=options)
+        given = inputs if isinstance(inputs, tuple) else (inputs,)
+        if not given:
+            raise UlpscopeError("There are no inputs. Give a tuple of arrays, such as (x,).")
+        if isinstance(inputs, list) and inputs and all(getattr(x, "ndim", 0) for x in inputs):
+            text = "A list is stacked into one input. Give several inputs, or just one, as a tuple."
+            warnings.warn(text, UlpscopeWarning, stacklevel=3)
+        for index, x in enumerate(given):
+            if x is None or isinstance(x, str | Mapping) or _is_random_key(x):
+                raise UlpscopeError(
+                    f"Expected an array or a number as input {index}, not {type(x).__name__}. Bind other "
+                    "arguments in a lambda or with functools.partial, or give all inputs as one dict."
+                )
+        with ieee():
+            return cls(given, to_inputs(given, bits), bits)
+
+    def for_operator(self, op: Operator | None) -> "Inputs":
+        """Keyword inputs as positional ones, in the order that `op` or one of its variants takes them."""
+        if op is None or not self.names:
+            return self
+        entries = dict(zip(self.names, self.given, strict=True))
+        entries |= {name: value for name, value in self.options.items() if value is not None}
+        forms = [each.inputs for each in ((op, op.forward) if op.forward else (op, *op.variants))]
+        for form in forms:
+            if entries.keys() == set(form):
+                return Inputs.of(tuple(entries[name] for name in form), self.bits)
+        takes = " or ".join(dict.fromkeys(f"({', '.join(form)})" for form in forms))
+        hints = [f" Give {name}= as a keyword of its own." for name in entries if name in op.params]
+        raise UlpscopeError(
+            f"{op.name} takes the inputs {takes}, but the dict has ({', '.join(entries)}).{''.join(hints)}"
+        )
+
+    def completed(self, op: Operator | None, rng: np.random.Generator) -> "Inputs":
+        """As `op` takes them, with a random output gradient added if it needs one and none was given."""
+        inputs = self.for_operator(op)
+        if op is None or op.forward is None or len(inputs.arrays) != len(op.forward.inputs):
+            return inputs
+        with ieee():
+            return inputs.followed_by([op.cotangent(inputs.arrays, rng)])
+
+    def followed_by(self, arrays: Sequence[Array]) -> "Inputs":
+        """Positional inputs: these, and then `arrays` in the same kind of container as the first."""
+        added = (self._held_like(self.given[0], x) for x in arrays)
+        return Inputs((*self.given, *added), (*self.arrays, *arrays), self.bits)
+
+    def _held_like(self, old: Any, x: Array) -> Any:
+        raw = isinstance(old, np.ndarray) and self.bits is not None and x.dtype == self.bits
+        return x.view(old.dtype) if raw else held_like(old, x)
+
+    def has_options(self, options: Mapping[str, Any]) -> bool:
+        """Whether `options` are those of these inputs. Ones that hold arrays must be the same objects."""
+        return options.keys() == self.options.keys() and all(
+            own is options[name] or (not _holds_arrays((own, options[name])) and own == options[name])
+            for name, own in self.options.items()
+        )
+
+    def copy(self) -> "Inputs":
+        """A snapshot, since a draw function may refill one buffer."""
+        given, arrays = tuple(map(copied, self.given)), tuple(x.copy() for x in self.arrays)
+        return Inputs(given, arrays, self.bits, self.names, fresh_options(self.options))
+
+    def replaced(self, arrays: Sequence[Array]) -> "Inputs":
+        """Other values, in the same kinds of container."""
+        given = (self._held_like(old, x) for old, x in zip(self.given, arrays, strict=True))
+        return dataclasses.replace(self, given=tuple(given), arrays=tuple(arrays))
