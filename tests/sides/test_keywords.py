@@ -21,7 +21,8 @@ A, B = np.random.default_rng(0).uniform(1, 2, (2, 3, 4)).astype("f4")
 
 
 def ratio(a, b, invert=False, mask=1):
-    assert mask is None
+    if mask is not None:
+        raise ValueError("the mask was lost")
     return b / a if invert else a / b
 
 
@@ -139,7 +140,8 @@ def test_a_hugging_face_model_with_its_cache():
     other, ids = copy.deepcopy(model), torch.tensor([[1, 5, 2]])
     first, second = model(input_ids=ids), other(input_ids=ids)
     assert us.compare(first, second).ok
-    second.past_key_values.layers[0].values = second.past_key_values.layers[0].values * 2
-    assert "['past_key_values'].layers[0].values" in str(us.compare(first, second))
+    key, cache = list(second.items())[1]
+    cache.layers[0].values = cache.layers[0].values * 2
+    assert next(iter(us.compare(first, second).outputs)) == f"[{key!r}].layers[0].values"
     verdict = us.diagnose(model, other, transformers.BatchEncoding({"input_ids": ids}))
     assert verdict.culprit == "neither" and len(verdict.outputs) == 3

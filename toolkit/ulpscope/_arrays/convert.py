@@ -165,9 +165,10 @@ def arrays_within(value: Any, path: str = "", parents: tuple[int, ...] = ()) -> 
         members = {f"[{index}]": item for index, item in enumerate(value)}
     elif _is_record(value):
         members = {f".{name}": item for name, item in _attributes(value).items()}
+    parents = (*parents, id(value))
     for step, item in members.items():
         if id(item) not in parents:
-            yield from arrays_within(item, path + step, (*parents, id(value)))
+            yield from arrays_within(item, path + step, parents)
 
 
 def _attributes(record: Any) -> dict[str, Any]:

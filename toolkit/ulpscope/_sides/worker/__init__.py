@@ -11,11 +11,11 @@ from ulpscope._arrays.frameworks import FRAMEWORKS, base, bits
 @functools.cache
 def program(*modules: str) -> str:
     """The text of one file that holds every adapter, the server, and the named modules of this package."""
-    adapters = dict.fromkeys(inspect.getfile(each) for each in (bits, base, *map(type, FRAMEWORKS.values())))
+    adapters = dict.fromkeys(inspect.getfile(type(each)) for each in FRAMEWORKS.values())
     own = (Path(__file__).with_name(f"{name}.py") for name in ("host", "failures", "server", *modules))
     imports: set[str] = set()
     bodies = []
-    for path in (*map(Path, adapters), *own):
+    for path in (*map(Path, (bits.__file__, base.__file__, *adapters)), *own):
         text = path.read_text(encoding="utf-8")
         imports |= set(re.findall(r"^(?:import|from) (?!ulpscope)[a-z].*$", text, re.M))
         body = re.sub(r"^(?:import|from) .*\n", "", text, flags=re.M)
