@@ -76,11 +76,21 @@ def test_compare_gives_the_figures_and_the_status(run):
     )
     assert run("compare gpu.npy cpu.npy --rtol 1e-3").exit_code == 0
     assert run("compare out.bin cpu.npy --dtype bfloat16 --shape 8,128 --max-ulp 0").exit_code == 0
-    assert "shape= gives" in run("compare out.bin cpu.npy --dtype bfloat16").stdout
+    assert "can be given a shape" in run("compare out.bin cpu.npy --dtype bfloat16").stdout
     np.load("cpu.npy").tofile("wide.bin")
     assert run("compare out.bin wide.bin --dtype bfloat16 --dtype float32 --rtol 0.004").exit_code == 0
     np.savez("one.npz", np.load("a.npy"))
     assert run("compare one.npz a.npy").exit_code == 0
+
+
+def test_advice_names_commands_and_names_from_files_are_left_alone(run):
+    np.savez("p.npz", **{"diagnose() says": [1.0], "b": [1.0]})
+    np.savez("q.npz", **{"diagnose() says": [2.0], "b": [1.0]})
+    *evidence, advice = run("compare p.npz q.npz").stdout.splitlines()
+    assert advice == "With the inputs, `ulpscope diagnose` says which side is wrong."
+    assert not any("ulpscope diagnose" in line for line in evidence)
+    error = run("compare 'ask to overwrite dtype=.npy' a.npy").stderr
+    assert error == "Error: Cannot read ask to overwrite dtype=.npy: No such file or directory.\n"
 
 
 def test_checkpoints_are_matched_by_name_and_ranked(run):
@@ -112,7 +122,7 @@ def test_uint16_is_compared_only_if_no_guess_is_needed(run):
     for name, values in (("u", [-1, 2]), ("v", [-12, 2])):
         np.save(name, np.array(values, ml_dtypes.bfloat16).view("u2"))
     result = run("compare u.npy v.npy --rtol 1e-2")
-    assert result.exit_code == 2 and "dtype='bfloat16'" in result.stderr and "--dtype" in result.stderr
+    assert result.exit_code == 2 and "--dtype bfloat16" in result.stderr and "dtype=" not in result.stderr
     assert "11 absolute" in run("compare u.npy v.npy --dtype bfloat16").stdout
     assert "448 absolute" in run("compare u.npy v.npy --dtype uint16").stdout
     assert "may be bfloat16" in run("compare u.npy u.npy").stdout
@@ -125,7 +135,9 @@ def test_uint16_is_compared_only_if_no_guess_is_needed(run):
         ("compare a.npy original.pt", "5 named arrays"),
         ("compare a.npy a.npy --rtol -1", "rtol"),
         ("compare a.npy a.npy --dtype float16", "never casts"),
-        ("compare a.npy a.npy --html ci.log", "exists already"),
+        ("compare a.npy a.npy --html ci.log", "left alone. Choose another name, or give --overwrite."),
+        ("compare a.npy out.bin", "give --dtype and --shape."),
+        ("diagnose torch --op exp --grad all --export numpy", "one gradient"),
         ("compare a.npy b.npy --markdown ./b.npy --overwrite", "is an input"),
         ("compare a.npy b.npy --html x --markdown x", "same file name"),
         ("compare a.npy b.npy --json --markdown -", "Only one"),

@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,10 @@ class UlpscopeError(ValueError):
         super().__init__(*message)
         # The message for the command line, if that one names flags in place of Python arguments.
         self.shell = shell
+
+    def reworded(self, change: Callable[[str], str]) -> "UlpscopeError":
+        """A new error with `change` applied to both wordings, such as to add a file's name."""
+        return UlpscopeError(change(str(self)), shell=self.shell and change(self.shell))
 
 
 class NoReference(UlpscopeError):
@@ -33,6 +37,12 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> UlpscopeError:
     hint = f" Did you mean {close[0]!r}?" if close else ""
     listed = f"Choose from: {', '.join(choices)}." if choices else "There are none."
     return UlpscopeError(f"Unknown {what} {name!r:.80}.{hint} {listed}")
+
+
+def asking_for(text: str, *options: str) -> UlpscopeError:
+    """An error that ends with the options to give: "dtype=" in Python, and "--dtype" in the shell."""
+    keywords, flags = [f"{name}=" for name in options], [f"--{name}" for name in options]
+    return UlpscopeError(f"{text} {' and '.join(keywords)}.", shell=f"{text} {' and '.join(flags)}.")
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

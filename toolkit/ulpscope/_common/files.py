@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and never replace one unasked."""
+"""Atomic file writing. An existing file is replaced only on request."""
 
 import os
 import secrets
@@ -23,9 +23,8 @@ def check_free(path: Path, overwrite: bool) -> None:
         if path.is_dir():
             raise UlpscopeError(f"{path} is a folder. Give a file's name.")
         if os.path.lexists(path) and not overwrite:
-            raise UlpscopeError(
-                f"{path} exists already and was left alone. Choose another name, or ask to overwrite."
-            )
+            text = f"{path} exists already and was left alone. Choose another name, or"
+            raise UlpscopeError(f"{text} ask to overwrite.", shell=f"{text} give --overwrite.")
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UlpscopeError(f"Cannot write {path}: {error.strerror}.") from error
@@ -36,7 +35,7 @@ def check_free(path: Path, overwrite: bool) -> None:
 def write_file(
     path: Path, write: Callable[[Path], object], overwrite: bool, scratch: Path | None = None
 ) -> None:
-    """Write whole or not at all. The file takes shape in the folder `scratch`, or else in its own."""
+    """Write atomically, through a temporary file in the folder `scratch` or else beside `path`."""
     check_free(path, overwrite)
     partial = (scratch or path.parent) / f".{secrets.token_hex(8)}.partial"
     try:
@@ -51,7 +50,7 @@ def write_file(
 
 
 def write_text(path: Any, text: str, overwrite: bool) -> str:
-    """`text`, which is also saved if there is a path."""
+    """Return `text`, and save it if there is a path."""
     if path is not None:
         write_file(as_path(path), lambda to: to.write_text(text, encoding="utf-8"), overwrite)
     return text

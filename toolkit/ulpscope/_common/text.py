@@ -1,4 +1,4 @@
-"""Text as people save or paste it, line by line in bounded memory, and errors that name its source."""
+"""Reads text from files, pipes and pasted strings in bounded memory, with errors that name the source."""
 
 import contextlib
 import gzip
@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from ulpscope._common.result import printable
-
 from .errors import UlpscopeError
 from .files import as_path
+from .result import printable
 
 MAX_UNPACKED = 4 * 2**30
-PICKLE = "it is a pickle, which ulpscope never opens, as that could run code"
+PICKLE = "a pickle, which ulpscope never opens, as that could run code"
+# Text may have this share of stray control characters. More means binary data.
+_MOST_CONTROLS = 0.02
 _PASTED = "the pasted text"
 _NOT_TEXT = {
     b"\x93NUMPY": "a .npy file",
@@ -39,7 +40,7 @@ def reading(name: object) -> Iterator[None]:
     try:
         yield
     except UlpscopeError as error:
-        raise unreadable(name, str(error)) from error
+        raise unreadable(name, error) from error
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise unreadable(name, "its compressed data is truncated or damaged") from error
     except OSError as error:
@@ -48,8 +49,9 @@ def reading(name: object) -> Iterator[None]:
         raise unreadable(name, "it does not fit in memory") from error
 
 
-def unreadable(name: object, cause: str) -> UlpscopeError:
-    return UlpscopeError(printable(f"Cannot read {name!s:.1000}: {cause.rstrip('.')}."))
+def unreadable(name: object, cause: str | UlpscopeError) -> UlpscopeError:
+    error = UlpscopeError(cause) if isinstance(cause, str) else cause
+    return error.reworded(lambda text: printable(f"Cannot read {name!s:.1000}: {text.rstrip('.')}."))
 
 
 def is_pickle(start: bytes) -> bool:
@@ -107,6 +109,12 @@ class _Rejoined(io.RawIOBase):
         return len(data)
 
 
+def decode_start(start: bytes) -> tuple[str, str]:
+    """The encoding of a file that begins with these bytes, and their text."""
+    encoding = json.detect_encoding(start)
+    return encoding, start.decode(encoding, "replace")
+
+
 def decoded(stream: IO[bytes]) -> IO[str]:
     """UTF-8, UTF-16 or UTF-32, gzipped or not, with any line ends. Other bytes become U+FFFD."""
     start, limit = stream.read(512), None
@@ -116,13 +124,12 @@ def decoded(stream: IO[bytes]) -> IO[str]:
     if not start:
         raise UlpscopeError("it is empty")
     if is_pickle(start):
-        raise UlpscopeError(PICKLE)
+        raise UlpscopeError(f"it is {PICKLE}")
     for magic, kind in _NOT_TEXT.items():
         if start.startswith(magic):
             raise UlpscopeError(f"it is {kind}, not text")
-    encoding = json.detect_encoding(start)
-    seen = start.decode(encoding, "replace")
-    if sum(c < "\a" or "\x0e" <= c < "\x1b" for c in seen) > len(seen) / 50 + 1:
+    encoding, seen = decode_start(start)
+    if sum(c < "\a" or "\x0e" <= c < "\x1b" for c in seen) > _MOST_CONTROLS * len(seen) + 1:
         raise UlpscopeError("it is binary data, not text")
     return io.TextIOWrapper(io.BufferedReader(_Rejoined(start, stream, limit), 2**16), encoding, "replace")
 

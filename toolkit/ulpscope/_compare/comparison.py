@@ -9,6 +9,7 @@ from .thumbnail import Sample
 from .ulp import UNBOUNDED
 
 _LISTED = 20
+_COLUMNS = ("name", "outside", "largest gap", "over largest value", "ULP")
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,11 +63,6 @@ class Comparison(Result):
             return f"not close: {'; '.join(self.problems)}"
         return f"not close: {self.mismatched:,} of {count(self.total, 'element')} outside {limit}"
 
-    def _advice(self) -> str:
-        if self.ok:
-            return "Save the values as .npy to compare every digit." * bool(self.undecided)
-        return "diagnose() says which side is wrong." * (not self.problems)
-
     def _message(self) -> Message:
         limit = f"rtol={self.rtol!r}, atol={self.atol!r}"
         if self.ulp_limit is not None:
@@ -82,20 +78,27 @@ class Comparison(Result):
             size, ulps = self._gaps()
             if self.max_abs:
                 gaps = f"{size} absolute, {self.max_rel:.3g} relative, {ulps} ULP"
-                rows.append(("largest gap", "at least " * self.printed + gaps))
+                rows.append(("largest gap", f"at least {gaps}" if self.printed else gaps))
             rows.append(("worst", self.worst))
         notes = [f"note: {note}" for note in self.notes[:_LISTED]]
-        notes += [f"and {count(len(self.notes) - _LISTED, 'more note')}"] * (len(self.notes) > _LISTED)
-        return Message(self._headline(limit), rows, notes, self._advice())
+        if len(self.notes) > _LISTED:
+            notes.append(f"and {count(len(self.notes) - _LISTED, 'more note')}")
+        advice = shell_advice = ""
+        if self.ok and self.undecided:
+            advice = "Save the values as .npy to compare every digit."
+        elif not self.ok and not self.problems:
+            advice = "diagnose() says which side is wrong."
+            shell_advice = "With the inputs, `ulpscope diagnose` says which side is wrong."
+        return Message(self._headline(limit), rows, notes, advice, shell_advice=shell_advice)
 
     def _row(self, name: str) -> tuple[str, ...]:
         if self.problems:
             return name, "shapes or masks differ", "-", "-", "-"
         state = f"{self.mismatched:,} of {self.total:,}"
-        state += f" ({self.nonfinite_mismatches:,} NaN or inf)" * bool(self.nonfinite_mismatches)
-        state += f" ({self.undecided:,} undecided)" * bool(self.undecided)
-        size, ulps = self._gaps()
-        return name, state, *("≥ " * self.printed + text for text in (size, f"{self._scaled:.2g}", ulps))
+        state += f" ({self.nonfinite_mismatches:,} NaN or inf)" if self.nonfinite_mismatches else ""
+        state += f" ({self.undecided:,} undecided)" if self.undecided else ""
+        (size, ulps), bound = self._gaps(), "≥ " if self.printed else ""
+        return name, state, bound + size, f"{bound}{self._scaled:.2g}", bound + ulps
 
     def _messages(self) -> list[Message]:
         message = self._message()
@@ -103,15 +106,10 @@ class Comparison(Result):
             return [message]
         failing = sum(not part.ok for part in self.outputs.values())
         shown = list(self.outputs.items())[: max(failing, _LISTED)]
-        table = Message(
-            f"{failing:,} of {count(len(self.outputs), 'array')} not close, worst first:",
-            [
-                ("name", "outside", "largest gap", "over largest value", "ULP"),
-                *(part._row(name) for name, part in shown),
-            ],
-            [f"and {len(self.outputs) - len(shown):,} more with no mismatch"]
-            * (len(shown) < len(self.outputs)),
-            message.advice,
-            header=True,
-        )
-        return [message._replace(advice=""), table]
+        answer = f"{failing:,} of {count(len(self.outputs), 'array')} not close, worst first:"
+        rows = [_COLUMNS, *(part._row(name) for name, part in shown)]
+        hidden = len(self.outputs) - len(shown)
+        remarks = [f"and {hidden:,} more with no mismatch"] if hidden else []
+        # The advice moves below the table.
+        table = message._replace(answer=answer, rows=rows, remarks=remarks, header=True)
+        return [message._replace(advice="", shell_advice=""), table]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, as_dtype
-from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import Source
 from ulpscope._operators.distributions import as_shapes
 
@@ -59,23 +59,19 @@ def maybe_bits(found: Arrays) -> list[str]:
     return [name for name, x in by_name(found).items() if x.dtype == np.uint16]
 
 
-def bits_doubt(source: Source, name: str) -> str:
-    return (
-        f"{f'{name!r:.80} in ' * bool(name)}{source.name} is uint16, which may be bfloat16 bits. Say which, "
-        "with dtype='bfloat16' or dtype='uint16'."
-    )
+def bits_doubt(source: Source, name: str) -> UlpscopeError:
+    where = f"{name!r:.80} in {source.name}" if name else source.name
+    text = f"{where} is uint16, which may be bfloat16 bits. Say which, with"
+    shell = f"{text} --dtype bfloat16 or --dtype uint16."
+    return UlpscopeError(f"{text} dtype='bfloat16' or dtype='uint16'.", shell=shell)
 
 
 def check_used(dtype: Any, shape: Any, files: list[tuple[str, Arrays]]) -> None:
-    """A dtype or shape that no array has would be ignored without a word."""
+    """Refuse a dtype or shape that applied to no array, instead of ignoring it."""
     arrays = [x for _, found in files for x in by_name(found).values()]
     names = " and ".join(name for name, _ in files)
     if dtype is not None and all(x.dtype != as_dtype(dtype) for x in arrays):
         held = ", ".join(sorted({x.dtype.name for x in arrays}))
-        raise UlpscopeError(
-            f"dtype= says how to read raw bits and text, and never casts. {names}: {held} already."
-        )
+        raise asking_for(f"{names}: {held} already. Loading never casts; only bits and text take", "dtype")
     if shape is not None and all(x.shape != _shape(shape) for x in arrays):
-        raise UlpscopeError(
-            f"shape= is for raw bits and text. {names}: the shape is {arrays[0].shape} already."
-        )
+        raise asking_for(f"{names}: shape {arrays[0].shape} already. Only raw bits and text take", "shape")

@@ -14,7 +14,7 @@ import safetensors
 
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.formats import DTYPES, Array, little_endian
-from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import PICKLE
 
 from .limits import MAX_UNPACKED, check_shape, collected, named
@@ -80,7 +80,7 @@ def npy(stream: IO[bytes], size: int | None = None, pages: Array | None = None) 
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read(io.BytesIO(prefix + header))
     if dtype.hasobject:
-        raise UlpscopeError(PICKLE.replace("it is a", "its objects are in a"))
+        raise UlpscopeError(f"its objects are in {PICKLE}")
     if dtype.kind not in "biufcV" or dtype.names or dtype.shape or not dtype.itemsize:
         raise UlpscopeError(f"it holds {dtype!s:.80}, not numbers")
     needed, held = check_shape(shape, dtype.itemsize), size - 8 - len(prefix + header)
@@ -115,7 +115,7 @@ def npz(stream: IO[bytes]) -> Arrays:
             with archive.open(info) as inner:
                 return info.filename.removesuffix(".npy"), npy(inner, info.file_size)
         except UlpscopeError as error:
-            raise UlpscopeError(f"in {info.filename!r:.80}, {error}") from error
+            raise error.reworded(lambda text: f"in {info.filename!r:.80}, {text}") from error
 
     with _damage(".npz file"):
         archive = _checked_zip(stream)
@@ -194,9 +194,7 @@ def tensor_proto(stream: IO[bytes]) -> Array:
         if (kind := onnx.TensorProto.DataType.Name(tensor.data_type)) not in _ONNX:
             raise UlpscopeError(f"it is no ONNX TensorProto of a supported type (its type reads as {kind})")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            raise UlpscopeError(
-                "its data lies in another file. Read that one as raw binary, with dtype= and shape="
-            )
+            raise asking_for("its data lies in another file. Read that one as raw, with", "dtype", "shape")
         check_shape(tensor.dims, 1)
         array = np.array(onnx.numpy_helper.to_array(tensor))
     narrow = {"BFLOAT16": "bfloat16", "FLOAT8E4M3FN": "float8_e4m3fn", "FLOAT8E5M2": "float8_e5m2"}.get(kind)
@@ -210,9 +208,7 @@ def raw(
     stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None, pages: Array | None = None
 ) -> Array:
     if dtype is None:
-        raise UlpscopeError(
-            "it is binary data of no known format. If it is raw values, give dtype= and shape="
-        )
+        raise asking_for("it is binary data of no known format. If it is raw values, give", "dtype", "shape")
     size = _size(stream)
     if shape is not None and size != (needed := math.prod(shape) * dtype.itemsize):
         raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {needed:,}")

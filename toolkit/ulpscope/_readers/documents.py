@@ -89,7 +89,7 @@ def _json_array(name: str, value: Any, dtype: np.dtype | None) -> Array:
         )
         return to_values(tokens, "json", stated, None if whole else dtype).reshape(shape)
     except UlpscopeError as error:
-        raise UlpscopeError(f"in {name!r:.80}, {error}" if name else str(error)) from error
+        raise error.reworded(lambda text: f"in {name!r:.80}, {text}" if name else text) from error
 
 
 def from_json(tree: Any, dtype: np.dtype | None) -> Array | dict[str, Array]:

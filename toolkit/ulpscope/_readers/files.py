@@ -13,8 +13,8 @@ from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, is_integer, is_storage_only, is_supported
 from ulpscope._arrays.printed import Printed
-from ulpscope._common.errors import UlpscopeError
-from ulpscope._common.text import PICKLE, Source, decoded, is_pickle, reading
+from ulpscope._common.errors import UlpscopeError, asking_for
+from ulpscope._common.text import PICKLE, Source, decode_start, decoded, is_pickle, reading
 
 from . import binary, documents, prints
 from .binary import Arrays
@@ -34,6 +34,8 @@ _INSTEAD = {
     ".pt": ". If torch before 1.6 saved it, save it again",
     ".pd": ". If you trust it, convert it: np.savez('out.npz', **paddle.load(path, return_numpy=True))",
 }
+# Of the first bytes of a text file, this share may be in another encoding, such as Latin-1 in a header.
+_SNIFFED, _MOST_UNDECODED = 512, 0.05
 _NOISE = re.compile(r"^ *```.*$|\x1b\[[0-9;]{0,20}m", re.M)
 
 
@@ -53,12 +55,13 @@ def _by_content(stream: IO[bytes]) -> str | None:
 
 
 def _is_text(start: bytes) -> bool:
-    seen = start.decode(json.detect_encoding(start), "ignore" if len(start) < 512 else "replace")
-    return start.startswith(b"\x1f\x8b") or (
-        seen.count("\ufffd") <= len(seen) / 20
-        and not re.search("[\0-\b\x0e-\x1a]", seen)
-        and bool(re.search("[0-9]|nan|inf|true|false", seen, re.I))
-    )
+    """Whether a file with no telling name or magic number is gzipped, or is text with a number in it."""
+    _, seen = decode_start(start)
+    # A short file is too small a sample for the share of undecodable bytes.
+    decodes = len(start) < _SNIFFED or seen.count("\ufffd") <= _MOST_UNDECODED * len(seen)
+    readable = decodes and not re.search("[\0-\b\x0e-\x1a]", seen)
+    has_number = bool(re.search("[0-9]|nan|inf|true|false", seen, re.I))
+    return start.startswith(b"\x1f\x8b") or (readable and has_number)
 
 
 def _kind(stream: IO[bytes], suffix: str, dtype: np.dtype | None, shape: Shape) -> str:
@@ -70,12 +73,12 @@ def _kind(stream: IO[bytes], suffix: str, dtype: np.dtype | None, shape: Shape) 
         # Raw values can begin as a pickle does.
         if label in ("raw", None) and dtype is not None and (shape is not None or content != "pickle"):
             return "raw"
-        raise UlpscopeError(PICKLE + _INSTEAD.get(suffix[:3], ""))
+        raise UlpscopeError(f"it is {PICKLE}{_INSTEAD.get(suffix[:3], '')}")
     if content and label not in (content, "raw", None):
         raise UlpscopeError(f"it is named {suffix}, but is a {content} file. Rename it")
     if not content and label in (".npy", ".npz", "torch"):
         raise UlpscopeError(f"it is named {suffix}, but does not begin as such a file does")
-    return content or label or ("text" if _is_text(stream.read(512)) else "raw")
+    return content or label or ("text" if _is_text(stream.read(_SNIFFED)) else "raw")
 
 
 def _text(stream: IO[bytes], name: str, is_json: bool, dtype: np.dtype | None, shape: Shape) -> Arrays:
@@ -102,10 +105,8 @@ def _resolved(x: Array, dtype: np.dtype | None, where: str) -> Array:
     if x.dtype.kind == "V" and not is_supported(x.dtype):
         if dtype is None or dtype.itemsize != x.itemsize:
             guess = {1: "float8_e4m3fn or float8_e5m2", 2: "bfloat16"}.get(x.itemsize, "another format")
-            raise UlpscopeError(
-                f"{where} holds unnamed {8 * x.itemsize}-bit values, as NumPy saves {guess}. Say which "
-                "with dtype="
-            )
+            cause = f"{where} holds unnamed {8 * x.itemsize}-bit values, as NumPy saves {guess}"
+            raise asking_for(f"{cause}. Say which with", "dtype")
         return x.view(dtype)
     x = to_array(x)
     if x.dtype.kind == "b":

@@ -19,7 +19,7 @@ from ulpscope._arrays.formats import (
     widen,
 )
 from ulpscope._arrays.printed import printed
-from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.errors import UlpscopeError, asking_for
 
 from .precision import check_holds, printing_in
 
@@ -131,10 +131,8 @@ def to_values(
     values = _rounded(tokens, dtype)
     for i in np.flatnonzero(np.abs(values) >= 2.0**53) if not typed else ():
         if tokens[i].lstrip("+-").isdigit() and int(tokens[i]) != int(values[i]):
-            raise UlpscopeError(
-                f"it mixes fractions with the integer {tokens[i]:.40}, which no float64 holds. If all are "
-                "floats, say so with dtype="
-            )
+            cause = f"it mixes fractions with the integer {tokens[i]:.40}, which no float64 holds"
+            raise asking_for(f"{cause}. If all are floats, say so with", "dtype")
     array = join_parts(values[::2], values[1::2], dtype) if dtype.kind == "c" else round_to(values, dtype)
     if stated is None and typed:
         check_holds(tokens, values, dtype)

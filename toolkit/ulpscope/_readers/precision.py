@@ -93,6 +93,6 @@ def check_holds(tokens: Sequence[str], values: Array, dtype: np.dtype) -> None:
     for token, value in zip(tokens[:1000], values.tolist(), strict=False):
         for each in _spellings([token]) if dtype.name not in ("float64", "complex128") else ():
             if each.digits > enough and abs(float(token) - value) > 10.0 ** min(-each.decimals, 300):
-                text = f"{token:.40} has more digits than {dtype} holds, and dtype= rounded them away."
+                text = f"{token:.40} has more digits than {dtype} holds, and was rounded to that dtype."
                 warnings.warn(text, UlpscopeWarning, stacklevel=2)
                 return

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning, asking_for
 from ulpscope._common.result import printable
 
 from .limits import NoNumbers
@@ -223,10 +223,8 @@ def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Arr
         if not all(map(is_number, cells)):
             raise next(_refusal(line, i, cell) for i, cell in enumerate(cells, 1) if not is_number(cell))
         if len(cells) != width and not any_layout:
-            raise UlpscopeError(
-                f"line {line} has {len(cells):,} values, but line {rows[0][0]} has {width:,}. It is "
-                "truncated, or needs shape="
-            )
+            lengths = f"line {line} has {len(cells):,} values, but line {rows[0][0]} has {width:,}"
+            raise asking_for(f"{lengths}. It is truncated, or needs", "shape")
     _check_end(text, tokens := [cell for _, cells in rows for cell in cells], name)
     values = to_values(tokens, "table", None, dtype, width)
     return values if any_layout or 1 in (width, len(rows)) else values.reshape(len(rows), width)

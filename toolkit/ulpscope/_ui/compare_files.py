@@ -52,8 +52,8 @@ def _check_bits(sources: Sequence[Source], sides: Sequence[Arrays], dtypes: Sequ
         for name in arrays.maybe_bits(own) if dtype is None else ():
             x, y = arrays.by_name(own)[name], arrays.by_name(other).get(name)
             if y is not None and not (x.dtype == y.dtype and _same_bits(x, y)):
-                raise UlpscopeError(arrays.bits_doubt(source, name))
-            notes = ["uint16 may be bfloat16 bits, which dtype='bfloat16' would read as values"]
+                raise arrays.bits_doubt(source, name)
+            notes = ["uint16 may be bfloat16 bits, which the dtype bfloat16 would read as values"]
     return notes
 
 
@@ -65,7 +65,7 @@ def _hints(actual: dict[str, Array], expected: dict[str, Array]) -> list[str]:
     if any(len(a) == 2 and a == e[::-1] for a, e in apart):
         hints.append("a shape is the other's transpose, as a Linear weight is in Paddle and torch")
     elif apart:
-        hints.append("the sizes agree; shape= gives raw bits or text a shape")
+        hints.append("the sizes agree; raw bits and text can be given a shape")
     for role, own, other in (("actual", actual, expected), ("expected", expected, actual)):
         for name in [name for name in own if name not in other][:20]:
             cuts = (i + 1 for i, char in enumerate(name) if char in "./")

@@ -44,6 +44,6 @@ def load(path: Any, *, dtype: Any = None, shape: Any = None, mmap: bool = False)
         return saved
     found = arrays.read_arrays(dataclasses.replace(source, mapped=bool(mmap)), dtype, shape)
     if dtype is None and (names := arrays.maybe_bits(found)):
-        warnings.warn(arrays.bits_doubt(source, names[0]), UlpscopeWarning, stacklevel=2)
+        warnings.warn(str(arrays.bits_doubt(source, names[0])), UlpscopeWarning, stacklevel=2)
     arrays.check_used(dtype, shape, [(source.name, found)])
     return found

@@ -50,8 +50,9 @@ class Failure(Result):
 
     def _message(self) -> Message:
         where = f"line {self.line} ({self.tool}{', gradient' if self.backward else ''})"
-        rows = [(name, printable(text[:300]) + "..." * (len(text) > 300)) for name, text in self._rows()]
-        return Message(f"{where}: {self._answer()}", rows, list(self._remarks()), self._advice())
+        rows = [(name, printable(text[:300]) + ("..." if text[300:] else "")) for name, text in self._rows()]
+        answer, (advice, shell_advice) = f"{where}: {self._answer()}", self._advice()
+        return Message(answer, rows, list(self._remarks()), advice, shell_advice=shell_advice)
 
     @property
     def _format(self) -> Format | None:
@@ -219,14 +220,15 @@ class Failure(Result):
         if self._hides_zeros:
             yield "NumPy's relative error leaves out expected values of 0, which may be further off"
 
-    def _advice(self) -> str:
+    def _advice(self) -> tuple[str, str]:
+        """The next step, and its wording for the command line if that differs."""
         if self.case:
-            return "Run `ulpscope triage LOG --rerun` to try this case again here."
+            return "Run `ulpscope triage LOG --rerun` to try this case again here.", ""
         if self.problem in ("shape", "dtype"):
-            return f"No values were compared. Check which {self.problem} the operator's documentation gives."
+            return f"No values were compared. Check which {self.problem} the operator should give.", ""
+        lead, options = "To see which side is wrong,", "--op OP --inputs X.npy"
         if self.backward:
-            return "To see which side is wrong, run `us.diagnose(A, B, inputs, op=OP, grad=True)`."
-        return (
-            "To see which side is wrong, save the test's inputs, get its two results as a pair from `pytest "
-            "--ulpscope`, and run `ulpscope diagnose FILE.pair --op OP --inputs X.npy`."
-        )
+            shell = f"{lead} run `ulpscope diagnose A B {options} --grad all`."
+            return f"{lead} run `us.diagnose(A, B, inputs, op=OP, grad=True)`.", shell
+        steps = "save the test's inputs, get its two results as a pair from `pytest --ulpscope`"
+        return f"{lead} {steps}, and run `ulpscope diagnose FILE.pair {options}`.", ""

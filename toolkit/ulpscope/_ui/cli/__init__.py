@@ -1,6 +1,5 @@
 """The command line."""
 
-import re
 import warnings
 from typing import Any
 
@@ -21,14 +20,6 @@ class _BadInput(click.ClickException):
     exit_code = 2
 
 
-def _for_shell(message: object) -> str:
-    """One line, with the flags for the Python keywords that it names."""
-    text = printable(str(message)).replace("several inputs as a tuple", "--inputs once for each")
-    text = text.replace("ask to overwrite", "give --overwrite").replace("without op=", "without --op")
-    names = dict.fromkeys(re.findall(r"(?<=\s)(dtype|shape|op|sample)=", f" {text}"))
-    return text + f" In the shell, that is {' and '.join(f'--{name}' for name in names)}." * bool(names)
-
-
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # Held back, so that bad input ends in a single line.
@@ -37,7 +28,7 @@ class _Commands(click.Group):
                 return super().invoke(ctx)
             except UlpscopeError as error:
                 caught.clear()
-                raise _BadInput(_for_shell(error)) from error
+                raise _BadInput(printable(error.shell or str(error))) from error
             except KeyboardInterrupt:
                 # Click's status for this is 1, which here means that a side is at fault.
                 click.echo("Stopped.", err=True)
@@ -45,7 +36,7 @@ class _Commands(click.Group):
             finally:
                 for each in caught:
                     if issubclass(each.category, UlpscopeWarning):
-                        click.echo(f"Warning: {_for_shell(each.message)}", err=True)
+                        click.echo(f"Warning: {printable(str(each.message))}", err=True)
 
 
 @click.group(

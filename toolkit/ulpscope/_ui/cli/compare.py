@@ -23,14 +23,7 @@ from . import output, sides
 @click.option("--shape", help="The shape of raw bits or text, such as 2x3.")
 @click.option("--as-written", is_flag=True, help="Take printed digits as exact.")
 @output.options
-def compare(
-    actual: str,
-    expected: str | None,
-    dtypes: tuple[str, ...],
-    shape: str | None,
-    as_written: bool,
-    **given: Any,
-) -> None:
+def compare(actual: str, expected: str | None, dtypes: tuple[str, ...], **given: Any) -> None:
     """Compare two arrays, checkpoints or folders.
 
     Each is a .npy, .npz, safetensors, torch .pt, ONNX TensorProto .pb, raw .bin, JSON, CSV or text file, a
@@ -46,7 +39,7 @@ def compare(
     out = output.Output(given, [actual, expected or ""])
     limits = {name: given[name] for name in ("rtol", "atol", "max_ulp")}
     if pair := sides.pair(actual, expected is not None):
-        if dtypes or shape:
+        if dtypes or given["shape"]:
             raise UlpscopeError(f"{actual} names its own dtypes and shapes.")
         if any(limit is not None for limit in limits.values()):
             pair = dataclasses.replace(pair, **limits)
@@ -57,7 +50,8 @@ def compare(
         raise UlpscopeError("Give --dtype once or twice, and - for one side at most.")
     else:
         sources = [source_of(actual), source_of(expected)]
-        result = compare_files(sources, (dtypes * 2)[:2] or (None, None), shape, as_written, **limits)
+        per_side = (dtypes[0], dtypes[-1]) if dtypes else (None, None)
+        result = compare_files(sources, per_side, given["shape"], given["as_written"], **limits)
         facts = [("actual", sources[0].name), ("expected", sources[1].name)]
     out.finish([result], facts)
     sys.exit(0 if result.ok else 1)

@@ -1,10 +1,11 @@
 """ulpscope diagnose."""
 
+import functools
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import click
+import numpy as np
 from click.core import ParameterSource
 
 from ulpscope._common.errors import UlpscopeError, whole_number
@@ -24,12 +25,13 @@ from . import options, output, sides
 
 # With --sample only the sides meet the whole of a random input, which still has to fit in memory.
 _MOST_DRAWN = 30 * MAX_WORK
+_WITH_CASES = {"cases", "device", "draws", "seed", "as_json", "html", "markdown", "overwrite"}
 
 
-def _from_files(names: Sequence[str], op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
-    """Named arrays go by the operator's names for its inputs, if they have those."""
+def _from_files(op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
+    """The inputs and their description. Arrays named as the operator's inputs are put in its order."""
     wanted, arrays = list(getattr(op, "inputs", ())), []
-    for name in names:
+    for name in given["inputs"]:
         found = by_name(sides.arrays(name, given["dtype"], given["shape"]))
         keys = wanted if sorted(wanted) == sorted(found) else found
         arrays += [(f"{name}[{key}]" if key else name, found[key]) for key in keys]
@@ -49,25 +51,25 @@ def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
     return cell, f"{kind}, seed {whole_number('seed', given['seed'])}"
 
 
-def _cases(given: dict[str, Any]) -> None:
+def _cases(given: dict[str, Any]) -> int:
+    """Run PaddleAPITest's cases, and return the exit status."""
     shown = output.Output(given, [given["cases"]])
     with output.quiet():
         found = diagnose_cases(given["cases"], seed=given["seed"], device=given["device"], **_effort(given))
-    shown.finish(
-        [found], [("cases", given["cases"][:200]), ("seed", str(given["seed"]))], found.to_dict()["cases"]
-    )
-    sys.exit(
-        int(
-            any(
-                case.verdict
-                and (
-                    case.verdict.culprit in ("actual", "expected", "both")
-                    or case.verdict.actual.status != "ok"
-                )
-                for case in found
-            )
-        )
-    )
+    facts = [("cases", given["cases"][:200]), ("seed", str(given["seed"]))]
+    shown.finish([found], facts, found.to_dict()["cases"])
+    verdicts, at_fault = [case.verdict for case in found if case.verdict], ("actual", "expected", "both")
+    return int(any(each.culprit in at_fault or each.actual.status != "ok" for each in verdicts))
+
+
+def _definition(op: str | None, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The operator or function that --op names, and the keywords that are left for `diagnose`."""
+    params = options.keywords(given)
+    if not op or ":" in op:
+        return sides.side(op) if op else None, params
+    # An operator stands for one gradient at most.
+    left = {"grad": params.pop("grad")} if params.get("grad") == "all" else {}
+    return find(op, params), left
 
 
 def _effort(given: dict[str, Any]) -> dict[str, Any]:
@@ -78,9 +80,7 @@ def _effort(given: dict[str, Any]) -> dict[str, Any]:
 @click.argument("actual", required=False)
 @click.argument("expected", default="exact")
 @click.option("--op", help="An operator of the catalogue, or a function that says what is meant.")
-@click.option(
-    "--inputs", "--input", multiple=True, metavar="FILE", help="Once per input, or one .npz of all."
-)
+@options.repeatable("--inputs", "--input", metavar="FILE", help="Once per input, or one .npz of all.")
 @click.option("--shape", help="Of random inputs, or of raw files.  [default: the operator's]")
 @click.option("--dtype", help="Of random inputs, or of raw bits.  [default: float64]")
 @click.option("--distribution", default="uniform", show_default=True)
@@ -93,9 +93,7 @@ def _effort(given: dict[str, Any]) -> dict[str, Any]:
 @click.option("--device", default="cpu", show_default=True, help="For --cases.")
 @click.option("--draws", type=int, help="Inputs that a tolerance is fitted on.")
 @output.options
-def diagnose(
-    actual: str | None, expected: str, op: str | None, inputs: tuple[str, ...], **given: Any
-) -> None:
+def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) -> None:
     """Say which side is wrong, and why.
 
     A side is a backend such as torch or paddle:cuda, an environment, exact, a file with a result or a
@@ -112,57 +110,49 @@ def diagnose(
     context = click.get_current_context()
     named = {name for name in context.params if context.get_parameter_source(name) != ParameterSource.DEFAULT}
     if given["cases"] is not None:
-        if stray := named - {"cases", "device", "draws", "seed", "as_json", "html", "markdown", "overwrite"}:
-            raise UlpscopeError(
-                f"--cases takes all from its lines, so {', '.join(sorted(stray))} cannot be given."
-            )
-        return _cases(given)
+        if stray := ", ".join(sorted(named - _WITH_CASES)):
+            raise UlpscopeError(f"--cases takes all from its lines, so {stray} cannot be given.")
+        sys.exit(_cases(given))
     if "device" in named:
         raise UlpscopeError("--device is for --cases. Name a side's device as in torch:cuda.")
     if actual is None:
         raise UlpscopeError("Name a side, as in: ulpscope diagnose torch scipy --op matrix_exp")
-    shown = output.Output(given, sides.paths([actual, expected, op or "", *inputs]))
+    if given["export"] and given["grad"] == "all":
+        raise UlpscopeError("A tolerance is for one gradient. With --export, give --grad an input's name.")
+    shown = output.Output(given, sides.paths([actual, expected, op or "", *given["inputs"]]))
     with output.quiet():
-        params, code = options.keywords(given), ""
-        meant: Any = sides.side(op) if op and ":" in op else op and find(op, params)
-        params = params if callable(meant) or not meant else {}
+        meant, params = _definition(op, given)
         if saved := sides.pair(actual, "expected" in named):
             pair = [saved.actual, saved.expected]
         else:
             pair = [sides.side(text, given["dtype"]) for text in (actual, expected)]
-        finished = any(map(sides.is_result, pair))
-        if given["export"] and (inputs or finished):
+        finished = any(isinstance(side, dict | np.ndarray) for side in pair)
+        if given["export"] and (given["inputs"] or finished):
             raise UlpscopeError(
                 "A tolerance needs sides that can run on many random inputs, as in: ulpscope diagnose torch "
                 "numpy --op matmul --shape 8x64 --dtype float32 --export numpy"
             )
-        if inputs:
-            arrays, described = _from_files(inputs, meant, given)
+        if given["inputs"]:
+            arrays, described = _from_files(meant, given)
         elif finished or not isinstance(meant, Operator):
             raise UlpscopeError("Give --inputs. Random ones need --op NAME, and sides that can run on them.")
         else:
             cell, described = _random(meant, given)
             arrays = cell.inputs(meant, cell.rng(given["seed"], 0))
-        facts = [("actual", actual), ("expected", actual if saved else expected), ("inputs", described)]
         if isinstance(meant, Operator):
             op = ", ".join([meant.name, *(f"{name}={value!r}" for name, value in meant.params.items())])
-        facts += [("operator", op)] if op else []
+        assumed = [("inputs", described), ("operator", op)] if op else [("inputs", described)]
         sample = {} if given["sample"] is None else {"sample": given["sample"]}
         verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample)
         results: list[Result] = [verdict]
-        data = verdict.to_dict()
+        data, code = verdict.to_dict(), ""
         if given["export"]:
-            tolerance = calibrate(
-                pair[0],
-                pair[1],
-                lambda rng: cell.inputs(meant, rng),
-                meant,
-                seed=given["seed"],
-                **_effort(given),
-            )
+            draw = functools.partial(cell.inputs, meant)
+            tolerance = calibrate(pair[0], pair[1], draw, meant, seed=given["seed"], **_effort(given))
             results.append(tolerance)
             code = tolerance.export(given["export"])
             data |= {"tolerance": tolerance.to_dict(), "export": code}
-    assumed = printable("; ".join(f"{name}: {text}" for name, text in facts[2:]))
-    shown.finish(results, facts, data, f"({assumed})\n\n{code}")
+    facts = [("actual", actual), ("expected", actual if saved else expected), *assumed]
+    footer = printable("; ".join(f"{name}: {text}" for name, text in assumed))
+    shown.finish(results, facts, data, f"({footer})\n\n{code}")
     sys.exit(int(verdict.culprit != "neither"))

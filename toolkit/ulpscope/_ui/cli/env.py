@@ -1,6 +1,7 @@
 """ulpscope env."""
 
 import json
+from typing import Any
 
 import click
 
@@ -9,7 +10,7 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import Message
 from ulpscope._sides import environments
 
-from .options import pairs
+from .options import pairs, repeatable
 
 
 @click.group()
@@ -20,26 +21,12 @@ def env() -> None:
 @env.command()
 @click.argument("name")
 @click.argument("requirements", nargs=-1)
-@click.option(
-    "--python", metavar="PATH", help="The interpreter to build from, or with no requirements, to adopt."
-)
-@click.option(
-    "--set", "variables", multiple=True, metavar="NAME=VALUE", help="An environment variable for it."
-)
+@click.option("--python", metavar="PATH", help="The interpreter to build from or, without packages, adopt.")
+@repeatable("--set", "variables", metavar="NAME=VALUE", help="An environment variable for it.")
 @click.option("--backend", help="What NAME alone runs, if it has several frameworks.")
-@click.option(
-    "--timeout", default=CASE_SECONDS, show_default=True, help="Seconds before a case counts as hung."
-)
+@click.option("--timeout", default=CASE_SECONDS, show_default=True, help="Seconds before a case is hung.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def add(
-    name: str,
-    requirements: tuple[str, ...],
-    python: str | None,
-    variables: tuple[str, ...],
-    backend: str | None,
-    timeout: float,
-    as_json: bool,
-) -> None:
+def add(name: str, requirements: tuple[str, ...], as_json: bool, **given: Any) -> None:
     """Build an isolated environment, or adopt an interpreter as it is.
 
     \b
@@ -49,12 +36,12 @@ def add(
     """
     if requirements and not as_json and name not in environments.names():
         click.echo(f"Building {name} with {' '.join(requirements)} ...")
-    made = environments.add(name, requirements, python, pairs("--set", variables), timeout, backend)
+    python, variables = given["python"], pairs("--set", given["variables"])
+    made = environments.add(name, requirements, python, variables, given["timeout"], given["backend"])
     first, *rest = made.backends
-    others = f"; {', '.join(repr(f'{name}:{each}') for each in rest)} picks another" * bool(rest)
-    click.echo(
-        json.dumps(made.to_dict()) if as_json else f"{made}\nThe side {name!r} runs {first} there{others}."
-    )
+    others = f"; {', '.join(repr(f'{name}:{each}') for each in rest)} picks another" if rest else ""
+    text = f"{made}\nThe side {name!r} runs {first} there{others}."
+    click.echo(json.dumps(made.to_dict()) if as_json else text)
 
 
 @env.command("list")
@@ -66,10 +53,9 @@ def list_(as_json: bool) -> None:
         try:
             found.append(environments.get(name))
         except UlpscopeError as error:
-            click.echo(error, err=True)
-    table = Message(
-        f"Environments in {environments.home()}:", [each.row() for each in found], ["none"] * (not found)
-    )
+            click.echo(error.shell or error, err=True)
+    rows = [each.row() for each in found]
+    table = Message(f"Environments in {environments.home()}:", rows, [] if found else ["none"])
     click.echo(json.dumps([each.to_dict() for each in found]) if as_json else table.text())
 
 

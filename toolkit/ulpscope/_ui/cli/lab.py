@@ -9,7 +9,7 @@ import click
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.files import as_path
-from ulpscope._common.result import printable
+from ulpscope._common.result import count, printable
 
 from .lab_files import Copied, copy_to
 from .output import echo
@@ -19,17 +19,13 @@ FIRST = "notebooks/00_start_here.ipynb"
 
 
 def _summary(done: Copied, folder: Path) -> list[str]:
-    def files(names: list[str]) -> str:
-        return f"{len(names)} file{'s' * (len(names) != 1)}"
-
-    lines = [f"Copied {files(done.added)} to {folder}."] if done.added else []
+    lines = [f"Copied {count(len(done.added), 'file')} to {folder}."] if done.added else []
     if done.updated:
-        lines.append(f"Updated {files(done.updated)} in {folder} that you had not changed.")
+        lines.append(f"Updated {count(len(done.updated), 'file')} in {folder} that you had not changed.")
     if done.kept:
-        lines.append(f"Kept your version of {files(done.kept)} in {folder}:")
-        lines += [
-            f"  {name}" + "  (this release has a new one)" * (name in done.outdated) for name in done.kept
-        ]
+        lines.append(f"Kept your version of {count(len(done.kept), 'file')} in {folder}:")
+        for name in done.kept:
+            lines.append(f"  {name}  (this release has a new one)" if name in done.outdated else f"  {name}")
         lines.append("To get the original of one, rename yours and run this again.")
     return lines or [f"{folder} is up to date."]
 

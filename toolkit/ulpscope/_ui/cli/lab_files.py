@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._common.files import check_version, write_file
+from ulpscope._common.text import unreadable
 
 MANIFEST = ".ulpscope-lab.json"
 FORMAT_VERSION = 1
@@ -54,7 +55,7 @@ def read_manifest(path: Path) -> dict[str, str]:
             check_version(header, FORMAT_VERSION)
         return dict(header["files"].items())
     except UlpscopeError as error:
-        raise UlpscopeError(f"Cannot read {path}: {error}.") from error
+        raise unreadable(path, error) from error
     except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
         text = f"{path} is damaged, so every file that differs from this release's is kept."
         warnings.warn(text, UlpscopeWarning, stacklevel=1)
@@ -81,7 +82,8 @@ def copy_to(folder: Path) -> Copied:
         elif present != new:
             if present is None or present != before.get(name) or target.is_symlink():
                 done.kept.append(name)
-                done.outdated.extend([name] * (before.get(name, new) != new))
+                if before.get(name, new) != new:
+                    done.outdated.append(name)
                 continue
             _write(target, data, overwrite=True)
             done.updated.append(name)

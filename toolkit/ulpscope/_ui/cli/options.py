@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import ast
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import click
 from ulpscope._common.errors import UlpscopeError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+repeatable = functools.partial(click.option, multiple=True, show_default=True)
 
 
 def pairs(option: str, items: tuple[str, ...]) -> dict[str, str]:
@@ -40,10 +42,8 @@ def together(*options: Decorator) -> Decorator:
 
 
 parameters = together(
-    click.option(
-        "--param", "params", multiple=True, metavar="NAME=VALUE", help="A parameter of the operator."
-    ),
-    click.option("--grad", metavar="INPUT", help="Take the gradient for this input, such as x."),
+    repeatable("--param", "params", metavar="NAME=VALUE", help="A parameter of the operator."),
+    click.option("--grad", metavar="INPUT", help="Judge this input's gradient. diagnose also takes all."),
 )
 
 
@@ -55,21 +55,11 @@ def keywords(given: dict[str, Any]) -> dict[str, Any]:
 
 def grid(draws: int) -> Decorator:
     return together(
-        click.option(
-            "--sides",
-            "--side",
-            multiple=True,
-            required=True,
-            help="Backends, such as paddle,scipy or torch:cuda.",
-        ),
-        click.option(
-            "--shapes", "--shape", multiple=True, help="Such as 5x5,2x5x5.  [default: the operator's]"
-        ),
-        click.option("--dtypes", "--dtype", multiple=True, default=["float64"], show_default=True),
-        click.option(
-            "--distributions", "--distribution", multiple=True, default=["uniform"], show_default=True
-        ),
-        click.option("--scales", "--scale", multiple=True, default=["1"], show_default=True),
+        repeatable("--sides", "--side", required=True, help="Backends, such as paddle,scipy or torch:cuda."),
+        repeatable("--shapes", "--shape", help="Such as 5x5,2x5x5.  [default: the operator's]"),
+        repeatable("--dtypes", "--dtype", default=["float64"]),
+        repeatable("--distributions", "--distribution", default=["uniform"]),
+        repeatable("--scales", "--scale", default=["1"]),
         click.option("--draws", default=draws, show_default=True, help="Inputs per combination."),
         click.option("--seed", default=0, show_default=True),
         parameters,

@@ -3,9 +3,8 @@
 import contextlib
 import json
 import os
-import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ import click
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.files import as_path, check_free, write_text
-from ulpscope._common.result import Result
+from ulpscope._common.result import Message, Result
 from ulpscope._ui.report import Facts, rendered
 
 from .options import together
@@ -26,24 +25,13 @@ options = together(
 )
 
 
-_COMMANDS = {
-    "diagnose() says": "With the inputs, `ulpscope diagnose` says",
-    "that calibrate() measures": "that --export measures, given sides that can run and no --inputs",
-    "sweep() over": "`ulpscope sweep` over",
-}
-
-
-def shown(result: Result) -> str:
-    """The text form, with commands in the advice where Python has functions."""
-
-    def advice(text: str) -> str:
-        return re.sub("|".join(map(re.escape, _COMMANDS)), lambda match: _COMMANDS[match[0]], text)
-
-    return "\n\n".join(each._replace(advice=advice(each.advice)).text() for each in result._messages())
+def for_shell(*messages: Message) -> str:
+    """The text form, with advice that names commands instead of Python calls."""
+    return "\n\n".join(each._replace(advice=each.shell_advice or each.advice).text() for each in messages)
 
 
 def echo(text: str, end: bool = True) -> None:
-    """A console that lacks a character shows its escape."""
+    """Print, with an escape sequence for any character that the console lacks."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=end)
 
@@ -53,15 +41,13 @@ def progress() -> bool | None:
     return None if sys.stderr.isatty() else False
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
+def quiet() -> contextlib.AbstractContextManager[Any]:
     """What frameworks and the user's functions print must not end up in the JSON."""
-    with contextlib.redirect_stdout(sys.stderr):
-        yield
+    return contextlib.redirect_stdout(sys.stderr)
 
 
 class Output:
-    """Checks before the work that its results can be written."""
+    """A command's outputs. They are checked on creation, so that a bad path fails before the work starts."""
 
     def __init__(self, given: dict[str, Any], inputs: Iterable[str], also: Sequence[Path] = ()) -> None:
         self.as_json, self._overwrite = given["as_json"], given["overwrite"]
@@ -97,5 +83,6 @@ class Output:
         if self.as_json:
             echo(json.dumps(results[0].to_dict() if data is None else data))
         elif self.prints_text:
-            echo("\n\n".join(filter(None, [*map(shown, results), more.rstrip()])))
+            texts = [for_shell(*result._messages()) for result in results]
+            echo("\n\n".join(filter(None, [*texts, more.rstrip()])))
         self.reports(results, facts)

@@ -9,8 +9,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ulpscope._arrays.frameworks.adapters import IMPORTS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.text import Source
@@ -32,9 +30,8 @@ def _function(where: str, name: str) -> Any:
         if not where.endswith(".py"):
             return operator.attrgetter(name)(importlib.import_module(where))
         first, _, rest = name.partition(".")
-        if first not in (
-            found := runpy.run_path(os.path.abspath(where), run_name=os.path.basename(where)[:-3])
-        ):
+        found = runpy.run_path(os.path.abspath(where), run_name=os.path.basename(where)[:-3])
+        if first not in found:
             raise AttributeError(f"it defines no {first}")
         return operator.attrgetter(rest)(found[first]) if rest else found[first]
     except Exception as error:
@@ -44,7 +41,7 @@ def _function(where: str, name: str) -> Any:
 def arrays(text: str, dtype: str | None, shape: str | None) -> Any:
     found = arrays_in(source := source_of(text), dtype, shape)
     if dtype is None and (names := maybe_bits(found)):
-        raise UlpscopeError(bits_doubt(source, names[0]))
+        raise bits_doubt(source, names[0])
     return found
 
 
@@ -57,12 +54,8 @@ def pair(text: str, with_second: bool) -> Pair | None:
     return read_pair(Path(text))
 
 
-def is_result(side: Any) -> bool:
-    return isinstance(side, dict | np.ndarray)
-
-
 def side(text: str, dtype: str | None = None) -> Any:
-    """A name goes before a file, as a checkout of torch has a folder of that name."""
+    """Resolve a side. A backend's name wins over a path, as a checkout of torch has a folder of that name."""
     first, _, rest = text.partition(":")
     if first in (environments.LOCAL, *environments.names()):
         return text

@@ -31,14 +31,14 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
     out, source = output.Output(given, [log]), Source.of(log)
     kept: list[Failure] = []
     cut: list[int] = []
-    reruns: dict[tuple[str, bool], Case] = {}
+    reruns: dict[tuple[str | None, bool], Case] = {}
     found = 0
     # A log can hold a million failures, so each is printed as it comes.
     for found, failure in enumerate(failures(source, cut.append), 1):
         if found <= SHOWN:
             kept.append(failure)
-        case = None
-        if rerun and failure.case and not (case := reruns.get(key := (failure.case, failure.backward))):
+        case = reruns.get(key := (failure.case, failure.backward))
+        if rerun and failure.case and not case:
             with output.quiet():
                 case = reruns[key] = run_case(
                     failure.case, failure.line, backward=failure.backward, device=device
@@ -47,11 +47,11 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
             item = failure.to_dict() | ({"rerun": case and case.to_dict()} if rerun else {})
             output.echo(("[" if found == 1 else ",\n") + json.dumps(item), end=False)
         elif out.prints_text:
-            message = failure._message()
+            message, again = failure._message(), ""
             if case:
-                output.echo(f"{message._replace(advice='').text()}\nRun again, {output.shown(case)}\n")
-            else:
-                output.echo(f"{message.text()}\n")
+                message = message._replace(advice="", shell_advice="")
+                again = f"\nRun again, {output.for_shell(*case._messages())}"
+            output.echo(f"{output.for_shell(message)}{again}\n")
     if rerun and not reruns:
         click.echo("Warning: no failure names a PaddleAPITest case, so nothing was run again.", err=True)
     result = Triage(tuple(kept), len(cut), found - len(kept))

@@ -5,15 +5,13 @@ import textwrap
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
-_MAP_CELLS = 96
-MAP_COLOURS = colormaps["cividis"].with_extremes(bad="#CC79A7")
+_CHARS_PER_INCH = 13
 
 
-def _plain(text: str) -> str:
+def _without_math(text: str) -> str:
     return text.replace("$", r"\$")
 
 
@@ -27,18 +25,17 @@ def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
 
 
 def set_title(ax: Axes, text: str, height: float = 1.0) -> None:
-    width = max(24, int(ax.bbox.width / ax.figure.dpi * 13))
+    width = max(24, int(ax.bbox.width / ax.figure.dpi * _CHARS_PER_INCH))
     size = 10 if len(textwrap.wrap(text, width)) < 3 else 7
     # A fixed height spares matplotlib a slow search for one.
-    ax.set_title(_plain(textwrap.fill(text, width * 10 // size)), loc="left", fontsize=size, y=height)
+    ax.set_title(_without_math(textwrap.fill(text, width * 10 // size)), loc="left", fontsize=size, y=height)
 
 
 def set_ticks(ax: Axes, which: str, ticks: list[float]) -> None:
     axis = ax.xaxis if which == "x" else ax.yaxis
     axis.set_minor_locator(NullLocator())
-    axis.set_ticks(
-        ticks, [f"{tick:,.10g}" if 0.001 <= tick < 1e5 or not tick else f"{tick:.0e}" for tick in ticks]
-    )
+    labels = [f"{tick:,.10g}" if 0.001 <= tick < 1e5 or not tick else f"{tick:.0e}" for tick in ticks]
+    axis.set_ticks(ticks, labels)
 
 
 def decades(low: int, high: int) -> list[float]:
@@ -48,13 +45,10 @@ def decades(low: int, high: int) -> list[float]:
 def log_axis(ax: Axes, which: str, values: Any, label: str) -> tuple[float, float]:
     values = np.clip(values[np.isfinite(values) & (values > 0)], 1e-305, 1e305)
     low, high = (values.min() / 1.5, values.max() * 1.5) if values.size else (0.5, 2.0)
-    ticks = decades(math.ceil(math.log10(low)), max(math.floor(math.log10(high)), math.ceil(math.log10(low))))
+    first, last = math.log10(low), math.log10(high)
+    ticks = decades(math.ceil(first), max(math.floor(last), math.ceil(first)))
     if high < low * 100:
-        ticks = [
-            m * 10.0**n
-            for n in range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
-            for m in (1, 2, 5)
-        ]
+        ticks = [m * 10.0**n for n in range(math.floor(first), math.ceil(last)) for m in (1, 2, 5)]
     ax.set(**{f"{which}lim": (low, high), f"{which}label": label})
     (ax.set_xscale if which == "x" else ax.set_yscale)("log")
     set_ticks(ax, which, [tick for tick in ticks if low <= tick <= high])
@@ -71,25 +65,9 @@ def error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
 
 
 def add_legend(ax: Axes, place: Any = "best", **options: Any) -> None:
-    handles = [*ax.get_lines()]
-    if handles := [line for line in handles if not str(line.get_label()).startswith("_child")]:
-        labels = [_plain(str(line.get_label())) for line in handles]
-        # Labels of recorded and emulated builds are long.
-        room = int(ax.bbox.width / ax.figure.dpi * 13)
-        labels = [textwrap.fill(label, max(room, 36)) for label in labels]
-        ax.legend(
-            handles,
-            labels,
-            loc=place,
-            fontsize=8.5 if len(labels) < 4 or room > 50 else 7,
-            framealpha=0.7,
-            edgecolor="none",
-            **options,
-        )
-
-
-def pooled(grid: Any) -> Any:
-    """At most `_MAP_CELLS` a side. Each cell shows its block's largest value, so no bad element is lost."""
-    for axis, length in enumerate(grid.shape):
-        grid = np.maximum.reduceat(grid, np.arange(0, length, math.ceil(length / _MAP_CELLS)), axis)
-    return grid
+    # Matplotlib calls a line without a label "_child0", "_child1" and so on.
+    if lines := [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]:
+        room = int(ax.bbox.width / ax.figure.dpi * _CHARS_PER_INCH)
+        labels = [textwrap.fill(_without_math(str(line.get_label())), max(room, 36)) for line in lines]
+        size = 8.5 if len(labels) < 4 or room > 50 else 7
+        ax.legend(lines, labels, loc=place, fontsize=size, framealpha=0.7, edgecolor="none", **options)

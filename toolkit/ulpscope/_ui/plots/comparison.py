@@ -2,25 +2,55 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import widen
+from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import figure
+from ulpscope._compare.comparison import Comparison
 from ulpscope._compare.thumbnail import Sample
 
-from .axes import MAP_COLOURS, add_legend, decades, log_axis, pooled, set_ticks, set_title
+from .axes import add_legend, axes_for, decades, log_axis, set_ticks, set_title
 
 _BINS = 300
+_MAP_CELLS = 96
+_MAP_COLOURS = colormaps["cividis"].with_extremes(bad="#CC79A7")
+
+
+def map_on(ax: Axes) -> tuple[Any, Any]:
+    """The heat map on these axes and its colour bar. They are made once, and reused by a redraw."""
+    if not ax.images:
+        image = ax.imshow([[1]], cmap=_MAP_COLOURS, aspect="auto", interpolation="nearest")
+        ax.figure.colorbar(image, ax=ax, ticks=[])
+    return ax.images[0], ax.images[0].colorbar
+
+
+def fill_map(ax: Axes, grid: Any, shape: tuple[int, ...]) -> None:
+    """Show `grid` for an array of `shape`. A cell takes its block's maximum, so no bad element is lost."""
+    for axis, length in enumerate(grid.shape):
+        grid = np.maximum.reduceat(grid, np.arange(0, length, math.ceil(length / _MAP_CELLS)), axis)
+    columns = (1, *shape)[-1]
+    ax.images[0].set(data=grid, extent=(-0.5, columns - 0.5, math.prod(shape) // columns - 0.5, -0.5))
+    for ticked in (ax.xaxis, ax.yaxis):
+        ticked.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    ax.set(xlabel="column", ylabel="row (matrices stacked)" if len(shape) > 2 else "row")
+
+
+def at_index(index: list[int]) -> str:
+    """With no-break spaces, so that a title does not wrap inside it. Empty for a scalar."""
+    return f"at {index}".replace(" ", "\xa0") if index else ""
 
 
 @ieee()
 def scatter(sample: Sample, lines: Mapping[str, tuple[float, float]], ax: Axes) -> Axes:
-    """`lines` are labelled (rtol, atol)."""
+    """Each gap against |expected|, under a line for each labelled (rtol, atol)."""
     every, sizes_of_all = sample.gaps(), np.abs(widen(sample.expected.ravel()))
     finite = np.isfinite(widen(sample.actual.ravel())) & np.isfinite(sizes_of_all)
     differ = every > 0
@@ -56,11 +86,9 @@ def scatter(sample: Sample, lines: Mapping[str, tuple[float, float]], ax: Axes) 
 
 @ieee()
 def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) -> Axes:
-    """Drawing on the same axes again replaces the map, and keeps its colour bar."""
+    """A map of each gap over its limit, which is (rtol, atol, max_ulp)."""
     shares, in_ulp = sample.shares(*limit), not any(limit)
-    style = {"cmap": MAP_COLOURS, "norm": LogNorm(0.01, 100), "aspect": "auto", "interpolation": "nearest"}
-    image = ax.images[0] if ax.images else ax.imshow([[1]], **style)  # type: ignore[arg-type]
-    bar = image.colorbar or ax.figure.colorbar(image, ax=ax)
+    image, bar = map_on(ax)
     shape, unmatched = sample.shape, np.isnan(shares)
     sizes = np.where(unmatched, 0, shares)
     worst = sizes.max()
@@ -72,23 +100,17 @@ def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) 
         image.set_norm(LogNorm(0.01, 100))
         bar.set_ticks([0.01, 0.1, 1, 10, 100], labels=["≤ 0.01", "0.1", "1", "10", "≥ 100"])
     bar.ax.set_xlabel("ULP" if in_ulp else "gap / limit", labelpad=9)
-    grid = np.clip(shares, *image.get_clim()).reshape(sample.index.shape)
-    columns = (1, *shape)[-1]
-    image.set_data(pooled(grid))
-    image.set_extent((-0.5, columns - 0.5, math.prod(shape) // columns - 0.5, -0.5))
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    fill_map(ax, np.clip(shares, *image.get_clim()).reshape(sample.index.shape), shape)
     for line in ax.lines:
         line.remove()
     if shares.size > 1000 and 0 < unmatched.sum() <= 20:
         # One cell among thousands would be overlooked.
-        down, across = np.divmod(sample.index.ravel()[unmatched], columns)
-        ax.plot(across, down, "o", ms=9, mfc="none", mec=MAP_COLOURS.get_bad(), mew=2, clip_on=False)
-    ax.set(xlabel="column", ylabel="row (matrices stacked)" if len(shape) > 2 else "row")
+        down, across = np.divmod(sample.index.ravel()[unmatched], shape[-1])
+        ax.plot(across, down, "o", ms=9, mfc="none", mec=_MAP_COLOURS.get_bad(), mew=2, clip_on=False)
     index = [int(n) for n in np.unravel_index(sample.index.flat[sizes.argmax()], shape)]
     finding = f"The worst gap is {f'{figure(worst)} ULP' if in_ulp else f'{worst:.3g}× its limit'}"
-    finding = finding if worst < math.inf else "A gap has no room at all"
-    finding += (", " + f"at {index}".replace(" ", "\xa0")) * bool(index)
+    finding = finding if worst < math.inf else "A gap has a limit of zero"
+    finding += f", {at_index(index)}" if index else ""
     if unmatched.any():
         finding = f"{int(unmatched.sum()):,}" if sample.is_whole else "Some blocks hold an"
         finding += " unmatched NaN or inf (pink)"
@@ -96,3 +118,23 @@ def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) 
         finding = "Every gap is under one ULP" if sample.gaps().any() else "No finite element differs"
     set_title(ax, finding)
     return ax
+
+
+def _sample(comparison: Comparison) -> Sample:
+    if not isinstance(comparison, Comparison):
+        raise UlpscopeError("This plot takes the result of compare().")
+    if comparison._sample is None:
+        raise UlpscopeError("There is nothing to draw: the arrays are empty, masked or of different shapes.")
+    return comparison._sample
+
+
+def gaps(comparison: Comparison, ax: Axes | None = None) -> Axes:
+    """A comparison's gaps against the size of the values, under its limit. Of several arrays, the worst."""
+    sample, limit = _sample(comparison), (comparison.rtol or 0.0, comparison.atol or 0.0)
+    return scatter(sample, {"limit": limit} if any(limit) else {}, axes_for(ax))
+
+
+def gap_map(comparison: Comparison, ax: Axes | None = None) -> Axes:
+    """Where a comparison's gaps sit in the array. Of several arrays, the worst."""
+    sample, limit = _sample(comparison), (comparison.rtol or 0.0, comparison.atol or 0.0)
+    return positions(sample, (*limit, comparison.ulp_limit), axes_for(ax, (4.8, 3.4)))

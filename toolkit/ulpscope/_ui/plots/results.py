@@ -1,4 +1,4 @@
-"""Pictures of results. Each draws on `ax` or a new figure, and returns the axes."""
+"""The pictures of sweeps, verdicts and tolerances."""
 
 import math
 import zlib
@@ -8,29 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import SymLogNorm
-from matplotlib.ticker import MaxNLocator
 
 from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._common.result import figure, percent
-from ulpscope._compare.comparison import Comparison
-from ulpscope._compare.thumbnail import Sample
 from ulpscope._experiments.tolerance.tolerance import Tolerance
-from ulpscope._trace import Trace
 from ulpscope._verdict.verdict import ROLES, Verdict
 
-from . import comparison as gap_plots
-from . import trace as trace_plots
-from .axes import (
-    MAP_COLOURS,
-    add_legend,
-    axes_for,
-    decades,
-    error_axis,
-    log_axis,
-    pooled,
-    set_ticks,
-    set_title,
-)
+from .axes import add_legend, axes_for, decades, error_axis, log_axis, set_ticks, set_title
+from .comparison import at_index, fill_map, map_on
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -57,6 +42,8 @@ _AXES = {
     "scale": "input scale",
 }
 _MAX_POINTS = 4000
+# Titles call errors alike within this factor, and count any error below correct rounding as that.
+_NOTABLE_RATIO, _HALF_ULP = 2, 0.5
 
 
 def _colours(sides: Iterable[str]) -> dict[str, str]:
@@ -77,10 +64,8 @@ def _by_side(frame: "pd.DataFrame", metric: str) -> list[tuple[str, str, "pd.Dat
     groups = list(frame[frame[metric].notna()].groupby(["side", "build"], sort=False))
     builds = [build for (_, build), _ in groups]
     sides = [side for (side, _), _ in groups]
-    keys = [
-        side if sides.index(side) == i else build
-        for i, (side, build) in enumerate(zip(sides, builds, strict=True))
-    ]
+    # A side's first build gets its usual colour.
+    keys = [side if sides.index(side) == i else builds[i] for i, side in enumerate(sides)]
     colours = _colours(keys)
     return [
         (build if builds.count(build) == 1 else side, colours[key], rows)
@@ -102,8 +87,9 @@ def _ranking(worst: dict[str, float], unit: str) -> str:
     high, low = max(worst, key=worst.__getitem__), min(worst, key=worst.__getitem__)
     if math.isinf(worst[high]):
         return f"{high} has unmatched NaN or infinity"
-    if worst[high] < 2 * worst[low] or worst[low] <= 0.5:
-        who = high if worst[high] >= 2 * worst[low] or len(worst) == 1 else "Every side"
+    alike = worst[high] < _NOTABLE_RATIO * worst[low]
+    if alike or worst[low] <= _HALF_ULP:
+        who = "Every side" if alike and len(worst) > 1 else high
         return f"{who} stays within {figure(worst[high])} {unit}"
     return f"At worst, {high} errs {figure(worst[high] / worst[low])}× as much as {low}"
 
@@ -118,21 +104,14 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         worst[label] = math.inf if broken else min(float(errors[-1]), 1e308)
         label += f", NaN or inf in {broken:,}" if broken else f", median {figure(np.median(errors))}"
         ranks = _thinned(errors.size)
-        ax.step(
-            [errors[0], *errors[ranks]],
-            [0, *(ranks + 1) * 100 / errors.size],
-            where="post",
-            color=colour,
-            # Builds of one library can coincide, so later curves let earlier ones show through.
-            linestyle="--" if len(sides) > 3 and i >= len(sides) / 2 else "-",
-            label=label,
-        )
+        x, y = [errors[0], *errors[ranks]], [0, *(ranks + 1) * 100 / errors.size]
+        # Builds of one library can coincide, so later curves let earlier ones show through.
+        dashes = "--" if len(sides) > 3 and i >= len(sides) / 2 else "-"
+        ax.step(x, y, where="post", color=colour, linestyle=dashes, label=label)
     error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
-    set_title(
-        ax,
-        _ranking(worst, {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")),
-    )
+    unit = {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")
+    set_title(ax, _ranking(worst, unit))
     add_legend(ax, "lower right" if len(sides) < 3 else "best")
     return ax
 
@@ -144,16 +123,14 @@ def _trend(sides: list[tuple[str, str, "pd.DataFrame"]], x: str, metric: str) ->
         rows = rows[np.isfinite(rows[x]) & np.isfinite(rows[metric])]
         low, high = rows[x].quantile([0.25, 0.75])
         if low < high:
-            ends = (rows[metric][part].median() for part in (rows[x] >= high, rows[x] <= low))
-            changes[label] = max(next(ends), 0.5) / max(next(ends), 0.5)
+            top, bottom = (rows[metric][part].median() for part in (rows[x] >= high, rows[x] <= low))
+            changes[label] = max(top, _HALF_ULP) / max(bottom, _HALF_ULP)
     if not changes:
         return f"Too little spread in {x} to show a trend"
-    label = max(changes, key=lambda each: abs(math.log(changes[each])))
-    if 0.5 < changes[label] < 2:
-        return f"Typical error changes less than 2× with {x}"
-    change = (
-        f"grows {figure(changes[label])}" if changes[label] > 1 else f"falls {figure(1 / changes[label])}"
-    )
+    label, ratio = max(changes.items(), key=lambda item: abs(math.log(item[1])))
+    if 1 / _NOTABLE_RATIO < ratio < _NOTABLE_RATIO:
+        return f"Typical error changes less than {_NOTABLE_RATIO}× with {x}"
+    change = f"grows {figure(ratio)}" if ratio > 1 else f"falls {figure(1 / ratio)}"
     return f"{label}: typical error {change}× from low to high {x}"
 
 
@@ -170,9 +147,8 @@ def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric:
             rows = rows.iloc[np.argsort(rows[metric].to_numpy())[_thinned(len(rows))]]
         # Sizes and scales repeat, so the sides stand next to each other.
         dodge = 1.06 ** (i - (len(sides) - 1) / 2) if x in ("size", "scale") else 1
-        ax.plot(
-            rows[x] * dodge, rows[metric], "o^sDv"[i % 5], ms=4, alpha=0.65, mew=0, color=colour, label=label
-        )
+        marker = "o^sDv"[i % 5]
+        ax.plot(rows[x] * dodge, rows[metric], marker, ms=4, alpha=0.65, mew=0, color=colour, label=label)
     set_title(ax, _trend(sides, x, metric))
     add_legend(ax)
     return ax
@@ -183,38 +159,23 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     if side not in ROLES:
         raise unknown("side", side, ROLES)
     ax, accuracy = axes_for(ax, (4.4, 3.4)), getattr(verdict, side)
-    # Mapping onto the same axes again replaces the map, and keeps its colour bar.
-    image = (
-        ax.images[0]
-        if ax.images
-        else ax.imshow([[0]], cmap=MAP_COLOURS, aspect="auto", interpolation="nearest")
-    )
-    bar = image.colorbar or ax.figure.colorbar(image, ax=ax, ticks=[])
+    image, bar = map_on(ax)
     empty = accuracy._ulps is None or not accuracy._ulps.size
     for part in (image, bar.ax, ax.xaxis, ax.yaxis):
         part.set_visible(not empty)
     if empty:
         set_title(ax, f"{accuracy.side}: nothing to map")
         return ax
-    ulps = np.atleast_2d(accuracy._ulps)
-    grid = ulps.reshape(-1, ulps.shape[-1])
+    grid = accuracy._ulps.reshape(-1, (1, *accuracy._ulps.shape)[-1])
     largest = (each.max_ulp for each in (verdict.actual, verdict.expected))
     top = min(max([10.0, *filter(math.isfinite, largest)]), 1e300)
-    image.set_data(pooled(grid))
-    image.set_extent((-0.5, grid.shape[1] - 0.5, grid.shape[0] - 0.5, -0.5))
     image.set_norm(SymLogNorm(1, 0.5, vmin=0, vmax=top))
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-    ax.set(xlabel="column", ylabel="row" if ulps.ndim == 2 else "row (matrices stacked)")
+    fill_map(ax, grid, accuracy._ulps.shape)
     where = list(map(int, np.unravel_index(accuracy._ulps.argmax(), accuracy._ulps.shape)))
     if accuracy._places:
         where = [int(kept[i]) for kept, i in zip(accuracy._places, where, strict=True)]
         ax.set(xlabel="sampled column", ylabel=f"sampled {ax.get_ylabel()}")
-    finding = (
-        f"{figure(accuracy.max_ulp)} ULP " + f"at {where}".replace(" ", "\xa0") * bool(where)
-        if grid.any()
-        else "exact everywhere"
-    )
+    finding = f"{figure(accuracy.max_ulp)} ULP {at_index(where)}" if grid.any() else "exact everywhere"
     if accuracy.nonfinite_mismatches:
         finding = f"{accuracy.nonfinite_mismatches:,} NaN or inf (pink)"
     set_title(ax, f"{accuracy.side}: {finding}")
@@ -229,9 +190,8 @@ def tolerance_lines(
     """The gaps behind a tolerance, under its limit. `others` adds labelled (rtol, atol) pairs."""
     ax, evidence = axes_for(ax, (7.4, 3.6)), tolerance._evidence
     lines = {"proposed": (tolerance.rtol, tolerance.atol), **(others or {})}
-    sizes = np.geomspace(
-        *log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|"), 60
-    )
+    low, high = log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|")
+    sizes = np.geomspace(low, high, 60)
     with np.errstate(over="ignore"):
         limits = {name: atol + rtol * sizes for name, (rtol, atol) in lines.items()}
     heights = np.concatenate([evidence.gaps, *limits.values()])
@@ -240,59 +200,14 @@ def tolerance_lines(
         heights = np.append(heights, heights.min() - (np.ptp(heights) + 1) * 0.13 * (len(lines) + 1))
     log_axis(ax, "y", np.exp(heights), "|actual − expected|")
     shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
-    few = shown.size < 200
+    size, alpha = (7, 0.9) if shown.size < 200 else (3, 0.5)
     points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
-    ax.plot(
-        *points,
-        ".",
-        ms=7 if few else 3,
-        color="#777777",
-        alpha=0.9 if few else 0.5,
-        mew=0,
-        label="each draw's largest gaps",
-    )
-    shares = {}
+    ax.plot(*points, ".", ms=size, color="#777777", alpha=alpha, mew=0, label="each draw's largest gaps")
+    findings = []
     for i, (name, (rtol, atol)) in enumerate(lines.items()):
-        shares[name] = percent(evidence.failures(rtol, atol) / evidence.count)
-        style: dict[str, Any] = {
-            "color": ("#000000", *_SPARE)[i % 7],
-            "linestyle": ("-", "--", "-.", ":")[i % 4],
-        }
-        ax.plot(sizes, limits[name], label=f"{name}: rtol={rtol:.2g}, atol={atol:.2g}", **style)
-    set_title(
-        ax,
-        f"Of {evidence.count:,} draws, "
-        + ", ".join(f"{name} fails {share}" for name, share in shares.items()),
-    )
+        findings.append(f"{name} fails {percent(evidence.failures(rtol, atol) / evidence.count)}")
+        colour, dashes = ("#000000", *_SPARE)[i % 7], ("-", "--", "-.", ":")[i % 4]
+        ax.plot(sizes, limits[name], dashes, color=colour, label=f"{name}: rtol={rtol:.2g}, atol={atol:.2g}")
+    set_title(ax, f"Of {evidence.count:,} draws, {', '.join(findings)}")
     add_legend(ax, "lower right")
     return ax
-
-
-def _sample(comparison: Comparison) -> Sample:
-    if not isinstance(comparison, Comparison):
-        raise UlpscopeError("This plot takes the result of compare().")
-    if comparison._sample is None:
-        raise UlpscopeError("There is nothing to draw: the arrays are empty, masked or of different shapes.")
-    return comparison._sample
-
-
-def gaps(comparison: Comparison, ax: Axes | None = None) -> Axes:
-    """A comparison's gaps against the size of the values, under its limit. Of several arrays, the worst."""
-    sample, limit = _sample(comparison), (comparison.rtol or 0.0, comparison.atol or 0.0)
-    return gap_plots.scatter(sample, {"limit": limit} if any(limit) else {}, axes_for(ax))
-
-
-def gap_map(comparison: Comparison, ax: Axes | None = None) -> Axes:
-    """Where a comparison's gaps sit in the array. Of several arrays, the worst."""
-    sample, limit = (
-        _sample(comparison),
-        (comparison.rtol or 0.0, comparison.atol or 0.0, comparison.ulp_limit),
-    )
-    return gap_plots.positions(sample, limit, axes_for(ax, (4.8, 3.4)))
-
-
-def error_along(trace: Trace, ax: Axes | None = None) -> Axes:
-    """The error that each step adds and the error carried so far. Of two versions, their gap by module."""
-    if not isinstance(trace, Trace):
-        raise UlpscopeError(f"error_along() takes the result of trace(), not {type(trace).__name__}.")
-    return trace_plots.along(trace, axes_for(ax, (10.5, 3.9)))

@@ -1,8 +1,7 @@
 """The panel that `explore` returns."""
 
-import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import ipywidgets as w
@@ -19,13 +18,16 @@ from ulpscope._operators.lookup import CATALOGUE, find
 from ulpscope._operators.operator import Operator
 from ulpscope._sides.recording import Recording, as_recordings
 from ulpscope._sides.resolve import IN_PROCESS, resolve, runnable
-from ulpscope._ui.plots.canvas import Overview
+from ulpscope._ui.plots.png import Overview
 
-from .jobs import Jobs, notice
 from .limits import LimitsPane
+from .panel import Jobs, Panel, notice, picture, wrapping_row
 
 MAX_DRAWS = 100_000
+_MAPPED = ("worse side", "actual", "expected")
+_AGAINST = ("size", "norm", "magnitude")
 _DRAWN = ("dtype", "side", "build", "scale_ulp", "nonfinite_mismatches")
+_RATES = (0.05, 0.01, 1e-3, 1e-4)
 _LABEL = {"description_width": "90px"}
 
 
@@ -33,7 +35,7 @@ def usable_sides(op: Operator) -> list[str]:
     return ["exact"] if op.inferred else [*runnable(op), "exact"]
 
 
-class Explorer(w.VBox):
+class Explorer(Panel):
     """Pick a case at the top; read the verdict in the middle; take a tolerance at the bottom."""
 
     def __init__(
@@ -49,7 +51,7 @@ class Explorer(w.VBox):
         load_sides: bool = True,
     ) -> None:
         self._recordings = recordings
-        self._op, self._seed, self._quiet = op, seed, False
+        self._op, self._seed = op, seed
         self._results: dict[str, Exploration] = {}
         self._saved: Sweep | None = None
         self._summary = ""
@@ -76,60 +78,33 @@ class Explorer(w.VBox):
         self._limits.check.on_click(lambda _: self._jobs.start(self._check))
 
     def _build(self, cells: Sequence[Cell], draws: int, false_alarm: float, current: Any) -> None:
-        def field(kind: type, name: str, tip: str, **options: Any) -> Any:
-            return kind(description=name, tooltip=tip, layout={"width": "260px"}, style=_LABEL, **options)
+        def field(kind: type, name: str, tip: str, value: Any = None, **options: Any) -> Any:
+            layout = {"width": "260px"}
+            return kind(description=name, tooltip=tip, value=value, layout=layout, style=_LABEL, **options)
+
+        def choice(name: str, tip: str, options: Iterable[Any] = (), value: Any = None) -> Any:
+            return field(w.Dropdown, name, tip, value, options=list(options))
 
         shapes = ", ".join(dict.fromkeys(shape_text(cell.shape) for cell in cells))
         dtypes = tuple(dict.fromkeys(cell.dtype for cell in cells))
         op_name = (self._op.forward or self._op).name
-        rates = [
-            (percent(rate), rate) for rate in sorted({0.05, 0.01, 1e-3, 1e-4, false_alarm}, reverse=True)
-        ]
-        self._operator = field(
-            w.Dropdown,
-            "Operator",
-            "What both sides compute",
-            options=[op_name] if self._op.inferred else list(dict.fromkeys([*CATALOGUE, op_name])),
-            value=op_name,
-        )
-        self._actual = field(w.Dropdown, "Actual", "The side under test")
-        self._expected = field(w.Dropdown, "Expected", "What the test compares it with")
-        self._shapes = field(
-            w.Text, "Shapes", "Such as 5x5, 2x5x5. Press Enter.", value=shapes, continuous_update=False
-        )
-        self._distribution = field(
-            w.Dropdown,
-            "Distribution",
-            "Of the input values",
-            options=list(DISTRIBUTIONS),
-            value=cells[0].distribution,
-        )
-        self._scale = field(
-            w.FloatText, "Scale", "Multiplies the input values", value=cells[0].scale, step=None
-        )
-        self._draws = field(w.IntText, "Draws", "Random inputs per shape and dtype", value=draws)
-        self._rate = field(
-            w.Dropdown,
-            "False alarms",
-            "The share of sound runs that may fail",
-            options=rates,
-            value=false_alarm,
-        )
-        self._portable = field(
-            w.Checkbox, "Portable", "Leave room for other sound evaluation orders", value=True
-        )
-        self._dtypes = field(
-            w.SelectMultiple, "Dtypes", "Ctrl-click for several", options=list(DTYPES), value=dtypes, rows=5
-        )
-        self._pass = field(w.Dropdown, "Pass", "The result, or its gradient for an input")
+        operators = [op_name] if self._op.inferred else dict.fromkeys([*CATALOGUE, op_name])
+        rates = [(percent(rate), rate) for rate in sorted({*_RATES, false_alarm}, reverse=True)]
+        self._operator = choice("Operator", "What both sides compute", operators, op_name)
+        self._actual = choice("Actual", "The side under test")
+        self._expected = choice("Expected", "What the test compares it with")
+        self._shapes = field(w.Text, "Shapes", "Such as 5x5, 2x5x5. Press Enter.", shapes)
+        self._distribution = choice("Distribution", "Of the inputs", DISTRIBUTIONS, cells[0].distribution)
+        self._scale = field(w.FloatText, "Scale", "Multiplies the input values", cells[0].scale, step=None)
+        self._draws = field(w.IntText, "Draws", "Random inputs per shape and dtype", draws)
+        self._rate = choice("False alarms", "The share of sound runs that may fail", rates, false_alarm)
+        self._portable = field(w.Checkbox, "Portable", "Leave room for other sound evaluation orders", True)
+        self._dtypes = field(w.SelectMultiple, "Dtypes", "Ctrl-click for several", dtypes, options=[*DTYPES])
+        self._pass = choice("Pass", "The result, or its gradient for an input")
         self._offer_passes(self._op)
-        self._files = field(
-            w.Text,
-            "Overlay",
-            "Recordings' paths, with ; between. Press Enter.",
-            placeholder="a recording's path",
-            continuous_update=False,
-        )
+        self._files = field(w.Text, "Overlay", "Recordings' paths, with ; between. Press Enter.", "")
+        self._files.placeholder = "a recording's path"
+        self._shapes.continuous_update = self._files.continuous_update = False
         columns = [
             [self._operator, self._pass, self._actual, self._expected],
             [self._shapes, self._distribution, self._scale, self._files],
@@ -144,43 +119,21 @@ class Explorer(w.VBox):
         self._jobs, self._limits = Jobs(), LimitsPane(current)
         self._dtype = w.ToggleButtons(layout={"display": "none"})
         small = {"style": {"button_width": "auto", "description_width": "initial"}}
-        self._against = w.ToggleButtons(
-            description="Error against", options=["size", "norm", "magnitude"], value="norm", **small
-        )
-        self._mapped = w.ToggleButtons(
-            description="Map of", options=["worse side", "actual", "expected"], **small
-        )
-        views = w.Box([self._against, self._mapped], layout={"flex_flow": "row wrap", "grid_gap": "0 30px"})
+        self._against = w.ToggleButtons(description="Error against", options=_AGAINST, value="norm", **small)
+        self._mapped = w.ToggleButtons(description="Map of", options=_MAPPED, **small)
+        views = wrapping_row(self._against, self._mapped, grid_gap="0 30px")
         self._verdict, self._problem = w.HTML(), w.HTML()
-        self._figure = w.Image(layout={"width": "100%", "max_width": "1150px", "height": "auto"})
-        self._body = w.VBox(
-            [
-                self._dtype,
-                w.HTML(render("heading", "Which side is wrong?")),
-                self._verdict,
-                self._figure,
-                views,
-                w.HTML(render("heading", "Which tolerance?")),
-                self._problem,
-                self._limits,
-            ],
-            layout={"display": "none"},
-        )
-        top = w.Box([w.VBox(column) for column in columns], layout={"flex_flow": "row wrap"})
-        style = w.HTML(render("explorer_style"))
-        super().__init__([top, w.HBox([self._again, self._jobs]), self._body, style])
+        self._figure = picture("1150px")
+        which_side = [w.HTML(render("heading", "Which side is wrong?")), self._verdict, self._figure, views]
+        which_tolerance = [w.HTML(render("heading", "Which tolerance?")), self._problem, self._limits]
+        self._body = w.VBox([self._dtype, *which_side, *which_tolerance], layout={"display": "none"})
+        top, style = wrapping_row(*map(w.VBox, columns)), w.HTML(render("explorer_style"))
+        static_text = "The explorer is interactive: run this notebook in JupyterLab to use it."
+        super().__init__([top, w.HBox([self._again, self._jobs]), self._body, style], static_text)
         self.add_class("ulpscope")
-
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        text = "The explorer is interactive: run this notebook in JupyterLab to use it."
-        return {**super()._repr_mimebundle_(**options), "text/plain": text}
 
     def __repr__(self) -> str:
         return f"<ulpscope explorer: {self._operator.value}>"
-
-    def wait(self, timeout: float | None = None) -> None:
-        """Block until the work in the background has ended."""
-        self._jobs.wait(timeout)
 
     def _chosen_operator(self) -> Operator:
         same = self._operator.value == (self._op.forward or self._op).name
@@ -192,15 +145,6 @@ class Explorer(w.VBox):
         names = (op.forward or op).gradients
         self._pass.options = [("forward", ""), *((f"gradient for {name}", name) for name in names)]
         self._pass.value = "" if op.wrt is None else op.inputs[op.wrt]
-
-    @contextlib.contextmanager
-    def _setting_controls(self) -> Iterator[None]:
-        """Controls that the code sets in here start no run."""
-        self._quiet = True
-        try:
-            yield
-        finally:
-            self._quiet = False
 
     def _pass_changed(self, _: Any) -> None:
         if not self._quiet:
@@ -279,24 +223,19 @@ class Explorer(w.VBox):
 
     def _show(self) -> None:
         with self._drawing:
-            self._draw()
+            self._draw(self._dtype.value, self._against.value)
 
-    def _draw(self) -> None:
+    def _draw(self, dtype: str, against: str) -> None:
         if self._saved:
-            frame = self._saved.frame[[*_DRAWN, self._against.value]]
+            frame = self._saved.frame[[*_DRAWN, against]]
             self._verdict.value = self._summary
-            self._figure.value = self._canvas.draw(
-                frame[frame["dtype"] == self._dtype.value], self._against.value, None
-            )
-            self._problem.value = notice(
-                "A sweep stores errors, not results. Press Run to measure a tolerance here."
-            )
+            self._figure.value = self._canvas.draw(frame[frame["dtype"] == dtype], against, None)
+            self._problem.value = notice("A sweep stores only errors. Press Run to measure a tolerance here.")
             self._limits.show(None)
-        elif result := self._results.get(self._dtype.value):
+        elif result := self._results.get(dtype):
             self._verdict.value = result.summary()
-            self._figure.value = self._canvas.draw(
-                as_frame(result.all_rows()), self._against.value, result.verdict, self._mapped.value
-            )
+            frame = as_frame(result.all_rows())
+            self._figure.value = self._canvas.draw(frame, against, result.verdict, self._mapped.value)
             self._problem.value = notice(result.problem, error=True)
             self._limits.show(result, list(self._results.values()))
         self._body.layout.display = None

@@ -21,7 +21,7 @@ from ulpscope._readers.logs import Failure, triage
 from ulpscope._ui.compare_files import compare_files
 from ulpscope._ui.report import FORMATS, Facts, rendered, section
 
-from .jobs import error_notice, notice
+from .panel import Panel, error_notice, notice, wrapping_row
 
 _LISTED = 500
 _WIDE = {"width": "auto", "flex": "1 1 300px"}
@@ -32,29 +32,18 @@ _NEXT = (
 )
 
 
-def _row(*children: w.Widget) -> w.Box:
-    return w.Box(children, layout={"flex_flow": "row wrap"})
-
-
 def _nearby() -> list[str]:
     """Suggestions for the file boxes."""
     paths = itertools.islice(itertools.chain(Path().glob("*"), Path().glob("*/*")), 20 * _LISTED)
     return sorted(str(path) for path in paths if path.suffix.lower() in SUFFIXES)[:_LISTED]
 
 
-class _Pick(w.HBox):
+class _SourceBox(w.HBox):
     """A path or pasted text in a box, or else a file uploaded from the browser's machine."""
 
     def __init__(self, box: Any, changed: Callable[[], None]) -> None:
-        self.box, self.upload, self._changed = (
-            box,
-            w.FileUpload(
-                description="Up to 10 MB",
-                tooltip="For a larger file, type its path",
-                layout={"width": "160px"},
-            ),
-            changed,
-        )
+        self.box, self._changed, tip = box, changed, "For a larger file, type its path"
+        self.upload = w.FileUpload(description="Up to 10 MB", tooltip=tip, layout={"width": "160px"})
         self._uploaded: Source | None = None
         super().__init__([box, self.upload])
         box.observe(lambda _: changed(), "value")
@@ -69,15 +58,14 @@ class _Pick(w.HBox):
             self.box.value = label
 
     def given(self) -> Source | str:
-        uploaded = self._uploaded and self.box.value == f"{self._uploaded.name} (uploaded)"
         text = self.box.value
-        return (
-            self._uploaded if self._uploaded and uploaded else text if "\n" in text.strip() else text.strip()
-        )
+        if self._uploaded and text == f"{self._uploaded.name} (uploaded)":
+            return self._uploaded
+        return text if "\n" in text.strip() else text.strip()
 
 
-class Investigator(w.VBox):
-    """`results` holds what is shown."""
+class Investigator(Panel):
+    """Two tabs, for a log and for two files. `results` holds what is shown."""
 
     def __init__(
         self, given: Sequence[str], limits: tuple[float, float], dtype: str | None, shape: str
@@ -86,43 +74,32 @@ class Investigator(w.VBox):
         self.results: list[Result] = []
         self._facts: Facts = ()
         self._failures: Sequence[Failure] = ()
+        entry = {"continuous_update": False, "layout": _WIDE}
         hint = "Paste a log or its path, then click outside the box"
-        self._log = _Pick(
-            w.Textarea(log, placeholder=hint, rows=6, continuous_update=False, layout=_WIDE), self._update
-        )
+        self._log = _SourceBox(w.Textarea(log, placeholder=hint, rows=6, **entry), self._update)
         self._choice = w.Dropdown(description="Failure", style=_LABEL, layout=_WIDE)
         self._rerun = w.Button(description="Run its case again", layout={"width": "auto"})
-        self._choosing = _row(self._choice, self._rerun)
-        box = {
-            "placeholder": "A file, a folder or a printed array",
-            "options": _nearby(),
-            "continuous_update": False,
-        }
+        self._choosing = wrapping_row(self._choice, self._rerun)
+        box = {"placeholder": "A file, a folder or a printed array", "options": _nearby(), "style": _LABEL}
         self._sides = [
-            _Pick(w.Combobox(text, description=role, style=_LABEL, layout=_WIDE, **box), self._update)
+            _SourceBox(w.Combobox(text, description=role, **entry, **box), self._update)
             for role, text in zip(("Actual", "Expected"), files, strict=True)
         ]
         narrow = {"style": _LABEL, "layout": {"width": "210px"}}
-        self._rtol, self._atol = (
-            w.FloatText(value, description=name, step=None, **narrow)
-            for name, value in zip(("rtol", "atol"), limits, strict=True)
-        )
-        self._dtype = w.Dropdown(
-            options=[("as stored", ""), *((name, name) for name in DTYPES)],
-            value=dtype or "",
-            description="Dtype",
-            **narrow,
-        )
-        self._shape = w.Text(
-            shape, description="Shape", placeholder="as stored", continuous_update=False, **narrow
-        )
+        self._rtol = w.FloatText(limits[0], description="rtol", step=None, **narrow)
+        self._atol = w.FloatText(limits[1], description="atol", step=None, **narrow)
+        dtypes = [("as stored", ""), *((name, name) for name in DTYPES)]
+        self._dtype = w.Dropdown(options=dtypes, value=dtype or "", description="Dtype", **narrow)
+        self._shape = w.Text(shape, description="Shape", placeholder="as stored", **entry | narrow)
         options = (self._rtol, self._atol, self._dtype, self._shape)
-        pages = [w.VBox([self._log, self._choosing]), w.VBox([*self._sides, _row(*options)])]
+        pages = [w.VBox([self._log, self._choosing]), w.VBox([*self._sides, wrapping_row(*options)])]
         self._tabs = w.Tab(pages, titles=["A log", "Two files"], selected_index=int(len(given) == 2))
         self._view, self._status = w.HTML(), w.HTML()
         self._name = w.Text("report.html", description="Report", style=_LABEL)
         self._save = w.Button(description="Save", tooltip="As .html with pictures, or as .md for a review")
-        super().__init__([self._tabs, self._view, _row(self._name, self._save, self._status)])
+        static_text = "The panel is interactive: run this cell in JupyterLab to give a log or two files."
+        saving = wrapping_row(self._name, self._save, self._status)
+        super().__init__([self._tabs, self._view, saving], static_text)
         self.add_class("ulpscope")
         for option in options:
             option.observe(lambda _: self._update(), "value")
@@ -131,13 +108,6 @@ class Investigator(w.VBox):
         self._rerun.on_click(lambda _: self._guarded(self._run_case))
         self._save.on_click(self._write)
         self._update()
-
-    def wait(self, timeout: float | None = None) -> None:
-        """As the explorer's. Nothing here runs in the background."""
-
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        text = "The panel is interactive: run this cell in JupyterLab to paste a log or pick two files."
-        return {**super()._repr_mimebundle_(**options), "text/plain": text}
 
     def __repr__(self) -> str:
         return "\n\n".join(map(str, self.results)) or "<ulpscope panel: empty>"
@@ -210,4 +180,4 @@ class Investigator(w.VBox):
             write_text(path, rendered(self.results, FORMATS[path.suffix.lower()], self._facts), False)
             self._status.value = notice(f"Saved {path.absolute()}")
         except UlpscopeError as error:
-            self._status.value = notice(str(error), error=True)
+            self._status.value = error_notice(error)

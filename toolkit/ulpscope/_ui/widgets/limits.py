@@ -1,4 +1,4 @@
-"""The lower half of the explorer: move the tolerance, see what it does, take it away."""
+"""The lower half of the explorer: sliders for the tolerance, their effect, and the export."""
 
 import math
 import threading
@@ -14,9 +14,9 @@ from ulpscope._common.result import Message, count, percent
 from ulpscope._experiments.exploration import Exploration
 from ulpscope._experiments.export.snippets import FORMATS, HOLD_SEVERAL
 from ulpscope._experiments.tolerance.calibrate import FRESH_DRAWS
-from ulpscope._ui.plots.canvas import Limits
+from ulpscope._ui.plots.png import TolerancePicture
 
-from .jobs import notice
+from .panel import Controls, error_notice, notice, picture, wrapping_row
 
 _FILES = {
     "pytest": "test_tolerance.py",
@@ -26,7 +26,7 @@ _FILES = {
 }
 
 
-class ToleranceSlider(w.HBox):
+class ToleranceSlider(Controls, w.HBox):
     """A logarithmic slider whose left end is zero, beside a box that holds the value."""
 
     def __init__(self, name: str, changed: Callable[[], None]) -> None:
@@ -35,27 +35,22 @@ class ToleranceSlider(w.HBox):
         self.slider = w.FloatLogSlider(description=name, min=-19, max=2, step=0.1, readout=False, style=style)
         self.box = w.FloatText(step=None, layout={"width": "110px"})
         super().__init__([self.slider, self.box])
-        self._changed, self._quiet = changed, False
+        self._changed = changed
         self.slider.observe(self._slid, "value")
         self.box.observe(self._typed, "value")
 
     def show(self, value: float) -> None:
-        self._quiet = True
-        try:
+        with self._setting_controls():
             # The browser moves the handle to the nearest step in range, and reports that as a move.
             position = round(math.log10(value), 1) if 0 < value < math.inf else self.slider.min
             self.slider.value = 10.0 ** min(position, self.slider.max)
             self.box.value = value
-        finally:
-            self._quiet = False
 
     def _slid(self, change: Any) -> None:
         if not self._quiet and not math.isclose(change.new, change.old, rel_tol=0.01):
-            self._quiet = True
-            self.box.value = (
-                0.0 if math.log10(change.new) < self.slider.min + 0.05 else float(f"{change.new:.2g}")
-            )
-            self._quiet = False
+            at_left_end = math.log10(change.new) < self.slider.min + self.slider.step / 2
+            with self._setting_controls():
+                self.box.value = 0.0 if at_left_end else float(f"{change.new:.2g}")
             self._changed()
 
     def _typed(self, change: Any) -> None:
@@ -64,35 +59,33 @@ class ToleranceSlider(w.HBox):
             self._changed()
 
 
+def slider_values(rtol: ToleranceSlider, atol: ToleranceSlider) -> tuple[float, float]:
+    return non_negative("rtol", rtol.box.value), non_negative("atol", atol.box.value)
+
+
 class LimitsPane(w.VBox):
     def __init__(self, current: tuple[float, float] | None) -> None:
         self.current = current
         self._shown: Exploration | None = None
         self._all: Sequence[Exploration] = ()
-        self._lock, self._canvas = threading.RLock(), Limits()
+        self._lock, self._canvas = threading.RLock(), TolerancePicture()
         self.rtol, self.atol = ToleranceSlider("rtol", self._moved), ToleranceSlider("atol", self._moved)
         self.reset = w.Button(description="Use proposed", layout={"width": "auto"})
         self.check = w.Button(description=f"Check on {FRESH_DRAWS:,} fresh draws", layout={"width": "auto"})
         self.check.button_style = "primary"
-        self.effect, self.picture = w.HTML(), w.Image(layout={"width": "100%", "height": "auto"})
+        self.effect, self.picture = w.HTML(), picture()
         self.format = w.Dropdown(description="Export as", options=FORMATS, layout={"width": "230px"})
         self.text = w.Textarea(rows=5, layout={"width": "99%"})
         self.file = w.Text("tolerance.py", description="File", layout={"width": "280px"})
         self.save = w.Button(description="Save", layout={"width": "80px"})
         self.overwrite = w.Checkbox(description="Overwrite", indent=False, layout={"width": "110px"})
         self.saved = w.HTML()
-        left = w.VBox(
-            [self.rtol, self.atol, w.HBox([self.check, self.reset]), self.effect],
-            layout={"flex": "1 1 420px"},
-        )
-        right = w.Box(
-            [self.picture], layout={"flex": "1 1 420px", "max_width": "560px", "align_items": "flex-start"}
-        )
-        wrap = {"flex_flow": "row wrap"}
-        copy = w.HTML(render("copy_button"))
-        row = w.Box([self.format, copy, self.file, self.save, self.overwrite], layout=wrap)
+        half, buttons = {"flex": "1 1 420px"}, w.HBox([self.check, self.reset])
+        left = w.VBox([self.rtol, self.atol, buttons, self.effect], layout=half)
+        right = w.Box([self.picture], layout={**half, "max_width": "560px", "align_items": "flex-start"})
+        row = wrapping_row(self.format, w.HTML(render("copy_button")), self.file, self.save, self.overwrite)
         export = w.VBox([row, self.text, self.saved]).add_class("ulpscope-export")
-        super().__init__([w.Box([left, right], layout=wrap), export])
+        super().__init__([wrapping_row(left, right), export])
         self.reset.on_click(self._reset)
         self.save.on_click(self._save)
         self.format.observe(self._reformat, "value")
@@ -119,12 +112,9 @@ class LimitsPane(w.VBox):
             if not self._shown:
                 return
             try:
-                self._shown.chosen = (
-                    non_negative("rtol", self.rtol.box.value),
-                    non_negative("atol", self.atol.box.value),
-                )
+                self._shown.chosen = slider_values(self.rtol, self.atol)
             except UlpscopeError as error:
-                self.effect.value, self.text.value = notice(str(error), error=True), ""
+                self.effect.value, self.text.value = error_notice(error), ""
                 return
             self._redraw()
 
@@ -159,12 +149,10 @@ class LimitsPane(w.VBox):
         others = [each for each in self._all if each is not self._shown and each.chosen]
         also = [each.tolerance() for each in others] if self.format.value in HOLD_SEVERAL else []
         try:
-            self.text.value, self.saved.value = (
-                self._shown.tolerance().export(self.format.value, also=also),
-                "",
-            )
+            self.text.value = self._shown.tolerance().export(self.format.value, also=also)
+            self.saved.value = ""
         except UlpscopeError as error:
-            self.text.value, self.saved.value = "", notice(str(error), error=True)
+            self.text.value, self.saved.value = "", error_notice(error)
         self.text.rows = min(max(self.text.value.count("\n") + 3, 5), 14)
 
     def _save(self, _: Any) -> None:
@@ -175,4 +163,4 @@ class LimitsPane(w.VBox):
             self.saved.value = notice(f"Saved {as_path(self.file.value.strip()).absolute()}")
             self.overwrite.value = False
         except UlpscopeError as error:
-            self.saved.value = notice(str(error), error=True)
+            self.saved.value = error_notice(error)

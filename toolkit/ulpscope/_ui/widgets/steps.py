@@ -12,10 +12,10 @@ from ulpscope._common.result import count, figure
 from ulpscope._experiments.tolerance.evidence import Track
 from ulpscope._trace import Step, Trace
 from ulpscope._trace.result import SIDES
-from ulpscope._ui.plots.canvas import RunPicture
+from ulpscope._ui.plots.png import RunPicture
 from ulpscope._ui.report import section
 
-from .jobs import Jobs, notice
+from .panel import Jobs, Panel, notice, picture, wrapping_row
 
 # A browser's list grows slow past this.
 _MOST_LISTED = 2000
@@ -25,20 +25,20 @@ def _size(step: Step) -> float:
     return 0.0 if math.isnan(step.added_at_scale) else step.added_at_scale
 
 
-def _figures(added: float, carried: float) -> str:
+def _label(name: str, added: float, carried: float, is_culprit: bool) -> str:
     named = (("adds", added), ("carries", carried))
-    return ", ".join(f"{word} {figure(size)}" for word, size in named if not math.isnan(size))
+    sizes = ", ".join(f"{word} {figure(size)}" for word, size in named if not math.isnan(size))
+    return f"▶ {name}: {sizes}" if is_culprit else f"{name}: {sizes}"
 
 
-class TraceExplorer(w.VBox):
+class TraceExplorer(Panel):
     """From a module to one of its steps, and to that step's result beside its reference."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace, self._picture, self._jobs = trace, RunPicture(), Jobs()
-        self._figure = w.Image(layout={"width": "100%", "max_width": "1050px", "height": "auto"})
-        self._side = w.ToggleButtons(
-            options=[(text, side) for side, text in SIDES.items()], value=trace.side or "traced"
-        )
+        self._figure = picture("1050px")
+        sides = [(text, side) for side, text in SIDES.items()]
+        self._side = w.ToggleButtons(options=sides, value=trace.side or "traced")
         self._module, self._step = (w.Select(rows=8, layout={"width": "98%"}) for _ in range(2))
         self._about, self._comparison = w.HTML(), w.HTML()
         self._path = w.Text("reproducer.py", layout={"width": "260px"})
@@ -47,42 +47,25 @@ class TraceExplorer(w.VBox):
             w.VBox([w.Label(name), box], layout={"flex": "1 1 340px", "max_width": "525px"})
             for name, box in (("Module", self._module), ("Operation", self._step))
         ]
-        super().__init__(
-            [
-                w.HTML(trace._repr_html_()),
-                self._figure,
-                *[self._side] * bool(trace.against),
-                w.Box(lists, layout={"flex_flow": "row wrap"}),
-                self._about,
-                w.HBox([self._path, self._export, self._saved, self._jobs]),
-                self._comparison,
-            ]
-        )
-        self._filling = False
+        top = [w.HTML(trace._repr_html_()), self._figure]
+        if trace.against:
+            top.append(self._side)
+        export = w.HBox([self._path, self._export, self._saved, self._jobs])
+        static_text = f"{trace!r}\n(The interactive explorer needs a running kernel.)"
+        super().__init__([*top, wrapping_row(*lists), self._about, export, self._comparison], static_text)
         self._side.observe(self._list_modules, "value")
         self._module.observe(self._list_steps, "value")
         self._step.observe(self._show, "value")
         self._export.on_click(self._save)
         self._list_modules()
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Until the chosen step's comparison is shown."""
-        self._jobs.wait(timeout)
-
-    def _repr_mimebundle_(self, **options: Any) -> Any:
-        text = f"{self.trace!r}\n(The interactive explorer needs a running kernel.)"
-        return {**super()._repr_mimebundle_(**options), "text/plain": text}
-
     def __repr__(self) -> str:
         return f"<ulpscope explorer: a trace of {count(len(self.trace.steps), 'step')}>"
 
     @property
     def _steps(self) -> Sequence[Step]:
-        return (
-            self.trace.against.steps
-            if self.trace.against and self._side.value == "against"
-            else self.trace.steps
-        )
+        other = self.trace.against
+        return other.steps if other and self._side.value == "against" else self.trace.steps
 
     @property
     def _culprit(self) -> Step | None:
@@ -93,47 +76,34 @@ class TraceExplorer(w.VBox):
         culprit = self._culprit
         return culprit if culprit and culprit.index == self._step.value else self._steps[self._step.value]
 
-    def _fill(self, box: Any, options: list[tuple[str, Any]], value: Any) -> None:
-        self._filling = True
-        try:
-            box.options, box.value = options, value
-        finally:
-            self._filling = False
-
     def _list_modules(self, _: Any = None) -> None:
         self._by_module = defaultdict(list)
         for step in self._steps:
             self._by_module[step.module].append(step)
         first = self._steps[self._culprit.index] if self._culprit else max(self._steps, key=_size)
-        options = [
-            (
-                f"{'▶ ' * bool(self._culprit and name == first.module)}{name or '(outermost code)'}: "
-                f"{_figures(max(map(_size, steps)), steps[-1].carried)}",
-                name,
-            )
-            for name, steps in self._by_module.items()
-        ]
-        self._fill(self._module, options, first.module)
+        options = []
+        for name, steps in self._by_module.items():
+            added, marked = max(map(_size, steps)), bool(self._culprit) and name == first.module
+            options.append((_label(name or "(outermost code)", added, steps[-1].carried, marked), name))
+        with self._setting_controls():
+            self._module.options, self._module.value = options, first.module
         self._list_steps()
 
     def _list_steps(self, _: Any = None) -> None:
-        if self._filling:
+        if self._quiet:
             return
         steps, marked = self._by_module[self._module.value], self._culprit.index if self._culprit else None
         ranked = sorted(steps, key=lambda step: (step.index != marked, -_size(step)))[:_MOST_LISTED]
         options = [
-            (
-                f"{'▶ ' * (step.index == marked)}{step.index} {step.op}: "
-                f"{_figures(step.added_at_scale, step.carried)}",
-                step.index,
-            )
-            for step in sorted(ranked, key=lambda step: step.index)
+            (_label(f"{s.index} {s.op}", s.added_at_scale, s.carried, s.index == marked), s.index)
+            for s in sorted(ranked, key=lambda step: step.index)
         ]
-        self._fill(self._step, options, ranked[0].index)
+        with self._setting_controls():
+            self._step.options, self._step.value = options, ranked[0].index
         self._show()
 
     def _show(self, _: Any = None) -> None:
-        if self._filling:
+        if self._quiet:
             return
         step = self._chosen
         self._about.value, self._comparison.value, self._saved.value = step._repr_html_(), "", ""
