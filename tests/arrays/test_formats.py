@@ -1,7 +1,9 @@
 from fractions import Fraction
 
+import ml_dtypes
 import numpy as np
 import pytest
+import safetensors.numpy
 from helpers.oracle import LAYOUTS, SMALL, every_value, nearest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -46,3 +48,23 @@ def test_overflow_without_infinity_is_nan_and_never_saturates():
     with ieee():
         result = FLOATS["float8_e4m3fn"].round(np.array([464.0, 465.0, 500.0])).astype(float)
     np.testing.assert_equal(result, [448, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_the_fields_describe_every_code_point(name):
+    form = FLOATS[name]
+    assert form.bits == 8 * form.dtype.itemsize
+    with ieee():
+        values = np.arange(2**form.bits).astype(f"uint{form.bits}").view(form.dtype).astype(float)
+    assert (form.has_inf, form.has_nan) == (np.isinf(values).any(), np.isnan(values).any())
+    assert form.signed_zero == np.signbit(values[values == 0]).any()
+
+
+@pytest.mark.parametrize("form", FLOATS.values(), ids=FLOATS)
+def test_the_aliases_are_those_of_the_file_formats(form):
+    onnx = pytest.importorskip("onnx")
+    code = getattr(onnx.TensorProto, form.aliases["onnx"])
+    assert onnx.helper.tensor_dtype_to_np_dtype(code) == form.dtype
+    header = safetensors.numpy.save({"x": np.zeros(1, form.dtype)})
+    assert f'"dtype":"{form.aliases["safetensors"]}"'.encode() in header
+    assert form.largest == float(ml_dtypes.finfo(form.dtype).max)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,25 @@ from numpy.typing import NDArray
 
 from ulpscope._common.errors import UlpscopeError, unknown
 
+from .frameworks.bits import is_held_as_bits
+
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Format:
-    """A binary floating-point format."""
+    """A binary floating-point format. To add one that ml_dtypes has, add it to `FLOATS`."""
 
     name: str
     precision: int  # significand bits, with the hidden one
     emin: int  # exponent of the smallest normal number
     largest: float
+    bits: int
+    has_inf: bool = True
+    has_nan: bool = True
+    signed_zero: bool = True
+    # Its names in file formats, by "safetensors" and "onnx".
+    aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def dtype(self) -> np.dtype:
@@ -37,19 +45,28 @@ class Format:
         """Exponent of the smallest subnormal."""
         return self.emin - self.precision + 1
 
+    @property
+    def overflow(self) -> float:
+        """What a number beyond the largest rounds to."""
+        if self.has_inf:
+            return math.inf
+        return math.nan if self.has_nan else self.largest
+
     def ulp(self, x: Array) -> Array:
         """The spacing of this format in the binade of each finite float64 in `x`."""
         exponent = np.where(x == 0, self.least, np.frexp(x)[1] - self.precision)
         return np.ldexp(1.0, np.maximum(exponent, self.least))
 
     def round(self, x: Array) -> Array:
-        """Round float64 to nearest, ties to even. Overflow is infinity, or NaN in a format with none.
+        """Round float64 to nearest, ties to even.
 
         A plain cast goes through float32 for some formats, and so rounds twice.
         """
         step = self.ulp(x)
         near = np.rint(x / step) * step
-        return np.where(np.abs(near) > self.largest, np.copysign(np.inf, x), near).astype(self.dtype)
+        if not self.signed_zero:
+            near = near + 0.0
+        return np.where(np.abs(near) > self.largest, np.copysign(self.overflow, x), near).astype(self.dtype)
 
     def round_ratio(self, numerator: int, denominator: int) -> tuple[float, int, float]:
         """Round an exact ratio: the result, the exponent of its ULP, and (exact - result) in ULPs."""
@@ -70,28 +87,41 @@ class Format:
         return sign * result, unit, sign * (rest / bottom)
 
 
+def _all_ones(precision: int, emax: int) -> float:
+    return math.ldexp(2 - 2.0 ** (1 - precision), emax)
+
+
 FLOATS = {
     form.name: form
     for form in (
-        Format("float64", 53, -1022, float.fromhex("0x1.fffffffffffffp1023")),
-        Format("float32", 24, -126, float.fromhex("0x1.fffffep127")),
-        Format("float16", 11, -14, 65504.0),
-        Format("bfloat16", 8, -126, float.fromhex("0x1.fep127")),
-        Format("float8_e4m3fn", 4, -6, 448.0),
-        Format("float8_e5m2", 3, -14, 57344.0),
+        Format(
+            "float64", 53, -1022, _all_ones(53, 1023), 64, aliases={"safetensors": "F64", "onnx": "DOUBLE"}
+        ),
+        Format("float32", 24, -126, _all_ones(24, 127), 32, aliases={"safetensors": "F32", "onnx": "FLOAT"}),
+        Format("float16", 11, -14, 65504.0, 16, aliases={"safetensors": "F16", "onnx": "FLOAT16"}),
+        Format(
+            "bfloat16", 8, -126, _all_ones(8, 127), 16, aliases={"safetensors": "BF16", "onnx": "BFLOAT16"}
+        ),
+        Format(
+            "float8_e4m3fn",
+            4,
+            -6,
+            448.0,
+            8,
+            has_inf=False,
+            aliases={"safetensors": "F8_E4M3", "onnx": "FLOAT8E4M3FN"},
+        ),
+        Format("float8_e5m2", 3, -14, 57344.0, 8, aliases={"safetensors": "F8_E5M2", "onnx": "FLOAT8E5M2"}),
     )
 }
 _PARTS = {"complex128": "float64", "complex64": "float32"}
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_STORAGE_ONLY = ("bfloat", "float8")
 
 
 @functools.cache
 def _dtype(name: str) -> np.dtype:
     # Importing ml_dtypes can take most of a second, so it waits until one of its formats is named.
-    return np.dtype(
-        getattr(importlib.import_module("ml_dtypes"), name) if name.startswith(_STORAGE_ONLY) else name
-    )
+    return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_held_as_bits(name) else name)
 
 
 class _Dtypes(Mapping[str, np.dtype]):
@@ -195,4 +225,4 @@ def keep_bits(x: Array, bits: int) -> Array:
 
 def is_storage_only(dtype: np.dtype) -> bool:
     """True for the formats that NumPy has only through ml_dtypes, and that frameworks pass as bits."""
-    return dtype.name.startswith(_STORAGE_ONLY)
+    return is_held_as_bits(dtype.name)
