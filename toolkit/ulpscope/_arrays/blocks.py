@@ -12,6 +12,8 @@ from .formats import Array
 
 # Smaller files are read, and so are any past this number: each map holds its file open.
 LEAST_MAPPED, _MOST_MAPS = 2**22, 120
+# A mapped array is copied this many bytes at a time, and pages may be read in runs of a huge page.
+_SLAB_BYTES, _HUGE_PAGE = 2**24, 2**21
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -56,13 +58,13 @@ def map_of(x: Array) -> mmap.mmap | None:
 
 
 def fetched(x: Array) -> Array:
-    """Flat. Of a mapped file in another order, only a few pages are held at a time."""
+    """`x` as a flat array. A mapped file that is not in C order is copied a few pages at a time."""
     if x.flags.c_contiguous or map_of(x) is None:
         return x.ravel()
-    axis = int(np.argmax(np.abs(x.strides) * (np.array(x.shape) > 1)))
-    if (stride := abs(x.strides[axis])) * x.shape[axis] <= 2**24:
+    axis = int(np.argmax(np.where(np.array(x.shape) > 1, np.abs(x.strides), 0)))
+    if (stride := abs(x.strides[axis])) * x.shape[axis] <= _SLAB_BYTES:
         return x.ravel()
-    copy, step = np.empty(x.shape, x.dtype), max(2**24 // stride, 1)
+    copy, step = np.empty(x.shape, x.dtype), max(_SLAB_BYTES // stride, 1)
     for first in range(0, x.shape[axis], step):
         slab = (*[slice(None)] * axis, slice(first, first + step))
         copy[slab] = x[slab]
@@ -71,11 +73,11 @@ def fetched(x: Array) -> Array:
 
 
 def release(x: Array) -> None:
-    """Hand back the pages under `x` if they are a read-only file's. They would count as memory in use."""
+    """Free the pages under `x` if it maps a read-only file, so that they do not count as memory in use."""
     if (pages := map_of(x)) is None or not hasattr(mmap, "MADV_DONTNEED") or not x.size:
         return
     reaches = [(n - 1) * stride for n, stride in zip(x.shape, x.strides, strict=True)]
     first = x.ctypes.data - np.frombuffer(pages, np.uint8).ctypes.data
-    # Reading one page can bring in those around it, which an earlier block had handed back.
-    low = max(first + sum(min(reach, 0) for reach in reaches), 0) // 2**21 * 2**21
+    # Reading one page can bring in those around it, which an earlier block had freed.
+    low = max(first + sum(min(reach, 0) for reach in reaches), 0) // _HUGE_PAGE * _HUGE_PAGE
     pages.madvise(mmap.MADV_DONTNEED, low, first + sum(max(reach, 0) for reach in reaches) + x.itemsize - low)

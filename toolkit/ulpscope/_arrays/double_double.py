@@ -7,7 +7,7 @@ SMALL, LARGE = 2.0**-450, 2.0**450
 
 
 def two_sum(a: Any, b: Any) -> tuple[Any, Any]:
-    """The rounded sum, and exactly what it lacks."""
+    """The rounded sum, and its exact rounding error."""
     total = a + b
     part = total - a
     return total, (a - (total - part)) + (b - part)
@@ -21,7 +21,7 @@ def halves(a: Any) -> tuple[Any, Any]:
 
 
 def two_product(a: Any, b: Any) -> tuple[Any, Any]:
-    """The rounded product, and exactly what it lacks."""
+    """The rounded product, and its exact rounding error."""
     product, (a1, a2), (b1, b2) = a * b, halves(a), halves(b)
     return product, a2 * b2 - (((product - a1 * b1) - a2 * b1) - a1 * b2)
 
@@ -36,6 +36,7 @@ def beyond(a: Any, e: Any, rtol: float, atol: float) -> Any:
     product, rest = two_product(rtol, abs(e))
     # Each term is carried up through the parts so far. The parts never overlap, and so the largest
     # one that is not zero has the sign of the whole.
+    # Signs are selected by arithmetic, as this runs both on arrays and on numbers in compiled loops.
     carry, p0 = two_sum(-atol, low * (1 - 2 * (high < 0)))
     p2, p1 = two_sum(carry, abs(high))
     carry, p0 = two_sum(-product, p0)

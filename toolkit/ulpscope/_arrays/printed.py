@@ -1,4 +1,4 @@
-"""Values that were read from decimal text, and what the digits that it lacks leave open."""
+"""Values that were read from decimal text, and the range of values that each could stand for."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,8 @@ class Printing:
     def __str__(self) -> str:
         if self.digits is None:
             return "is decimal text with no dtype, and may stand for its nearest values in another format"
-        places = f" or {self.decimals} decimals" * (0 < (self.decimals or 0) <= self.digits + 3)
+        # With many more decimals than digits, the limit on decimals says nothing new.
+        places = f" or {self.decimals} decimals" if 0 < (self.decimals or 0) <= self.digits + 3 else ""
         return f"was printed with {self.digits} digits{places} and has lost the rest"
 
     def bounds(self, x: Array, dtype: np.dtype) -> Bounds:
@@ -85,7 +86,7 @@ def refuse_printed(value: Any, what: str) -> None:
 def _bounds(x: Array, printing: Printing | None, other: np.dtype) -> list[Bounds]:
     """For the real and the imaginary part."""
     found: list[Bounds] = []
-    for part in (widen(x).real, widen(x).imag)[: 1 + ("c" in (x.dtype.kind, other.kind))]:
+    for part in (widen(x).real, widen(x).imag)[: 2 if "c" in (x.dtype.kind, other.kind) else 1]:
         low, high = (
             printing.bounds(part, x.dtype)
             if printing and (not found or x.dtype.kind == "c")
@@ -93,9 +94,9 @@ def _bounds(x: Array, printing: Printing | None, other: np.dtype) -> list[Bounds
         )
         if printing and not printing.typed and not is_integer(other):
             # "0.1" is also the shortest spelling of a float32, which is further off than its last digit.
-            twin = widen(format_of(other).round(part))
-            twin = np.where(np.isfinite(twin), twin, part)
-            low, high = np.minimum(low, twin), np.maximum(high, twin)
+            narrow = widen(format_of(other).round(part))
+            narrow = np.where(np.isfinite(narrow), narrow, part)
+            low, high = np.minimum(low, narrow), np.maximum(high, narrow)
         found.append((low, high))
     return found
 

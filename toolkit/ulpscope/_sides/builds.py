@@ -18,7 +18,7 @@ from .side import Inputs, Side
 from .worker.host import machine
 from .worker.recorder import packed
 
-# Names a folder. While it is set, builds must be live, and all that they answer is noted there.
+# Names a folder. While it is set, builds must be live, and every reply is logged there.
 JOURNAL = "ULPSCOPE_JOURNAL"
 
 

@@ -98,8 +98,9 @@ class Inputs:
             return inputs.followed_by([op.cotangent(inputs.arrays, rng)])
 
     def followed_by(self, arrays: Sequence[Array]) -> "Inputs":
-        """Positional inputs: these, and then `arrays` in the same kind of container as the first."""
-        added = (self._held_like(self.given[0], x) for x in arrays)
+        """Positional inputs: these, and then `arrays` in the same kind of container."""
+        model = next(filter(is_array, self.given), self.given[0])
+        added = (self._held_like(model, x) for x in arrays)
         return Inputs((*self.given, *added), (*self.arrays, *arrays), self.bits)
 
     def _held_like(self, old: Any, x: Array) -> Any:

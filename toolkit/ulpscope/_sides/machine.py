@@ -1,4 +1,4 @@
-"""Where a measurement was made, in words."""
+"""Describes the machine and the library versions behind a measurement."""
 
 import functools
 import importlib.metadata

@@ -47,7 +47,7 @@ def case_key(op: Operator, arrays: Sequence[Array]) -> bytes:
 
 @dataclass(frozen=True)
 class RecordedCase:
-    """`params` holds those that differ from the defaults. `origin` is the cell, seed and draw of a sweep."""
+    """`params` holds those that differ from the defaults. `origin` is a sweep's cell, seed and draw."""
 
     op: str
     params: Mapping[str, Any]
@@ -143,7 +143,7 @@ def _case(item: Any, sides: Mapping[str, Any]) -> RecordedCase:
 
 def _document(path: Path) -> Any:
     with path.open("rb") as file:
-        # Browsers and mail programs unpack a .gz without asking.
+        # Browsers and mail programs may have unpacked it.
         zipped = file.peek(2).startswith(b"\x1f\x8b")
         data = (gzip.GzipFile(fileobj=file) if zipped else file).read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:

@@ -1,4 +1,4 @@
-"""From every way of naming a side to a Side."""
+"""Turns a backend's name, a function, a recording or a result into a `Side`."""
 
 import contextlib
 import dataclasses
@@ -26,6 +26,7 @@ from .tensors import library, read_result
 GIVEN = "given result"
 _DEVICE = re.compile(r"(.*?)(?::(cpu|cuda(?::[0-9]{1,3})?))?", re.S)
 _IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
+# Usual names for the gradient of the output.
 _COTANGENT = re.compile(r"d[yz]|g|gy|grad|ct|cotangent|(d|g|grad)_?(y|out\w*)|(y|out\w*)_grad")
 IN_PROCESS = tuple(name for name, adapter in FRAMEWORKS.items() if not adapter.own_environment)
 _Kind = TypeVar("_Kind", bound=Computed)
@@ -174,7 +175,7 @@ def receivable(side: Side, op: Operator) -> set[str]:
     }
 
 
-def _bound(side: Runnable, op: Operator) -> Side:
+def _with_operator(side: Runnable, op: Operator) -> Side:
     """A function gets the parameters that it names, if they were set or it has no default for them."""
     assert side.function
     parameters = _parameters(side.function)
@@ -212,7 +213,7 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
             side = Stored(GIVEN, result=read_result(side, bits))
     op = None if op and op.inferred else op
     if isinstance(side, Runnable) and side.function is not None and side.source is None:
-        return _bound(side, op) if op else side
+        return _with_operator(side, op) if op else side
     if not isinstance(side, Computed):
         return side
     if op is None:

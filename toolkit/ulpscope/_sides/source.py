@@ -1,10 +1,10 @@
 """A side as source text that runs without ulpscope."""
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
-import inspect
 import linecache
 import sys
 import sysconfig
@@ -71,6 +71,16 @@ def _global_names(code: types.CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _global_names(constant)
+
+
+def referenced(function: types.FunctionType) -> dict[str, Any]:
+    """The globals and the variables of enclosing functions that a function uses, by name."""
+    scope = function.__globals__
+    found = {name: scope[name] for name in _global_names(function.__code__) if name in scope}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            found[name] = cell.cell_contents
+    return found
 
 
 def _library_path(value: Any) -> tuple[str, str] | None:
@@ -160,9 +170,8 @@ class Script:
             self.statements.append(f"{name} = {ast.unparse(_literal(name, value, owner))}")
 
     def define(self, name: str, function: types.FunctionType) -> None:
-        node, scope = _node(function), function.__globals__
-        used = {key: scope[key] for key in _global_names(function.__code__) if key in scope}
-        for key, value in (used | dict(inspect.getclosurevars(function).nonlocals)).items():
+        node = _node(function)
+        for key, value in referenced(function).items():
             self.bind(key, value, function)
         arguments, keywords = node.args, function.__kwdefaults__ or {}
         arguments.defaults = [_literal("a default", value, function) for value in function.__defaults__ or ()]

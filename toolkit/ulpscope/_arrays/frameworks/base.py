@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import importlib.metadata
 import sys
@@ -111,6 +112,21 @@ class Framework:
 
     def copy(self, tensor: Any) -> Any:
         return tensor.copy()
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return False
+
+    def swapped(self, modules: Any, tensors: dict[int, Any]) -> Any:
+        """A context in which `tensors` replace the parameters with those ids, if `vjp` works on copies."""
+        return contextlib.nullcontext()
+
+    def leaves(self, forward: Any) -> list[Any]:
+        """The tensors that the list `forward()` has gradients for, if the framework shows them."""
+        return []
+
+    def around(self, function: Any, wrapper: Any) -> Any:
+        """A function that calls `wrapper(function, *inputs)`, and can be promoted as `function` can."""
+        return functools.partial(wrapper, function)
 
     def settings(self, is_backend: bool, has_float64: bool) -> Any:
         """A context in which a side's function is called."""

@@ -57,6 +57,16 @@ class Paddle(Framework):
     def copy(self, tensor: Any) -> Any:
         return tensor.clone()
 
+    def requires_grad(self, tensor: Any) -> bool:
+        return not tensor.stop_gradient
+
+    def around(self, function: Any, wrapper: Any) -> Any:
+        """A layer stays a layer, since that is promoted by casting a copy of it."""
+        if not self.is_module(function):
+            return super().around(function, wrapper)
+        methods = {"forward": lambda layer, *inputs: wrapper(layer[0], *inputs)}
+        return type("Around", (self.load().nn.Sequential,), methods)(function)
+
     def settings(self, is_backend: bool, has_float64: bool) -> Any:
         """Paddle's tests leave the process in static-graph mode, where operators return no values."""
         if is_backend and not self.load().in_dynamic_mode():

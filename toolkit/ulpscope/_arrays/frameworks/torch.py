@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -58,6 +59,31 @@ class Torch(Framework):
 
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+    def requires_grad(self, tensor: Any) -> bool:
+        return bool(tensor.requires_grad)
+
+    @contextlib.contextmanager
+    def swapped(self, modules: Any, tensors: dict[int, Any]) -> Any:
+        """As torch.func.functional_call does, but for any function, and for modules that overlap."""
+        tables = [each._parameters for module in modules for each in module.modules()]
+        places = [(table, name, own) for table in tables for name, own in table.items() if id(own) in tensors]
+        try:
+            for table, name, own in places:
+                table[name] = tensors[id(own)]
+            yield
+        finally:
+            for table, name, own in places:
+                table[name] = own
+
+    def leaves(self, forward: Any) -> list[Any]:
+        with self.load().enable_grad():
+            waiting, seen = [y.grad_fn for y in forward()], set()
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        return [node.variable for node in seen if hasattr(node, "variable")]
 
     def tensor_code(self, array: str, device: str, dtype: str = "") -> str:
         moved = "" if device == "cpu" else f", device={device!r}"

@@ -1,4 +1,4 @@
-"""The caller's end of a worker. A crash or a hang is an answer, and the next request starts a new process."""
+"""The caller's end of a worker. A crash or a hang becomes a reply, and the next request restarts it."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ class Worker:
                 return dict(json.loads(line))
             code = process.wait()
         except BaseException:
-            self.stop()  # its late answer would pass for that of the next case
+            self.stop()  # its late answer would be taken for that of the next case
             raise
         finally:
             watchdog.cancel()
@@ -128,12 +128,12 @@ class Worker:
         self.log.seek(max(self.log.seek(0, os.SEEK_END) - 20_000, 0))
         lines = self.log.read().decode(errors="replace").splitlines()
         # Paddle's handler only repeats the signal.
-        telling = [
+        errors = [
             line
             for line in lines
             if re.search(r"Error: |Check failed|\[F |what\(\)|[Aa]ssert", line) and "FatalError" not in line
         ]
         # A log prefix holds a time and a build path.
-        said = re.sub(r"^\[F [^\]]*\]\s*", "", telling[-1]) if telling else ""
+        cause = re.sub(r"^\[F [^\]]*\]\s*", "", errors[-1]) if errors else ""
         ending = f"killed by {names[code]}" if code in names else f"exited with status {code}"
-        return f"{ending}: {one_line(said)}" if said else ending
+        return f"{ending}: {one_line(cause)}" if cause else ending

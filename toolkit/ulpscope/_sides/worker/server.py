@@ -65,7 +65,7 @@ def _exit_with(parent: int) -> None:
 
 
 def serve(answer: Any = _answer) -> None:
-    # Libraries print, and some read: the protocol moves to descriptors of its own.
+    # Libraries may use stdin and stdout, so the protocol gets its own copies of them.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
