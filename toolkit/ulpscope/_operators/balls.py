@@ -1,44 +1,55 @@
-"""Arrays as Arb balls, and Arb's working precision."""
+"""Arrays as Arb balls, and Arb's working precision. A ball is a midpoint with a proven error radius."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, widen
 
-from .operator import Shape
-
 # Arb's working precision is one global.
 _LOCK = threading.RLock()
 
 
-@contextlib.contextmanager
-def at_precision(bits: int) -> Iterator[None]:
+@functools.cache
+def flint() -> Any:
+    """python-flint, imported at first use."""
     import flint
 
+    return flint
+
+
+def pi() -> Any:
+    return flint().arb.pi()
+
+
+@contextlib.contextmanager
+def at_precision(bits: int) -> Iterator[None]:
+    context = flint().ctx
     with _LOCK:
-        before, flint.ctx.prec = flint.ctx.prec, bits
+        before, context.prec = context.prec, bits
         try:
             yield
         finally:
-            flint.ctx.prec = before
+            context.prec = before
 
 
-def _objects(items: Sequence[Any], shape: Shape) -> Array:
-    return np.fromiter(items, object, len(items)).reshape(shape)
+def mapped(function: Callable[..., Any], *arrays: Any) -> Array:
+    """An object array of `function` at each element."""
+    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+
+
+def _balls(x: Array) -> Array:
+    ball = flint().acb if x.dtype.kind == "c" else flint().arb
+    numbers = x.astype(np.uint8) if x.dtype == bool else x if is_integer(x.dtype) else widen(x)
+    return np.fromiter(map(ball, numbers.ravel().tolist()), object, x.size).reshape(x.shape)
 
 
 def balls_of(inputs: Sequence[Array]) -> list[Array]:
-    import flint
-
-    ball = flint.acb if any(x.dtype.kind == "c" for x in inputs) else flint.arb
-    numbers = (
-        x.astype(np.uint8) if x.dtype == bool else x if is_integer(x.dtype) else widen(x) for x in inputs
-    )
-    return [_objects(list(map(ball, x.ravel().tolist())), x.shape) for x in numbers]
+    return list(map(_balls, inputs))
 
 
 def signed_balls(inputs: Sequence[Array]) -> list[Array]:
@@ -54,4 +65,11 @@ def signed_balls(inputs: Sequence[Array]) -> list[Array]:
 
 
 def is_ruled(results: Array) -> Array:
-    return np.asarray(np.frompyfunc(lambda y: isinstance(y, float), 1, 1)(results), bool)
+    """Where an exact form gave a Python float: an infinity or NaN by definition, as at a pole."""
+    return mapped(lambda y: isinstance(y, float), results).astype(bool)
+
+
+def rational(ball: Any) -> Any:
+    """The midpoint of a finite real ball."""
+    mantissa, exponent = ball.mid().man_exp()
+    return flint().fmpq(mantissa) * flint().fmpq(2) ** int(exponent)

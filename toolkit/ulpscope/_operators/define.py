@@ -9,9 +9,10 @@ import numpy as np
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError
 
-from .balls import balls_of
+from .balls import balls_of, flint, mapped
 from .lookup import CATALOGUE, DEFINED
 from .operator import Operator, Shape
+from .tape import is_complex, is_traced
 
 # Programs may define these themselves, so the user's form goes first. Every new operator belongs here.
 _OPEN = "cholesky_solve clip conv3d copysign diff einsum equal linear nan_to_num pinv unfold_axis"
@@ -23,6 +24,7 @@ def define(name: str, exact: Callable[..., Any], *, elementwise: bool = False) -
 
     `exact` gets NumPy object arrays of balls, or single balls if `elementwise`. Its arguments with defaults
     are the operator's parameters. A replay also uses it for an ATen operation or a ufunc called `name`.
+    `grad=` differentiates `exact`, if it keeps to arithmetic and the usual methods of single balls.
     """
     if not isinstance(name, str) or not name.isidentifier() or name in RESERVED:
         raise UlpscopeError(
@@ -39,15 +41,23 @@ def define(name: str, exact: Callable[..., Any], *, elementwise: bool = False) -
         raise UlpscopeError("exact must name each of its inputs, as in lambda x, y: ...")
 
     def form(*balls: Array, **params: Any) -> Array:
+        traced = any(map(is_traced, balls))
+        if not traced and any(is_complex(z) for x in balls for z in x.flat[:1]):
+            # A real ball's methods take no complex argument.
+            balls = tuple(mapped(flint().acb, x) for x in balls)
         try:
             if elementwise:
                 found = np.frompyfunc(lambda *items: exact(*items, **params), len(balls), 1)(*balls)
             else:
                 found = exact(*balls, **params)
         except Exception as error:
-            hint = "; to get single balls, pass elementwise=True" * (
-                isinstance(error, AttributeError) and not elementwise
-            )
+            if traced:
+                raise UlpscopeError(
+                    f"{name} has no gradient, since its exact form cannot be differentiated: {error}. "
+                    "Use arithmetic and the methods of single balls, or define the gradient as an operator."
+                ) from error
+            needs_single = isinstance(error, AttributeError) and not elementwise
+            hint = "; to get single balls, pass elementwise=True" if needs_single else ""
             raise UlpscopeError(
                 f"The exact form of {name} raised {type(error).__name__}: {error}{hint}"
             ) from error

@@ -14,26 +14,13 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array
 
+from .balls import flint
 from .operator import Operator, Shape
+from .tape import Traced, ball, is_complex
 
 Form = Callable[..., Any]
 # One number from each stretch on which the rules for poles and infinities agree.
 _STRETCHES = ((-math.inf, -1, -2.5), (-1, 0, -0.5), (0, 1, 0.5), (1, math.inf, 2.5))
-
-
-@functools.cache
-def _flint() -> Any:
-    import flint
-
-    return flint
-
-
-def arb(*value: Any) -> Any:
-    return _flint().arb(*value)
-
-
-def pi() -> Any:
-    return _flint().arb.pi()
 
 
 def is_minus_zero(x: Any) -> bool:
@@ -44,7 +31,7 @@ def refined(form: Form) -> Form:
     """For a form that cancels: give exact inputs more bits, until the result has the working precision."""
 
     def patient(*balls: Any, **params: Any) -> Any:
-        context, y = _flint().ctx, form(*balls, **params)
+        context, y = flint().ctx, form(*balls, **params)
         bits = context.prec
         try:
             while y.is_finite() and y.rel_accuracy_bits() < bits - 24 and context.prec < 2400:
@@ -62,11 +49,11 @@ def refined(form: Form) -> Form:
 def _stand_ins(x: Any) -> list[float]:
     """Floats that between them meet every rule that some number in `x` meets."""
     if isinstance(x, int | float):
-        return [x] if isinstance(x, float) else _stand_ins(arb(x))
+        return [x] if isinstance(x, float) else _stand_ins(ball(x))
     if x.is_exact() and x == (value := float(x)):
         return [value]
     if not x.is_finite():
-        return [math.nan, math.inf, -math.inf, *_stand_ins(arb(0, 4))]
+        return [math.nan, math.inf, -math.inf, *_stand_ins(flint().arb(0, 4))]
     inside = [value for low, high, value in _STRETCHES if not (x <= low or x >= high)]
     if x.contains_integer():
         inside += [n * value / 2.5 for value in inside if abs(value) > 1 for n in (2, 3)]
@@ -80,36 +67,48 @@ def _rule(ieee: Form, items: tuple[Any, ...], params: Mapping[str, Any]) -> Any:
     values = np.asarray(ieee(*points.T, **params), float).tolist()
     if all(map(math.isnan, values)) or (len(set(values)) == 1 and math.isinf(values[0])):
         return values[0]
-    return arb(values[0]) if len(set(values)) == 1 and values[0].is_integer() else None
+    return ball(values[0]) if len(set(values)) == 1 and values[0].is_integer() else None
 
 
 def _exact(form: Form, on_complex: Form | None, ieee: Form, edge: Form | None, cut: str) -> Form:
     def element(*items: Any, **params: Any) -> Any:
-        flint = _flint()
-        if any(isinstance(x, flint.acb | complex) for x in items):
-            return complex_element(items, list(map(flint.acb, items)), params)
-        balls = list(map(flint.arb, items))
+        if type(items[0]) is Traced:
+            return traced_element(items, params)
+        if any(map(is_complex, items)):
+            return complex_element(items, list(map(flint().acb, items)), params)
+        balls = list(map(flint().arb, items))
         finite = all(x.is_finite() for x in balls)
         if finite and (y := form(*items if cut == "zeros" else balls, **params)).is_finite():
             return y
         if (not finite or (edge and edge(*balls))) and (y := _rule(ieee, items, params)) is not None:
             return y
         if finite or any(x.is_nan() or not (x.is_finite() or x.is_exact()) for x in balls):
-            return flint.arb.nan()
+            return ball(math.nan)
         y = form(*items if cut == "zeros" else balls, **params)
-        return y if y.is_finite() else flint.arb.nan()
+        return y if y.is_finite() else ball(math.nan)
 
     def complex_element(items: tuple[Any, ...], balls: list[Any], params: Mapping[str, Any]) -> Any:
         if on_complex is None or not all(z.is_finite() for z in balls):
-            return arb(math.nan) if cut == "zeros" else _flint().acb(math.nan, math.nan)
+            return ball(math.nan) if cut == "zeros" else flint().acb(math.nan, math.nan)
         if cut in ("real", "imag") and is_minus_zero(items[0].imag if cut == "real" else items[0].real):
             others = (z.conjugate(exact=True) for z in balls[1:])
             mirrored = on_complex(balls[0], *others, **params).conjugate(exact=True)
             return mirrored if cut == "real" else -mirrored
         return on_complex(*items if cut == "zeros" else balls, **params)
 
+    def traced_element(items: tuple[Any, ...], params: Mapping[str, Any]) -> Any:
+        """Unknown at infinities, and where the sign of a zero, which balls lack, could pick the branch."""
+        values = [x.value for x in items]
+        if any(map(is_complex, values)):
+            chosen, signed = on_complex, [values[0].real, values[0].imag] if cut else []
+        else:
+            chosen, signed = form, values if cut == "zeros" else []
+        if chosen is None or not all(z.is_finite() for z in values) or any(z.is_zero() for z in signed):
+            return ball(math.nan)
+        return chosen(*items, **params)
+
     def exact(*arrays: Any, **params: Any) -> Array:
-        real, bound = _flint().arb, functools.partial(form, **params) if params else form
+        real, bound = flint().arb, functools.partial(form, **params) if params else form
 
         # Finite real balls are nearly all the work, so they skip the rules.
         def one(x: Any) -> Any:

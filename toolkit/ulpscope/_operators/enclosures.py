@@ -9,26 +9,52 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array
 
-from .operator import ORDERS, signs_only
+from .balls import flint, mapped
+from .tape import Traced, ball, is_traced, ranked
 
-
-def mapped(function: Callable[..., Any], *arrays: Any) -> Array:
-    return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
+ORDERS = ("forward", "backward", "pairwise")
 
 
 def as_balls(x: Any) -> Array:
-    """Rules, padding and empty sums leave Python numbers among the balls."""
-    import flint
-
+    """Padding, empty sums and the rules for infinities leave Python numbers among the balls."""
     x = np.asarray(x, object)
-    if set(map(type, x.flat)) <= {flint.arb, flint.acb}:
-        return x
-    return mapped(lambda z: z if isinstance(z, flint.acb) else flint.arb(z), x)
+    return x if set(map(type, x.flat)) <= {flint().arb, flint().acb, Traced} else mapped(ball, x)
+
+
+def conjugate(x: Array) -> Array:
+    if x.dtype != object:
+        return np.conj(x)
+    kinds = (flint().acb, Traced)
+    return mapped(lambda z: z.conjugate(exact=True) if type(z) in kinds else z, x)
+
+
+def adjoint(x: Array) -> Array:
+    return conjugate(x).swapaxes(-1, -2)
+
+
+def signs_only(x: Array) -> Array:
+    """Finite values as -1, 0 or 1, so that only the infinities among the inputs can give one."""
+    if x.dtype.kind == "c":
+        return signs_only(np.ascontiguousarray(x).view(np.float64)).view(np.complex128).reshape(x.shape)
+    return np.where(np.isfinite(x) & (x != 0), np.sign(x), x)
+
+
+def summed(terms: Array, order: str) -> Array:
+    """The sum over the last axis, in the dtype of `terms`: "forward", "backward" or "pairwise"."""
+    if order == "pairwise" or terms.shape[-1] == 0:
+        return np.ascontiguousarray(terms).sum(axis=-1)
+    return np.cumsum(terms if order == "forward" else terms[..., ::-1], axis=-1)[..., -1]
+
+
+def divided(x: Array, n: int) -> Array:
+    """In the dtype of `x`, which NumPy 1 would widen if `x` is a single number."""
+    is_float = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc"
+    return x / (x.dtype.type(n) if is_float else n)
 
 
 def is_infinite(z: Any) -> bool:
     """Proven so, unlike a ball of infinite radius."""
-    return bool(type(z).__name__ == "arb" and not z.is_finite() and not z.is_nan() and z.rad().is_finite())
+    return bool(type(z) is flint().arb and not z.is_finite() and not z.is_nan() and z.rad().is_finite())
 
 
 def _ruled(z: Any) -> Any:
@@ -42,6 +68,11 @@ def enclosing(function: Callable[..., Any], arity: int = 1) -> Callable[..., Arr
         return mapped(_ruled, function(*map(as_balls, args[:arity]), *args[arity:], **params))
 
     return exact
+
+
+def unknown_where_nan(exact: Callable[..., Any]) -> Callable[..., Array]:
+    """For a form whose NaN means that there is no answer, not that NaN is the answer."""
+    return lambda *inputs, **params: as_balls(exact(*inputs, **params))
 
 
 def _either(on_floats: Callable[..., Any], on_ball: Callable[..., Any]) -> Callable[..., Array]:
@@ -71,7 +102,7 @@ def _power(z: Any, p: Any) -> Any:
         return z.sqrt() if p == 0.5 else z**p
     if z.is_zero() or is_infinite(z):
         return type(z)(0 if z.is_zero() == (p > 0) else math.inf)
-    return _power(z.abs_upper(), p).union(0) if p > 0 else z.nan()
+    return _power(z.abs_upper(), p).union(0) if p > 0 else ball(math.nan)
 
 
 power = _either(np.power, _power)
@@ -82,11 +113,15 @@ squares = _either(lambda x: (x * np.conj(x)).real, lambda z: z.real * z.real + z
 
 
 def monotone(pick: Callable[[Array], Any], x: Array) -> Array:
-    """A function of the last axis that never falls as an element rises, such as its sorted values."""
+    """`pick` along the last axis, where it is np.sort, np.max or np.min."""
     if x.dtype != object:
         return np.asarray(pick(x))
-    ends = (np.asarray(pick(mapped(end, x)), object) for end in (_lower, _upper))
-    result = mapped(_between, *ends)
+    if is_traced(x):
+        rows = np.array(list(map(ranked, x.reshape(-1, x.shape[-1]))), object).reshape(x.shape)
+        result = np.asarray(rows[..., pick(np.arange(x.shape[-1]))], object)
+    else:
+        ends = (np.asarray(pick(mapped(end, x)), object) for end in (_lower, _upper))
+        result = mapped(_between, *ends)
     result[mapped(lambda z: z.is_nan(), x).astype(bool).any(-1)] = as_balls(math.nan).item()
     return result
 

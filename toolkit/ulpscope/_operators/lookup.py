@@ -18,7 +18,12 @@ FAMILIES: dict[str, Sequence[Operator]] = {
 CATALOGUE: dict[str, Operator] = dict(sorted((op.name, op) for ops in FAMILIES.values() for op in ops))
 # The exact forms that users supplied, which a replay finds by name.
 DEFINED: dict[str, Operator] = {}
-_GRADIENTS = {op.gradient(name).name: (op, name) for op in CATALOGUE.values() for name in op.gradients}
+_GRADIENTS = {
+    variant.gradient_name(name): (op, name)
+    for op in CATALOGUE.values()
+    for variant in (op, *op.variants)
+    for name in variant.gradients
+}
 
 
 def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
@@ -36,18 +41,23 @@ def find(op: Any, params: dict[str, Any] | None = None) -> Operator:
     else:
         raise unknown("operator", op, CATALOGUE)
     op = op.bind(params)
-    if grad is None or grad is False:
-        return op
-    if not op.gradients:
-        why = "its result is an integer or a truth value"
-        if not op.result:
-            why = "none is declared. Give functions that return the gradient as sides, without op="
-        raise UlpscopeError(f"{op.name} has no gradient: {why}.")
-    if grad is not True and not (isinstance(grad, str) and grad in op.gradients):
+    return op if grad is None or grad is False else _gradient(op, op.inputs[0] if grad is True else grad)
+
+
+def _gradient(op: Operator, name: Any) -> Operator:
+    """The gradient of the first variant that has this input. `taking` can still choose another."""
+    if op.result:
+        raise UlpscopeError(f"{op.name} has no gradient: its result is an integer or a truth value.")
+    family = (op, *op.variants)
+    for variant in family:
+        if isinstance(name, str) and name in variant.gradients:
+            return (op if variant is op else op.variant(variant, family)).gradient(name)
+    names = ", ".join(dict.fromkeys(each for variant in family for each in variant.gradients))
+    if isinstance(name, str) and name in op.inputs:
         raise UlpscopeError(
-            f"grad is True or an input of {op.name} ({', '.join(op.gradients)}), not {grad!r:.40}."
+            f"{op.name} has no gradient for {name}: Arb has no such derivative. It has one for {names}."
         )
-    return op.gradient(op.inputs[0] if grad is True else grad)
+    raise UlpscopeError(f"grad is True or an input of {op.name} ({names}), not {name!r:.40}.")
 
 
 def changed_params(op: Operator) -> dict[str, Any]:

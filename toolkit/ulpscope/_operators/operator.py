@@ -12,7 +12,17 @@ import numpy as np
 from ulpscope._arrays.formats import Array, coarsest, round_to
 from ulpscope._common.errors import UlpscopeError, unknown
 
+from .gradients import TAPE_COST, Backward, like_input
+
 Shape = tuple[int, ...]
+# The default of `Operator.gradients`.
+_EVERY_INPUT: Mapping[str, Mapping[str, Any]] = {}
+# The backends that can differentiate.
+_DIFFERENTIATE = ("torch", "paddle", "jax")
+_SHARED_WITH_GRADIENT = (
+    *("params", "given", "reads_format", "integer_result", "truncates", "complex_inputs", "bool_inputs"),
+    *("shapes", "input_shapes", "axes", "repeats", "dtypes", "choices", "aims"),
+)
 
 
 class Estimate(NamedTuple):
@@ -39,95 +49,112 @@ def _as_literal(name: str, value: Any) -> Any:
 
 @dataclass(frozen=True, repr=False)
 class Operator:
-    """Every callable takes the inputs and then the parameters by name, unless its comment says otherwise."""
+    """All that is known about one operator. Only the first four fields are required.
+
+    A field that is a function takes the inputs and then the parameters by name, unless it says otherwise.
+    """
 
     name: str
-    # On object arrays of Arb balls, at the current working precision. It has to enclose the result for
-    # wide balls too. Where a rule makes an element infinite or NaN, as at a pole, it gives that Python float.
+    # The operator on object arrays of Arb balls, at the working precision. It must enclose the result for
+    # wide balls too. An element that is infinite or NaN by definition, as at a pole, is that Python float.
     exact: Callable[..., Any]
-    # Per backend, a Python expression in terms of `inputs` and `params`, or a function of `params` for one,
-    # which gives None where there is none. For onnxruntime it is ONNX text that computes `out`.
+    # Per backend, a Python expression in `inputs` and `params`; for onnxruntime, ONNX text that sets `out`.
+    # It may be a function of the parameters, which gives None where the backend lacks the operator.
     spellings: Mapping[str, str | Callable[..., str | None]]
-    # The result's shape. It raises ValueError outside the domain, and is not given the inputs' values.
+    # The result's shape, from placeholders with the inputs' shapes. It raises ValueError for invalid ones.
     domain: Callable[..., Shape]
+
+    # --- The signature.
     inputs: tuple[str, ...] = ("x",)
+    # Each parameter's default, or its value after `bind`.
     params: Mapping[str, Any] = field(default_factory=dict)
-    # A cheap route on float64 arrays, for an elementwise operator or a matrix product. It may give None.
-    estimate: Callable[..., Estimate | None] | None = None
-    # What IEEE 754 gives where Arb has no answer (infinities, NaN, the sign of zero), in float64.
-    special: Callable[..., Array] | None = None
-    # Sound NumPy implementations in other evaluation orders, for float32 and wider.
-    orders: Sequence[Callable[..., Array]] = ()
-    # Per differentiable input, the fields of its gradient's declaration. Their last input is dy.
-    gradients: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-
-    # The names under which ATen, NumPy or scipy.special compute it from just `inputs`, for a replay.
-    aliases: tuple[str, ...] = ()
-    # The same operator with more inputs, such as a bias.
+    # The same operator with another number of inputs, such as with a bias.
     variants: Sequence["Operator"] = ()
+    # The names of the ATen operations and the NumPy or SciPy ufuncs that compute it from just `inputs`.
+    aliases: tuple[str, ...] = ()
+    # The differentiable inputs: by default all, unless `result` is set. Each gradient is derived from
+    # `exact`, apart from the fields given here. A gradient's functions take dy after the inputs.
+    gradients: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: _EVERY_INPUT)
 
-    # Known algorithms are accurate only relative to the largest element over this many last axes.
-    # A function gives the result's axes themselves.
-    normwise_axes: int | Callable[..., Shape] = 0
-    # Its terms can cancel, so that some sound order loses as much as rounding the inputs does.
-    cancels: bool = False
-    # It copies, counts or compares, so that any error is a fault. It may be a function of `params`.
-    unrounded: bool | Callable[..., bool] = False
-    # On real numbers it is one instruction, which every implementation rounds correctly.
-    correctly_rounded: bool = False
-    # Per element, the effect of the roundings that every algorithm makes on the way. It also takes `form`.
-    noise: Callable[..., Array] | None = None
-    # For results that jump: given an index and a wrong value before the inputs, and `form`, the cause
-    # that makes that value sound, or "undecided", or "" for none. A value of None asks about any other.
-    excuse: Callable[..., str] | None = None
-    # `exact` also takes `form`, the inputs' format.
+    # --- Other ways to compute it.
+    # A fast result with a proven error bound, on float64 arrays. It may give None.
+    estimate: Callable[..., Estimate | None] | None = None
+    # The IEEE 754 result in float64, used where Arb has none: for infinities, NaN and the sign of zero.
+    special: Callable[..., Array] | None = None
+    # Sound NumPy implementations in several evaluation orders, for float32 and wider.
+    orders: Sequence[Callable[..., Array]] = ()
+    # Whether `exact` also takes `form`, the inputs' number format.
     reads_format: bool = False
-    # Each element depends on its own inputs only. `exact` then has all rules for infinities and NaN, also
-    # takes Python numbers for what Arb cannot hold, and needs `special` only for the sign of a zero result.
+    # Whether each element depends on its own inputs only. `exact` then handles infinities and NaN itself,
+    # takes Python floats for NaN and -0, and needs `special` only for the sign of a zero result.
     elementwise: bool = False
 
-    # The result dtype, if it is the same for all inputs.
-    result: str = ""
-    # Real inputs give a complex result.
-    complex_result: bool = False
-    # The result dtype for integer inputs. "int" is int64, or uint64 for unsigned inputs.
-    integer_result: str = "float64"
-    # Some libraries keep the dtype of integer inputs, and drop the fraction of the result.
-    truncates: bool = False
-    complex_inputs: bool = True
-    # False where libraries give truth values a meaning of their own.
-    bool_inputs: bool = True
-    # Complex inputs give a real result, which is rounded even if that of real inputs is not.
-    real_result: bool = False
+    # --- How much error is sound.
+    # The number of last axes over which known algorithms are accurate only relative to the largest element.
+    # A function gives the axes themselves.
+    normwise_axes: int | Callable[..., Shape] = 0
+    # Whether its terms can cancel, so that a sound algorithm loses as much as rounding the inputs does.
+    cancels: bool = False
+    # Whether it only copies, counts or compares, so that any error is a fault. Or a function of `params`.
+    unrounded: bool | Callable[..., bool] = False
+    # Whether it is one instruction on real numbers, which every implementation rounds correctly.
+    correctly_rounded: bool = False
+    # Per element, the error from intermediate roundings that every algorithm makes. It also takes `form`.
+    noise: Callable[..., Array] | None = None
+    # excuse(index, value, *inputs, form, **params), for results that jump or are not unique: the cause that
+    # makes this value sound, or "undecided", or "". A value of None asks whether any other is sound.
+    excuse: Callable[..., str] | None = None
 
-    # One shape in a sweep stands for these input shapes.
-    input_shapes: Callable[[Shape], tuple[Shape, ...]] | None = None
-    # Makes valid inputs, such as a positive definite matrix, of a sweep's draws. It is given no parameters.
-    prepare: Callable[..., Sequence[Array]] | None = None
-    # The cost of one exact evaluation for these input shapes, in units of one ball operation.
+    # --- Dtypes.
+    # The result's dtype, if it is the same for all inputs.
+    result: str = ""
+    # Whether real inputs give a complex result.
+    complex_result: bool = False
+    # Whether complex inputs give a real result. That is rounded even if the operator is `unrounded`.
+    real_result: bool = False
+    # The result's dtype for integer inputs. "int" means int64, or uint64 for unsigned inputs.
+    integer_result: str = "float64"
+    # Whether some libraries keep the dtype of integer inputs, and drop the result's fraction.
+    truncates: bool = False
+    # Whether it takes complex inputs, and booleans.
+    complex_inputs: bool = True
+    bool_inputs: bool = True
+
+    # --- The cost of one exact evaluation in ball operations, from the inputs' shapes. The larger counts.
     work: Callable[..., float] = _elements
-    # The same, where the parameters decide it. It takes the shapes and then the parameters.
+    # This one also takes the parameters.
     more_work: Callable[..., float] | None = None
+
+    # --- Generated inputs.
+    # The default shapes of a sweep, and the shapes of all inputs that one of them stands for.
     shapes: tuple[Shape, ...] = ((16,), (256,))
-    # For generated cases. Each input's axes: a letter is a shared length, and "..." broadcasts.
+    input_shapes: Callable[[Shape], tuple[Shape, ...]] | None = None
+    # Turns random arrays into valid inputs, such as a positive definite matrix. It takes no parameters.
+    prepare: Callable[..., Sequence[Array]] | None = None
+    # Each input's axes as in einsum: a letter is a shared length, and "..." broadcasts.
     axes: str = "..."
-    # Those of them along which it only repeats itself, so that a sample can be judged. "axis" stands for
-    # all that the parameter of that name leaves alone.
+    # The batch axes among them, from which a sample can be judged. "axis" means all but `params["axis"]`.
     repeats: str = ""
-    # The dtypes and parameter values to draw from, and from the input shapes, telling values per input.
+    # The dtypes and the parameter values that a search tries.
     dtypes: tuple[str, ...] = ("float32",)
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # Per input, values worth trying, such as ties. It takes the inputs' shapes.
     aims: Callable[..., Mapping[str, Sequence[float]]] | None = None
 
-    # It stands for what a user's function computes.
+    # --- Set while it is in use, never in a declaration.
+    # Whether it stands for a user's function.
     inferred: bool = False
     # For such a one, its inputs from a kind of case and a generator. With no generator, the user's example.
     sample: Callable[..., tuple[Array, ...]] | None = None
     # The parameters that the caller set.
     given: frozenset[str] = frozenset()
-    # Set on a gradient: its operator, and the position of the input it is for.
+    # For a gradient: its operator, and the position of the input that it is for.
     forward: "Operator | None" = None
     wrt: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.gradients is _EVERY_INPUT:
+            object.__setattr__(self, "gradients", {} if self.result else {name: {} for name in self.inputs})
 
     def __repr__(self) -> str:
         return f"<operator {self.name}({', '.join(self.inputs)})>"
@@ -136,12 +163,34 @@ class Operator:
     def is_unrounded(self) -> bool:
         return self.unrounded(**self.params) if callable(self.unrounded) else self.unrounded
 
-    def taking(self, count: int) -> "Operator":
-        """The variant for that many inputs, if there is one."""
-        for variant in () if self.forward else self.variants:
-            if len(variant.inputs) == count:
-                return dataclasses.replace(variant, params=self.params, given=self.given)
-        return self
+    def variant(self, other: "Operator", variants: Sequence["Operator"] = ()) -> "Operator":
+        """`other` with this operator's parameters."""
+        return dataclasses.replace(other, params=self.params, given=self.given, variants=variants)
+
+    def taking(self, count: int, shapes: Sequence[Shape] = (), *, dy: bool = False) -> "Operator":
+        """The variant for that many inputs, if there is one.
+
+        A gradient's count may include dy. It does if `dy` says so, if no variant takes that many inputs, or
+        if `shapes` are given and only fit that way. The gradient that is returned keeps its variant for good.
+        """
+        forward = self.forward or self
+        by_count = {len(each.inputs): each for each in (*forward.variants, forward)}
+        if self.wrt is None:
+            return self if by_count.get(count, self) is self else self.variant(by_count[count])
+        counts = [n for n in ([count - 1] if dy else [count, count - 1]) if n in by_count and n > self.wrt]
+        if not forward.variants or not counts:
+            return self
+        readings = [self.variant(by_count[n]).gradient(self.inputs[self.wrt]) for n in counts]
+        if len(readings) == 2 and not readings[0]._fits(shapes, False) and readings[1]._fits(shapes, True):
+            return readings[1]
+        return readings[0]
+
+    def _fits(self, shapes: Sequence[Shape], has_dy: bool) -> bool:
+        try:
+            self.check(shapes if has_dy else self.with_dy(shapes), ())
+        except UlpscopeError:
+            return False
+        return True
 
     def spelling(self, backend: str) -> str | None:
         spelling = self.spellings.get(backend)
@@ -150,37 +199,46 @@ class Operator:
         except (ValueError, TypeError) as error:
             raise UlpscopeError(f"{self.name} cannot take these parameters: {error}.") from None
 
+    def gradient_name(self, name: str) -> str:
+        return f"{self.name}_grad_{name}" if len(self.inputs) > 1 else f"{self.name}_grad"
+
     def gradient(self, name: str) -> "Operator":
         """The vector-Jacobian product for one input, as an operator on the inputs and dy."""
-        index = self.inputs.index(name)
+        index, declared, prepare = self.inputs.index(name), self.gradients[name], self.prepare
+        backward = Backward(self.exact, index, self.elementwise, self.reads_format)
+        derived = "exact" not in declared
+        slowdown = TAPE_COST if derived else 2
 
         def domain(*inputs: Array, **params: Any) -> Shape:
             if inputs[-1].shape != (shape := self.domain(*inputs[:-1], **params)):
                 raise ValueError(f"dy must have the result's shape, {shape}")
             return inputs[index].shape
 
+        def work(*shapes: Shape, **params: Any) -> float:
+            return slowdown * dataclasses.replace(self, params=params).cost(shapes[:-1])
+
         fields: dict[str, Any] = {
-            "name": f"{self.name}_grad" + f"_{name}" * (len(self.inputs) > 1),
-            "inputs": (*self.inputs, "dy"),
-            "spellings": {
-                key: text for key, text in self.spellings.items() if key in ("torch", "paddle", "jax")
-            },
+            "name": self.gradient_name(name),
+            "exact": backward.exact,
+            "spellings": {key: text for key, text in self.spellings.items() if key in _DIFFERENTIATE},
             "domain": domain,
-            "work": lambda *shapes: 2 * self.work(*shapes[:-1]) + math.prod(shapes[-1]),
+            "inputs": (*self.inputs, "dy"),
+            "gradients": {},
+            "normwise_axes": 2 if self.normwise_axes else 0,
             "cancels": True,
+            "work": lambda *shapes: slowdown * self.work(*shapes[:-1]) + math.prod(shapes[-1]),
+            "more_work": work if derived else None,
+            "prepare": prepare and (lambda *arrays: (*prepare(*arrays[:-1]), arrays[-1])),
             "forward": self,
             "wrt": index,
         }
-        unset: dict[str, Any] = {
-            "estimate": None,
-            "special": None,
-            "orders": (),
-            "gradients": {},
-            "unrounded": False,
-            "noise": None,
-            "excuse": None,
-        }
-        return dataclasses.replace(self, **unset | fields | dict(self.gradients[name]))
+        if derived and not declared.get("normwise_axes", self.normwise_axes):
+            fields |= {"orders": [backward.in_floats], "noise": backward.noise}
+        fields |= {key: getattr(self, key) for key in _SHARED_WITH_GRADIENT} | dict(declared)
+        fields["exact"] = like_input(fields["exact"], index)
+        fields["special"] = fields.get("special") and like_input(fields["special"], index)
+        fields["orders"] = [like_input(order, index) for order in fields.get("orders", ())]
+        return Operator(**fields)
 
     def with_dy(self, shapes: Sequence[Shape]) -> tuple[Shape, ...]:
         """The shapes of all inputs, from those of the forward pass."""
@@ -193,7 +251,7 @@ class Operator:
         shape = self.forward.check([x.shape for x in inputs], dtypes)
         if coarsest(*dtypes) is None:
             return np.ones(shape, dtypes[0])
-        dtype, values = self.result_dtype(dtypes), np.asarray(rng.standard_normal(shape))
+        dtype, values = self.forward.result_dtype(dtypes), np.asarray(rng.standard_normal(shape))
         return round_to(
             np.asarray(values + 1j * rng.standard_normal(shape)) if dtype.kind == "c" else values, dtype
         )
@@ -216,6 +274,8 @@ class Operator:
                 f"{self.name} takes {len(self.inputs)} input(s), ({', '.join(self.inputs)}), but got "
                 f"{len(shapes)}. Give several inputs as a tuple."
             )
+        if self.forward and self.forward.complex_result:
+            dtypes = dtypes[:-1]
         if not self.complex_inputs and any(dtype.kind == "c" for dtype in dtypes):
             raise UlpscopeError(f"{self.name} is not defined for complex inputs.")
         if not self.bool_inputs and any(dtype.kind == "b" for dtype in dtypes):
@@ -230,7 +290,7 @@ class Operator:
         """The widest float among the inputs."""
         if self.result:
             return np.dtype(self.result)
-        if self.real_result:
+        if self.real_result or (self.wrt is not None and dtypes[self.wrt].kind != "c"):
             dtypes = [np.empty(0, dtype).real.dtype for dtype in dtypes]
         floats = {dtype for dtype in dtypes if coarsest(dtype)}
         floats |= {np.dtype(np.complex64)} if floats and self.complex_result else set()
@@ -241,55 +301,3 @@ class Operator:
         if self.integer_result == "int":
             return np.dtype("uint64" if all(dtype.kind == "u" for dtype in dtypes) else "int64")
         return np.dtype(self.integer_result)
-
-
-def rational(ball: Any) -> Any:
-    """The middle of a finite real ball."""
-    import flint
-
-    mantissa, exponent = ball.mid().man_exp()
-    return flint.fmpq(mantissa) * flint.fmpq(2) ** int(exponent)
-
-
-def unknown_where_nan(exact: Callable[..., Any]) -> Callable[..., Array]:
-    """For a form whose NaN means that there is no answer, not that NaN is the answer."""
-
-    def form(*inputs: Array, **params: Any) -> Array:
-        import flint
-
-        ball = np.frompyfunc(lambda y: flint.arb(y) if isinstance(y, float) else y, 1, 1)
-        return np.asarray(ball(exact(*inputs, **params)), object)
-
-    return form
-
-
-def conjugate(x: Array) -> Array:
-    """Of numbers or of balls."""
-    if x.dtype != object:
-        return np.conj(x)
-    return np.asarray(
-        np.frompyfunc(lambda z: z.conjugate(exact=True) if type(z).__name__ == "acb" else z, 1, 1)(x), object
-    )
-
-
-def signs_only(x: Array) -> Array:
-    """Finite values as -1, 0 or 1, so that only the infinities among the inputs can give one."""
-    if x.dtype.kind == "c":
-        return signs_only(np.ascontiguousarray(x).view(np.float64)).view(np.complex128).reshape(x.shape)
-    return np.where(np.isfinite(x) & (x != 0), np.sign(x), x)
-
-
-def summed(terms: Array, order: str) -> Array:
-    """The sum over the last axis, in the dtype of `terms`: "forward", "backward" or "pairwise"."""
-    if order == "pairwise" or terms.shape[-1] == 0:
-        return np.ascontiguousarray(terms).sum(axis=-1)
-    return np.cumsum(terms if order == "forward" else terms[..., ::-1], axis=-1)[..., -1]
-
-
-def divided(x: Array, n: int) -> Array:
-    """In the dtype of `x`, which NumPy 1 would widen if `x` is a single number."""
-    is_float = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc"
-    return x / (x.dtype.type(n) if is_float else n)
-
-
-ORDERS = ("forward", "backward", "pairwise")

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.elementwise import Form, arb, elementwise, limits, pi, scipy_special
+from ulpscope._operators.balls import pi
+from ulpscope._operators.elementwise import Form, elementwise, limits, scipy_special
 from ulpscope._operators.estimates import taylor
+from ulpscope._operators.gradients import saturation_noise
 from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import ball
 
 from .arithmetic import maximum
 from .elementary import logaddexp
@@ -17,7 +20,7 @@ from .special import ndtr
 
 
 def _sigmoid(x: Any) -> Any:
-    return (power := x.exp()) / (1 + power) if x.real < 0 else 1 / (1 + (-x).exp())
+    return (power := x.exp()) / (1 + power) if x.real.mid() < 0 else 1 / (1 + (-x).exp())
 
 
 def _sigmoid_series(x: Any) -> Any:
@@ -30,7 +33,7 @@ def _sigmoid_ieee(x: Array) -> Array:
 
 
 def _softplus(x: Any) -> Any:
-    return logaddexp(x, arb(0))
+    return logaddexp(x, ball(0))
 
 
 def _gelu(x: Any, approximate: str, sigmoid: Form = _sigmoid) -> Any:
@@ -47,7 +50,7 @@ def _gelu_ieee(x: Array, approximate: str) -> Array:
 
 def _elu(x: Any, alpha: float) -> Any:
     if not x.is_finite():
-        return arb(-alpha)
+        return ball(-alpha)
     return x if x >= 0 else alpha * x.expm1() if x < 0 else x.union(alpha * x.expm1())
 
 
@@ -66,6 +69,7 @@ def _activation(name: str, form: Form, ieee: Form, aliases: str, **fields: Any) 
     usual = {"scipy": "", "onnxruntime": "", "jax": f"jax.nn.{name}(x{arguments})"}
     usual |= {backend: f"{backend}.nn.functional.{name}(x{arguments})" for backend in ("torch", "paddle")}
     spellings = {backend: fields.pop(backend, text) for backend, text in usual.items()}
+    fields.setdefault("gradients", {"x": {"noise": saturation_noise}})
     return elementwise(name, form, ieee, spellings, aliases, domain=_checked, **fields)
 
 
@@ -138,11 +142,12 @@ OPERATORS = (
     ),
     _activation(
         "relu",
-        lambda x: maximum(x, arb(0)),
+        lambda x: maximum(x, ball(0)),
         lambda x: np.maximum(x, 0),
         "relu",
         onnxruntime="Relu",
         unrounded=True,
+        gradients={"x": {"unrounded": True}},
         integer_result="int",
     ),
 )

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.elementwise import arb, elementwise, is_minus_zero, like_numpy, pi, refined
-from ulpscope._operators.enclosures import by_signs, enclosing
-from ulpscope._operators.operator import ORDERS, conjugate
+from ulpscope._operators.balls import flint, pi
+from ulpscope._operators.elementwise import elementwise, is_minus_zero, like_numpy, refined
+from ulpscope._operators.enclosures import ORDERS, by_signs, conjugate, enclosing
+from ulpscope._operators.tape import ball, differentiable
 
 from .reductions import total
 
@@ -23,13 +24,13 @@ _COPIES: dict[str, Any] = {**_WHOLE, "unrounded": True}
 def power(x: Any, y: Any) -> Any:
     if y.is_integer() and x.contains(0) and not x.is_exact() and y > 0:
         # Arb's own power gives up on a ball around zero.
-        return arb(0, (x.abs_upper() ** y).upper())
+        return flint().arb(0, (x.abs_upper() ** y).upper())
     z = x**y
     if z.is_exact():
         # An exact power of two this large would be written out as an integer.
-        return z * (arb(1) / 3 * 3) if abs(z) > 2**1100 else z
+        return z * (ball(1) / 3 * 3) if abs(z) > 2**1100 else z
     if x.is_integer() and y.is_integer() and y > 0 and abs(z) < 2**1100:
-        return arb(x.unique_fmpz() ** int(y.unique_fmpz()))
+        return ball(x.unique_fmpz() ** int(y.unique_fmpz()))
     return z
 
 
@@ -50,7 +51,7 @@ def _modulo(whole: Callable[[Any], Any]) -> Callable[..., Any]:
     def rest(x: Any, y: Any) -> Any:
         if y.is_finite():
             return x - whole(x / y) * y
-        return x if whole is _trunc or x * y.sgn() >= 0 else arb(math.nan)
+        return x if whole is _trunc or x * y.sgn() >= 0 else ball(math.nan)
 
     return refined(rest)
 
@@ -63,20 +64,27 @@ def _hypot(x: Any, y: Any) -> Any:
     return (x * x + y * y).nonnegative_part().sqrt()
 
 
+_arb_atan2 = differentiable(
+    lambda y, x: flint().arb.atan2(y, x),
+    lambda angle, y, x: x / (x * x + y * y),
+    lambda angle, y, x: -y / (x * x + y * y),
+)
+
+
 def _atan2(y: Any, x: Any) -> Any:
     if y == 0 and (x < 0 or is_minus_zero(x)):
         return -pi() if is_minus_zero(y) else pi()
-    y, x = arb(y), arb(x)
+    y, x = ball(y), ball(x)
     if not (y.is_finite() or x.is_finite()):
         y, x = y.sgn(), x.sgn()
-    return -type(y).atan2(-y, x) if y < 0 else type(y).atan2(y, x)
+    return -_arb_atan2(-y, x) if y < 0 else _arb_atan2(y, x)
 
 
 def _cbrt(x: Any) -> Any:
     if x.contains(0):
-        return x if x.is_zero() else arb(0, x.abs_upper().root(3).upper())
+        return x if x.is_zero() else flint().arb(0, x.abs_upper().root(3).upper())
     root = x.sgn() * abs(x).root(3)
-    return near if x.is_exact() and (near := arb(float(root))) * near * near == x else root
+    return near if x.is_exact() and (near := ball(float(root))) * near * near == x else root
 
 
 def _quotient_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, form: Format) -> str:
@@ -130,8 +138,6 @@ def _gradients(*terms: Callable[..., Any]) -> dict[str, dict[str, Any]]:
             "exact": enclosing(pull, 3),
             "special": by_signs(pull, infinities=False),
             "orders": [partial(pull, order=order) for order in ORDERS],
-            "elementwise": False,
-            "correctly_rounded": False,
         }
         for name, pull in zip("xy", pulls, strict=True)
     }

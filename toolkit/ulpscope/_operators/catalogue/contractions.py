@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import by_signs, enclosing, in_orders
-from ulpscope._operators.operator import Operator, Shape, summed
+from ulpscope._operators.enclosures import by_signs, enclosing, in_orders, summed
+from ulpscope._operators.operator import Operator, Shape
 
 from .linalg import product, product_work
 from .reductions import along_axis

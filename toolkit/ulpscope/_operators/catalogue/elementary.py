@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.elementwise import Form, arb, elementwise, like_numpy, limits, refined, scipy_special
+from ulpscope._operators.elementwise import Form, elementwise, like_numpy, limits, refined, scipy_special
 from ulpscope._operators.estimates import taylor
 from ulpscope._operators.operator import Operator
+from ulpscope._operators.tape import ball
 
 from .arithmetic import power
 
@@ -21,9 +22,9 @@ def logaddexp(x: Any, y: Any) -> Any:
 def _logarithm(base: int) -> dict[str, Any]:
     return {
         "form": lambda x: x.log_base(base),
-        "on_complex": lambda z: z.log() / arb(base).log(),
+        "on_complex": lambda z: z.log() / ball(base).log(),
         **_LOG,
-        "estimate": taylor(lambda x: x.log() / arb(base).log(), singular_at_zero=True),
+        "estimate": taylor(lambda x: x.log() / ball(base).log(), singular_at_zero=True),
     }
 
 
@@ -79,7 +80,7 @@ OPERATORS = (
     _arb_has(np.exp),
     like_numpy(
         "exp2",
-        lambda x: power(arb(2), x),
+        lambda x: power(ball(2), x),
         np.exp2,
         on_complex=lambda z: 2**z,
         scipy="special.exp2",

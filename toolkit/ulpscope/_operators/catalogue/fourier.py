@@ -7,19 +7,25 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
+from ulpscope._operators.balls import flint
 from ulpscope._operators.enclosures import enclosing
 from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import primitive
 
 from .reductions import ALONG, along_axis
+
+
+@primitive(lambda dy, y, x: _exact_dft(dy))
+def _exact_dft(x: Array) -> Array:
+    rows = x.reshape(-1, x.shape[-1]).tolist()
+    return np.array(list(map(flint().acb.dft, rows)), object).reshape(x.shape)
 
 
 def _dft(x: Array, splits: int) -> Array:
     """Over the last axis. Floats first go through up to `splits` steps of radix 2."""
     n = x.shape[-1]
     if x.dtype == object:
-        import flint
-
-        return np.array([flint.acb.dft(row) for row in x.reshape(-1, n).tolist()], object).reshape(x.shape)
+        return _exact_dft(x)
     if splits == 0 or n % 2:
         import scipy.fft
 
@@ -56,6 +62,7 @@ def _declared(name: str) -> Operator:
         domain=partial(_domain, name),
         orders=[partial(_transform, name, splits=splits) for splits in (0, 1, 64)],
         normwise_axes=lambda x, axis: (axis,),
+        gradients={"x": {"normwise_axes": lambda x, dy, axis: (axis,)}},
         cancels=True,
         complex_result=True,
         integer_result="complex128",

@@ -10,21 +10,20 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
+from ulpscope._operators.balls import flint
+from ulpscope._operators.enclosures import ORDERS, adjoint, signs_only, summed
 from ulpscope._operators.estimates import sliced_product
-from ulpscope._operators.operator import ORDERS, Operator, Shape, conjugate, signs_only, summed
+from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import primitive
 
 
 def as_matrix(x: Array) -> Any:
-    import flint
-
-    is_complex = flint.acb in set(map(type, x.flat))
-    return (flint.acb_mat if is_complex else flint.arb_mat)(*x.shape, x.ravel().tolist())
+    has_complex = flint().acb in set(map(type, x.flat))
+    return (flint().acb_mat if has_complex else flint().arb_mat)(*x.shape, x.ravel().tolist())
 
 
 def per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> Array:
     """Apply a function of Arb matrices across broadcast stacks. Each result has `shape`."""
-    import flint
-
     batch = np.broadcast_shapes(*(stack.shape[:-2] for stack in stacks))
     stacks = tuple(np.broadcast_to(stack, batch + stack.shape[-2:]) for stack in stacks)
     out = np.zeros((*batch, math.prod(shape)), object)
@@ -32,7 +31,7 @@ def per_matrix(function: Callable[..., Any], shape: Shape, *stacks: Array) -> Ar
         for index in np.ndindex(batch):
             matrices = [as_matrix(stack[index]) for stack in stacks]
             if len(set(map(type, matrices))) > 1:  # python-flint 0.8 does not mix real with complex
-                matrices = list(map(flint.acb_mat, matrices))
+                matrices = list(map(flint().acb_mat, matrices))
             out[index] = function(*matrices).entries()
     return out.reshape(batch + shape)
 
@@ -113,6 +112,15 @@ def plain_product(x: Array, y: Array, order: str = "forward") -> Array:
     return np.concatenate([summed(block * columns, order) for block in blocks], axis=-2)
 
 
+@_as_matrices
+@primitive(
+    lambda dy, result, x, y: product(dy, y.swapaxes(-1, -2), "forward"),
+    lambda dy, result, x, y: product(x.swapaxes(-1, -2), dy, "forward"),
+)
+def exact_product(x: Array, y: Array) -> Array:
+    return per_matrix(operator.mul, (x.shape[-2], y.shape[-1]), x, y)
+
+
 def product(x: Array, y: Array, order: str) -> Array:
     """Of balls, or of floats in that order."""
     return exact_product(x, y) if x.dtype == object else plain_product(x, y, order=order)
@@ -127,13 +135,13 @@ def _exp_gradient(exp: Callable[[Array], Array]) -> Callable[[Array, Array], Arr
     """The upper right block of exp([[x*, dy], [0, x*]])."""
 
     def gradient(x: Array, dy: Array) -> Array:
-        adjoint, corner = np.atleast_2d(conjugate(x)).swapaxes(-1, -2), np.atleast_2d(dy)
-        n = adjoint.shape[-1]
+        diagonal, corner = adjoint(np.atleast_2d(x)), np.atleast_2d(dy)
+        n = diagonal.shape[-1]
         # A large dy would force needless squarings, and the result is linear in it.
         peak = np.abs(corner).max(initial=0) if x.dtype != object else 0
         scale = math.ldexp(1, math.frexp(peak)[1] - 1) if 1 < peak < math.inf else 1
         block = np.block(
-            [[adjoint, corner if scale == 1 else corner / scale], [np.zeros_like(adjoint), adjoint]]
+            [[diagonal, corner if scale == 1 else corner / scale], [np.zeros_like(diagonal), diagonal]]
         )
         return np.asarray(exp(block)[..., :n, n:] * scale).reshape(x.shape)
 
@@ -146,16 +154,15 @@ def _product_gradient(x: Array, y: Array, dy: Array, index: int, product: Callab
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     dy = dy.reshape(*batch, left.shape[-2], right.shape[-1])
     if index == 0:
-        own, parts = left, product(dy, conjugate(right).swapaxes(-1, -2))
+        own, parts = left, product(dy, adjoint(right))
     else:
-        own, parts = right, product(conjugate(left).swapaxes(-1, -2), dy)
+        own, parts = right, product(adjoint(left), dy)
     lengths = (1,) * (parts.ndim - own.ndim) + own.shape
     spread = tuple(axis for axis in range(len(batch)) if lengths[axis] != batch[axis])
     return parts.sum(spread).reshape((x, y)[index].shape)
 
 
 _exact_exp = _as_stack(lambda x: per_matrix(lambda m: m.exp(), x.shape[-2:], x))
-exact_product = _as_matrices(lambda x, y: per_matrix(lambda a, b: a * b, (x.shape[-2], y.shape[-1]), x, y))
 _EXP_ORDERS = [
     _as_stack(partial(_by_squaring, approximate=_taylor, radius=1.0)),
     _as_stack(partial(_by_squaring, approximate=_pade, radius=2.0)),

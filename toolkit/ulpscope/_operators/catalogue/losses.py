@@ -7,8 +7,17 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.enclosures import as_balls, by_signs, enclosing, in_orders, log, mapped, squares
-from ulpscope._operators.operator import Operator, Shape, summed
+from ulpscope._operators.balls import mapped
+from ulpscope._operators.enclosures import (
+    as_balls,
+    by_signs,
+    enclosing,
+    in_orders,
+    log,
+    squares,
+    summed,
+)
+from ulpscope._operators.operator import Operator, Shape
 
 from .normalizations import log_softmax
 from .reductions import average, total
@@ -47,6 +56,12 @@ def _binary_cross_entropy(x: Array, target: Array, order: str) -> Array:
     if order == "forward":
         return np.maximum(x, 0) - x * target + np.log1p(np.exp(-np.abs(x)))
     return (1 - target) * _softplus(x) + target * _softplus(np.asarray(-x))
+
+
+def _sigmoid_noise(x: Array, target: Array, dy: Array, form: Format, reduction: str) -> Array:
+    """Libraries subtract the target from a rounded sigmoid."""
+    share = np.abs(dy) / max(x.size, 1) if reduction == "mean" else np.abs(dy)
+    return share * form.eps * (np.abs(target) + np.exp(-np.logaddexp(0, -x)))
 
 
 def _kl_div(x: Array, target: Array, order: str) -> Array:
@@ -106,6 +121,7 @@ OPERATORS = (
     _loss(
         "binary_cross_entropy_with_logits",
         _binary_cross_entropy,
+        gradients={"x": {"noise": _sigmoid_noise}, "target": {}},
         prepare=lambda x, target: (x, np.abs(target) % 1),
     ),
     _loss(

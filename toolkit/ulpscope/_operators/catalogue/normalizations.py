@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import at_least, by_signs, enclosing, in_orders, log, peaks, root, squares
+from ulpscope._operators.enclosures import (
+    at_least,
+    by_signs,
+    enclosing,
+    in_orders,
+    log,
+    peaks,
+    root,
+    squares,
+)
 from ulpscope._operators.operator import Operator, Shape
 
 from .reductions import ALONG, along_axis, average, total

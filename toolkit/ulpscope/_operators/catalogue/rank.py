@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.operator import Operator, Shape, rational, unknown_where_nan
+from ulpscope._operators.balls import flint, rational
+from ulpscope._operators.enclosures import unknown_where_nan
+from ulpscope._operators.operator import Operator, Shape
 
 _BISECTIONS = 400
 
@@ -16,21 +18,17 @@ class _Spectrum:
     """The squared singular values of one matrix, as the roots of an integer polynomial."""
 
     def __init__(self, rows: tuple[tuple[Any, ...], ...], twice: bool) -> None:
-        import flint
-
-        matrix, denominator = flint.fmpq_mat([list(row) for row in rows]).numer_denom()
+        matrix, denominator = flint().fmpq_mat([list(row) for row in rows]).numer_denom()
         matrix = matrix.transpose() if matrix.nrows() > matrix.ncols() else matrix
         gram = matrix * matrix.transpose()
         self.polynomial, self.unit, self.copies = gram.charpoly(), denominator**2, 1 + twice
         diagonal = [gram[i, i] for i in range(gram.nrows())]
         # The largest root lies in (low, high], in units of 1 / unit.
-        self.low, self.high = flint.fmpq(max(diagonal) - 1), flint.fmpq(sum(diagonal))
+        self.low, self.high = flint().fmpq(max(diagonal) - 1), flint().fmpq(sum(diagonal))
 
     def _above(self, level: Any) -> int:
         """Descartes' rule of signs is exact here, since every root is real."""
-        import flint
-
-        shifted = flint.fmpq_poly(self.polynomial)(flint.fmpq_poly([level, 1])).numer()
+        shifted = flint().fmpq_poly(self.polynomial)(flint().fmpq_poly([level, 1])).numer()
         signs = [term > 0 for term in shifted.coeffs() if term]
         return sum(a != b for a, b in zip(signs, signs[1:], strict=False))  # noqa: RUF007
 
@@ -65,9 +63,7 @@ _spectrum = functools.lru_cache(512)(_Spectrum)
 
 def _spectrum_of(matrix: Array, hermitian: bool) -> _Spectrum | None:
     """`matrix` holds balls or numbers. Like the libraries, `hermitian` reads the lower triangle only."""
-    import flint
-
-    balls = [[flint.acb(z) for z in row] for row in matrix.tolist()]
+    balls = [[flint().acb(z) for z in row] for row in matrix.tolist()]
     if hermitian:
         n = len(balls)
         balls = [[balls[i][j] if i >= j else balls[j][i] for j in range(n)] for i in range(n)]
@@ -85,13 +81,11 @@ def _spectrum_of(matrix: Array, hermitian: bool) -> _Spectrum | None:
 
 
 def _thresholds(shape: Shape, form: Format, tol: Any, atol: Any, rtol: Any) -> tuple[Any, Any]:
-    import flint
-
     if tol is not None:
         atol, rtol = tol, 0
     if rtol is None:
         rtol = 0 if atol else form.eps * max(shape[-2:])
-    return rational(flint.arb(atol or 0)), rational(flint.arb(rtol))
+    return rational(flint().arb(atol or 0)), rational(flint().arb(rtol))
 
 
 def _rank(x: Array, form: Format, hermitian: bool, **limits: Any) -> Array:
@@ -107,12 +101,10 @@ def _band(
     spectrum: _Spectrum, shape: Shape, limits: tuple[Any, Any], margins: tuple[float, float], form: Format
 ) -> range:
     """The counts if each singular value moves by these shares of the largest and of itself."""
-    import flint
-
-    largest = rational(flint.arb(spectrum.largest()).sqrt().upper())
-    slack, own = (rational(flint.arb(share * form.eps)) for share in margins)
+    largest = rational(flint().arb(spectrum.largest()).sqrt().upper())
+    slack, own = (rational(flint().arb(share * form.eps)) for share in margins)
     # A subnormal is known only to the format's last place.
-    margin = slack * largest + (rational(flint.arb(2) ** (form.least + 2)) if largest else 0)
+    margin = slack * largest + (rational(flint().arb(2) ** (form.least + 2)) if largest else 0)
     fewest = spectrum.count(limits[0] * (1 + own) + margin, limits[1] * (1 + own) + slack)
     absolute, relative = limits[0] * (1 - own) - margin, limits[1] * (1 - own) - slack
     full = min(shape[-2:]) if largest else 0

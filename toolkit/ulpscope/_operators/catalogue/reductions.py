@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.enclosures import as_balls, peaks
-from ulpscope._operators.operator import ORDERS, Operator, Shape, divided, signs_only, summed
+from ulpscope._operators.enclosures import ORDERS, as_balls, divided, peaks, signs_only, summed
+from ulpscope._operators.operator import Operator, Shape
 
 REDUCING: dict[str, Any] = {
     "params": {"axis": None, "keepdims": False},

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.operator import Operator, Shape, rational, unknown_where_nan
+from ulpscope._operators.balls import flint, rational
+from ulpscope._operators.enclosures import unknown_where_nan
+from ulpscope._operators.operator import Operator, Shape
 
 _CHOICES = {
     "mode": ("bilinear", "nearest"),
@@ -23,10 +25,8 @@ def _floor(c: Array) -> Array:
 
 def _rationals(g: Array) -> Array:
     """Balls or floats as rationals; what is not finite becomes 0."""
-    import flint
-
-    balls = map(flint.arb, g.ravel().tolist())
-    values = [rational(ball) if ball.is_finite() else flint.fmpq(0) for ball in balls]
+    balls = map(flint().arb, g.ravel().tolist())
+    values = [rational(ball) if ball.is_finite() else flint().fmpq(0) for ball in balls]
     return np.array(values, object).reshape(g.shape)
 
 
@@ -75,9 +75,7 @@ def _taps(g: Array, size: int, mode: str, padding_mode: str, align_corners: bool
     else:
         taps = [(low, 1 - part, -slope), (low + 1, part, slope)]
     if exact:
-        import flint
-
-        ball = np.frompyfunc(flint.arb, 1, 1)
+        ball = np.frompyfunc(flint().arb, 1, 1)
         return [_Tap(_pixel(whole, size), ball(weight), ball(slope)) for whole, weight, slope in taps]
     return [_Tap(_pixel(whole, size), weight, slope) for whole, weight, slope in taps]
 

@@ -8,8 +8,15 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import by_signs, enclosing, factors, is_infinite, monotone
-from ulpscope._operators.operator import Operator, Shape, signs_only
+from ulpscope._operators.enclosures import (
+    by_signs,
+    enclosing,
+    factors,
+    is_infinite,
+    monotone,
+    signs_only,
+)
+from ulpscope._operators.operator import Operator, Shape
 
 from .reductions import ALONG, along_axis
 
@@ -67,6 +74,7 @@ def _ranking(name: str, function: Callable[..., Array], **fields: Any) -> Operat
         special=function,
         orders=[function],
         unrounded=True,
+        gradients={"x": {"unrounded": True}},
         integer_result="int",
         complex_inputs=False,
         work=lambda shape: 20 * math.prod(shape),

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.elementwise import arb, elementwise, is_minus_zero
-from ulpscope._operators.enclosures import mapped
+from ulpscope._operators.balls import mapped
+from ulpscope._operators.elementwise import elementwise, is_minus_zero
 from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import ball
 
 
 def _numbers(x: Array, **params: Any) -> Shape:
@@ -26,20 +27,20 @@ def _clip_domain(x: Array, min: Any, max: Any) -> Shape:
 
 def _clip(x: Any, min: Any, max: Any) -> Any:
     if min is not None and not x >= min:
-        x = arb(min) if x < min else x.max(min)
+        x = ball(min) if x < min else x.max(min)
     if max is not None and not x <= max:
-        x = arb(max) if x > max else x.min(max)
+        x = ball(max) if x > max else x.min(max)
     return x
 
 
 def _nan_to_num(x: Array, form: Format, nan: Any, posinf: Any, neginf: Any) -> Array:
     def element(z: Any) -> Any:
         if isinstance(z, float):
-            return arb((nan or 0) if math.isnan(z) else z)
+            return ball((nan or 0) if math.isnan(z) else z)
         if z.is_finite() or not z.is_exact():
             return z
         given, end = (posinf, form.largest) if z > 0 else (neginf, -form.largest)
-        return arb(end if given is None else given)
+        return ball(end if given is None else given)
 
     return mapped(element, x)
 
@@ -49,7 +50,7 @@ def _replaced(x: Array, nan: Any, **ends: Any) -> Array:
 
 
 def _copysign(x: Any, y: Any) -> Any:
-    size = abs(arb(x))
+    size = abs(ball(x))
     return -size if y < 0 or is_minus_zero(y) else size if y >= 0 else size.union(-size)
 
 

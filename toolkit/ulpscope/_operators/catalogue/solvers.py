@@ -8,8 +8,20 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
-from ulpscope._operators.enclosures import as_balls, enclosing, in_orders, log, mapped, squares
-from ulpscope._operators.operator import Operator, Shape, conjugate, rational, summed
+from ulpscope._operators.balls import flint, mapped, rational
+from ulpscope._operators.enclosures import (
+    adjoint,
+    as_balls,
+    conjugate,
+    enclosing,
+    in_orders,
+    log,
+    squares,
+    summed,
+)
+from ulpscope._operators.gradients import TAPE_COST, Backward
+from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import is_complex, primitive
 
 from .linalg import as_matrix, exact_product, per_matrix, product
 
@@ -44,41 +56,37 @@ def _eliminated(a: Array, b: Array) -> tuple[Array, Array]:
     return pivots, m[:, n:]
 
 
+@primitive(
+    lambda dy, x, a, b: -exact_product(_exact_solve(a.swapaxes(-1, -2), dy), x.swapaxes(-1, -2)),
+    lambda dy, x, a, b: _exact_solve(a.swapaxes(-1, -2), dy),
+)
+def _exact_solve(a: Array, b: Array) -> Array:
+    return per_matrix(lambda m, right: m.solve(right, nonstop=True), b.shape[-2:], a, b)
+
+
 def _solve(a: Array, b: Array, flips: tuple[int, ...] = ()) -> Array:
     if b.ndim == 1:
         return _solve(a, b[:, None], flips)[..., 0]
     if a.dtype == object:
-        a, b = (mapped(_complex, each) for each in (a, b)) if _is_complex(a, b) else (a, b)
-        return per_matrix(lambda m, right: m.solve(right, nonstop=True), b.shape[-2:], a, b)
+        return _exact_solve(a, b)
     x = stacked(lambda *pair: _eliminated(*pair)[1], b.shape[-2:], np.flip(a, flips), np.flip(b, flips[:-1]))
     return np.flip(x, -2) if flips else x
-
-
-def _complex(z: Any) -> Any:
-    import flint
-
-    return flint.acb(z)
-
-
-def _is_complex(*arrays: Array) -> bool:
-    return any(type(z).__name__ == "acb" for x in arrays for z in x.flat)
 
 
 def _inv(x: Array, flips: tuple[int, ...] = ()) -> Array:
     return _solve(x, np.eye(x.shape[-1], dtype=x.dtype), flips)
 
 
+@primitive(lambda dy, det, m: _inv(m).T * det * dy)
 def _ball_det(m: Array) -> Any:
-    import flint
-
     det = as_matrix(m).det()
     if all(z.is_exact() and z.is_finite() for z in m.flat) and (len(m) <= 16 or det.contains(0)):
         # Only rationals prove a zero, or keep a whole number exact.
         real, imag = mapped(lambda z: rational(z.real), m), mapped(lambda z: rational(z.imag), m)
-        if not _is_complex(m):
-            return flint.arb(flint.fmpq_mat(*m.shape, list(real.flat)).det())
-        if det.contains(0) and flint.fmpq_mat(np.block([[real, -imag], [imag, real]]).tolist()).det() == 0:
-            return flint.acb(0)
+        if not any(map(is_complex, m.flat)):
+            return flint().arb(flint().fmpq_mat(*m.shape, list(real.flat)).det())
+        if det.contains(0) and flint().fmpq_mat(np.block([[real, -imag], [imag, real]]).tolist()).det() == 0:
+            return flint().acb(0)
     return det
 
 
@@ -133,9 +141,37 @@ def _cholesky(x: Array, order: str = "pairwise") -> Array:
     return lower
 
 
+def hermitian_gradient(exact: Callable[..., Array]) -> dict[str, dict[str, Any]]:
+    """For an operator that reads one triangle. Libraries differ in how they share a gradient between the two.
+
+    The exact result shares it evenly, as torch does. Only the diagonal of a real matrix can prove a fault.
+    """
+
+    def gradient(x: Array, dy: Array) -> Array:
+        lower = Backward(exact, 0).exact(x, dy)
+        return (lower + adjoint(lower)) / 2
+
+    def work(x: Shape, dy: Shape) -> float:
+        return TAPE_COST * math.prod(x) * (10 + x[-1] / 2)
+
+    def excuse(index: Shape, value: Any, x: Array, dy: Array, form: Format) -> str:
+        return "" if index[-1] == index[-2] and x.dtype.kind != "c" else "undecided"
+
+    return {"x": {"exact": gradient, "excuse": excuse, "work": work}}
+
+
+def _unread_triangle(
+    index: Shape, value: Any, b: Array, factor: Array, dy: Array, form: Format, upper: bool
+) -> str:
+    """Torch's backward pass uses the triangle that the forward pass ignores, and gives it a gradient."""
+    below = np.tri(factor.shape[-1], k=-1, dtype=bool)
+    unread = below if upper else below.T
+    return "undecided" if unread[index[-2:]] or factor[index[:-2]][unread].any() else ""
+
+
 def _positive_definite(x: Array) -> tuple[Array]:
     """x x*, with enough on the diagonal to stay positive definite in any format."""
-    gram = product(x, conjugate(x).swapaxes(-1, -2), "forward")
+    gram = product(x, adjoint(x), "forward")
     return (gram + np.eye(x.shape[-1]) * np.abs(gram).sum(-1, keepdims=True) / 4,)
 
 
@@ -149,10 +185,6 @@ def _matrix_power(x: Array, n: int = 2, order: str = "pairwise") -> Array:
     return even if n % 2 == 0 else product(x, even, order) if order == "backward" else product(even, x, order)
 
 
-def _adjoint(x: Array) -> Array:
-    return conjugate(x).swapaxes(-1, -2)
-
-
 def _substituted(lower: Array, b: Array, order: str) -> Array:
     """Forward substitution, which reads only the lower triangle."""
     x = np.zeros(np.broadcast_shapes((*lower.shape[:-1], 1), b.shape), np.result_type(lower, b))
@@ -163,9 +195,9 @@ def _substituted(lower: Array, b: Array, order: str) -> Array:
 
 
 def _cholesky_solve(b: Array, factor: Array, upper: bool = False, order: str = "pairwise") -> Array:
-    lower = _adjoint(factor) if upper else factor
+    lower = adjoint(factor) if upper else factor
     half = _substituted(lower, b, order)
-    return np.flip(_substituted(np.flip(_adjoint(lower), (-2, -1)), np.flip(half, -2), order), -2)
+    return np.flip(_substituted(np.flip(adjoint(lower), (-2, -1)), np.flip(half, -2), order), -2)
 
 
 def _cholesky_solve_domain(b: Array, factor: Array, upper: Any) -> Shape:
@@ -189,7 +221,7 @@ def _pinv(x: Array, rcond: float = 1e-15, flips: tuple[int, ...] = ()) -> Array:
 
         inverse = stacked(partial(scipy.linalg.pinv, rtol=rcond), x.shape[:-3:-1], np.flip(x, flips))
         return np.flip(inverse, tuple(-3 - axis for axis in flips))
-    inverse = _solve(exact_product(_adjoint(x), x), _adjoint(x))
+    inverse = _solve(exact_product(adjoint(x), x), adjoint(x))
     # The Frobenius norms bound the condition number. The factor keeps rounding from reaching the cut.
     bound = squares(x).sum((-2, -1), keepdims=True) * squares(inverse).sum((-2, -1), keepdims=True)
     return np.where(bound * (2 * rcond) ** 2 < 1, inverse, as_balls(math.nan))
@@ -254,6 +286,7 @@ OPERATORS = (
         spellings=linalg_spellings("det(x)") | {"onnxruntime": "out = Det(x)"},
         domain=lambda x: square(x)[:-2],
         noise=_det_noise,
+        gradients={"x": {"normwise_axes": 2}},
         cancels=True,
     ),
     _declared(
@@ -264,6 +297,7 @@ OPERATORS = (
         },
         domain=lambda x: square(x)[:-2],
         noise=partial(_det_noise, relative=True),
+        gradients={"x": {"normwise_axes": 2}},
         real_result=True,
         cancels=True,
     ),
@@ -277,6 +311,7 @@ OPERATORS = (
         },
         orders=in_orders(_cholesky),
         normwise_axes=2,
+        gradients=hermitian_gradient(_cholesky),
         prepare=_positive_definite,
     ),
     _declared(
@@ -291,6 +326,7 @@ OPERATORS = (
         params={"upper": False},
         choices={"upper": (False, True)},
         domain=_cholesky_solve_domain,
+        gradients={"b": {}, "factor": {"excuse": _unread_triangle}},
         axes="...nk,...nn",
         orders=in_orders(_cholesky_solve),
         normwise_axes=lambda b, factor, upper: (-2,),

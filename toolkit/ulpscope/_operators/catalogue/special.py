@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.elementwise import Form, arb, elementwise, limits, pi, refined, scipy_special
+from ulpscope._operators.balls import pi
+from ulpscope._operators.elementwise import Form, elementwise, limits, refined, scipy_special
 from ulpscope._operators.estimates import taylor
+from ulpscope._operators.gradients import saturation_noise
 from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import ball, differentiable
 
 _INF, _NAN = math.inf, math.nan
 
 
 def ndtr(x: Any) -> Any:
-    return (-x / arb(2).sqrt()).erfc() / 2
+    return (-x / ball(2).sqrt()).erfc() / 2
 
 
 def _erfcx(x: Any) -> Any:
@@ -26,8 +29,8 @@ def _erfcx(x: Any) -> Any:
 
 def _log_ndtr(x: Any) -> Any:
     if x < -32:
-        return (_erfcx(-x / arb(2).sqrt()) / 2).log() - x * x / 2
-    return (-ndtr(-x)).log1p() if x > 0 else ndtr(x).log()
+        return (_erfcx(-x / ball(2).sqrt()) / 2).log() - x * x / 2
+    return (-ndtr(-x)).log1p() if x.mid() > 0 else ndtr(x).log()
 
 
 def _lgamma(x: Any) -> Any:
@@ -37,13 +40,14 @@ def _lgamma(x: Any) -> Any:
 def _polygamma(x: Any, n: int) -> Any:
     if n == 0:
         return x.digamma()
-    zeta, sign = arb(n + 1).zeta, (-1) ** (n + 1)
+    zeta = differentiable(ball(n + 1).zeta, lambda y, x: -(n + 1) * ball(n + 2).zeta(x))
+    sign = (-1) ** (n + 1)
     if x > 0:
         return sign * math.factorial(n) * zeta(x)
     # Arb would add the terms up to zero one by one. Their sum over all integers has period 1.
     part = x - x.mid().floor()
     if not 0 < part < 1:
-        return arb(_NAN)
+        return ball(_NAN)
     return math.factorial(n) * (sign * zeta(part) + zeta(1 - part) - zeta(1 - x))
 
 
@@ -72,7 +76,7 @@ def _gamma_ieee(x: Array) -> Array:
 def _bessel_j(v: Any, x: Any) -> Any:
     # Here both of Arb's series cancel beyond any precision that is tried, and take seconds to show it.
     return (
-        arb(_NAN) if abs(x) > 2**13 and v * v > 2**13 * abs(x) and x * x > 2**14 * abs(v) else x.bessel_j(v)
+        ball(_NAN) if abs(x) > 2**13 and v * v > 2**13 * abs(x) and x * x > 2**14 * abs(v) else x.bessel_j(v)
     )
 
 
@@ -133,14 +137,16 @@ OPERATORS = (
         on_complex=True,
         estimate=taylor(lambda x: x.erfc()),
     ),
-    _special("erfcx", _erfcx, "erfcx", "erfcx", "", on_complex=True),
+    _special(
+        "erfcx", _erfcx, "erfcx", "erfcx", "", on_complex=True, gradients={"x": {"noise": saturation_noise}}
+    ),
     _special(
         "erfinv", lambda x: x.erfinv(), "erfinv", "erfinv", "paddle jax", edge=_outside(-1), **_odd("erfinv")
     ),
     _special("ndtr", ndtr, "ndtr", "ndtr", "jax", on_complex=True),
     _special("log_ndtr", _log_ndtr, "log_ndtr", "log_ndtr", "jax"),
     _special(
-        "ndtri", lambda x: -arb(2).sqrt() * (2 * x).erfcinv(), "ndtri", "ndtri", "jax", edge=_outside(0)
+        "ndtri", lambda x: -ball(2).sqrt() * (2 * x).erfcinv(), "ndtri", "ndtri", "jax", edge=_outside(0)
     ),
     _special("gamma", lambda x: x.gamma(), "gamma", "", "jax", ieee=_gamma_ieee, edge=_pole, on_complex=True),
     _special("lgamma", _lgamma, "gammaln", "gammaln", "paddle jax", (_INF, _INF), edge=_pole, more="lgamma"),
@@ -189,6 +195,7 @@ OPERATORS = (
         "",
         ieee=_bessel_j_ieee,
         inputs=("v", "x"),
+        gradients={"x": {}},
         edge=lambda v, x: x < 0 and not v.contains_integer(),
     ),
     _special("logit", lambda x: (x / (1 - x)).log(), "logit", "logit", "paddle jax", edge=_outside(0)),

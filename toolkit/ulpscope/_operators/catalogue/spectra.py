@@ -7,25 +7,34 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import as_balls, enclosing, mapped, monotone, root, squares
-from ulpscope._operators.operator import Operator, Shape, conjugate
+from ulpscope._operators.balls import flint, mapped
+from ulpscope._operators.enclosures import adjoint, as_balls, conjugate, enclosing, monotone, root, squares
+from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import primitive
 
 from .linalg import exact_product
-from .solvers import linalg_spellings, square, stacked
+from .solvers import hermitian_gradient, linalg_spellings, square, stacked
 
 
 def _middles(x: Array) -> Array:
     return mapped(lambda z: z.mid(), x)
 
 
+def _projections(dy: Array, values: Array, a: Array) -> Array:
+    """Each eigenvalue's derivative is the projection on its vector. It is NaN if any value is repeated."""
+    found, left, right = flint().acb_mat(a.tolist()).eig(left=True, right=True, nonstop=True)
+    order = sorted(range(len(a)), key=lambda i: found[i].real.mid())
+    left, right = (np.array(m.tolist(), object) for m in (left, right))
+    return exact_product(left[order].T * dy, right.T[order])
+
+
+@primitive(_projections)
 def _eigenvalues(a: Array) -> Array:
     """Of one Hermitian matrix of balls. The basis is only a guess; the bounds hold for any basis."""
-    import flint
-
     n = len(a)
     if not all(z.is_finite() for z in a.flat):
         return as_balls([math.nan] * n)
-    guess = flint.acb_mat(a.tolist()).mid().eig(right=True, algorithm="approx")[1]
+    guess = flint().acb_mat(a.tolist()).mid().eig(right=True, algorithm="approx")[1]
     q = np.array(guess.transpose().tolist(), object)
     # The vectors of a repeated eigenvalue do not come out orthogonal.
     for j in range(n):
@@ -35,7 +44,7 @@ def _eigenvalues(a: Array) -> Array:
     centres = mapped(lambda z: z.real.mid(), turned.diagonal())
     # Weyl's theorem bounds what is off the diagonal, and Ostrowski's what the basis lacks of being unitary.
     rest, skew = (
-        root(squares(m).sum()).item().upper() * flint.arb(0, 1)
+        root(squares(m).sum()).item().upper() * flint().arb(0, 1)
         for m in (turned - np.diag(centres), exact_product(conjugate(q), q.T) - np.eye(n, dtype=object))
     )
     return (monotone(np.sort, centres) + rest) / (1 + skew)
@@ -46,7 +55,7 @@ def _eigvalsh(x: Array, driver: str = "ev") -> Array:
         import scipy.linalg
 
         return stacked(partial(scipy.linalg.eigvalsh, driver=driver), x.shape[-1:], x).real
-    lower = np.where(np.tri(x.shape[-1], dtype=bool), x, conjugate(x).swapaxes(-1, -2))
+    lower = np.where(np.tri(x.shape[-1], dtype=bool), x, adjoint(x))
     hermitian = np.where(np.eye(x.shape[-1], dtype=bool), mapped(lambda z: z.real, x), lower)
     return stacked(_eigenvalues, x.shape[-1:], hermitian)
 
@@ -57,7 +66,7 @@ def _svdvals(x: Array, flips: tuple[int, ...] = ()) -> Array:
 
         return stacked(scipy.linalg.svdvals, (min(x.shape[-2:]),), np.flip(x, flips)).real
     wide = x if x.shape[-2] <= x.shape[-1] else x.swapaxes(-1, -2)
-    return root(_eigvalsh(as_balls(exact_product(wide, conjugate(wide).swapaxes(-1, -2)))))[..., ::-1]
+    return root(_eigvalsh(as_balls(exact_product(wide, adjoint(wide)))))[..., ::-1]
 
 
 def _svd_domain(x: Array) -> Shape:
@@ -80,6 +89,7 @@ OPERATORS = (
         axes="...nn",
         repeats="...",
         domain=lambda x: square(x)[:-1],
+        gradients=hermitian_gradient(_eigvalsh),
         orders=[partial(_eigvalsh, driver=driver) for driver in ("ev", "evr")],
         shapes=((2, 2), (5, 5)),
         **_SHARED,

@@ -8,21 +8,24 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, Format
+from ulpscope._operators.balls import mapped
 from ulpscope._operators.enclosures import (
     as_balls,
     by_signs,
+    divided,
     enclosing,
     factors,
     in_orders,
     log,
-    mapped,
     monotone,
     peaks,
     power,
     root,
     squares,
+    summed,
 )
-from ulpscope._operators.operator import Operator, Shape, divided, summed
+from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.tape import ball
 
 from .reductions import REDUCING, onnx_reduction, reduced, reduction_spellings, terms_of
 
@@ -97,7 +100,7 @@ def vector_norm(
         return root(summed(squares(terms), order))
     sizes = np.abs(terms)
     if p == 0 and x.dtype == object:
-        return mapped(lambda z: 1 if z > 0 else 0 if z.is_zero() else type(z)(0).union(1), sizes).sum(-1)
+        return mapped(lambda z: 1 if z > 0 else 0 if z.is_zero() else ball(0).union(1), sizes).sum(-1)
     if p == 0:
         return (sizes != 0).sum(-1).astype(sizes.dtype)
     if p == 1 or terms.shape[-1] == 0:
@@ -128,6 +131,7 @@ def _extremum(name: str, pick: Callable[..., Any]) -> Operator:
         special=plain,
         orders=[plain],
         unrounded=True,
+        gradients={"x": {"unrounded": True}},
         integer_result="int",
         complex_inputs=False,
         work=lambda shape: 5 * math.prod(shape),

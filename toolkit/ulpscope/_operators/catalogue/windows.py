@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.operator import Operator, Shape, signs_only
+from ulpscope._operators.enclosures import signs_only
+from ulpscope._operators.operator import Operator, Shape
 
 from .reductions import along_axis
 
