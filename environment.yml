@@ -27,6 +27,8 @@ dependencies:
   - transformers>=4.56
   - click>=8.2.1
   - cloudpickle>=3
+  - fasteners>=0.19
+  - jinja2>=3.1
   - hypothesis>=6.100
   - platformdirs>=4
   - pip

@@ -13,7 +13,13 @@ from ulpscope._operators import define
 from ulpscope._sides.detect import fitted
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
-from ulpscope._verdict.outputs import reference_of
+from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.trial import Trial
+
+
+def reference_of(side, inputs):
+    return FunctionSpec().exact(Trial(FunctionSpec(), [side], inputs))
+
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 4, 4))

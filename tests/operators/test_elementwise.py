@@ -13,8 +13,8 @@ from helpers.oracle import fraction as as_fraction
 
 import ulpscope as us
 from ulpscope._arrays.formats import round_to
+from ulpscope._operators.balls import at_precision
 from ulpscope._operators.lookup import FAMILIES, find
-from ulpscope._references.truth import at_precision
 from ulpscope._sides.side import library
 
 INF, NAN = math.inf, math.nan

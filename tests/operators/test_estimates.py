@@ -24,8 +24,8 @@ from ulpscope._operators.lookup import CATALOGUE, find
 from ulpscope._operators.operator import Estimate
 from ulpscope._operators.parts import part_of
 from ulpscope._references import slow_warning as pace
+from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.rounding import round_estimate
-from ulpscope._references.truth import Truth
 from ulpscope._ui.cli import main
 
 NAMED = "exp expm1 log log1p log10 sin cos tan atan sinh cosh tanh erf erfc sigmoid"
@@ -70,7 +70,7 @@ def test_the_bound_of_an_expansion_holds(name):
     x = (centres[:, None] + rng.uniform(-1, 1, (12, 100)) ** 5 / 64).ravel()
     x = np.abs(x) if name in ("log", "log2", "log10") else x
     x[:6] = np.nan, np.inf, -0.0, 0.0, 5e-324, 1e-200
-    truth, slow = (Truth(find(name), [x], estimated=choice) for choice in (True, False))
+    truth, slow = (OperatorTruth(find(name), [x], estimated=choice) for choice in (True, False))
     with mpmath.workprec(300):
         for point, high, low, radius in list(zip(x, *truth._estimate, strict=True))[::4]:
             if math.isfinite(radius):
@@ -101,7 +101,7 @@ def test_products_are_those_of_arb(name):
             [side.astype(dtype_of(name)) for side in pair] for pair in products(np.random.default_rng(1))
         ]
     for pair in (pair for pair in cases if all(np.isfinite(x).all() for x in pair)):
-        truth, slow = (Truth(find("matmul"), pair, estimated=choice) for choice in (True, False))
+        truth, slow = (OperatorTruth(find("matmul"), pair, estimated=choice) for choice in (True, False))
         same(truth.rounded(), slow.rounded())
         floor = truth.rounded()._unit
         np.testing.assert_allclose(truth.sensitivity(1) + floor, slow.sensitivity(1) + floor, rtol=0.01)
@@ -146,11 +146,11 @@ def test_a_part_of_the_inputs_gives_that_part_of_the_result(name):
             shape = (3,) * ({"...": 3}.get(op.axes) or rank + 2 * op.axes.startswith("..."))
             try:
                 inputs = (cell := Cell.of(shape, "float32", "uniform", 1.0)).inputs(variant, cell.rng(0, 0))
-                whole = Truth(variant, inputs).rounded().value
+                whole = OperatorTruth(variant, inputs).rounded().value
             except us.UlpscopeError:
                 continue
             part = part_of(variant, [x.shape for x in inputs], max(whole.size // 2, 1))
-            found = Truth(variant, part.inputs(inputs)).rounded().value
+            found = OperatorTruth(variant, part.inputs(inputs)).rounded().value
             np.testing.assert_array_equal(found, whole[np.ix_(*part.of_result)])
             smaller += found.size < whole.size
     assert smaller
@@ -213,7 +213,7 @@ def test_long_work_is_announced_first(monkeypatch, capsys):
         return op.exact(x)
 
     for _ in range(2):
-        Truth(dataclasses.replace(op, exact=exact), [np.ones(50_000)])
+        OperatorTruth(dataclasses.replace(op, exact=exact), [np.ones(50_000)])
     *_, (_, quiet), (size, notice), (_, again) = before
     assert (quiet, size, again) == ("", 50_000, "")
     assert "an exact negative of shape (50000,) takes roughly" in notice and "sample=10000" in notice

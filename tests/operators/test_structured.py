@@ -8,13 +8,13 @@ import pytest
 from helpers.oracle import rounded, to_mp
 
 import ulpscope as us
+from ulpscope._operators.balls import at_precision
 from ulpscope._operators.distributions import Cell
 from ulpscope._operators.lookup import CATALOGUE, find
-from ulpscope._references.noise import other_orders
-from ulpscope._references.truth import Truth, at_precision
+from ulpscope._references.exact import OperatorTruth, other_orders
 from ulpscope._sides.resolve import IN_PROCESS
 from ulpscope._sides.side import Outcome
-from ulpscope._verdict.accuracy import measure
+from ulpscope._verdict.grade import measure
 
 pytestmark = pytest.mark.filterwarnings("ignore:reduction", "ignore:When training")
 INF, NAN = math.inf, math.nan
@@ -148,7 +148,7 @@ def grade(op, backend, inputs, **params):
 def test_exact_forms_match_their_definitions_and_other_orders_are_sound(name):
     op = CATALOGUE[name]
     for dtype in ("float64", "float32", *["complex128", "complex64"] * op.complex_inputs):
-        truth = Truth(op, inputs := drawn(op, dtype))
+        truth = OperatorTruth(op, inputs := drawn(op, dtype))
         with mp.workprec(300):
             expected = rounded(ORACLES[name][1](*map(to_mp, inputs)), truth.dtype)
         assert truth.rounded().certified

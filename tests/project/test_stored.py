@@ -24,7 +24,7 @@ def fields(value, path=""):
 
 @pytest.mark.parametrize("sample", sorted(path.name for path in STORED.glob("*_v*")))
 def test_some_test_opens_the_sample(sample):
-    assert any(sample in path.read_text() for path in STORED.parent.glob("test_*.py"))
+    assert any(sample in path.read_text() for path in STORED.parent.glob("*/test_*.py"))
 
 
 def test_a_lab_manifest_still_tells_untouched_files_from_edited_ones(tmp_path):

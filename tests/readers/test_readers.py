@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 
 import ulpscope as us
 from ulpscope._arrays.blocks import map_of
+from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.formats import DTYPES
 from ulpscope._common.text import Source
 from ulpscope._compare.statistics import fused
@@ -255,7 +256,7 @@ def test_what_the_libraries_print(paddle):
     ]
     values += [paddle.to_tensor(1.5)]
     for value in values:
-        want = us._arrays.to_array(value)
+        want = to_array(value)
         for text in (repr(value), "\n".join(f"E    {line}" for line in f" ACTUAL: {value!r}".split("\n"))):
             got = us.load(text)
             assert (got.dtype, got.shape) == (want.dtype, want.shape), text

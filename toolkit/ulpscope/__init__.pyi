@@ -22,8 +22,8 @@ from ._experiments.tolerance.tolerance import Tolerance as Tolerance
 from ._operators.define import define as define
 from ._readers.logs import Triage as Triage
 from ._readers.logs import triage as triage
+from ._references.exact import exact as exact
 from ._references.reference import Reference as Reference
-from ._references.truth import exact as exact
 from ._sides.builds import live_or_recorded as live_or_recorded
 from ._sides.recording import Recording as Recording
 from ._sides.resolve import on as on

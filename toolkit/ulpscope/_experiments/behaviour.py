@@ -21,11 +21,12 @@ from ulpscope._operators.distributions import shape_text
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
 from ulpscope._operators.shapes import with_zeros
-from ulpscope._references.truth import Truth, check_work
+from ulpscope._references.exact import OperatorTruth, check_work
 from ulpscope._sides.resolve import isolated, receivable, resolve
 from ulpscope._sides.side import Inputs, Outcome, Side
-from ulpscope._verdict.accuracy import Accuracy, measure
-from ulpscope._verdict.verdict import run
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.grade import measure
+from ulpscope._verdict.output import exact_outcome
 
 from .export.case_test import Example, parametrized_test
 from .sweep import side_names
@@ -54,7 +55,7 @@ def array_text(x: Array) -> str:
     return _values(list(x.ravel()), x.shape)
 
 
-def _answer(truth: Truth) -> str:
+def _answer(truth: OperatorTruth) -> str:
     if truth.op.truncates and all(is_integer(x.dtype) for x in truth.inputs):
         return _values(["nan" if each is None else each for each in truth.fractions()], truth.shape)
     if is_integer(truth.dtype) and not truth.op.result:
@@ -63,14 +64,14 @@ def _answer(truth: Truth) -> str:
     return array_text(reference.value) if reference.certified else "not known"
 
 
-def _state(outcome: Outcome, accuracy: Accuracy | None, truth: Truth | None) -> str:
+def _state(outcome: Outcome, accuracy: Accuracy | None, truth: OperatorTruth | None) -> str:
     if outcome.value is None:
         return outcome.status
     if truth is None or accuracy is None:
         return "undefined"
     if outcome.value.shape != truth.shape or accuracy.grade == "faulty":
         return "wrong"
-    return "undecided" if accuracy.grade == "unclear" else "convention" if accuracy._kind else "right"
+    return "undecided" if accuracy.grade == "unclear" else "convention" if accuracy._cause else "right"
 
 
 def _setting_text(setting: Mapping[str, Any]) -> str:
@@ -171,7 +172,7 @@ def _labelled(op: Operator, cases: Any, dtypes: Any) -> dict[str, Inputs]:
     return labelled
 
 
-def _truth(op: Operator, inputs: Inputs) -> tuple[Truth | None, Inputs, str]:
+def _truth(op: Operator, inputs: Inputs) -> tuple[OperatorTruth | None, Inputs, str]:
     """The exact result, the inputs with dy if it is needed, and the answer as text."""
     if len(inputs.arrays) not in (len(op.inputs), len((op.forward or op).inputs)):
         op.check([x.shape for x in inputs.arrays], ())
@@ -181,14 +182,14 @@ def _truth(op: Operator, inputs: Inputs) -> tuple[Truth | None, Inputs, str]:
     except UlpscopeError as error:
         return None, inputs, f"undefined: {str(error).partition(': ')[2].rstrip('.') or error}"
     check_work(op, [x.shape for x in inputs.arrays], ())
-    truth = Truth(op, inputs.arrays)
+    truth = OperatorTruth(op, inputs.arrays)
     return truth, inputs, _answer(truth)
 
 
-def _outcome(side: Side, inputs: Inputs, truth: Truth | None) -> Outcome:
+def _outcome(side: Side, inputs: Inputs, truth: OperatorTruth | None) -> Outcome:
     if truth is None and (side.is_exact or (side.op and len(inputs.arrays) < len(side.op.inputs))):
         return Outcome(None, "unsupported", "the case is outside the operator's domain")
-    return run(side, inputs, truth)
+    return exact_outcome(truth) if side.is_exact and truth else side.run(inputs)
 
 
 def behaviour(

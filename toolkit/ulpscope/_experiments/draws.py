@@ -12,12 +12,21 @@ from ulpscope._arrays.formats import DTYPES, Array, is_integer, round_to, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.distributions import Cell
 from ulpscope._operators.operator import Operator
-from ulpscope._references.inferred import inferred
 from ulpscope._sides.detect import bound_to, check_some_function
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
 
 from .tolerance.calibrate import drawn
+
+
+def _undeclared(*inputs: Any) -> Any:
+    raise NotImplementedError("only its sides say what this operator computes")
+
+
+def inferred(name: str, count: int, **fields: Any) -> Operator:
+    """The operator that stands for functions of `count` inputs."""
+    inputs = tuple(f"x{i}" for i in range(count))
+    return Operator(name, _undeclared, {}, _undeclared, inputs, inferred=True, **fields)
 
 
 def _count(function: Any) -> int:

@@ -15,12 +15,14 @@ from ulpscope._operators.operator import Operator
 from ulpscope._sides.detect import detect_framework, joining
 from ulpscope._sides.recording import Recording
 from ulpscope._sides.side import Inputs, Outcome, Side
-from ulpscope._verdict.bias import examine
-from ulpscope._verdict.outputs import judge_functions
-from ulpscope._verdict.verdict import ROLES, Verdict, judge
+from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
+from ulpscope._verdict.terms import ROLES
+from ulpscope._verdict.trial import Trial
+from ulpscope._verdict.verdict import Verdict
 
 from .overlay import overlay
-from .sweep import Trial, check_cells, rows_of, side_names
+from .sweep import check_cells, rows_of, side_names, trial_rows
 from .tolerance.calibrate import FIT_DRAWS, FRESH_DRAWS, ROUNDS
 from .tolerance.evidence import Study, Track
 from .tolerance.tolerance import Tolerance
@@ -99,24 +101,16 @@ class Exploration:
             self.problem = str(error)
 
     def _on_functions(self, inputs: Inputs, origin: tuple[Cell, int, int]) -> _Draw:
-        verdict, outcomes = judge_functions(self.sides, inputs, None), self.study.outcomes(inputs)
+        verdict, outcomes = Trial(FunctionSpec(), self.sides, inputs).verdict, self.study.outcomes(inputs)
         self.study.record_verdict(verdict)
         sides = dict(zip(side_names(self.sides), (verdict.actual, verdict.expected), strict=True))
         result = np.zeros(0) if outcomes[1].value is None else outcomes[1].value
         return outcomes, rows_of(self.op.name, inputs, result, sides, origin), lambda: verdict
 
     def _on_operator(self, inputs: Inputs, origin: tuple[Cell, int, int]) -> _Draw:
-        trial = Trial.run(self.op, self.sides, inputs)
-        self.study.record(trial.accuracies, trial.truth)
-
-        def verdict() -> Verdict:
-            cases = zip(self.sides, trial.outcomes, strict=True)
-            accuracies = [examine(side, outcome, inputs, trial.truth) for side, outcome in cases]
-            if [side.grade for side in accuracies] != [side.grade for side in trial.accuracies]:
-                self.study.record(accuracies, trial.truth)
-            return judge(self.sides, trial.outcomes, accuracies, inputs, trial.truth)
-
-        return trial.outcomes, trial.rows(side_names(self.sides), *origin), verdict
+        trial = Trial(OperatorSpec(self.op), self.sides, inputs)
+        self.study.record(trial.accuracies, truth_of(trial))
+        return trial.outcomes, trial_rows(trial, side_names(self.sides), origin), lambda: trial.verdict
 
     def lay_over(self, recordings: Sequence[Recording], draws: int, track: Track) -> None:
         self.overlays = [(each, overlay(each, self.op, self.cells, draws, track)) for each in recordings]

@@ -9,8 +9,10 @@ from ulpscope._operators.operator import Operator
 from ulpscope._sides.recording import Recording
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.trial import Trial
 
-from .sweep import Trial
+from .sweep import trial_rows
 from .tolerance.evidence import Track
 
 
@@ -28,7 +30,8 @@ def overlay(
     for index in track(range(len(cases)), len(cases), recording.name):
         case = cases[index]
         assert case.origin
-        rows += Trial.run(op, sides, Inputs.of(case.inputs)).rows([side.name for side in sides], *case.origin)
+        trial = Trial(OperatorSpec(op), sides, Inputs.of(case.inputs))
+        rows += trial_rows(trial, [side.name for side in sides], case.origin)
     return rows
 
 

@@ -19,7 +19,7 @@ from ulpscope._common.files import as_path, check_free, write_text
 from ulpscope._common.result import count
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
-from ulpscope._references.truth import check_work
+from ulpscope._references.exact import check_work
 from ulpscope._sides.recording import MAX_BYTES, case_entry
 from ulpscope._sides.resolve import place, resolve, spelled
 from ulpscope._sides.side import Inputs, Local, Side

@@ -15,11 +15,11 @@ from ulpscope._common.result import Message, Result, count
 from ulpscope._operators.distributions import as_shapes, input_shapes, shape_text
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator, Shape
-from ulpscope._references.truth import Truth, check_work
+from ulpscope._references.exact import OperatorTruth, check_work
 from ulpscope._sides.resolve import isolated, resolve
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.expectation import Expectation, expectation, keeps_integers, usual_cut
-from ulpscope._verdict.verdict import run
+from ulpscope._verdict.output import exact_outcome
 
 from .behaviour import array_text
 from .export import codegen as code
@@ -100,8 +100,11 @@ class _Prober:
     def examples(self, shape: Shape, bound: int, draws: int) -> Iterator[Example]:
         for n, arrays in enumerate(_probes(input_shapes(self.op, shape), self.dtype, bound, draws)):
             inputs = Inputs.of(arrays)
-            truth = Truth(self.op, inputs.arrays)
-            outcome, self.tried = run(self.side, inputs, truth), self.tried + 1
+            truth = OperatorTruth(self.op, inputs.arrays)
+            outcome, self.tried = (
+                exact_outcome(truth) if self.side.is_exact else self.side.run(inputs),
+                self.tried + 1,
+            )
             if outcome.status == "unrecorded" or (bound == 1 and outcome.value is None):
                 raise UlpscopeError(f"{self.side.label} gave no result; {outcome.status}: {outcome.reason}")
             yield Example(f"{shape_text(shape)} up to {bound}, probe {n}", self.side, truth, outcome)

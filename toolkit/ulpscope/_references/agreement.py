@@ -1,28 +1,36 @@
 """Whether two references, each for one side's own formula, are the same function here."""
 
-import contextlib
+import enum
 from dataclasses import dataclass
 
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, widen
-from ulpscope._common.errors import NoReference
+from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 
+from . import thresholds
 from .inferred import Inferred, Promoted, Replayed
-from .noise import SOUND_SCORE, Noise
+from .noise import Noise, limit_for
 from .truth import Truth
 
-# In a format of 16 bits or fewer, formulas count as different from this share of its rounding noise.
-_FINEST = 1 / 64
+
+class Gap(enum.Enum):
+    """What lies behind a difference between two references."""
+
+    FORMULA = enum.auto()
+    # Any nearby input ends it.
+    TIE = enum.auto()
+    # It is rounding that a promoted run has kept.
+    NOISE = enum.auto()
 
 
 @dataclass(frozen=True)
 class Split:
-    """`kind` is "formula"; "tie" if any nearby input ends it; or "noise" if it is itself rounding."""
+    """Where two references differ."""
 
-    kind: str
+    kind: Gap
     where: Array
     values: tuple[Array, Array]
     # In a tie, the values at a nearby input.
@@ -34,28 +42,38 @@ class Split:
             gaps = np.abs(self.values[0] - self.values[1])[self.where]
         return float(np.where(np.isnan(gaps), np.inf, gaps).max())
 
+    def describe(self, dtype: np.dtype | None) -> str:
+        with ieee():
+            sizes = np.abs(self.values[1])
+            share = self.largest / (float(sizes.max(initial=0, where=np.isfinite(sizes))) or 1)
+        amount = f"up to {self.largest:.2g} ({share:.2g} of the largest result)"
+        text = (
+            f"in high precision {int(self.where.sum()):,} of {count(self.where.size, 'element')} still "
+            f"differ, by {amount if np.isfinite(share) else 'a NaN or infinity'}"
+        )
+        if self.kind is Gap.TIE:
+            return f"{text}; they agree at nearby inputs, so they differ in the rule for exactly these values"
+        if dtype and share < 2 * format_of(dtype).eps:
+            return f"{text}; that is within {dtype}'s rounding, so a tolerance may well hide it"
+        return text
+
 
 def known(truth: Truth) -> Array:
     return truth.rounded(truth.float_dtype)._decided
 
 
 def _weights(truth: Truth) -> set[tuple[float, float]]:
-    if not isinstance(truth, Inferred):
-        return set()
-    with contextlib.suppress(NoReference):
-        _ = truth.meaning.base
-    return truth.meaning.watch.weights
+    return truth.formula.observed.weights if isinstance(truth, Inferred) else set()
 
 
 def _bar(one: Truth, other: Truth, dtype: np.dtype) -> float:
     """In roundings of `dtype`. Constants may be rounded to float32, and weights to their own format."""
     form = format_of(dtype)
-    limit = min(SOUND_SCORE, 2 ** (form.precision / 4))
     weights = max((eps for eps, _ in _weights(one) ^ _weights(other)), default=0) / form.eps
     # A replay keeps constants as the function rounds them.
     replayed = any(isinstance(truth, Replayed) for truth in (one, other)) and not isinstance(one, Promoted)
-    constants = 1 if replayed else min(4 * FLOATS["float32"].eps / form.eps, 1)
-    return max(limit * max(constants, weights), _FINEST)
+    constants = 1 if replayed else min(thresholds.CONSTANT_ROUNDINGS * FLOATS["float32"].eps / form.eps, 1)
+    return max(limit_for(form.precision) * max(constants, weights), thresholds.FINEST_FORMULA_GAP)
 
 
 def _shaken(truth: Truth, amount: float, zeros: bool) -> list[Array]:
@@ -64,9 +82,9 @@ def _shaken(truth: Truth, amount: float, zeros: bool) -> list[Array]:
     for x in truth.inputs:
         wide = np.where(np.isfinite(widen(x)), widen(x), 0)
         sizes = np.where(wide == 0, float(np.abs(wide).max(initial=0)) or 1.0, wide) if zeros else wide
-        steps.append(
-            np.asarray(sizes * amount * rng.uniform(-1, 1, x.shape) * (whole or not is_integer(x.dtype)))
-        )
+        step = np.asarray(sizes * amount * rng.uniform(-1, 1, x.shape))
+        # Beside floats, integers may be indices.
+        steps.append(np.zeros_like(step) if is_integer(x.dtype) and not whole else step)
     return steps
 
 
@@ -86,28 +104,30 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
         rounding = np.maximum(size * form.eps / 2, 2.0**form.least)
         if not (where := np.asarray(gaps > bar * rounding)).any():
             return None
-        steps = _shaken(one, 2.0**-44, zeros=True)
+        steps = _shaken(one, thresholds.TIE_STEP, zeros=True)
     near = one.moved(steps), other.moved(steps)
     with ieee():
-        if (np.isfinite(near[0]) & (_gaps(*near) < np.minimum(gaps, 1e300) / 64))[where].all():
+        if (
+            np.isfinite(near[0])
+            & (_gaps(*near) < np.minimum(gaps, np.finfo(float).max) / thresholds.TIE_SHRINK)
+        )[where].all():
             scale = max(float(size.max()), 1.0)
-            if (gaps[where] > scale * 2.0**-10).all():
-                return Split("tie", where, (a, b), near[0])
+            if (gaps[where] > scale * thresholds.LEAST_TIE_GAP).all():
+                return Split(Gap.TIE, where, (a, b), near[0])
         gain = 1.0
         if not whole:
-            reference = one.rounded(
-                np.dtype("c16" if form.precision == 53 else "c8") if one.dtype.kind == "c" else form.dtype
-            )
+            reference = one.rounded(np.result_type(form.dtype, "c8") if one.dtype.kind == "c" else form.dtype)
             level = np.fmax(Noise(one, reference, one.probes[0]).level, rounding)
             if not (where := np.asarray(where & ((gaps > bar * level) | np.isinf(gaps)))).any():
                 return None
             gain = float(np.median((level / rounding)[where]))
         if not any(isinstance(truth, Promoted) for truth in (one, other)) or np.isinf(gaps).any():
-            return Split("formula", where, (a, b))
+            return Split(Gap.FORMULA, where, (a, b))
         # Rounding that a promoted run has kept changes with the inputs' low bits; a formula's gap does not.
         relative = float(np.median((gaps / np.maximum(size, gaps))[where]))
-        steps = _shaken(one, float(np.clip(8 * relative / gain, 2.0**-20, 2.0**-7)), zeros=False)
+        amount = float(np.clip(thresholds.SHAKE_GAIN * relative / gain, *thresholds.SHAKE_RANGE))
+        steps = _shaken(one, amount, zeros=False)
     again = one.moved(steps) - other.moved(steps)
     with ieee():
-        stays = np.median((np.abs(again - (a - b)) / gaps)[where]) < 0.25
-    return Split("formula" if stays else "noise", where, (a, b))
+        stays = np.median((np.abs(again - (a - b)) / gaps)[where]) < thresholds.STABLE_ERROR
+    return Split(Gap.FORMULA if stays else Gap.NOISE, where, (a, b))

@@ -1,4 +1,4 @@
-"""What a function computes, found without op=: its promoted result, or its replayed, certified one."""
+"""References for a function: its promoted result, or its replayed, certified one."""
 
 import contextlib
 import copy
@@ -6,219 +6,98 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, is_integer, round_to, widen
+from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, round_to, widen
 from ulpscope._common.errors import NoReference
 from ulpscope._interpreters.exact_arithmetic import Budget, finished
-from ulpscope._interpreters.promotion import promote
 from ulpscope._interpreters.replay import replay
+from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import Watch
 from ulpscope._operators.balls import balls_of
-from ulpscope._operators.operator import Operator
 from ulpscope._sides.side import Inputs, Side
 
-from .invariants import RANKS
+from . import thresholds
+from .enclosed import Enclosed
+from .formula import Formula
 from .noise import count_terms
 from .reference import Reference
 from .truth import Truth
 
 # Above this much work, a replay's sensitivity comes from differences in float64.
 _QUICK_REPLAY = 1e5
+# The elements that all probes of one promoted result may compute.
 _PROBED_ELEMENTS = 4e7
 
 
-def _undeclared(*inputs: Any) -> Any:
-    raise NotImplementedError("only its sides say what this operator computes")
-
-
-def inferred(name: str, count: int, **fields: Any) -> Operator:
-    """The operator that stands for functions of `count` inputs."""
-    inputs = tuple(f"x{i}" for i in range(count))
-    return Operator(name, _undeclared, {}, _undeclared, inputs, inferred=True, **fields)
-
-
-class Meaning:
-    """One output of one side, at one input. Where a reference cannot be had, `lacks` says why."""
-
-    def __init__(self, side: Side, inputs: Inputs, value: Array) -> None:
-        self.side, self.inputs, self.value = side, inputs, value
-        self.lacks: dict[str, str] = {}
-        self._counts = all(is_integer(x.dtype) for x in inputs.arrays)
-        self.watch = Watch(side.framework, working_dtype(inputs.arrays))
-        # Float64 is no reference for itself.
-        self.dtype = coarsest(value.dtype, *(x.dtype for x in inputs.arrays))
-        self.is_narrow = self.dtype is not None and format_of(self.dtype).precision < 53
-
-    @functools.cached_property
-    def all_integers(self) -> bool:
-        """Whether the inputs are all integers, and numbers to compute with, not indices into weights."""
-        if not self._counts or not self.side.reruns or self.side.is_exact:
-            return self._counts
-        watch = Watch(self.watch.framework, self.watch.dtype)
-        try:
-            promote(self.side, self.inputs, list(map(widen, self.inputs.arrays)), watch)
-        except NoReference:
-            with contextlib.suppress(NoReference):
-                promote(self.side, self.inputs, self.inputs.arrays, watch)
-            return is_integer(self.value.dtype) and not watch.weights
-        return True
-
-    @property
-    def cost(self) -> float:
-        """Of one promoted run, in elements."""
-        return sum(x.size for x in self.inputs.arrays) + self.value.size + 2000 * self.watch.steps + 1
-
-    def at(self, arrays: Sequence[Array]) -> "Meaning":
-        inputs = self.inputs.replaced(arrays)
-        if (value := self.side.run(inputs).value) is None:
-            raise NoReference("it does not run on other inputs")
-        return Meaning(self.side, inputs, value)
-
-    def wide(self, nudges: Sequence[Array] | None = None, watch: Watch | None = None) -> Array:
-        """The promoted result, for inputs moved by `nudges`."""
-        arrays, exact = list(self.inputs.arrays), []
-        with ieee():
-            for i, x in enumerate(arrays):
-                # Beside floats, integers may be indices or sizes.
-                keep = is_integer(x.dtype) and (not self.all_integers or type(self.inputs.given[i]) is int)
-                exact.append(x if keep else widen(x) if nudges is None else widen(x) + nudges[i])
-        watch = watch or Watch(self.watch.framework, self.watch.dtype)
-        if (result := promote(self.side, self.inputs, exact, watch)).size != self.value.size:
-            raise NoReference("its result has another shape in float64")
-        return result.reshape(self.value.shape)
-
-    @functools.cached_property
-    def base(self) -> Array:
-        with self.watch.reading_calls():
-            return self.wide(watch=self.watch)
-
-    @functools.cached_property
-    def sizes(self) -> list[float]:
-        """The least and the greatest size in each step's result, where the steps can be seen."""
-        watch = Watch(self.watch.framework, self.watch.dtype, sizes=[])
-        with contextlib.suppress(NoReference):
-            self.wide(watch=watch)
-        self.watch.names |= watch.names
-        return watch.sizes or []
-
-    def leaves(self, form: Format) -> bool:
-        """Whether some step's result lies outside the normal range of `form`."""
-        if any(not 2.0**form.emin <= size <= form.largest for size in self.sizes):
-            return True
-        return (
-            bool(self.watch.names & {"prod", "cumprod", "det", "linalg_det"}) and not widen(self.value).all()
-        )
-
-    @functools.cached_property
-    def by_rule(self) -> Array:
-        """The promoted result where it is finite or stays as it is for inputs near 1, and elsewhere 1.
-
-        A NaN or infinity that goes away there may be an overflow on the way, which proves nothing.
-        """
-        base, rng = widen(self.base), np.random.default_rng(0)
-        if np.isfinite(base).all():
-            return base
-        with ieee():
-            tame = [
-                x
-                if is_integer(x.dtype)
-                else np.where(
-                    np.isfinite(x) & (x != 0),
-                    widen(x) / np.abs(widen(x)) * rng.uniform(0.5, 1, x.shape),
-                    widen(x),
-                )
-                for x in self.inputs.arrays
-            ]
-        again = widen(promote(self.side, self.inputs, tame, Watch(self.watch.framework, self.watch.dtype)))
-        same = again.shape == base.shape and (base == again) | (np.isnan(base) & np.isnan(again))
-        return np.where(np.isfinite(base) | same, base, 1)
-
-    def _attempt(self, kind: Any) -> Any:
-        try:
-            if not self.side.reruns or self.side.is_exact:
-                raise NoReference("it cannot be run again")
-            return kind(self)
-        except NoReference as error:
-            self.lacks[kind.__name__] = str(error)
-            return None
-
-    @functools.cached_property
-    def promoted(self) -> "Promoted | None":
-        return self._attempt(Promoted) if self.is_narrow or is_integer(self.value.dtype) else None
-
-    @functools.cached_property
-    def certified(self) -> "Replayed | None":
-        return self._attempt(Replayed)
-
-
 class Inferred(Truth):
-    def __init__(self, meaning: Meaning) -> None:
-        self.meaning, value, arrays = meaning, meaning.value, meaning.inputs.arrays
-        op = inferred(meaning.side.name, len(arrays), truncates=True)
+    is_inferred = True
+    # If the result is all zeros, the size of the numbers that cancelled.
+    _cancelled_size = 0.0
+
+    def __init__(self, formula: Formula) -> None:
+        self.formula, value, arrays = formula, formula.value, formula.inputs.arrays
         self._jumps: list[Array] = []
         whole = np.dtype("uint64" if value.dtype == np.uint64 else "int64")
-        self._start(op, arrays, whole if is_integer(value.dtype) and value.dtype != bool else value.dtype)
+        dtype = whole if is_integer(value.dtype) and value.dtype != bool else value.dtype
+        super().__init__(formula.side.name, arrays, dtype)
         self.shape = value.shape
-        if not meaning.all_integers and all(is_integer(x.dtype) for x in arrays):
+        if not formula.all_integers and all(is_integer(x.dtype) for x in arrays):
             # Only the weights are rounded.
-            with contextlib.suppress(NoReference):
-                _ = meaning.base
-            eps = max((eps for eps, _ in meaning.watch.weights), default=0)
+            eps = max((eps for eps, _ in formula.observed.weights), default=0)
             self.form = next((form for form in FLOATS.values() if form.eps == eps), self.form)
 
     def nudges(self, seed: int) -> list[Array]:
         pairs = zip(self.inputs, super().nudges(seed), strict=True)
         return [
-            0 * step if is_integer(x.dtype) and not self.meaning.all_integers else step for x, step in pairs
+            0 * step if is_integer(x.dtype) and not self.formula.all_integers else step for x, step in pairs
         ]
 
     def loosened(self) -> "Inferred":
         """With each element allowed the noise of the largest, or if all are 0, that of the largest step."""
-        op = dataclasses.replace(self.op, normwise_axes=max(len(self.shape), 1))
+        loose = copy.copy(self)
+        loose.normwise_axes = tuple(range(len(self.shape)))
         if not self.values().any():
             with ieee():
-                sizes = [*self.meaning.sizes, *(np.abs(widen(x)).max(initial=0) for x in self.inputs)]
-            floor = max(filter(math.isfinite, sizes), default=1.0) / 2
-            op = dataclasses.replace(op, noise=lambda *inputs, form: np.asarray(floor * form.eps))
-        twin = copy.copy(self)
-        twin.op = op
-        return twin
+                sizes = [*self.formula.sizes, *(np.abs(widen(x)).max(initial=0) for x in self.inputs)]
+            loose._cancelled_size = max(filter(math.isfinite, sizes), default=1.0)
+        return loose
+
+    def inner_noise(self, form: Format) -> float:
+        return self._cancelled_size * form.eps / 2
 
     def _affordable(self) -> int:
         """How many probes a search for jumps may take."""
-        return int(min(_PROBED_ELEMENTS / 8 / self.meaning.cost, 32))
+        return int(min(_PROBED_ELEMENTS / 8 / self.formula.cost, thresholds.MOST_PROBES))
 
     def jumps_to(self, value: Array, suspect: Array) -> Array:
         beyond = np.zeros(self.shape, bool)
-        if self.meaning.all_integers or not suspect.any():
+        if self.formula.all_integers or not suspect.any():
             return beyond
         while (seed := len(self._jumps)) < self._affordable():
-            self._jumps.append(self.change([3 * step for step in self.nudges(seed)], seed))
+            steps = [thresholds.JUMP_ROUNDINGS * step for step in self.nudges(seed)]
+            self._jumps.append(self.change(steps, seed))
         errors = widen(value) - self.values()
         if is_integer(value.dtype) and self._jumps:
             # An index may jump anywhere, but any other integer only about as far as a probe moves it.
             reach = np.abs(self._jumps).max(axis=0)
-            ranks = any(map(RANKS.search, self.meaning.watch.names))
-            return suspect & (reach > 0) & (ranks | (np.abs(errors) <= 2 * reach))
+            ranks = Trait.RANKS in self.formula.watch.traits
+            return suspect & (reach > 0) & (ranks | (np.abs(errors) <= thresholds.INTEGER_JUMP_REACH * reach))
         # Where the result is smooth, most probes move it about as far as any does.
         usual = np.quantile(np.abs(self._jumps), 0.25, axis=0) if self._jumps else 0
         for change in self._jumps:
-            beyond |= (
-                suspect & (np.abs(errors - change) < np.abs(errors) / 16) & (np.abs(change) > 64 * usual)
-            )
+            matches = np.abs(errors - change) < np.abs(errors) / thresholds.JUMP_MATCH
+            beyond |= suspect & matches & (np.abs(change) > thresholds.JUMP_SIZE * usual)
         return beyond
 
     def _difference(self, nudges: Sequence[Array], seed: int | None, amount: float) -> Array:
-        meaning = self.meaning
-        watch = Watch(meaning.watch.framework, meaning.watch.dtype, amount=amount)
+        formula = self.formula
+        watch = Watch(formula.watch.framework, formula.watch.dtype, amount=amount)
         watch.rng = None if seed is None else np.random.default_rng([1, seed])
         try:
-            base, moved = meaning.base, meaning.wide(nudges, watch)
+            base, moved = formula.base, formula.wide(nudges, watch)
         except NoReference:
             return np.full(self.shape, np.nan)
         with ieee():
@@ -232,36 +111,34 @@ class Inferred(Truth):
 class Promoted(Inferred):
     """The function's own result in float64. It shares the function's formula, but hardly its rounding."""
 
-    def __init__(self, meaning: Meaning) -> None:
-        super().__init__(meaning)
-        base, _ = meaning.base, meaning.by_rule
-        if meaning.watch.is_random:
+    def __init__(self, formula: Formula) -> None:
+        super().__init__(formula)
+        base, _ = formula.base, formula.by_rule
+        if formula.watch.is_random:
             raise NoReference("it draws random numbers, which are others in float64; pass them as an input")
-        self.probes = (
-            4,
-            int(np.clip(_PROBED_ELEMENTS / meaning.cost, 8 if meaning.value.size > 1 else 4, 32)),
-        )
+        least = 8 if formula.value.size > 1 else 4
+        self.probes = 4, int(np.clip(_PROBED_ELEMENTS / formula.cost, least, thresholds.MOST_PROBES))
         self._squares: tuple[Array, Array, int] = (np.zeros(self.shape), np.zeros(self.shape), 0)
         self._spreads: dict[int, Array] = {}
-        if meaning.dtype and not is_integer(base.dtype):
-            form = format_of(meaning.dtype)
-            if format_of(base.dtype).precision <= form.precision and meaning.is_narrow:
+        if formula.dtype and not is_integer(base.dtype):
+            form = format_of(formula.dtype)
+            if format_of(base.dtype).precision <= form.precision and formula.is_narrow:
                 raise NoReference(f"it returns {base.dtype} for float64 inputs too")
-            if not meaning.watch.thorough and not meaning.all_integers and self._is_stuck():
+            if not formula.watch.thorough and not formula.all_integers and self._is_stuck():
                 raise NoReference("it rounds inside even for float64 inputs")
 
     def _has_cancelled(self) -> bool:
         """Whether all of the result may be float64's own rounding, or lost in it."""
-        if is_integer(self.meaning.value.dtype) or not self.meaning.value.size:
+        if is_integer(self.formula.value.dtype) or not self.formula.value.size:
             return False
-        size, error = np.abs(self.values()).max(), np.abs(widen(self.meaning.value) - self.values()).max()
-        return bool(size == 0 or size < 2.0**-20 * error < math.inf)
+        size, error = np.abs(self.values()).max(), np.abs(widen(self.formula.value) - self.values()).max()
+        return bool(size == 0 or size < thresholds.CANCELLED * error < math.inf)
 
     def _is_stuck(self) -> bool:
         """Whether the results ignore a small change of the inputs, though not a larger one."""
         small, large = (
             self._difference([step * factor for step in self.nudges(0)], None, 0) != 0
-            for factor in (2.0**-8, 2.0**-5 / self.form.eps)
+            for factor in (thresholds.IGNORED_STEP, thresholds.NOTICED_STEP / self.form.eps)
         )
         return bool((large & ~small).sum() > large.sum() / 2)
 
@@ -270,13 +147,13 @@ class Promoted(Inferred):
         return "promoted (float64)"
 
     def at(self, inputs: Sequence[Array]) -> Truth:
-        return Promoted(self.meaning.at(inputs))
+        return Promoted(self.formula.at(inputs))
 
     def values(self) -> Array:
-        return widen(self.meaning.base)
+        return widen(self.formula.base)
 
     def integers(self) -> list[int | None]:
-        base = self.meaning.base.ravel()
+        base = self.formula.base.ravel()
         if is_integer(base.dtype):
             return [int(n) for n in base.tolist()]
         return [
@@ -291,16 +168,16 @@ class Promoted(Inferred):
         size = np.where(finite, np.maximum(np.abs(base.real), np.abs(base.imag)), 1.0)
         unit = np.asarray(form.ulp(size))
         offset = np.where(finite, (base - widen(value)) / unit, 0.0)
-        known = np.isfinite(base) | ~np.isfinite(self.meaning.by_rule)
+        known = np.isfinite(base) | ~np.isfinite(self.formula.by_rule)
         if self._has_cancelled():
-            known = known & False
-        if is_integer(self.dtype) and not is_integer(self.meaning.base.dtype):
+            known = np.zeros(self.shape, bool)
+        if is_integer(self.dtype) and not is_integer(self.formula.base.dtype):
             known = known & (np.abs(base) < 2**53)
-        return Reference(self.op.name, value, False, 53, int((~known).sum()), unit, offset, np.asarray(known))
+        return Reference(self.name, value, False, 53, int((~known).sum()), unit, offset, np.asarray(known))
 
     def moved(self, nudges: Sequence[Array]) -> Array:
         try:
-            return widen(self.meaning.wide(nudges))
+            return widen(self.formula.wide(nudges))
         except NoReference:
             return np.full(self.shape, np.nan)
 
@@ -325,46 +202,47 @@ class Promoted(Inferred):
         return self._spreads[probes]
 
 
-class Replayed(Inferred):
+class Replayed(Inferred, Enclosed):
     """The function's operations on Arb balls."""
 
-    def __init__(self, meaning: Meaning) -> None:
-        super().__init__(meaning)
+    def __init__(self, formula: Formula) -> None:
+        super().__init__(formula)
         self._work = 0.0
         Budget().spend(6 * sum(x.size for x in self.inputs))
         with ieee():
             self._balls = [Budget().constant(x) for x in self.inputs]
-        self.op = dataclasses.replace(self.op, special=self._by_float64)
         reference = self.rounded(self.float_dtype)
         if reference.undecided and not reference._decided.any():
             raise NoReference("Arb cannot settle its result, as at a singularity or an exact tie")
 
-    def _by_float64(self, *_: Array) -> Array:
+    def _special(self) -> Array:
         try:
-            return self.meaning.by_rule
+            return self.formula.by_rule
         except NoReference:
             return np.ones(self.shape)
 
     def _affordable(self) -> int:
-        return int(min(10 * _QUICK_REPLAY / (self._work + 1), 32)) * (self._work <= _QUICK_REPLAY)
-
-    def _cost(self) -> float:
-        return 5 * self._work
+        if self._work > _QUICK_REPLAY:
+            return 0
+        return int(min(10 * _QUICK_REPLAY / (self._work + 1), thresholds.MOST_PROBES))
 
     @property
-    def method(self) -> str:
-        return super().method.replace("certified (", "certified (replayed in ")
+    def cost(self) -> float:
+        return 5 * self._work
+
+    def _round(self, dtype: np.dtype) -> Reference:
+        return dataclasses.replace(super()._round(dtype), _replayed=True)
 
     def at(self, inputs: Sequence[Array]) -> Truth:
-        return Replayed(self.meaning.at(inputs))
+        return Replayed(self.formula.at(inputs))
 
     def _evaluate(self, balls: Sequence[Array], seed: int | None = None) -> Array:
-        meaning, budget = (
-            self.meaning,
+        formula, budget = (
+            self.formula,
             Budget(None if seed is None else np.random.default_rng([1, seed]), self.form),
         )
         try:
-            result = replay(meaning.side, meaning.inputs, meaning.watch.framework, balls, budget)
+            result = replay(formula.side, formula.inputs, formula.watch.framework, balls, budget)
         except NoReference:
             if not self._results:
                 raise
@@ -375,14 +253,43 @@ class Replayed(Inferred):
         return finished(result.reshape(self.shape))
 
     def change(self, nudges: Sequence[Array], seed: int) -> Array:
-        if self._work > _QUICK_REPLAY and not self.meaning.all_integers:
-            factor = max(2.0**-26 / self.form.eps, 1)
+        if self._work > _QUICK_REPLAY and not self.formula.all_integers:
+            factor = max(thresholds.LEAST_FLOAT64_STEP / self.form.eps, 1)
             with contextlib.suppress(ValueError):
                 moved = self._difference([step * factor for step in nudges], seed, factor * self.form.eps / 2)
-                if (
-                    format_of(self.meaning.base.dtype).precision == 53
-                    and np.isfinite(moved).all()
-                    and moved.any()
-                ):
+                is_wide = format_of(self.formula.base.dtype) is FLOATS["float64"]
+                if is_wide and np.isfinite(moved).all() and moved.any():
                     return moved / factor
-        return super().change(nudges, seed)
+        change, _ = self._ball_change(nudges, seed)
+        return np.where(np.isnan(change), 0, change)
+
+
+class Candidates:
+    """The references that one output of a function offers, each made when it is first asked for."""
+
+    def __init__(self, side: Side, inputs: Inputs, value: Array) -> None:
+        self.formula = Formula(side, inputs, value)
+        # Why a kind of reference cannot be had.
+        self.lacks: dict[type, str] = {}
+
+    def _attempt(self, kind: type[Promoted | Replayed]) -> Inferred | None:
+        try:
+            if not self.formula.side.reruns or self.formula.side.is_exact:
+                raise NoReference("it cannot be run again")
+            return kind(self.formula)
+        except NoReference as error:
+            self.lacks[kind] = str(error)
+            return None
+
+    @functools.cached_property
+    def promoted(self) -> Inferred | None:
+        return self._attempt(Promoted) if self.formula.is_promotable else None
+
+    @functools.cached_property
+    def certified(self) -> Inferred | None:
+        return self._attempt(Replayed)
+
+
+def traits_of_all(functions: Sequence[Candidates]) -> Trait:
+    """Of every operation that any of them uses."""
+    return functools.reduce(Trait.__or__, (each.formula.observed.traits for each in functions))

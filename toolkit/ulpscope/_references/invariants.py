@@ -1,18 +1,18 @@
 """What defines a result that is not unique: a decomposition, or indices that sort or select."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array, coarsest, format_of, is_integer, widen
+from ulpscope._arrays.formats import FLOATS, Array, coarsest, format_of, is_integer, widen
 
-DECOMPOSES = re.compile(r"(^|_)(eigh?|eigvals|svd|svds|eigsh?|qr|null_space|orth|schur)$")
-RANKS = re.compile(r"sort|top_?k|partition|arg(max|min)|^(cum)?(max|min)$|median|kthvalue|^mode$")
-UNORDERED = re.compile(r"top_?k|partition|unique")
+from . import thresholds
+
 _MOST_ROWS = 2048
+# Each eigenvalue without a vector takes an SVD to check.
+_MOST_LONE_EIGENVALUES = 64
 
 
 class Reading(NamedTuple):
@@ -21,6 +21,8 @@ class Reading(NamedTuple):
     name: str
     residual: float
     invariant: Array
+    # For indices: they select the right values, in whatever order.
+    unordered: bool = False
 
 
 def _adjoint(x: Array) -> Array:
@@ -39,13 +41,14 @@ def _skew(v: Array) -> float:
     return _off(_adjoint(v) @ v - np.eye(v.shape[-1]))
 
 
-def _eigen(name: str, a: Array, v: Array, w: Array | None = None) -> Iterator[Reading]:
+def _eigen(name: str, a: Array, v: Array, w: Array | None = None, gram: bool = False) -> Iterator[Reading]:
+    """A `gram` matrix is Hermitian even where rounding hides it, so its vectors are orthonormal."""
     if a.shape[-1] != a.shape[-2] or v.shape[:-1] != a.shape[:-1] or v.shape[-1] > a.shape[-1]:
         return
     norm = np.linalg.norm(a, axis=(-2, -1), keepdims=True)
     image, lengths = a @ v, np.linalg.norm(v, axis=-2)
     w = (v.conj() * image).sum(-2) / lengths**2 if w is None else w
-    basis = _skew(v) if _off(a - _adjoint(a), norm) == 0 or "singular" in name else _off(lengths - 1)
+    basis = _skew(v) if gram or _off(a - _adjoint(a), norm) == 0 else _off(lengths - 1)
     yield Reading(
         name, max(_off(image - v * w[..., None, :], norm), basis), w / np.where(norm == 0, 1, norm)[..., 0]
     )
@@ -53,7 +56,7 @@ def _eigen(name: str, a: Array, v: Array, w: Array | None = None) -> Iterator[Re
 
 def _of_one(a: Array, x: Array) -> Iterator[Reading]:
     none = np.zeros(0)
-    if x.shape == a.shape[:-1] and a.shape[-1] == a.shape[-2] <= 64:
+    if x.shape == a.shape[:-1] and a.shape[-1] == a.shape[-2] <= _MOST_LONE_EIGENVALUES:
         shifted = a[..., None, :, :] - x[..., None, None] * np.eye(a.shape[-1])
         gaps = np.linalg.svd(shifted, compute_uv=False)[..., -1:] if np.isfinite(x).all() else np.inf
         norm = np.linalg.norm(a, axis=(-2, -1), keepdims=True)
@@ -76,9 +79,9 @@ def _of_one(a: Array, x: Array) -> Iterator[Reading]:
             max(_off(np.tril(x, -1), _size(a)), _off(_adjoint(x) @ x - gram, _size(gram))),
             none,
         )
-    yield from _eigen("left singular vectors", a @ _adjoint(a), x)
-    yield from _eigen("right singular vectors as rows", gram, _adjoint(x))
-    yield from _eigen("right singular vectors as columns", gram, x)
+    yield from _eigen("left singular vectors", a @ _adjoint(a), x, gram=True)
+    yield from _eigen("right singular vectors as rows", gram, _adjoint(x), gram=True)
+    yield from _eigen("right singular vectors as columns", gram, x, gram=True)
 
 
 def _of_several(a: Array, parts: Sequence[Array]) -> Iterator[Reading]:
@@ -116,16 +119,17 @@ def as_decomposition(matrix: Array, outputs: Sequence[Array]) -> dict[str, Readi
 
 
 def sound_residual(matrix: Array, outputs: Sequence[Array]) -> float:
-    """As in LAPACK's own tests, 30 n eps. Narrow formats only store the result."""
+    """The largest residual of a sound decomposition. Narrow formats only store the result."""
     eps = format_of(coarsest(matrix.dtype, *(x.dtype for x in outputs)) or np.dtype(float)).eps
     n = max(matrix.shape[-2:])
-    return 30 * n * min(eps, 2.0**-23) + 2 * eps * math.sqrt(n)
+    return thresholds.RESIDUAL_ROUNDINGS * n * min(eps, FLOATS["float32"].eps) + 2 * eps * math.sqrt(n)
 
 
 def looks_decomposed(outputs: Sequence[Array]) -> bool:
     """A quick first test: some output has columns or rows of length 1, or is triangular."""
     for x in (widen(x) for x in outputs if x.ndim >= 2 and min(x.shape[-2:]) >= 1 and x.size > 1):
-        if any(_off(np.linalg.norm(x, axis=axis) - 1) < 0.1 for axis in (-1, -2)) or not np.tril(x, -1).any():
+        from_unit = min(_off(np.linalg.norm(x, axis=axis) - 1) for axis in (-1, -2))
+        if from_unit < thresholds.UNIT_LENGTH_ERROR or not np.tril(x, -1).any():
             return True
     return False
 
@@ -146,7 +150,7 @@ def is_reordered(a: Array, b: Array) -> bool:
         ordered = all(
             (np.diff(x, axis=axis) >= 0).all() or (np.diff(x, axis=axis) <= 0).all() for x in (a, b)
         )
-        if not ordered and np.allclose(np.sort(a, axis), np.sort(b, axis), 1e-9, 0):
+        if not ordered and np.allclose(np.sort(a, axis), np.sort(b, axis), thresholds.SAME_IN_FLOAT64, 0):
             return True
     return False
 
@@ -158,7 +162,8 @@ def as_selection(key: Array, indices: Array) -> dict[str, Reading]:
     views += [
         (axis, key, np.expand_dims(indices, axis)) for axis in range(key.ndim) if indices.ndim == key.ndim - 1
     ]
-    views += [(0, key.ravel(), indices.ravel())] * (key.ndim > 1 and indices.ndim <= 1)
+    if key.ndim > 1 and indices.ndim <= 1:
+        views.append((0, key.ravel(), indices.ravel()))
     readings = {}
     for axis, x, chosen in views if key.dtype.kind != "c" and indices.size else ():
         x, chosen = np.moveaxis(x, axis, -1), np.moveaxis(chosen, axis, -1).astype(np.int64)
@@ -167,14 +172,18 @@ def as_selection(key: Array, indices: Array) -> dict[str, Reading]:
             continue
         got, ordered = np.take_along_axis(x, chosen, -1), np.sort(x)
         repeats = float((np.diff(np.sort(chosen)) == 0).sum() / chosen.size)
-        rules = {"the smallest": (got, ordered[..., :k]), "the largest": (got, ordered[..., ::-1][..., :k])}
+        rules = [
+            ("the smallest", ordered[..., :k], False),
+            ("the largest", ordered[..., ::-1][..., :k], False),
+        ]
         if k == 1:
-            rules["the median"] = got, ordered[..., (n - 1) // 2, None]
+            rules.append(("the median", ordered[..., (n - 1) // 2, None], False))
         elif k < n:
-            rules["the smallest in any order"] = np.sort(got), ordered[..., :k]
-            rules["the largest in any order"] = np.sort(got), ordered[..., n - k :]
-        for rule, (found, wanted) in rules.items():
-            name = f"the indices of {rule}" + f" along axis {axis}" * (x.ndim > 1)
+            rules.append(("the smallest in any order", ordered[..., :k], True))
+            rules.append(("the largest in any order", ordered[..., n - k :], True))
+        for rule, wanted, unordered in rules:
+            name = f"the indices of {rule} along axis {axis}" if x.ndim > 1 else f"the indices of {rule}"
+            found = np.sort(got) if unordered else got
             wrong = (found != wanted) & ~((found != found) & (wanted != wanted))
-            readings[name] = Reading(name, max(float(wrong.mean()), repeats), got)
+            readings[name] = Reading(name, max(float(wrong.mean()), repeats), got, unordered)
     return readings

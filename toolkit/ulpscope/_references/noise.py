@@ -7,48 +7,26 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, format_of, is_integer, join_parts, round_to, widen
+from ulpscope._arrays.formats import Array, format_of, join_parts, widen
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
-from ulpscope._operators.operator import Operator
 
+from . import thresholds
 from .reference import Reference
 from .truth import Truth
 
-# A score is an error divided by the noise. docs/figures.md has the measurements behind these limits.
-SOUND_SCORE = 16.0
-MOST_SOUND_SCORE = 100.0
-# Formats with fewer bits than this add up in float32.
-_SUMMED = 24
 
-
-def _plain_sum(terms: float) -> float:
+def _plain_sum(terms: float, precision: int) -> float:
     """About what a left-to-right sum scores."""
-    return math.sqrt(terms) / 3
+    return math.sqrt(terms) / 3 if precision >= thresholds.ACCUMULATOR_BITS else 0.0
 
 
 def limit_for(precision: int, terms: int = 0, plain: float = 0.0) -> float:
     """The highest sound score, for a sum of `terms` or where a plain evaluation order scores `plain`."""
     # Narrow formats get less room: 16 roundings of a bfloat16 would already be a 6% error.
-    base = min(SOUND_SCORE, 2 ** (precision / 4))
-    return min(max(3 * max(plain, _plain_sum(terms) * (precision >= _SUMMED)), base), MOST_SOUND_SCORE)
-
-
-def other_orders(op: Operator, inputs: tuple[Array, ...], dtype: np.dtype | None = None) -> list[Array]:
-    """The operator's plain NumPy implementations. Narrow formats accumulate in float32, as kernels do."""
-    dtype = op.result_dtype([x.dtype for x in inputs]) if dtype is None else dtype
-    if is_integer(dtype):
-        return []
-    inner = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
-    with ieee():
-        kinds = [np.result_type(inner, np.complex64) if x.dtype.kind == "c" else inner for x in inputs]
-        try:
-            results = [
-                np.asarray(order(*map(np.ndarray.astype, inputs, kinds), **op.params)) for order in op.orders
-            ]
-        except np.linalg.LinAlgError:
-            return []
-        return [result if result.dtype == dtype else round_to(result, dtype) for result in results]
+    base = min(thresholds.SOUND_SCORE, 2 ** (precision / 4))
+    room = thresholds.PLAIN_ORDER_MARGIN * max(plain, _plain_sum(terms, precision))
+    return min(max(room, base), thresholds.MOST_SOUND_SCORE)
 
 
 def _some(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Array:
@@ -60,10 +38,12 @@ def _some(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Array
 def count_terms(inputs: Sequence[Array], change: Callable[[list[Array]], Array]) -> int:
     """About how many inputs meet in one result, from how few have to move for most results to; 0 under 64."""
     rng, most = np.random.default_rng(0), max(x.size for x in inputs)
-    for terms in (16384, 4096, 1024, 256, 64):
+    for terms in thresholds.TERM_COUNTS:
         if terms <= 2 * most:
             with ieee():
-                steps = [widen(x) / 4 * _some(x.shape, round(2 * x.size / terms), rng) for x in inputs]
+                steps = [
+                    np.where(_some(x.shape, round(2 * x.size / terms), rng), widen(x) / 4, 0) for x in inputs
+                ]
             if np.mean(np.abs(change(steps)) > 0) > 0.5:
                 return terms
     return 0
@@ -94,24 +74,20 @@ class Noise:
         self.size = size = np.abs(widen(reference.value))
         self.base_limit = limit_for(self.form.precision)
         # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
-        op, self.unrounded = truth.op, truth.op.is_unrounded
+        self.unrounded = truth.is_unrounded
         moves = np.zeros(size.shape) if self.unrounded else truth.sensitivity(probes)
         self.sensitivity = moves * max(self.form.eps / truth.form.eps, 1)
         rounding = np.maximum(size * (self.form.eps / 2), np.maximum(reference._unit / 2, math.ulp(0)))
-        if self.unrounded:
-            rounding = np.ones(size.shape)
-        elif op.noise:
-            rounding = rounding + op.noise(*map(widen, truth.inputs), form=self.form, **op.params)
+        rounding = np.ones(size.shape) if self.unrounded else rounding + truth.inner_noise(self.form)
         self.own = self.level = self.sensitivity + rounding
-        if axes := truth.op.normwise_axes:
-            over = axes(*truth.inputs, **op.params) if callable(axes) else tuple(range(size.ndim))[-axes:]
-            self.level = np.broadcast_to(self.own.max(over, keepdims=True, initial=0), size.shape)
+        if (axes := truth.normwise_axes) is not None:
+            self.level = np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), size.shape)
         self.judged = reference._decided & np.isfinite(self.level)
         self.largest_ulp = float(self.form.ulp(size.max(initial=0, where=np.isfinite(size))))
 
     @functools.cached_property
     def others(self) -> list[Array]:
-        return other_orders(self.truth.op, tuple(self.truth.inputs), self.reference.value.dtype)
+        return self.truth.other_orders(self.reference.value.dtype)
 
     def scores(self, value: Array, level: Array | float | None = None) -> Array:
         if self.unrounded:
@@ -134,8 +110,7 @@ class Noise:
         """The highest finite score among the other evaluation orders."""
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
         modelled, least = (
-            _plain_sum(terms) * (self.form.precision >= _SUMMED)
-            for terms in (self.truth.terms, self.truth.least_terms)
+            _plain_sum(terms, self.form.precision) for terms in (self.truth.terms, self.truth.least_terms)
         )
         return max(max(filter(math.isfinite, scores), default=modelled), least)
 
@@ -163,18 +138,18 @@ class Noise:
                 ~self.judged & (unmatched | np.isfinite(self.size))
             ).any():
                 return "the exact result is itself NaN or out of range, so the error cannot be judged"
-        if not self.truth.op.cancels and self._stands_out(value, self.largest_ulp, 2 * self.base_limit):
+        margin = thresholds.AMPLIFIED_MARGIN * self.base_limit
+        if not self.truth.cancels and self._stands_out(value, self.largest_ulp, margin):
             return (
                 "the input amplifies rounding enough to excuse its error, but other algorithms lose far less"
             )
-        if self.truth.op.excuse and self._stands_out(
-            value, self.size.max(initial=0, where=self.judged) / 64, 4
-        ):
+        part = self.size.max(initial=0, where=self.judged) / thresholds.COARSE_PARTS
+        if self.truth.declares_jumps and self._stands_out(value, part, thresholds.COARSE_MARGIN):
             return (
                 "its error is a large part of the result, and in so coarse a format rounding may cause that"
             )
-        if self.truth.op.normwise_axes:
-            hundredth = np.where(self.size > 0, np.maximum(self.size / 100, self.own * limit), np.inf)
-            if self._stands_out(value, hundredth, 1):
+        if self.truth.normwise_axes is not None:
+            allowed = np.maximum(self.size * thresholds.SMALL_ELEMENT_ERROR, self.own * limit)
+            if self._stands_out(value, np.where(self.size > 0, allowed, np.inf), 1):
                 return "it is accurate in norm, but gets small elements wrong that other algorithms get right"
         return ""

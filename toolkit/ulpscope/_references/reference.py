@@ -24,12 +24,17 @@ class Reference(Result):
     _decided: Array
     # How many elements a bounded estimate settled without Arb.
     _estimated: int = 0
+    # A function's operations were run on Arb's balls.
+    _replayed: bool = False
 
     @property
     def method(self) -> str:
         how, rest = f"Arb, {self.bits} bits", self.value.size - self._estimated
-        if self._estimated:
-            how = "double-double with an error bound" + f"; for {count(rest, 'element')} {how}" * bool(rest)
+        if self._replayed:
+            how = f"replayed in {how}"
+        elif self._estimated:
+            estimate = "double-double with an error bound"
+            how = f"{estimate}; for {count(rest, 'element')} {how}" if rest else estimate
         if self.certified:
             return f"certified ({how})"
         return f"not certified for {self.undecided:,} of {self.value.size:,} elements ({how})"

@@ -1,4 +1,4 @@
-"""Says so before work that will take long."""
+"""Warn before a slow exact evaluation."""
 
 import sys
 import time
@@ -6,12 +6,16 @@ from collections.abc import Callable, Sequence
 
 from ulpscope._arrays.formats import Array
 from ulpscope._operators.operator import Operator
-from ulpscope._operators.parts import divisible, part_of
+from ulpscope._operators.parts import divisible
+
+from .sample import part_of
 
 # A verdict takes about three times as long as one exact result.
 LONG_SECONDS = 10.0
 # Less work than this is quick for every operator, and one unit usually takes this long.
 _QUICK, _UNIT_SECONDS = 5e4, 7e-7
+# A part of this many results is timed, unless it is more than this share of the work.
+_TIMED_RESULTS, _MOST_TIMED = 2000, 0.05
 _HINT = " diagnose can judge a labelled sample instead, with sample=10000 or --sample 10000."
 _told: set[tuple[str, str]] = set()
 
@@ -20,12 +24,7 @@ def _in_words(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 90 else f"{seconds / 60:.0f} minutes"
 
 
-def sampling_hint(op: Operator, shapes: Sequence[tuple[int, ...]]) -> str:
-    hint = " sample=10000 judges a labelled sample of the result instead."
-    return hint if divisible(op, shapes) else ""
-
-
-def announce(
+def warn_if_slow(
     op: Operator, inputs: Sequence[Array], cost: float, evaluate: Callable[[list[Array]], object]
 ) -> None:
     """Times a small part where there is one. The notice goes to standard error, once for each shape."""
@@ -33,8 +32,9 @@ def announce(
     if cost < _QUICK or (key := (op.name, ", ".join(map(str, shapes)))) in _told:
         return
     _told.add(key)
-    small, seconds = part_of(op, shapes, 2000).inputs(inputs), cost * _UNIT_SECONDS
-    if 0 < (share := op.cost([x.shape for x in small]) / cost) < 0.05:
+    axes, seconds = divisible(op, shapes), cost * _UNIT_SECONDS
+    small = part_of(shapes, op.check(shapes, ()), axes, _TIMED_RESULTS).inputs(inputs)
+    if 0 < (share := op.cost([x.shape for x in small]) / cost) < _MOST_TIMED:
         # The first run also pays for imports and Arb's tables.
         evaluate(small)
         start = time.thread_time()
@@ -43,7 +43,7 @@ def announce(
     if seconds >= LONG_SECONDS:
         print(
             f"ulpscope: an exact {op.name} of shape {key[1]} takes roughly {_in_words(seconds)}, "
-            f"and a verdict {_in_words(3 * seconds)}." + _HINT * bool(divisible(op, shapes)),
+            f"and a verdict {_in_words(3 * seconds)}." + (_HINT if axes else ""),
             file=sys.stderr,
             flush=True,
         )

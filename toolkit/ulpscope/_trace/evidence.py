@@ -11,7 +11,7 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._interpreters.key import Key
 from ulpscope._interpreters.torch.runs import Run, Subject
 from ulpscope._interpreters.torch.shadows import is_float
-from ulpscope._verdict.accuracy import FAULT_FACTOR
+from ulpscope._verdict.thresholds import FAULT_FACTOR
 
 from .recorder import INPUTS, Recorder, Row
 from .scores import Gap, Scores, Yardstick, gap, name_of, settled, sound_score, unit, worst_of

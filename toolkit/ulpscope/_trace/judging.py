@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ulpscope._common.result import count, figure, percent
 from ulpscope._interpreters.torch.shadows import is_float
-from ulpscope._verdict.accuracy import FAULT_FACTOR
+from ulpscope._verdict.thresholds import FAULT_FACTOR
 
 from .evidence import Evidence
 from .scores import TIES, Gap, is_finite, unit

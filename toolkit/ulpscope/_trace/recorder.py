@@ -15,7 +15,7 @@ from ulpscope._interpreters.torch.calls import Call, leaves
 from ulpscope._interpreters.torch.float64_forms import Unmeasured
 from ulpscope._interpreters.torch.runs import Run, Subject, autocasts, unwatched
 from ulpscope._interpreters.torch.shadows import is_dense, is_float, widened
-from ulpscope._verdict.accuracy import FAULT_FACTOR
+from ulpscope._verdict.thresholds import FAULT_FACTOR
 
 from .scores import (
     Gap,

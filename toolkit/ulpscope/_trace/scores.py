@@ -13,7 +13,7 @@ from ulpscope._arrays.formats import FLOATS
 from ulpscope._arrays.perturb import nudge
 from ulpscope._interpreters.torch.shadows import is_float, widened
 from ulpscope._references.noise import limit_for
-from ulpscope._verdict.bias import truncation
+from ulpscope._verdict.drift import truncation
 
 # The share of integer results that rounding may change, by breaking ties another way.
 TIES = 0.25

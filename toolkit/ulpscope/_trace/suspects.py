@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from ulpscope._common.result import figure
-from ulpscope._verdict.accuracy import FAULT_FACTOR
+from ulpscope._verdict.thresholds import FAULT_FACTOR
 
 from .evidence import Evidence
 from .recorder import INPUTS, Row

@@ -22,18 +22,17 @@ from ulpscope._arrays.formats import (
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._references.inferred import Inferred, Promoted
 from ulpscope._references.noise import signed_error
+from ulpscope._references.thresholds import SHAKE_RANGE, STABLE_ERROR
 from ulpscope._references.truth import Truth
-from ulpscope._sides.side import Inputs, Side
 
-from .accuracy import Accuracy, measure
-from .symptoms import explains
-
-# The largest relative error that a cast to a narrower format explains, on a well-conditioned input.
-_NARROWING = 0.02
+from . import thresholds
+from .fault import Fault
+from .grade import measure
+from .terms import Cause
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Rerun:
     """One run's inputs, and its results at the elements that were first found faulty."""
 
     arrays: tuple[Array, ...]
@@ -43,7 +42,7 @@ class _Run:
     error: Array
 
     @classmethod
-    def of(cls, value: Array | None, truth: Truth, where: Array) -> "_Run | None":
+    def of(cls, value: Array | None, truth: Truth, where: Array) -> "_Rerun | None":
         if value is None or value.size != np.prod(truth.shape):
             return None
         with ieee():
@@ -56,109 +55,143 @@ class _Run:
     def worst(self) -> float:
         return float(np.abs(self.error).max())
 
-    def change(self, other: "_Run") -> float:
+    def change(self, other: "_Rerun") -> float:
         """How much the error differs in another run, as a share of this one's."""
         return float(np.abs(other.error - self.error).max()) / self.worst
 
 
-def _by_experiment(side: Side, inputs: Inputs, truth: Truth, base: _Run, size: float, gain: float) -> str:
+def cause_of(fault: Fault) -> Cause:
+    accuracy, truth, own = fault.accuracy, fault.truth, fault.against_itself
+    empty = [x.size == 0 for x in fault.inputs.arrays]
+    if all(empty) or (any(empty) and not truth.is_inferred):
+        return Cause.EMPTY_INPUT
+    if accuracy._cause:
+        return accuracy._cause
+    if _is_about_types(fault):
+        return Cause.TYPE_SEMANTICS
+    if not accuracy._format:
+        if not own:
+            return Cause.UNDECIDED
+        return (
+            Cause.TYPE_SEMANTICS if all(is_integer(x.dtype) for x in truth.inputs) else Cause.PRECISION_LOSS
+        )
+    if _is_about_range(fault):
+        return Cause.RANGE
+    if own and isinstance(truth, Promoted):
+        return Cause.PRECISION_LOSS
+    size = min(accuracy.scale_ulp * fault.form.eps, accuracy.max_rel)
+    if fault.side.reruns and (base := _Rerun.of(fault.value, truth, fault.where)) and base.worst:
+        if truth.normwise_axes is None:
+            size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
+        cause = _by_experiment(fault, base, size)
+        # A kernel that approximates an operation too coarsely has lost digits, not changed its meaning.
+        lost = cause is Cause.UNDECIDED or size < thresholds.OWN_FORMULA_LOSS or not base.value.any()
+        return Cause.PRECISION_LOSS if own and lost else cause
+    # Without a rerun, only an error confined to the low digits can be put down to precision.
+    small = np.clip(thresholds.STORED_ROUNDINGS * fault.form.eps, *thresholds.STORED_LOSS_RANGE)
+    return _lost_if(
+        own or size < (thresholds.STORED_FLOAT64_LOSS if fault.form is FLOATS["float64"] else small)
+    )
+
+
+def _lost_if(is_small: bool) -> Cause:
+    return Cause.PRECISION_LOSS if is_small else Cause.UNDECIDED
+
+
+def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
     """Rounding errors depend on the precision and on the inputs' low bits; a formula's error does not.
 
-    `size` is the error relative to the result, and `gain` how much the input amplifies a change.
+    `size` is the error relative to the result.
     """
-    rng = np.random.default_rng(0)
+    rng, gain = np.random.default_rng(0), max(fault.accuracy.amplification, 1.0)
 
-    def rerun(change: Callable[[Array], Array]) -> _Run | None:
+    def rerun(change: Callable[[Array], Array]) -> _Rerun | None:
         with ieee():
             arrays = tuple(map(change, base.arrays))
         try:
-            return _Run.of(side.run(inputs.replaced(arrays)).value, truth.at(arrays), base.where)
+            return _Rerun.of(fault.rerun(arrays).value, fault.truth.at(arrays), base.where)
         except NoReference:
             return None
 
-    def shaken(amount: float, low: float) -> _Run | None:
+    def shaken(amount: float, low: float) -> _Rerun | None:
         def shake(x: Array) -> Array:
-            return (
-                x
-                if is_integer(x.dtype)
-                else round_to(widen(x) * (1 + amount * rng.uniform(low, 1, x.shape)), x.dtype)
-            )
+            if is_integer(x.dtype):
+                return x
+            return round_to(widen(x) * (1 + amount * rng.uniform(low, 1, x.shape)), x.dtype)
 
         return rerun(shake)
 
     if any(x.dtype not in (np.float64, np.complex128) for x in base.arrays):
         if wide := rerun(widen):
-            if wide.worst < base.worst / 4:
-                return "precision_loss"
+            if wide.worst < base.worst / thresholds.WIDE_SHRINK:
+                return Cause.PRECISION_LOSS
             base = wide
-    elif size < 1e-6:
-        return "precision_loss"
+    elif size < thresholds.FLOAT64_LOSS:
+        return Cause.PRECISION_LOSS
     if is_integer(dtype := working_dtype(base.arrays)):
-        return "undecided"
+        return Cause.UNDECIDED
     # Given narrower inputs, a kernel may well compute in float32 whatever it gets.
-    narrow = coarsest(*(x.dtype for x in inputs.arrays))
+    narrow = coarsest(*(x.dtype for x in fault.inputs.arrays))
     eps = max(format_of(dtype).eps, min(format_of(narrow or dtype).eps, FLOATS["float32"].eps))
 
     # bfloat16, float16 and TF32 all hold these inputs exactly.
-    coarse = rerun(lambda x: keep_bits(x, 8))
-    if coarse and coarse.worst < base.worst / 100 and size < _NARROWING:
-        return "precision_loss"
-    if near := shaken(256 * eps, 0) if 256 * eps * gain < 1e-3 else None:
+    coarse = rerun(lambda x: keep_bits(x, FLOATS["bfloat16"].precision))
+    if coarse and coarse.worst < base.worst / thresholds.COARSE_SHRINK and size < thresholds.NARROWING:
+        return Cause.PRECISION_LOSS
+    step = thresholds.SHAKE_ROUNDINGS * eps
+    if near := shaken(step, 0) if step * gain < thresholds.MOST_SHAKE_EFFECT else None:
         # A result that ignores so small a change has been rounded inside.
-        moved = np.abs(near.exact - base.exact) > 8 * eps * np.abs(base.exact)
+        moved = np.abs(near.exact - base.exact) > thresholds.NOTICED_ROUNDINGS * eps * np.abs(base.exact)
         if (near.value == base.value)[moved].sum() > moved.sum() / 2:
-            return "precision_loss" if size < _NARROWING * gain and base.value.any() else "undecided"
+            return _lost_if(size < thresholds.NARROWING * gain and bool(base.value.any()))
         if not moved.any() and base.exact.any():
-            return "undecided"
-        if (change := base.change(near)) > 0.03:
-            return "precision_loss" if change > 0.1 else "undecided"
-    amount = min(size, 2.0**-7) / gain
+            return Cause.UNDECIDED
+        if (change := base.change(near)) > thresholds.UNSTABLE_ERROR:
+            return _lost_if(change > thresholds.ROUNDING_ERROR)
+    amount = min(size, SHAKE_RANGE[1]) / gain
     if amount < eps or (again := shaken(amount, -1)) is None:
-        return "precision_loss" if size < 1e-4 else "undecided"
-    if base.change(again) < 0.25:
-        return "different_formula"
-    return "precision_loss" if near is None and size < _NARROWING else "undecided"
+        return _lost_if(size < thresholds.UNTESTED_LOSS)
+    if base.change(again) < STABLE_ERROR:
+        return Cause.DIFFERENT_FORMULA
+    return _lost_if(near is None and size < thresholds.NARROWING)
 
 
-def _is_about_types(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> bool:
-    """Whether `value` is right for the inputs cast to one other dtype, or wider integers put it right."""
-    dtypes = dict.fromkeys(x.dtype for x in truth.inputs)
+def _is_about_types(fault: Fault) -> bool:
+    """Whether the result is right for the inputs cast to one other dtype, or wider integers put it right."""
+    given, result = fault.truth.inputs, fault.value.dtype
+    dtypes = dict.fromkeys(x.dtype for x in given)
     whole = all(map(is_integer, dtypes))
-    if any(dtype.kind == "c" for dtype in dtypes) or not (
-        whole or len(dtypes) > 1 or is_integer(value.dtype)
-    ):
+    if any(dtype.kind == "c" for dtype in dtypes) or not (whole or len(dtypes) > 1 or is_integer(result)):
         return False
-    others = ("f8", "f4", "f2", "i4") if is_integer(value.dtype) else (value.dtype,)
+    others = ("f8", "f4", "f2", "i4") if is_integer(result) else (result,)
     for dtype in dict.fromkeys([*dtypes, *map(np.dtype, others)]):
         with ieee():
-            cast = [x.astype(dtype) for x in truth.inputs]
-            same = all(
-                np.array_equal(x.astype(y.dtype), y) and np.array_equal(x, y)
-                for x, y in zip(cast, truth.inputs, strict=True)
-            )
+            cast = [x.astype(dtype) for x in given]
+            pairs = zip(cast, given, strict=True)
+            same = all(np.array_equal(x.astype(y.dtype), y) and np.array_equal(x, y) for x, y in pairs)
         # Cutting floats to integers changes so much that a match would be chance.
-        if (whole or not is_integer(dtype)) and not same and explains(value, accuracy, truth, cast):
+        if (whole or not is_integer(dtype)) and not same and fault.is_right_for(cast):
             return True
-    wider = [x.astype(np.int64) if is_integer(x.dtype) and x.itemsize < 8 else x for x in truth.inputs]
-    if not side.reruns or all(x is y for x, y in zip(wider, truth.inputs, strict=True)):
+    wider = [x.astype(np.int64) if is_integer(x.dtype) and x.itemsize < 8 else x for x in given]
+    if not fault.side.reruns or all(x is y for x, y in zip(wider, given, strict=True)):
         return False
-    again = side.run(inputs.replaced(wider))
-    widened = again.value is not None and again.value.dtype != value.dtype and not is_integer(value.dtype)
-    return not widened and measure("", again, truth).grade == "sound"
+    again = fault.rerun(wider)
+    widened = again.value is not None and again.value.dtype != result and not is_integer(result)
+    return not widened and measure("", again, fault.truth).grade == "sound"
 
 
-def _is_about_range(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> bool:
+def _is_about_range(fault: Fault) -> bool:
     """For a finite but wrong result: whether a step on the way overflows or underflows."""
-    form, where = FLOATS[accuracy._format], accuracy._decisive
+    truth, where = fault.truth, fault.where
     with ieee():
-        exact, got = truth.values(), widen(value).reshape(truth.shape)
-        lost = np.median((np.abs(got - exact) / np.abs(exact))[where]) > 0.25
+        exact, got = truth.values(), widen(fault.value)
+        lost = np.median((np.abs(got - exact) / np.abs(exact))[where]) > thresholds.RANGE_LOSS
         peak = max(float(np.abs(widen(x)).max(initial=0, where=np.isfinite(widen(x)))) for x in truth.inputs)
-    if lost and isinstance(truth, Inferred) and truth.meaning.side is side and truth.meaning.leaves(form):
+    if lost and fault.against_itself and isinstance(truth, Inferred) and truth.formula.leaves(fault.form):
         return True
     # A power of two changes no rounding. If it only scales the exact result, it only moves the range.
     shift = -math.frexp(peak)[1]
-    if not side.reruns or abs(shift) < min(-form.emin / 8, 6):
+    if not fault.side.reruns or abs(shift) < min(-fault.form.emin / 8, thresholds.LEAST_RESCALING):
         return False
     with contextlib.suppress(UlpscopeError):
         with ieee():
@@ -170,38 +203,7 @@ def _is_about_range(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs
         scaled = truth.at(arrays)
         with ieee():
             powers = (np.log2(np.abs(scaled.values())) - np.log2(np.abs(exact)))[where] / shift * 2
-            only_scales = np.abs(powers - np.rint(np.median(powers))).max() * abs(shift) < 1e-2
-        again = measure("", side.run(inputs.replaced(arrays)), scaled)
-        return bool(only_scales and again.grade == "sound")
+            slack = np.abs(powers - np.rint(np.median(powers))).max() * abs(shift)
+        again = measure("", fault.rerun(arrays), scaled)
+        return bool(slack < thresholds.SCALING_SLACK and again.grade == "sound")
     return False
-
-
-def fault_cause(side: Side, value: Array, accuracy: Accuracy, inputs: Inputs, truth: Truth) -> str:
-    if (all if truth.op.inferred else any)(x.size == 0 for x in inputs.arrays):
-        return "empty_input"
-    if accuracy._kind:
-        return accuracy._kind
-    # Against its own formula, a side can only have lost something.
-    own = isinstance(truth, Inferred) and truth.meaning.side is side
-    if _is_about_types(side, value, accuracy, inputs, truth):
-        return "type_semantics"
-    if not accuracy._format:
-        whole = all(is_integer(x.dtype) for x in inputs.arrays)
-        return "undecided" if not own else "type_semantics" if whole else "precision_loss"
-    if _is_about_range(side, value, accuracy, inputs, truth):
-        return "range"
-    if own and isinstance(truth, Promoted):
-        return "precision_loss"
-    form = FLOATS[accuracy._format]
-    size = min(accuracy.scale_ulp * form.eps, accuracy.max_rel)
-    assert accuracy._decisive is not None
-    if side.reruns and (base := _Run.of(value, truth, accuracy._decisive)) and base.worst:
-        if not truth.op.normwise_axes:
-            size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
-        cause = _by_experiment(side, inputs, truth, base, size, max(accuracy.amplification, 1.0))
-        # A kernel that approximates an operation too coarsely has lost digits, not changed its meaning.
-        lost = cause == "undecided" or size < 1e-3 or not base.value.any()
-        return "precision_loss" if own and lost else cause
-    # Without a rerun, only an error confined to the low digits can be put down to precision.
-    small = 1e-7 if form.precision == 53 else min(max(1e-3, 64 * form.eps), 0.1)
-    return "precision_loss" if size < small or own else "undecided"

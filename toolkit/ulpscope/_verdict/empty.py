@@ -1,19 +1,18 @@
-"""The verdict on functions that disagree about a 0-size input."""
+"""The decision on functions that disagree about a 0-size input."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, widen
-from ulpscope._references.inferred import Meaning
+from ulpscope._interpreters.traits import Trait
+from ulpscope._references.inferred import Candidates, traits_of_all
 from ulpscope._sides.side import Inputs, Outcome, Side
 
+from . import advice
 from .accuracy import Accuracy
-from .nonunique import seen
-from .verdict import ROLES, Verdict, advice_for
-
-_DEFINED = {"sum", "prod", "mm", "matmul", "dot", "bmm"}
-_OPEN = {"mean", "div", "divide", "true_divide", "var", "std", "max", "min"}
+from .decision import Advice, Culprit, Decision
+from .terms import ROLES, Cause
 
 
 def _is_conventional(x: Array) -> bool:
@@ -29,7 +28,7 @@ def _said(outcome: Outcome) -> str:
     return f"gives {values or 'no elements'} ({x.dtype}, shape {x.shape})"
 
 
-def on_empty(sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs) -> Verdict | None:
+def on_empty(sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs) -> Decision | None:
     """None if the 0-size input is not what they disagree about."""
     if all(x.size for x in inputs.arrays) or any(side.is_exact for side in sides):
         return None
@@ -44,36 +43,33 @@ def on_empty(sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs)
     refusing = (side for side, outcome in zip(sides, outcomes, strict=True) if outcome.value is None)
     if any(side.run(filled).value is None for side in refusing):
         return None
-    culprit, grades, notes = "neither", ["sound", "sound"], []
+    culprit, grades, notes = Culprit.NEITHER, ["sound", "sound"], []
     for index, (own, other) in enumerate(((a, e), (e, a))):
         if own is not None and own.size and not same:
             from_nan = (
                 other is not None and other.size and np.isnan(widen(other)).all() and is_integer(own.dtype)
             )
             if from_nan and (np.abs(widen(own)) > 1).all():
-                culprit, grades[index] = ROLES[index], "faulty"
+                culprit, grades[index] = Culprit(ROLES[index]), "faulty"
                 notes.append(
                     f"{ROLES[index]} gives an ordinary number where there is no answer, as a NaN cast to "
                     "an integer does"
                 )
             elif not _is_conventional(own):
-                culprit, grades[index] = "undecided", "unclear"
+                culprit, grades[index] = Culprit.UNDECIDED, "unclear"
         if own is None and outcomes[index].status != "raised":
-            culprit, grades[index] = "undecided", "unclear"
-    if not same and a is not None and e is not None and a.shape == e.shape and culprit == "neither":
+            culprit, grades[index] = Culprit.UNDECIDED, "unclear"
+    if not same and a is not None and e is not None and a.shape == e.shape and culprit is Culprit.NEITHER:
         # Sums and products of nothing are defined, so that another value for them is no convention.
-        names = seen([Meaning(side, inputs, x) for side, x in zip(sides, (a, e), strict=True)])[0]
-        if names & _DEFINED and not names & _OPEN:
-            culprit, grades = "undecided", ["unclear", "unclear"]
+        traits = traits_of_all([Candidates(side, inputs, x) for side, x in zip(sides, (a, e), strict=True)])
+        if Trait.DEFINED_IF_EMPTY in traits and Trait.OPEN_IF_EMPTY not in traits:
+            culprit, grades = Culprit.UNDECIDED, ["unclear", "unclear"]
             notes.append("an empty sum is 0 and an empty product is 1; op= would say which side is wrong")
     accuracies = [
         Accuracy(side.label, outcome.status, grade, _said(outcome))
         for side, outcome, grade in zip(sides, outcomes, grades, strict=True)
     ]
-    cause, advice = (
-        ("rounding", "Both sides agree, so test for equality.")
-        if same
-        else ("empty_input", advice_for("empty_input"))
-    )
+    cause = Cause.ROUNDING if same else Cause.EMPTY_INPUT
+    step = Advice("Both sides agree, so test for equality.") if same else advice.FOR_CAUSE[cause]
     reference = "none; a 0-size input has conventions, not an exact result"
-    return Verdict(culprit, cause, advice, None, accuracies[0], accuracies[1], reference, tuple(notes))
+    return Decision(culprit, cause, accuracies, step, reference, tuple(notes))

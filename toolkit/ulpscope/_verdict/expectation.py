@@ -9,8 +9,8 @@ import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, coarsest, format_of, is_integer, widen
+from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.noise import Noise
-from ulpscope._references.truth import Truth
 
 # How a library that keeps an integer dtype may drop a fraction.
 CUTS: dict[str, Callable[[Fraction], int]] = {
@@ -29,11 +29,11 @@ class Expectation(NamedTuple):
     limit: Array | None = None
 
 
-def keeps_integers(truth: Truth, dtype: np.dtype) -> bool:
-    return truth.op.truncates and all(map(is_integer, (dtype, *(x.dtype for x in truth.inputs))))
+def keeps_integers(truth: OperatorTruth, dtype: np.dtype) -> bool:
+    return truth.truncates and all(map(is_integer, (dtype, *(x.dtype for x in truth.inputs))))
 
 
-def cut(truth: Truth, rule: str, dtype: np.dtype) -> Array | None:
+def cut(truth: OperatorTruth, rule: str, dtype: np.dtype) -> Array | None:
     """The exact result under one of `CUTS`, or None if it is NaN or does not fit `dtype`."""
     fractions = [each for each in truth.fractions() if each is not None]
     if len(fractions) < math.prod(truth.shape):
@@ -44,42 +44,38 @@ def cut(truth: Truth, rule: str, dtype: np.dtype) -> Array | None:
     return np.array(wholes, dtype).reshape(truth.shape)
 
 
-def usual_cut(results: Sequence[tuple[Truth, Array]]) -> str:
+def usual_cut(results: Sequence[tuple[OperatorTruth, Array]]) -> str:
     """The rule that most of one side's results follow."""
     kept = [(truth, value) for truth, value in results if keeps_integers(truth, value.dtype)]
     return max(CUTS, key=lambda rule: sum(np.array_equal(cut(t, rule, y.dtype), y) for t, y in kept))  # type: ignore[arg-type]
 
 
-def at_a_jump(truth: Truth) -> bool:
+def at_a_jump(truth: OperatorTruth) -> bool:
     """Whether a sound side may give another result than the exact one."""
-    if not (excuse := truth.op.excuse):
-        return False
     with ieee():
-        inputs = list(map(widen, truth.inputs))
-        return any(
-            excuse(index, None, *inputs, form=truth.form, **truth.op.params)
-            for index in np.ndindex(truth.shape)
+        return truth.declares_jumps and any(
+            truth.excuse(i, None, truth.form) for i in np.ndindex(truth.shape)
         )
 
 
-def expectation(truth: Truth, dtype: np.dtype | None, rule: str) -> Expectation | None:
+def expectation(truth: OperatorTruth, dtype: np.dtype | None, rule: str) -> Expectation | None:
     """For a side that returns `dtype`. None where there is no one right answer."""
     dtype = truth.dtype if dtype is None else dtype
     if keeps_integers(truth, dtype):
         value = cut(truth, rule, dtype)
         return None if value is None else Expectation(value)
-    if is_integer(truth.dtype) and (is_integer(dtype) or truth.op.result):
+    if is_integer(truth.dtype) and (is_integer(dtype) or truth.fixed_dtype):
         try:
             reference = truth.rounded()
         except ValueError:
             return None
-        fits = truth.op.result or np.array_equal(reference.value.astype(dtype), reference.value)
+        fits = truth.fixed_dtype or np.array_equal(reference.value.astype(dtype), reference.value)
         return Expectation(reference.value) if reference.certified and fits else None
     narrow = coarsest(dtype, *(x.dtype for x in truth.inputs)) or truth.float_dtype
     reference = truth.rounded(narrow if truth.dtype.kind == "c" else format_of(narrow).dtype)
     if not reference.certified:
         return None
-    if truth.op.is_unrounded or not all(x.size for x in truth.inputs):
+    if truth.is_unrounded or not all(x.size for x in truth.inputs):
         return Expectation(reference.value)
     with ieee():
         noise = Noise(truth, reference, truth.probes[-1])

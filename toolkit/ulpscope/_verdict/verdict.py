@@ -1,42 +1,21 @@
-"""Which side is wrong, and why."""
+"""Which side is wrong, and why: the one place where decisions become a Verdict, and that becomes text."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpscope._arrays.convert import working_dtype
-from ulpscope._arrays.formats import DTYPES, coarsest, format_of, is_integer
-from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import Message, Result, count, figure
-from ulpscope._operators.operator import Operator
-from ulpscope._references.truth import Truth
-from ulpscope._sides.side import Inputs, Outcome, Side
+from ulpscope._sides.gradients import wants_gradients
 
-from .accuracy import MEANINGFUL_ULP, Accuracy
-from .causes import fault_cause
-from .symptoms import ADVICE, CAUSES, symptom_of
+from . import thresholds
+from .accuracy import Accuracy
+from .decision import Culprit, Decision
+from .output import Output
+from .terms import ROLES, Cause
 
-ROLES = ("actual", "expected")
-_ADVICE = {
-    "rounding": "Rounding explains both errors on this input. Set the tolerance that calibrate() measures.",
-    "ill_conditioned": "This input amplifies any rounding. Change the input, or test a residual.",
-    "different_formula": "Align the definitions, and check that op= and its parameters say what is meant.",
-    "unaligned": "This is no rounding, so no tolerance should cover it. If expected is the definition, "
-    "actual has a bug: pass that function as op= to say so.",
-    "range": "The answer fits the format, but a step gives infinity, NaN or zero. Widen it, or rescale.",
-    "type_semantics": "Align the dtypes and the rules for integers; no tolerance settles this.",
-    "empty_input": "The sides treat 0-size inputs differently. Align the behaviour.",
-    "non_unique": "Either side of an exact tie is valid. Keep ties out of the test, or agree on one rule.",
-}
-MISSHAPEN = "The values are sound, but a shape is not the operator's. Align it; no tolerance does that."
-NO_RESULT = {
-    "raised": "Make that side run on these inputs, a tuple. If it needs tensors, on('torch', fn) makes them.",
-    "crashed": "A crash is a bug whatever the input. Report it, and judge the other side against 'exact'.",
-    "timed_out": "Try a smaller input, or add the environment again with a longer --timeout.",
-    "unsupported": "Choose a dtype and device that both sides support, or judge the other against 'exact'.",
-    "unrecorded": "Record this input there, with record(..., inputs=[...]).",
-}
+_LISTED_OUTPUTS = 8
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -57,182 +36,106 @@ class Verdict(Result):
     outputs: Mapping[str, "Verdict"] = field(default_factory=dict)
     # How many results were judged, if only a sample was.
     sampled: int = 0
+    # The values are sound, but not in the shape that is meant.
+    _shape_mismatch: bool = False
+    _has_reference: bool = True
+    _shell_advice: str = ""
+    # The inputs and parameters whose gradients are at fault.
+    _faulty_gradients: tuple[str, ...] = ()
 
     def _headline(self) -> str:
-        cause = "the cause is undecided" if self.cause == "undecided" else self.cause.replace("_", " ")
-        detail = f" ({self.detail})" * bool(self.detail)
-        if self.culprit == "undecided" and self.cause == "different_formula":
-            return f"the sides compute different formulas{detail}; which one is meant is undecided"
-        if self.culprit == "undecided" and self.cause != "undecided":
-            return f"undecided which side is at fault: {cause}"
-        cause += detail
+        cause = "the cause is undecided" if self.cause == Cause.UNDECIDED else Cause(self.cause).words
+        detail = f" ({self.detail})" if self.detail else ""
+        if names := self._faulty_gradients:
+            detail += f", in the gradient{'s' if len(names) > 1 else ''} for {', '.join(names)}"
         if self.culprit in ROLES:
-            return f"{self.culprit} ({getattr(self, self.culprit).side}) is at fault: {cause}"
-        if self.culprit == "undecided":
+            return f"{self.culprit} ({getattr(self, self.culprit).side}) is at fault: {cause}{detail}"
+        if self.culprit == Culprit.BOTH:
+            return f"both sides are at fault: {cause}{detail}"
+        if self.culprit == Culprit.NEITHER:
+            return f"neither side is at fault: {cause}{detail}"
+        if self.cause == Cause.DIFFERENT_FORMULA:
+            return f"the sides compute different formulas{detail}; which one is meant is undecided"
+        if self.cause == Cause.UNDECIDED:
             return "undecided: the evidence neither blames a side nor clears both"
-        return f"{'both sides are' if self.culprit == 'both' else 'neither side is'} at fault: {cause}"
+        return f"undecided which side is at fault: {cause}"
 
     def _message(self) -> Message:
         sides = (self.actual, self.expected)
         mixed = len({side._format for side in sides} - {""}) > 1
         rows = [(role, side.side, side._evidence(mixed)) for role, side in zip(ROLES, sides, strict=True)]
         remarks = []
-        if scored := [side for side in sides if side.score > 0]:
-            worse = max(scored, key=lambda side: side.score)
-            if worse.sound_ulp < MEANINGFUL_ULP:
-                unit = f"{worse._format} ULP" if mixed else "ULP"
-                where = f"at {list(worse.worst)}" if worse.worst else "on this input"
-                remarks.append(
-                    f"a sound algorithm stays within about {figure(worse.sound_ulp)} {unit} {where}"
-                )
-        remarks += [f"note: {note}" for note in self.notes]
-        label = f" (on a sample of {count(self.sampled, 'result')})" * bool(self.sampled)
-        return Message(
-            self._headline() + label, rows, [*remarks, f"reference: {self.reference}"], self.advice
-        )
-
-
-def _sound_cause(sides: Sequence[Accuracy], inputs: Inputs) -> str:
-    dtypes = [DTYPES[side.dtype] for side in sides]
-    if kinds := {side._kind for side in sides} - {""}:
-        return max(kinds)
-    if dtypes[0] != dtypes[1] and is_integer(working_dtype(inputs.arrays)):
-        return "type_semantics"
-    if (dtype := coarsest(*dtypes)) is None:
-        return "rounding"
-    much = min(1000, 2 ** (format_of(dtype).precision / 2))
-    amplified = any(side.amplification > much and side.scale_ulp > much / 10 for side in sides)
-    return "ill_conditioned" if amplified else "rounding"
-
-
-def _advice(culprit: str, cause: str, sides: Sequence[Accuracy], reruns: Sequence[bool], truth: Truth) -> str:
-    if culprit == "undecided":
-        statuses = {side.status for side in sides}
-        if "raised" in statuses and not all(x.size for x in truth.inputs):
-            return "A side refuses this 0-size input. behaviour() shows which ones each side takes."
-        if advice := next((text for status, text in NO_RESULT.items() if status in statuses), ""):
-            return advice
-        if any(side._ulps is None for side in sides):
-            return "Both sides have to give a result of the operator's shape on this input."
-        if any(side.score > side.sound_score for side in sides):
-            return "sweep() over more inputs shows whether the error grows into a fault."
-        return "Try an input that is finite, of moderate size, and amplifies rounding less."
-    if cause == "undecided":
-        if truth.op.is_unrounded:
-            return "No rounding explains this, and no tolerance should pass it. Start from the worst element."
-        if any(side.grade == "faulty" and not live for side, live in zip(sides, reruns, strict=True)):
-            return (
-                "Check that the operator, its parameters and the order of the inputs are those that made the "
-                "result. Then give that side as a function, so that it can be rerun to find the cause."
+        worse = max((side for side in sides if side.score > 0), key=lambda side: side.score, default=None)
+        if worse and worse.sound_ulp < thresholds.MEANINGFUL_ULP:
+            where = f"at {list(worse.worst)}" if worse.worst else "on this input"
+            remarks.append(
+                f"a sound algorithm stays within about {figure(worse.sound_ulp)} {worse._unit(mixed)} {where}"
             )
-        return "Reruns did not tell lost digits from another formula. Look at where the errors sit."
-    if cause == "rounding" and (truth.op.is_unrounded or not any(side._format for side in sides)):
-        return "Both sides are exact, so test for equality."
-    if cause == "ill_conditioned" and any(side._kind for side in sides):
-        return "The result jumps within rounding of this input, so no tolerance helps. Move the input away."
-    if cause != "precision_loss":
-        return _ADVICE[cause]
-    if culprit == "expected":
-        return "Compare against the exact values instead of loosening the tolerance."
-    who = "both sides" if culprit == "both" else "actual"
-    return f"Fix {who}; a wider tolerance would only hide the lost digits."
+        remarks += [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
+        label = f" (on a sample of {count(self.sampled, 'result')})" if self.sampled else ""
+        return Message(self._headline() + label, rows, remarks, self.advice, shell_advice=self._shell_advice)
 
 
-def run(side: Side, inputs: Inputs, truth: Truth | None) -> Outcome:
-    """Run any side, "exact" included."""
-    if not side.is_exact:
-        return side.run(inputs)
-    assert truth is not None
-    try:
-        reference = truth.rounded()
-    except UlpscopeError as error:  # an integer past 64 bits
-        return Outcome(None, "unsupported", str(error).rstrip("."))
-    if reference.undecided:
-        return Outcome(None, "raised", f"the exact result is not known: {truth.method}")
-    return Outcome(reference.value)
-
-
-def culprit_of(accuracies: Sequence[Accuracy]) -> str:
-    faulty = [role for role, side in zip(ROLES, accuracies, strict=True) if side.grade == "faulty"]
-    if any(side._ulps is None for side in accuracies):
-        return "undecided"
-    if faulty:
-        return "both" if len(faulty) == 2 else faulty[0]
-    return "neither" if all(side.grade == "sound" for side in accuracies) else "undecided"
-
-
-def advice_for(cause: str) -> str:
-    return _ADVICE[cause]
-
-
-def is_surprising(result: np.dtype, working: np.dtype, op: Operator | None) -> bool:
-    """Whether a result's dtype deserves a note. A function may well give indices or truth values."""
-    if op and op.result:
-        return result.name != op.result
-    if not (is_integer(result) or is_integer(working)):
-        return format_of(result) is not format_of(working)
-    expected = (
-        (op is None or op.inferred) and is_integer(result) and (result.kind == "b" or not is_integer(working))
+def _on_output(op: str | None, output: Output, decision: Decision) -> Verdict:
+    actual, expected = (
+        output.sampling.placed(each) if output.sampling else each for each in decision.accuracies
     )
-    return result != working and not expected
+    differs = decision.culprit.roles or decision.cause is Cause.DIFFERENT_FORMULA
+    notes = [*decision.notes, *output.references.notes]
+    if not output.gradient_for and wants_gradients(output.inputs):
+        notes.append("the inputs require gradients, but only the forward pass was judged; add grad=True")
+    return Verdict(
+        culprit=str(decision.culprit),
+        cause=str(decision.cause),
+        advice=decision.advice.python,
+        op=op,
+        actual=actual,
+        expected=expected,
+        reference=decision.reference or "none",
+        notes=tuple(dict.fromkeys(notes)),
+        detail=decision.symptom.name if decision.symptom else "",
+        sampled=output.sampling.part.size if output.sampling else 0,
+        _shape_mismatch=decision.shape_mismatch,
+        _has_reference=bool(decision.reference),
+        _shell_advice=decision.advice.shell,
+        _faulty_gradients=(output.gradient_for,) if output.gradient_for and differs else (),
+    )
 
 
-def _notes(accuracies: Sequence[Accuracy], culprit: str, inputs: Inputs, op: Operator) -> list[str]:
-    notes, working = [], working_dtype(inputs.arrays)
-    for role, accuracy in zip(ROLES, accuracies, strict=True):
-        notes += [f"{role}: {note}" for note in accuracy.notes]
-        if accuracy.grade == "faulty" and culprit == "undecided":
-            notes.append(f"{role} is further from exact than rounding explains")
-        if accuracy.grade == "unclear" and culprit in ROLES:
-            notes.append(f"{role} is not cleared either")
-        if accuracy.dtype and is_surprising(DTYPES[accuracy.dtype], working, op):
-            notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
-    if (forward := op.forward) and op.wrt is not None:
-        rest = [f"grad={name!r}" for name in forward.gradients if name != forward.inputs[op.wrt]]
-        also = f"; {' and '.join(rest)} checks the other" * bool(rest)
-        notes.append(f"this is the gradient for {forward.inputs[op.wrt]}{also}")
-    return notes
+def _gravity(verdict: Verdict) -> tuple[int, bool, bool, bool, float]:
+    return (
+        list(Culprit).index(Culprit(verdict.culprit)),
+        verdict._shape_mismatch,
+        verdict.cause != Cause.UNDECIDED,
+        verdict.cause != Cause.ROUNDING,
+        np.nan_to_num([verdict.actual.score, verdict.expected.score]).max(),
+    )
 
 
-def judge(
-    sides: Sequence[Side],
-    outcomes: Sequence[Outcome],
-    accuracies: Sequence[Accuracy],
-    inputs: Inputs,
-    *truths: Truth,
-) -> Verdict:
-    """The verdict on two measured sides, with one truth for both or one for each."""
-    culprit, truth = culprit_of(accuracies), truths[-1]
-    notes, detail = _notes(accuracies, culprit, inputs, truth.op), ""
-    cause = _sound_cause(accuracies, inputs) if culprit == "neither" else "undecided"
-    if culprit in (*ROLES, "both"):
-        found = []
-        for index, (side, value, accuracy) in enumerate(
-            zip(sides, (o.value for o in outcomes), accuracies, strict=True)
-        ):
-            if accuracy.grade == "faulty" and value is not None:
-                case = (side, value, accuracy, inputs, truths[min(index, len(truths) - 1)])
-                own = fault_cause(*case)
-                name, evidence = symptom_of(*case, own) or ("", "")
-                found.append((-accuracy.score, CAUSES.get(name, own), ROLES[index], name))
-                notes += [f"{ROLES[index]}: {evidence}"] * bool(name)
-        _, cause, _, detail = min(found)
-        notes += [
-            f"for {role} the cause is {own.replace('_', ' ')}" for _, own, role, _ in found if own != cause
-        ]
-    if (
-        cause == "rounding"
-        and not (truth.op.result or truth.op.inferred)
-        and len({a.dtype for a in accuracies}) > 1
-    ):
-        narrowest = coarsest(*(DTYPES[accuracy.dtype] for accuracy in accuracies))
-        working = working_dtype(inputs.arrays)
-        same = narrowest and not is_integer(working) and format_of(narrowest) is format_of(working)
-        cause = "rounding" if same else "type_semantics"
-    actual, expected = accuracies
-    advice = ADVICE.get(detail) or _advice(culprit, cause, accuracies, [side.reruns for side in sides], truth)
-    if culprit == "neither" and any(np.shape(outcome.value) != truth.shape for outcome in outcomes):  # type: ignore[arg-type]
-        advice = MISSHAPEN
-    methods = dict.fromkeys(each.method for each in truths)
-    op = None if truth.op.inferred else truth.op.name
-    return Verdict(culprit, cause, advice, op, actual, expected, " and ".join(methods), tuple(notes), detail)
+def verdict_of(op: str | None, outputs: Mapping[str, Output], decisions: Mapping[str, Decision]) -> Verdict:
+    """Of several outputs, the gravest one speaks for all."""
+    verdicts = {path: _on_output(op, output, decisions[path]) for path, output in outputs.items()}
+    first, *others = sorted(verdicts, key=lambda path: _gravity(verdicts[path]), reverse=True)
+    if not others:
+        return verdicts[first]
+
+    def title(path: str) -> str:
+        return f"the gradient for {path}" if outputs[path].gradient_for else f"output {path}"
+
+    def answer(path: str) -> str:
+        return dataclasses.replace(verdicts[path], _faulty_gradients=())._headline()
+
+    worst = verdicts[first]
+    notes = [f"the figures are for {title(first)}", *worst.notes]
+    notes += [f"{title(path)}: {answer(path)}" for path in others[:_LISTED_OUTPUTS]]
+    if unlisted := others[_LISTED_OUTPUTS:]:
+        notes.append(f"{len(unlisted)} more, none of them worse, are in .outputs")
+    blamed = [role for role in ROLES if any(role in each.culprit.roles for each in decisions.values())]
+    alike = [each for each in verdicts.values() if each.culprit in (worst.culprit, *blamed)]
+    return dataclasses.replace(
+        worst,
+        culprit=str(Culprit.among(blamed)) if blamed else worst.culprit,
+        notes=tuple(notes),
+        outputs=verdicts,
+        _faulty_gradients=tuple(name for each in alike for name in each._faulty_gradients),
+    )

@@ -9,7 +9,7 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import count
-from ulpscope._references.truth import Truth
+from ulpscope._references.exact import OperatorTruth
 from ulpscope._sides.side import Outcome, Side
 from ulpscope._verdict.expectation import Expectation, at_a_jump, expectation, keeps_integers, usual_cut
 
@@ -21,7 +21,7 @@ class Example(NamedTuple):
 
     title: str
     side: Side
-    truth: Truth | None
+    truth: OperatorTruth | None
     outcome: Outcome
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ulpscope._common.result import Message, Result, count, printable
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._operators.distributions import shape_text
-from ulpscope._verdict.verdict import MISSHAPEN, Verdict
+from ulpscope._verdict.verdict import Verdict
 
 STATUSES = ("ran", "skipped", "unparsed")
 
@@ -47,7 +47,7 @@ class Case(Result):
         who = {"actual": "Paddle is", "expected": "torch is", "both": "both are", "neither": "neither is"}
         if verdict.culprit not in who:
             return "undecided" + f": {cause}" * (cause != "undecided")
-        if verdict.advice == MISSHAPEN:
+        if verdict._shape_mismatch:
             return "the values are sound, but a result has another shape"
         if verdict.culprit == "neither" and verdict.expected.side == "exact":
             return f"Paddle alone ran, and is not at fault: {cause}"

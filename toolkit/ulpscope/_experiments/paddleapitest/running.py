@@ -14,15 +14,17 @@ from ulpscope._common.result import figure
 from ulpscope._experiments.tolerance.calibrate import ROUNDS
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Study
 from ulpscope._experiments.tolerance.tolerance import Tolerance
-from ulpscope._operators.operator import Operator
-from ulpscope._references.truth import Truth
+from ulpscope._references.exact import OperatorTruth
 from ulpscope._sides.resolve import place
 from ulpscope._sides.side import Exact, Inputs, Outcome, Side
 from ulpscope._sides.tensors import library
 from ulpscope._sides.worker.failures import one_line
-from ulpscope._verdict.accuracy import Accuracy, measure
-from ulpscope._verdict.bias import examine
-from ulpscope._verdict.verdict import Verdict, judge, run
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.grade import measure
+from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
+from ulpscope._verdict.output import exact_outcome
+from ulpscope._verdict.trial import Trial
+from ulpscope._verdict.verdict import Verdict
 
 from .apis import translate
 from .grammar import MAX_LINE, Call, parse, written
@@ -41,32 +43,26 @@ _EXACT_WORK = 1e6
 _RANKS = ("neither", "undecided", "expected", "actual", "both")
 
 Draw = Callable[[int, int], Inputs]
-Grade = Callable[[Side, Outcome, Inputs, Truth], Accuracy]
-
-
-def _without_drift(side: Side, outcome: Outcome, inputs: Inputs, truth: Truth) -> Accuracy:
-    """Rounding a constant, or its reciprocal, moves all results one way, as a truncating store would."""
-    return measure(side.label, outcome, truth)
 
 
 class _Study(Study):
     """Judges only the first draw and the one with the largest gap, and keeps those verdicts."""
 
-    def __init__(self, op: Operator, sides: Sequence[Side], seed: int, grade: Grade) -> None:
-        super().__init__(op, sides, True, seed)
-        self.grade = grade
+    def __init__(self, spec: OperatorSpec, sides: Sequence[Side], seed: int) -> None:
+        super().__init__(spec.op, sides, True, seed)
+        self.spec = spec
         self.verdicts: list[tuple[Verdict, Inputs]] = []
 
     def _budget(self, inputs: Inputs) -> int:
         return 1
 
-    def _judge(self, inputs: Inputs, a: Array, e: Array, truth: Truth | None = None) -> None:
-        self.examine(inputs, [Outcome(a), Outcome(e)], truth or self._truth(inputs))
+    def _judge(self, inputs: Inputs, a: Array, e: Array) -> None:
+        self.examine(inputs, [Outcome(a), Outcome(e)])
 
-    def examine(self, inputs: Inputs, outcomes: Sequence[Outcome], truth: Truth) -> None:
-        found = [self.grade(side, got, inputs, truth) for side, got in zip(self.sides, outcomes, strict=True)]
-        self.record(found, truth)
-        self.verdicts.append((judge(self.sides, outcomes, found, inputs, truth), inputs))
+    def examine(self, inputs: Inputs, outcomes: Sequence[Outcome]) -> None:
+        trial = Trial(self.spec, self.sides, inputs, dict(enumerate(outcomes)))
+        self.record(trial.accuracies, truth_of(trial))
+        self.verdicts.append((trial.verdict, inputs))
 
     def fitted(self, case: Draw, draws: int) -> Tolerance:
         for index in range(draws):
@@ -111,7 +107,7 @@ def _stored_numbers(call: Call, shrunk: Shrunk, wrt: str | None, paddle: Side, i
         changed = {name: held(x, dtype) for name, x in numbers.items() if held(x, dtype) != x == x}
         if changed and not is_integer(dtype):
             plan, rounded = translate(call, shrunk.changes | changed)
-            truth = Truth(operator_of(plan, rounded, wrt), inputs.arrays)
+            truth = OperatorTruth(operator_of(plan, rounded, wrt), inputs.arrays)
             if measure("", paddle.run(inputs), truth).grade == "sound" or math.inf in map(
                 abs, changed.values()
             ):
@@ -130,29 +126,26 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
             arrays += (cotangent(op.with_dy(shapes)[-1], op.result_dtype([x.dtype for x in arrays]), rng),)
         return Inputs(arrays, arrays)
 
-    grade: Grade = examine if all(isinstance(x, View) for x in plan.operands) else _without_drift
+    spec = OperatorSpec(op, checks_drift=all(isinstance(x, View) for x in plan.operands))
     sides = [side_of(backend, device, plan, a, op) for backend in ("paddle", "torch")]
     # The fitting draws are stream 0, and the fresh ones follow it.
-    truth = Truth(op, (first := case(ROUNDS + 1, 0)).arrays)
+    truth = OperatorTruth(op, (first := case(ROUNDS + 1, 0)).arrays)
     if (outcome := sides[0].run(first)).status in ("unsupported", "raised"):
-        raise UlpscopeError(
-            _refusal(outcome, grade(sides[1], sides[1].run(first), first, truth), first, device)
-        )
+        raise UlpscopeError(_refusal(outcome, Trial(spec, sides[1:], first).accuracies[0], first, device))
     if (other := sides[1].run(first)).value is None:
         notes.append(
             f"Paddle is compared with exact alone, as torch gave no result; {other.status}: {other.reason}"
         )
-        other = run(exact := Exact("exact"), first, truth)
-        sides[1] = exact
-        draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth._cost() + 1))), MIN_DRAWS)
-    study, tolerance, reason = _Study(op, sides, seed, grade), None, ""
+        other, sides[1] = exact_outcome(truth), Exact("exact")
+        draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth.cost + 1))), MIN_DRAWS)
+    study, tolerance, reason = _Study(spec, sides, seed), None, ""
     if shrunk.share < 1 and not shrunk.shortened:
         # The line's own shapes are so many shrunk cases at once, and fail if any of those does.
         study.kinds = math.ceil(1 / shrunk.share)
         study.notes[f"it is extrapolated to the line's own shapes, {figure(study.kinds)} times as large"] = (
             None
         )
-    study.examine(first, [outcome, other], truth)
+    study.examine(first, [outcome, other])
     if outcome.value is None:
         reason = "Paddle gave no result"
     elif outcome.value.size == 0:

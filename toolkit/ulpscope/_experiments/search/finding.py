@@ -13,9 +13,10 @@ from ulpscope._common.errors import UlpscopeWarning
 from ulpscope._compare.compare import compare
 from ulpscope._experiments.export import codegen as code
 from ulpscope._experiments.export.case_test import meets
-from ulpscope._experiments.sweep import Trial
 from ulpscope._sides.side import Side
 from ulpscope._verdict.expectation import Expectation, expectation, usual_cut
+from ulpscope._verdict.operator_spec import truth_of
+from ulpscope._verdict.trial import Trial
 
 # The kinds of disagreement, most serious first.
 KINDS = {
@@ -54,14 +55,14 @@ class Finding:
 
         def rank(i: int) -> tuple[bool, ...]:
             outcome, accuracy = self.trial.outcomes[i], self.trial.accuracies[i]
-            misshapen = outcome.value is not None and outcome.value.shape != self.trial.truth.shape
+            misshapen = outcome.value is not None and outcome.value.shape != truth_of(self.trial).shape
             flaws = (outcome.status in ("crashed", "timed_out"), accuracy.grade == "faulty", misshapen)
-            return (not self.sides[i].is_exact, *flaws, outcome.value is None, bool(accuracy._kind), i == 0)
+            return (not self.sides[i].is_exact, *flaws, outcome.value is None, bool(accuracy._cause), i == 0)
 
         return max((0, 1), key=rank)
 
     def script(self, tolerance: tuple[float, float] | None) -> str:
-        i, truth = self._suspect(), self.trial.truth
+        i, truth = self._suspect(), truth_of(self.trial)
         side, value, other = self.sides[i], self.trial.outcomes[i].value, self.trial.outcomes[1 - i].value
         rule = usual_cut([] if value is None else [(truth, value)])
         expected, source = (
@@ -112,7 +113,7 @@ def _classify(sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float
         return "agreed"
     if "faulty" in grades:
         return "fault"
-    if any(value is not None and value.shape != trial.truth.shape for value in (a, e)):
+    if any(value is not None and value.shape != truth_of(trial).shape for value in (a, e)):
         return "shape"
     if a is None or e is None:
         if "raised" not in statuses:
@@ -120,7 +121,7 @@ def _classify(sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float
         return "both raise" if a is None and e is None else "exception"
     if meets(a, Expectation(e)):
         return "agreed"
-    if grades == {"sound"} and (kinds := {accuracy._kind for accuracy in trial.accuracies} - {""}):
+    if grades == {"sound"} and (kinds := {each._cause for each in trial.accuracies if each._cause}):
         return _SOUND_KINDS[max(kinds)]
     return "tolerance" if tolerance else "agreed" if grades == {"sound"} else "undecided"
 

@@ -15,7 +15,8 @@ from ulpscope._experiments.behaviour import array_text
 from ulpscope._operators.lookup import find
 from ulpscope._sides.recording import Recorded
 from ulpscope._sides.resolve import isolated, receivable
-from ulpscope._verdict.verdict import Verdict, judge
+from ulpscope._verdict.operator_spec import truth_of
+from ulpscope._verdict.verdict import Verdict
 
 from .finding import KINDS, Finding
 from .shrink import MAX_SETBACKS, Hunt, Rule, recorded_cases, shrink, survey, trim
@@ -82,7 +83,7 @@ class Search(Result):
                 f"{pair}: no disagreement in {count(agreed, 'compared case')}", (), remarks, advice
             )
         trial = self._finding.trial
-        op, reference = trial.truth.op, trial.truth.rounded(trial.truth.float_dtype)
+        op, reference = truth_of(trial).op, truth_of(trial).rounded(truth_of(trial).float_dtype)
         rows = [
             (name, f"{array_text(x)} {x.dtype}")
             for name, x in zip(op.inputs, trial.inputs.arrays, strict=True)
@@ -94,7 +95,7 @@ class Search(Result):
             text = f"{got.status}: {got.reason}" if got.value is None else array_text(got.value)
             rows += [(side.label, text)] * (not side.is_exact)
         complete = all(got.value is not None for got in trial.outcomes)
-        exact = trial.truth.rounded() if op.result else reference
+        exact = truth_of(trial).rounded() if op.result else reference
         rows.append(("exact", array_text(exact.value) if exact.certified else "not known"))
         rows += [("verdict", self.verdict._headline())] * (self.found != "shape" and complete)
         return Message(
@@ -168,10 +169,8 @@ def search(
         expected=sides[1].label,
         found=finding.outcome if finding else None,
         inputs=trial.inputs.arrays if trial else None,
-        params=trial.truth.op.params if trial else None,
-        verdict=judge(finding.sides, trial.outcomes, trial.accuracies, trial.inputs, trial.truth)
-        if finding and trial
-        else None,
+        params=truth_of(trial).op.params if trial else None,
+        verdict=trial.verdict if trial else None,
         outcomes={name: n for name, n in tally.most_common() if isinstance(name, str) and name != "invalid"},
         invalid=outside + tally["invalid"],
         skipped={name: tally[name,] for name in skip},

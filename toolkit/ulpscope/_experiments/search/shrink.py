@@ -10,7 +10,6 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._experiments.sweep import Trial
 from ulpscope._operators.distributions import shape_text
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
@@ -18,6 +17,8 @@ from ulpscope._operators.shapes import trimmed
 from ulpscope._sides.recording import Recorded, case_key
 from ulpscope._sides.resolve import lacks_spelling, resolve
 from ulpscope._sides.side import Inputs, Side
+from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
+from ulpscope._verdict.trial import Trial
 
 from .finding import KINDS, Finding
 
@@ -74,7 +75,9 @@ class Hunt:
         if key not in self.seen:
             if not (outcome := self._excluded(op, arrays)):
                 sides = self.sides(op)
-                finding = Finding.of(sides, Trial.run(op, sides, Inputs.of(tuple(arrays))), self.tolerance)
+                finding = Finding.of(
+                    sides, Trial(OperatorSpec(op), sides, Inputs.of(tuple(arrays))), self.tolerance
+                )
                 self.setbacks += max(_SETBACKS.get(each.status, 0) for each in finding.trial.outcomes)
                 if (outcome := finding.outcome) in KINDS:
                     self.findings[key] = finding
@@ -180,7 +183,7 @@ def trim(hunt: Hunt) -> None:
     """Hypothesis shrinks a shape badly, since that moves every value. This cuts slices out instead."""
     start, hunt.setbacks, before = len(hunt.rows), 0, None
     while (finding := hunt.worst()) is not before and finding:
-        before, op = finding, finding.trial.truth.op
+        before, op = finding, truth_of(finding.trial).op
         for arrays in trimmed(finding.trial.inputs.arrays):
             if len(hunt.rows) - start >= _SHRINK_RUNS or hunt.setbacks >= MAX_SETBACKS:
                 return

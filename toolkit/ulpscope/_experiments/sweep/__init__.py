@@ -3,13 +3,12 @@
 from .executors import cluster, processes
 from .job import Job, check_cells, grid
 from .result import Sweep, is_saved, read_saved
-from .rows import Trial, as_frame, rows_of, side_names
+from .rows import as_frame, rows_of, side_names, trial_rows
 from .running import fitted_job, run_job, sweep
 
 __all__ = [
     "Job",
     "Sweep",
-    "Trial",
     "as_frame",
     "check_cells",
     "cluster",
@@ -22,4 +21,5 @@ __all__ = [
     "run_job",
     "side_names",
     "sweep",
+    "trial_rows",
 ]

@@ -12,13 +12,15 @@ from ulpscope._common.result import plain
 from ulpscope._operators.distributions import Cell, as_shapes, input_shapes
 from ulpscope._operators.lookup import CATALOGUE
 from ulpscope._operators.operator import Operator
-from ulpscope._references.truth import MAX_WORK, check_work
+from ulpscope._references.exact import MAX_WORK, check_work
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.machine import machine
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs, Outcome, Side
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.trial import Trial
 
-from .rows import Trial, side_names
+from .rows import side_names, trial_rows
 from .table import COLUMNS, MAX_ROWS, Row
 
 # A batch ends with the first case to finish after this long, so a kill undoes little more per worker.
@@ -111,8 +113,8 @@ class Job:
         return Inputs.of(cell.inputs(self.op, cell.rng(seed, draw)))
 
     def rows(self, index: int, known: Mapping[int, Outcome] | None = None) -> list[Row]:
-        trial = Trial.run(self.op, self.sides, self.inputs(index), known)
-        found = trial.rows(side_names(self.sides), *self.origin(index))
+        trial = Trial(OperatorSpec(self.op), self.sides, self.inputs(index), known or {})
+        found = trial_rows(trial, side_names(self.sides), self.origin(index))
         return [tuple(row[name] for name in COLUMNS) for row in found]
 
     def fitted(self, position: int, index: int) -> Side:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,11 +9,10 @@ import numpy as np
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, widen
 from ulpscope._operators.distributions import Cell, shape_text
-from ulpscope._operators.operator import Operator
-from ulpscope._references.truth import Truth
-from ulpscope._sides.side import Inputs, Outcome, Side
-from ulpscope._verdict.accuracy import Accuracy, measure
-from ulpscope._verdict.verdict import run
+from ulpscope._sides.side import Inputs, Side
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.operator_spec import truth_of
+from ulpscope._verdict.trial import Trial
 
 from .table import COLUMNS, typed
 
@@ -36,39 +34,12 @@ _FIGURES = (
 )
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One case, run on every side and measured."""
-
-    inputs: Inputs
-    truth: Truth
-    outcomes: list[Outcome]
-    accuracies: list[Accuracy]
-
-    @classmethod
-    def run(
-        cls, op: Operator, sides: Sequence[Side], inputs: Inputs, known: Mapping[int, Outcome] | None = None
-    ) -> "Trial":
-        """`known` has, by position, the outcomes of sides that are not to be run."""
-        with _MEASURING:
-            truth = Truth(op, inputs.arrays)
-            ready = {i: run(side, inputs, truth) for i, side in enumerate(sides) if side.is_exact}
-        ready.update(known or {})
-        outcomes = [ready.get(i) or side.run(inputs) for i, side in enumerate(sides)]
-        with _MEASURING:
-            accuracies = [measure(side.label, got, truth) for side, got in zip(sides, outcomes, strict=True)]
-        return cls(inputs, truth, outcomes, accuracies)
-
-    def rows(self, names: Sequence[str], cell: Cell, seed: int, draw: int) -> list[dict[str, Any]]:
-        with _MEASURING:
-            exact = self.truth.rounded(self.truth.float_dtype).value
-        return rows_of(
-            self.truth.op.name,
-            self.inputs,
-            exact,
-            dict(zip(names, self.accuracies, strict=True)),
-            (cell, seed, draw),
-        )
+def trial_rows(trial: Trial, names: Sequence[str], origin: tuple[Cell, int, int]) -> list[dict[str, Any]]:
+    _ = trial.runs
+    with _MEASURING:
+        truth, accuracies = truth_of(trial), dict(zip(names, trial.accuracies, strict=True))
+        exact = truth.rounded(truth.float_dtype).value
+    return rows_of(trial.spec.name, trial.inputs, exact, accuracies, origin)
 
 
 def rows_of(

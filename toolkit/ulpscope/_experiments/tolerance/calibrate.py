@@ -13,7 +13,7 @@ from ulpscope._sides.detect import check_some_function, detect_framework, joinin
 from ulpscope._sides.recording import as_recordings
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs, Side
-from ulpscope._verdict.diagnose import operator_for
+from ulpscope._verdict.specs import as_spec
 
 from .evidence import BUG_DRAWS, MIN_DRAWS, Study
 from .platforms import Run, pooled, recorded_runs
@@ -73,7 +73,7 @@ def calibrate(
     `recordings` from other machines each get a tolerance in `platforms`, and the result covers them
     all. With `draw=None` only they are used, and `dtype` picks among their dtypes.
     """
-    operator, rate = operator_for(op, params), check_rate(false_alarm)
+    operator, rate = getattr(as_spec(op, params), "op", None), check_rate(false_alarm)
     draws, fresh = whole_number("draws", draws, MIN_DRAWS), whole_number("fresh_draws", fresh_draws)
     seed, recorded = whole_number("seed", seed), as_recordings(recordings)
     if recorded and operator is None:

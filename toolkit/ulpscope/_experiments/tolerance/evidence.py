@@ -14,14 +14,17 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import count, figure, percent
 from ulpscope._operators.distributions import shape_text
 from ulpscope._operators.operator import Operator
-from ulpscope._references.noise import other_orders
-from ulpscope._references.truth import MAX_WORK, Truth
+from ulpscope._references.enclosed import MAX_WORK
+from ulpscope._references.exact import OperatorTruth, other_orders
 from ulpscope._sides.machine import machine_of, versions
 from ulpscope._sides.side import Inputs, Outcome, Side
-from ulpscope._verdict.accuracy import Accuracy, measure
-from ulpscope._verdict.bias import examine
-from ulpscope._verdict.outputs import judge_functions, reference_of
-from ulpscope._verdict.verdict import ROLES, Verdict, is_surprising, run
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.grade import is_surprising, measure
+from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
+from ulpscope._verdict.terms import ROLES
+from ulpscope._verdict.trial import Trial
+from ulpscope._verdict.verdict import Verdict
 
 from .fit import Evidence, Gaps, fit, fit_relative, rate_bound
 from .planted_bugs import plant
@@ -99,19 +102,12 @@ class Study:
             setattr(twin, name, copy.copy(getattr(self, name)))
         return twin
 
-    def _truth(self, inputs: Inputs) -> Truth:
-        assert self.op
-        return Truth(self.op, inputs.arrays)
+    def _trial(self, inputs: Inputs, known: Sequence[Outcome] = ()) -> Trial:
+        spec = OperatorSpec(self.op) if self.op else FunctionSpec(self.definition)
+        return Trial(spec, self.sides, inputs, dict(enumerate(known)))
 
-    def outcomes(self, inputs: Inputs, truth: Truth | None = None) -> list[Outcome]:
-        if self.op is None:
-            source = self.definition or self.sides[self.sides[0].is_exact]
-            return [
-                reference_of(source, inputs) if side.is_exact else side.run(inputs) for side in self.sides
-            ]
-        if truth is None and any(side.is_exact for side in self.sides):
-            truth = self._truth(inputs)
-        return [run(side, inputs, truth) for side in self.sides]
+    def outcomes(self, inputs: Inputs) -> list[Outcome]:
+        return self._trial(inputs).outcomes
 
     def values(self, outcomes: Sequence[Outcome]) -> tuple[Array, Array]:
         """Both results, or the reason why no tolerance can compare them."""
@@ -133,10 +129,9 @@ class Study:
     def draw(self, inputs: Inputs, with_bugs: bool) -> None:
         """Run one fitting draw. The first ones are judged at once; of the rest, only the worst will be."""
         judged = len(self.grades) < min(self._budget(inputs), _JUDGED_DRAWS)
-        truth = self._truth(inputs) if judged and self.op else None
-        a, e = self.values(self.outcomes(inputs, truth))
+        a, e = self.values(self.outcomes(inputs))
         if judged:
-            self._judge(inputs, a, e, truth)
+            self._judge(inputs, a, e)
         self.add(inputs, a, e, with_bugs)
         if not judged:
             self._suspect(self.seen[-1], inputs, a, e)
@@ -150,7 +145,7 @@ class Study:
         self.result_dtypes |= {a.dtype, e.dtype}
         self.has_nan |= bool(np.isnan(widen(e)).any())
         for role, value in zip(ROLES, (a, e), strict=True):
-            if is_surprising(value.dtype, dtype, self.op):
+            if is_surprising(value.dtype, dtype, self.op.result if self.op else None):
                 self.notes[f"{role} returns {value.dtype} for {dtype} inputs"] = None
         self.seen.append(Gaps.between(a, e, self.gradient))
         self.envelope.append(self._widened(inputs, a, e) if self.portable else self.seen[-1])
@@ -199,12 +194,11 @@ class Study:
             ranked = sorted([*self.suspects, (gaps.severity, inputs.copy(), a, e)], key=lambda item: -item[0])
             self.suspects = ranked[:room]
 
-    def _judge(self, inputs: Inputs, a: Array, e: Array, truth: Truth | None = None) -> None:
+    def _judge(self, inputs: Inputs, a: Array, e: Array) -> None:
         if self.op is None:
-            return self.record_verdict(judge_functions(self.sides, inputs, self.definition))
-        truth = truth or self._truth(inputs)
-        cases = zip(self.sides, (a, e), strict=True)
-        return self.record([examine(side, Outcome(value), inputs, truth) for side, value in cases], truth)
+            return self.record_verdict(self._trial(inputs).verdict)
+        trial = self._trial(inputs, [Outcome(a), Outcome(e)])
+        return self.record(trial.accuracies, truth_of(trial))
 
     def record_verdict(self, verdict: Verdict) -> None:
         """Count one judged draw of functions."""
@@ -217,11 +211,11 @@ class Study:
             self.notes[
                 "the results are not unique, so compare an invariant instead of setting a tolerance"
             ] = None
-        if verdict.reference == "none":
+        if not verdict._has_reference:
             why = [*verdict.notes, verdict.actual.reason, verdict.expected.reason]
             self.notes[f"there is no reference to judge the sides by; {'; '.join(filter(None, why))}"] = None
 
-    def record(self, accuracies: Sequence[Accuracy], truth: Truth) -> None:
+    def record(self, accuracies: Sequence[Accuracy], truth: OperatorTruth) -> None:
         """Count one judged draw. The first also shows which evaluation orders do not deserve room."""
         if self.portable and not self.grades:
             for i, value in enumerate(other_orders(truth.op, tuple(truth.inputs))):

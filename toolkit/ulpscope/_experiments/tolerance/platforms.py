@@ -18,7 +18,7 @@ from ulpscope._sides.machine import platform_name
 from ulpscope._sides.recording import RecordedCase, Recording
 from ulpscope._sides.resolve import place, resolve
 from ulpscope._sides.side import Inputs, Side
-from ulpscope._verdict.verdict import ROLES
+from ulpscope._verdict.terms import ROLES
 
 from .evidence import BUG_DRAWS, MIN_DRAWS, Study, Track, culprit_by
 from .fit import rate_bound

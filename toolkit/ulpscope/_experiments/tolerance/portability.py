@@ -12,7 +12,9 @@ from ulpscope._arrays.formats import Array, Format, format_of, is_integer, round
 from ulpscope._arrays.perturb import nudge
 from ulpscope._compare.difference import gap
 from ulpscope._operators.operator import Operator
-from ulpscope._references.noise import MOST_SOUND_SCORE, count_terms, other_orders
+from ulpscope._references.exact import other_orders
+from ulpscope._references.noise import count_terms
+from ulpscope._references.thresholds import MOST_SOUND_SCORE
 from ulpscope._sides.side import Inputs, Side
 
 # The root mean square of a rounding error, in unit roundoffs.

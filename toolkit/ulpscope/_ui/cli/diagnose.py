@@ -18,7 +18,7 @@ from ulpscope._operators.distributions import Cell, shape_text
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
 from ulpscope._readers.arrays import by_name
-from ulpscope._references.truth import MAX_WORK
+from ulpscope._references.enclosed import MAX_WORK
 from ulpscope._verdict.diagnose import diagnose as judge
 
 from . import options, output, sides

@@ -16,7 +16,8 @@ from ulpscope._experiments.paddleapitest import Case
 from ulpscope._experiments.sweep import Sweep
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._trace import Step, Trace
-from ulpscope._verdict.verdict import ROLES, Verdict
+from ulpscope._verdict.terms import ROLES
+from ulpscope._verdict.verdict import Verdict
 
 from . import comparison
 from . import results as plots

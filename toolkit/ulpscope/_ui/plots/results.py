@@ -12,7 +12,8 @@ from matplotlib.colors import SymLogNorm
 from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._common.result import figure, percent
 from ulpscope._experiments.tolerance.tolerance import Tolerance
-from ulpscope._verdict.verdict import ROLES, Verdict
+from ulpscope._verdict.terms import ROLES
+from ulpscope._verdict.verdict import Verdict
 
 from .axes import add_legend, axes_for, decades, error_axis, log_axis, set_ticks, set_title
 from .comparison import at_index, fill_map, map_on

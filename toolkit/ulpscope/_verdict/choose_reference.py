@@ -1,0 +1,145 @@
+"""Which references judge one output of two functions: promoted where that settles it, else replayed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import format_of
+from ulpscope._references.agreement import Gap, Split, known, split_of
+from ulpscope._references.inferred import Candidates, Inferred, Promoted, Replayed
+
+from . import advice, thresholds
+from .accuracy import Accuracy
+from .decision import Culprit, Decision
+from .grade import measure
+from .output import Output, References
+from .symptoms import depends_on_place, tail
+from .terms import ROLES, Cause
+
+
+def by_definition(output: Output, definition: Candidates) -> References:
+    promoted = definition.promoted if _all_promotable(output) else None
+    watch = definition.formula.watch
+    if promoted and watch.thorough and known(promoted).all():
+        # Float64 is so much finer than 16 bits that a replay would add nothing.
+        suffices = _is_narrow(output) and not watch.follows_dtype
+        if suffices or output.clears([promoted] * 2):
+            return References([promoted] * 2)
+    if truth := definition.certified or promoted:
+        return References([truth] * 2)
+    return _none(output, {"op": definition})
+
+
+def by_own_formulas(output: Output) -> References:
+    # Float64 may not hold integers, so those are replayed first.
+    promoted = [
+        None if each.formula.all_integers and each.certified else each.promoted for each in output.candidates
+    ]
+    if references := _by_promotion(output, promoted):
+        return references
+    truths = [_fuller(own.certified, rough) for own, rough in zip(output.candidates, promoted, strict=True)]
+    first, second = truths
+    if first and second and (split := split_of(first, second, output.dtype)):
+        if split.kind is Gap.NOISE:
+            # One promoted run has kept some rounding. Only those that cannot have are still of use.
+            truths = [each if _has_no_rounding(each) else None for each in (first, second)]
+        elif references := _where_they_differ(output, split, [first, second]):
+            return references
+    first, second = truths
+    if first and second and (known(first) != known(second)).any():
+        # A reference that is known wherever the other is, and beyond, serves both sides.
+        if (known(first) <= known(second)).all():
+            truths = [None, second]
+        elif (known(second) <= known(first)).all():
+            truths = [first, None]
+    lender = truths[1] or truths[0]
+    if not lender or (isinstance(lender, Promoted) and None in truths and not _all_promotable(output)):
+        return _none(output, dict(zip(ROLES, output.candidates, strict=True)))
+    return _shared(output, truths, lender)
+
+
+def _by_promotion(output: Output, promoted: Sequence[Inferred | None]) -> References | None:
+    """None unless the promoted references settle it without a replay."""
+    usable = [truth for truth in promoted if truth and known(truth).all()]
+    if len(usable) == 2 and (split := split_of(usable[0], usable[1], output.dtype)):
+        # In float32, a kernel's approximation can outlast promotion and pass for another formula.
+        proven = _is_narrow(output) and split.kind is Gap.FORMULA and output.clears(usable)
+        return _where_they_differ(output, split, usable) if proven else None
+    if len(usable) == 2:
+        follows_dtype = any(truth.formula.watch.follows_dtype for truth in usable)
+        return References(usable) if not follows_dtype or output.clears(usable) else None
+    lone = usable and None in promoted and _all_promotable(output) and usable[0].formula.watch.thorough
+    return _shared(output, promoted, usable[0]) if lone and output.clears(usable * 2) else None
+
+
+def _where_they_differ(output: Output, split: Split, truths: Sequence[Inferred]) -> References | None:
+    """Return None when one side's fault explains the difference between the two formulas."""
+    where, close = split.where, thresholds.SAME_VALUES
+    for own, other in ((0, 1), (1, 0)) if split.nearby is not None else ():
+        at_limit = np.allclose(split.values[other][where], np.asarray(split.nearby)[where], close, close)
+        if at_limit and np.isnan(split.values[own][where]).all():
+            note = "the NaN comes from a step such as 0/0 or 0·∞, where the function has a limit"
+            return References([truths[other]] * 2, notes=(note,))
+    for accuracy, truth in zip(output.accuracies(truths), truths, strict=True):
+        if isinstance(truth, Promoted) and accuracy.grade == "faulty" and accuracy.max_abs > split.largest:
+            return None
+    if steady := _unaffected_by_place(output, split):
+        return References([steady] * 2, notes=(split.describe(output.dtype),))
+    return References(truths, split=split)
+
+
+def _unaffected_by_place(output: Output, split: Split) -> Inferred | None:
+    """One side's reference, if the other treats the end of an axis differently from the rest."""
+    if not tail(split.where):
+        return None
+    with ieee():
+        error = np.median(np.abs(split.values[0] - split.values[1])[split.where])
+    depends = [
+        depends_on_place(side, x, output.inputs, split.where, error)
+        for side, x in zip(output.sides, output.values, strict=True)
+    ]
+    if set(depends) != {True, False}:
+        return None
+    steady, suspect = output.candidates[depends.index(False)], output.outcomes[depends.index(True)]
+    truth = steady.promoted or steady.certified
+    return truth if truth and measure("", suspect, truth).grade == "faulty" else None
+
+
+def _shared(output: Output, truths: Sequence[Inferred | None], lender: Inferred) -> References:
+    """A side without a reference of its own borrows the lender's."""
+    borrowers, notes = [i for i in range(2) if truths[i] is None and not output.sides[i].is_exact], []
+    for i in borrowers:
+        why = next(reversed(output.candidates[i].lacks.values()), "its own is incomplete")
+        notes.append(f"{ROLES[i]} is measured against the formula of {ROLES[1 - i]}, since {why}")
+    return References([truth or lender for truth in truths], borrowers=borrowers, notes=tuple(notes))
+
+
+def _none(output: Output, tried: dict[str, Candidates]) -> References:
+    notes = [
+        f"{role}: {why}"
+        for role, each in tried.items()
+        if not each.formula.side.is_exact
+        for why in each.lacks.values()
+    ]
+    unmeasured = [Accuracy(side.label) for side in output.sides]
+    decision = Decision(Culprit.UNDECIDED, Cause.UNDECIDED, unmeasured, advice.SAY_WHAT_IS_MEANT)
+    return References(decided=decision, notes=tuple(notes))
+
+
+def _fuller(replayed: Inferred | None, promoted: Inferred | None) -> Inferred | None:
+    if replayed and promoted and known(promoted).sum() > known(replayed).sum():
+        return promoted
+    return replayed or promoted
+
+
+def _has_no_rounding(truth: Inferred) -> bool:
+    return isinstance(truth, Replayed) or truth.formula.watch.thorough
+
+
+def _all_promotable(output: Output) -> bool:
+    return all(each.formula.is_promotable for each in output.candidates)
+
+
+def _is_narrow(output: Output) -> bool:
+    return output.dtype is not None and format_of(output.dtype).precision <= thresholds.NARROW_BITS

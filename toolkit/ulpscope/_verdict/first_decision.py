@@ -1,0 +1,130 @@
+"""From two grades to a culprit, a cause and a next step, before any rule has amended them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ulpscope._arrays.convert import working_dtype
+from ulpscope._arrays.formats import DTYPES, coarsest, format_of, is_integer
+
+from . import advice, thresholds
+from .accuracy import Accuracy
+from .causes import cause_of
+from .decision import Advice, Culprit, Decision
+from .fault import Fault
+from .grade import is_surprising
+from .output import Output
+from .symptoms import symptom_of
+from .terms import ROLES, Cause
+
+
+def from_grades(output: Output, accuracies: Sequence[Accuracy]) -> Decision:
+    faulty = [role for role, each in zip(ROLES, accuracies, strict=True) if each.grade == "faulty"]
+    if all(each.grade == "sound" for each in accuracies):
+        culprit, cause = Culprit.NEITHER, _why_sound_sides_differ(output, accuracies)
+        step = _advice_for_sound(output, accuracies, cause)
+    elif faulty and all(each._ulps is not None for each in accuracies):
+        culprit, cause, step = Culprit.among(faulty), Cause.UNDECIDED, Advice("")
+    else:
+        culprit, cause, step = Culprit.UNDECIDED, Cause.UNDECIDED, _advice_for_undecided(output, accuracies)
+    methods = " and ".join(dict.fromkeys(truth.method for truth in output.references.truths))
+    notes = _notes(output, accuracies, culprit)
+    return Decision(culprit, cause, accuracies, step, methods, notes, split=output.references.split)
+
+
+def with_cause(output: Output, decision: Decision) -> Decision:
+    """Reruns each blamed side. If both are, the one with the higher score names the cause."""
+    found, notes = [], list(decision.notes)
+    for role in decision.culprit.roles:
+        index = ROLES.index(role)
+        truth, accuracy = output.references.truths[index], decision.accuracies[index]
+        value = output.outcomes[index].value
+        assert value is not None
+        is_sample = output.sampling is not None
+        fault = Fault(
+            output.sides[index], value.reshape(truth.shape), accuracy, output.inputs, truth, is_sample
+        )
+        cause = cause_of(fault)
+        if symptom := symptom_of(fault, cause):
+            cause = symptom.cause or cause
+            notes.append(f"{role}: {symptom.evidence}")
+        found.append((-accuracy.score, cause, role, symptom))
+    if not found:
+        return decision
+    _, cause, _, symptom = min(found)
+    notes += [f"for {role} the cause is {own.words}" for _, own, role, _ in found if own is not cause]
+    step = Advice(symptom.advice) if symptom else _advice_for_fault(output, decision.culprit, cause)
+    return dataclasses.replace(decision, cause=cause, symptom=symptom, advice=step, notes=tuple(notes))
+
+
+def _why_sound_sides_differ(output: Output, accuracies: Sequence[Accuracy]) -> Cause:
+    if causes := [each._cause for each in accuracies if each._cause]:
+        return max(causes)
+    dtypes = [DTYPES[each.dtype] for each in accuracies]
+    if dtypes[0] != dtypes[1] and is_integer(working_dtype(output.inputs.arrays)):
+        return Cause.TYPE_SEMANTICS
+    if (dtype := coarsest(*dtypes)) is None:
+        return Cause.ROUNDING
+    much = min(thresholds.MUCH_AMPLIFICATION, 2 ** (format_of(dtype).precision / 2))
+    amplified = (
+        x.amplification > much and x.scale_ulp > much * thresholds.AMPLIFIED_SHARE for x in accuracies
+    )
+    return Cause.ILL_CONDITIONED if any(amplified) else Cause.ROUNDING
+
+
+def _advice_for_sound(output: Output, accuracies: Sequence[Accuracy], cause: Cause) -> Advice:
+    is_unrounded = output.references.truths[-1].is_unrounded or not any(each._format for each in accuracies)
+    if cause is Cause.ROUNDING and is_unrounded:
+        return Advice("Both sides are exact, so test for equality.")
+    if cause is Cause.ILL_CONDITIONED and any(each._cause for each in accuracies):
+        return Advice(
+            "The result jumps within rounding of this input, so no tolerance helps. Move the input away."
+        )
+    return advice.FOR_CAUSE[cause]
+
+
+def _advice_for_undecided(output: Output, accuracies: Sequence[Accuracy]) -> Advice:
+    statuses = {each.status for each in accuracies}
+    if "raised" in statuses and not all(x.size for x in output.inputs.arrays):
+        return Advice("A side refuses this 0-size input. behaviour() shows which ones each side takes.")
+    for status, step in advice.FOR_STATUS.items():
+        if status in statuses:
+            return step
+    if any(each._ulps is None for each in accuracies):
+        return Advice("Both sides have to give a result of the operator's shape on this input.")
+    if any(each.score > each.sound_score for each in accuracies):
+        return advice.SWEEP
+    return Advice("Try an input that is finite, of moderate size, and amplifies rounding less.")
+
+
+def _advice_for_fault(output: Output, culprit: Culprit, cause: Cause) -> Advice:
+    if cause is Cause.PRECISION_LOSS and culprit is Culprit.EXPECTED:
+        return Advice("Compare against the exact values instead of loosening the tolerance.")
+    if cause is Cause.PRECISION_LOSS:
+        who = "both sides" if culprit is Culprit.BOTH else "actual"
+        return Advice(f"Fix {who}; a wider tolerance would only hide the lost digits.")
+    if cause is not Cause.UNDECIDED:
+        return advice.FOR_CAUSE[cause]
+    if output.references.truths[-1].is_unrounded:
+        return Advice(
+            "No rounding explains this, and no tolerance should pass it. Start from the worst element."
+        )
+    if not all(output.sides[ROLES.index(role)].reruns for role in culprit.roles):
+        return Advice(
+            "Check that the operator, its parameters and the order of the inputs are those that made the "
+            "result. Then give that side as a function, so that it can be rerun to find the cause."
+        )
+    return Advice("Reruns did not tell lost digits from another formula. Look at where the errors sit.")
+
+
+def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> tuple[str, ...]:
+    notes, working, truth = [], working_dtype(output.inputs.arrays), output.references.truths[-1]
+    declared = None if truth.is_inferred else truth.fixed_dtype
+    for role, accuracy in zip(ROLES, accuracies, strict=True):
+        notes += [f"{role}: {note}" for note in accuracy.notes]
+        if accuracy.grade == "faulty" and culprit is Culprit.UNDECIDED:
+            notes.append(f"{role} is further from exact than rounding explains")
+        if accuracy.grade == "unclear" and culprit.roles:
+            notes.append(f"{role} is not cleared either")
+        if accuracy.dtype and is_surprising(DTYPES[accuracy.dtype], working, declared):
+            notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
+    return tuple(notes)

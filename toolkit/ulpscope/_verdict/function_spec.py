@@ -1,0 +1,274 @@
+"""A function as the spec: a definition, or each side's own formula."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import Array
+from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._compare.difference import gap
+from ulpscope._references.agreement import known
+from ulpscope._references.formula import Formula
+from ulpscope._references.inferred import Candidates
+from ulpscope._references.sample import Axes, repeating_axes
+from ulpscope._sides.detect import detect_framework
+from ulpscope._sides.resolve import resolve
+from ulpscope._sides.side import JOINED, Inputs, Outcome, Side
+
+from . import advice, thresholds
+from .accuracy import Accuracy, worst_of
+from .choose_reference import by_definition, by_own_formulas
+from .decision import Advice, Culprit, Decision
+from .empty import on_empty
+from .judge import decide
+from .nonunique import held_to, on_decomposition, on_selection
+from .output import Output, References, exact_outcome
+from .terms import ROLES, Cause
+from .trial import Spec, Trial
+
+MAX_OUTPUTS = 64
+Results = Mapping[str, Array]
+
+
+class NoDefinedResult(UlpscopeError):
+    """The definition itself fails on these inputs."""
+
+
+@dataclass(frozen=True)
+class FunctionSpec(Spec):
+    # The function that says what is meant. Without one, each side is held to its own formula.
+    definition: Side | None = None
+
+    @property
+    def name(self) -> str:
+        return self.definition.name if self.definition else "your functions"
+
+    def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:
+        return resolve(given, None, bits, results)
+
+    def prepared(self, sides: Sequence[Side], example: Inputs) -> tuple[Spec, list[Side]]:
+        if all(side.is_exact for side in sides):
+            raise UlpscopeError(
+                "Without the name of an operator, 'exact' needs a function as the other side."
+            )
+        definition = self.definition and detect_framework(self.definition, example)
+        return dataclasses.replace(self, definition=definition), [
+            detect_framework(side, example) for side in sides
+        ]
+
+    def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
+        return inputs
+
+    def run(self, side: Side, inputs: Inputs) -> Outcome:
+        return dataclasses.replace(side, pick=JOINED).run(inputs)
+
+    def exact(self, trial: Trial) -> Outcome:
+        source, values = self.definition or next(side for side in trial.sides if not side.is_exact), {}
+        outcome = self.run(source, trial.inputs)
+        for path, own in _candidates(source, trial.inputs, _results(outcome)).items():
+            truth = None if own.formula.all_integers else own.promoted
+            if (truth := truth if truth and known(truth).all() else own.certified) is None:
+                return Outcome(None, "unsupported", "; ".join(own.lacks.values()) or "it has no reference")
+            if (rounded := exact_outcome(truth)).value is None:
+                return rounded
+            values[path] = rounded.value
+        return Outcome.picked(values, JOINED) if values else outcome
+
+    def outputs(self, trial: Trial) -> dict[str, Output]:
+        meant, given = self._meant(trial.inputs), [_results(run) for run in trial.runs if run]
+        sides_agree = len(given) == 2 and given[0] and _line_up(*given)
+        if meant and sides_agree and not _line_up(given[0], defined := _values(meant)):
+            raise UlpscopeError(f"op gives {_layout(defined)}, but both sides give {_layout(given[0])}.")
+        return self._paired(trial.sides, trial.runs, trial.inputs, meant)
+
+    def accuracies(self, trial: Trial) -> list[Accuracy]:
+        meant, given = self._meant(trial.inputs), [_results(run) for run in trial.runs if run]
+        if len(trial.sides) == 2 and (not meant or all(_line_up(own, _values(meant)) for own in given)):
+            return _worst_accuracies(trial.decisions.values())
+        # Each side is judged alone, so that one without a result leaves the others their grades.
+        exact = resolve("exact", None)
+        pairs = (
+            self._paired([side, exact], [run, None], trial.inputs, meant)
+            for side, run in zip(trial.sides, trial.runs, strict=True)
+        )
+        return [_worst_accuracies(map(decide, outputs.values()))[0] for outputs in pairs]
+
+    def repeating_axes(self, inputs: Inputs) -> tuple[tuple[int, ...], Axes]:
+        if not self.definition:
+            raise UlpscopeError(
+                "sample= needs op=, an operator or a function that says what each result depends on.",
+                shell="--sample needs --op, which says what each result depends on.",
+            )
+        if len(meant := list(self._meant(inputs).values())) > 1:
+            raise UlpscopeError(f"A sample is of one output, and {self.name} gives {len(meant)}. Pick one.")
+        try:
+            return meant[0].formula.value.shape, repeating_axes(meant[0].formula)
+        except NoReference as error:
+            raise UlpscopeError(f"{self.name} has no reference: {error}.") from None
+
+    def rough_result(self, inputs: Inputs) -> Array | None:
+        return self.run(self.definition, inputs).value if self.definition else None
+
+    def _meant(self, inputs: Inputs) -> dict[str, Candidates]:
+        """By path, each output of the definition."""
+        if not self.definition:
+            return {}
+        if (outcome := self.run(self.definition, inputs)).value is None:
+            raise NoDefinedResult(f"op gave no result; {outcome.status}: {outcome.reason}")
+        return _candidates(self.definition, inputs, _results(outcome))
+
+    def _paired(
+        self,
+        sides: Sequence[Side],
+        runs: Sequence[Outcome | None],
+        inputs: Inputs,
+        meant: dict[str, Candidates],
+    ) -> dict[str, Output]:
+        stand_in = Outcome.picked(_values(meant), 0) if meant else next(filter(None, runs))
+        outcomes = [run or stand_in for run in runs]
+        results, notes = list(map(_results, outcomes)), []
+        if len(results[0]) > MAX_OUTPUTS:
+            raise UlpscopeError(
+                f"A side returns {len(results[0]):,} arrays, and up to {MAX_OUTPUTS} are judged. Stack them."
+            )
+        changes = [_variation(self, side, own, inputs) for side, own in zip(sides, results, strict=True)]
+        for role, side, change in zip(ROLES, sides, changes, strict=True):
+            notes += [f"{role}: {note}" for note in side.notes]
+            if change:
+                notes.append(
+                    f"{role} is not deterministic: its results change by up to {change:.2g} between runs"
+                )
+
+        if decision := _on_whole(sides, outcomes, inputs, meant):
+            outputs = {"": Output(sides, outcomes, inputs, References(decided=decision))}
+        else:
+            varying, outputs = [i for i, change in enumerate(changes) if change], {}
+            for index, path in enumerate(results[0]):
+                definition = list(meant.values())[index] if meant else None
+                values = [list(own.values())[index] for own in results]
+                picked = [dataclasses.replace(side, pick=index) for side in sides]
+                outputs[path] = _output(picked, values, inputs, definition, varying)
+        for output in outputs.values():
+            output.note(*notes)
+        return outputs
+
+
+def _on_whole(
+    sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs, meant: dict[str, Candidates]
+) -> Decision | None:
+    """The decision where the outputs cannot be judged one by one."""
+    results = list(map(_results, outcomes))
+    if len(results[0]) <= 1 and not meant and (decision := on_empty(sides, outcomes, inputs)):
+        return decision
+    if failed := [each.status for each in outcomes if each.value is None]:
+        reasons = [
+            f"{each.status}: {each.reason}" if each.value is None and not side.is_exact else ""
+            for side, each in zip(sides, outcomes, strict=True)
+        ]
+        return _unmeasured(sides, reasons, advice.FOR_STATUS[failed[0]], [each.status for each in outcomes])
+    parts = [list(_candidates(side, inputs, own).values()) for side, own in zip(sides, results, strict=True)]
+    if decision := held_to(on_decomposition, parts, list(meant.values())):
+        return decision
+    defined = _values(meant)
+    if not all(_line_up(own, defined or results[0]) for own in results):
+        wanted = f", but op gives {_layout(defined)}" if meant else ""
+        reasons = [
+            "" if meant and _line_up(own, defined) else f"gives {_layout(own)}{wanted}" for own in results
+        ]
+        step = Advice("Both sides have to give the same outputs, in the same shapes.")
+        return _unmeasured(sides, reasons, step)
+    return None
+
+
+def _output(
+    sides: Sequence[Side],
+    values: Sequence[Array],
+    inputs: Inputs,
+    definition: Candidates | None,
+    varying: Sequence[int],
+) -> Output:
+    shape = (definition.formula.value if definition else values[1]).shape
+    outcomes = [Outcome(x.reshape(shape)) for x in values]
+    output = Output(sides, outcomes, inputs, definition=definition, varying=varying)
+    if random := [i for i in varying if _is_random(output.candidates[i].formula)]:
+        reasons = ["it is random, even in float64" if i in random else "" for i in range(2)]
+        step = Advice("Switch dropout off with eval(), or pass the random numbers as an input.")
+        output.references = References(decided=_unmeasured(sides, reasons, step))
+    elif decision := held_to(
+        on_selection, [[own] for own in output.candidates], [definition] if definition else []
+    ):
+        output.references = References(decided=decision)
+    else:
+        output.references = by_definition(output, definition) if definition else by_own_formulas(output)
+    if others := {x.shape for x in values} - {shape}:
+        output.reshaped = True
+        output.note(f"the shapes differ, {others.pop()} against {shape}")
+    return output
+
+
+def _results(outcome: Outcome) -> Results:
+    return outcome.outputs or ({} if outcome.value is None else {"": outcome.value})
+
+
+def _values(outputs: Mapping[str, Candidates]) -> Results:
+    return {path: each.formula.value for path, each in outputs.items()}
+
+
+def _candidates(side: Side, inputs: Inputs, results: Results) -> dict[str, Candidates]:
+    return {
+        path: Candidates(dataclasses.replace(side, pick=index), inputs, value)
+        for index, (path, value) in enumerate(results.items())
+    }
+
+
+def _line_up(first: Results, second: Results) -> bool:
+    """Tuples pair up by position, and dictionaries by key."""
+    keyed = all(any("['" in path for path in own) for own in (first, second))
+    shapes = [[x.squeeze().shape for x in own.values()] for own in (first, second)]
+    return shapes[0] == shapes[1] and (not keyed or list(first) == list(second))
+
+
+def _layout(results: Results) -> str:
+    shown = list(results.items())[:6]
+    return ", ".join(f"{path} of shape {x.shape}" if path else f"shape {x.shape}" for path, x in shown)
+
+
+def _unmeasured(
+    sides: Sequence[Side], reasons: Sequence[str], step: Advice, statuses: Sequence[str] = ("ok", "ok")
+) -> Decision:
+    accuracies = [
+        Accuracy(side.label, status, reason=reason)
+        for side, status, reason in zip(sides, statuses, reasons, strict=True)
+    ]
+    return Decision(Culprit.UNDECIDED, Cause.UNDECIDED, accuracies, step)
+
+
+def _worst_accuracies(decisions: Iterable[Decision]) -> list[Accuracy]:
+    return list(map(worst_of, zip(*(each.final_accuracies() for each in decisions), strict=True)))
+
+
+def _variation(spec: Spec, side: Side, results: Results, inputs: Inputs) -> float:
+    """The largest change of a result between runs."""
+    largest = 0.0
+    for _ in range(thresholds.RUNS - 1) if results and side.reruns and not side.is_exact else ():
+        again = _results(spec.run(side, inputs))
+        for path, x in results.items():
+            if path not in again or again[path].shape != x.shape:
+                return np.inf
+            if again[path].tobytes() != x.tobytes():
+                with ieee():
+                    largest = max(largest, float(np.nan_to_num(gap(again[path], x)).max()))
+    return largest
+
+
+def _is_random(formula: Formula) -> bool:
+    try:
+        first, second = formula.base, formula.wide()
+    except NoReference:
+        return False
+    with ieee():
+        return bool((gap(first, second) > thresholds.RANDOM_GAP * np.abs(first).max(initial=0)).any())

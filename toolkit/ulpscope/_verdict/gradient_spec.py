@@ -1,0 +1,44 @@
+"""The gradients of functions as the spec. Each side becomes its backward pass, with one output each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulpscope._sides.gradients import backward, cotangents, differentiable, input_names
+from ulpscope._sides.side import Inputs, Side
+
+from .function_spec import FunctionSpec
+from .output import Output
+from .trial import Spec, Trial
+
+
+@dataclass(frozen=True)
+class GradientSpec(FunctionSpec):
+    # The inputs and parameters whose gradients are judged. With none, `prepared` takes all.
+    wrt: tuple[str, ...] = ()
+    # Set by `prepared`: the forward pass that gives the names, and the shapes of dy.
+    forward: Side | None = None
+
+    @property
+    def name(self) -> str:
+        return f"gradients of {super().name}"
+
+    def prepared(self, sides: Sequence[Side], example: Inputs) -> tuple[Spec, list[Side]]:
+        spec, sides = super().prepared(sides, example)
+        assert isinstance(spec, GradientSpec)
+        lead = spec.definition or next(side for side in reversed(sides) if not side.is_exact)
+        names, wrt = input_names(lead, example), self.wrt or tuple(differentiable(lead, example))
+        definition = spec.definition and backward(spec.definition, example, wrt, names)
+        return GradientSpec(definition, wrt, lead), [backward(side, example, wrt, names) for side in sides]
+
+    def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
+        assert self.forward
+        return inputs.followed_by(cotangents(self.forward, inputs, rng))
+
+    def outputs(self, trial: Trial) -> dict[str, Output]:
+        names = {f"[{name!r}]": name for name in self.wrt}
+        outputs = super().outputs(trial)
+        for path, output in outputs.items():
+            output.gradient_for = names.get(path, "")
+        return {output.gradient_for: output for output in outputs.values()}

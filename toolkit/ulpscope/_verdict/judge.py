@@ -1,0 +1,44 @@
+"""The whole decision on one output. The spec has run the sides and chosen the references."""
+
+from . import rules
+from .decision import Decision
+from .first_decision import from_grades, with_cause
+from .output import Output
+
+# Each rule gets the decision so far, and returns a new one if it applies.
+RULES: tuple[rules.Rule, ...] = (
+    # The sides' own formulas differ in high precision: by a convention, or in earnest.
+    rules.one_side_cuts_to_integers,
+    rules.order_is_left_open,
+    rules.basis_is_left_open,
+    rules.formulas_differ,
+    # A reference that was inferred from a function may not deserve the trust that a blame needs.
+    rules.reference_shares_the_fault,
+    rules.replay_may_misread,
+    rules.threshold_follows_dtype,
+    rules.interpolation_rounds_positions,
+    rules.autocast_narrows_on_purpose,
+    rules.both_may_mean_it,
+    rules.borrower_loses_far_more,
+    rules.borrower_computes_something_else,
+    rules.fault_may_be_chance,
+    # The values are sound, but the types or shapes are not the same.
+    rules.inputs_are_promoted_differently,
+    rules.result_dtypes_differ,
+    rules.shapes_differ,
+    # Only a sample was judged.
+    rules.sample_hides_the_cause,
+)
+
+
+def decide(output: Output) -> Decision:
+    references = output.references
+    if references.decided:
+        decision = references.decided
+    else:
+        accuracies = output.accuracies(references.truths)
+        decision = from_grades(output, accuracies)
+        decision = with_cause(output, decision)
+    for rule in RULES:
+        decision = rule(output, decision) or decision
+    return decision

@@ -1,0 +1,246 @@
+"""The rules that amend a decision. `judge.RULES` has their order."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ulpscope._arrays.convert import working_dtype
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import DTYPES, FLOATS, coarsest, format_of, is_integer
+from ulpscope._interpreters.traits import Trait
+from ulpscope._references.inferred import Inferred, Promoted, traits_of_all
+from ulpscope._references.invariants import is_reordered
+
+from . import advice, thresholds
+from .decision import Advice, Culprit, Decision, doubted
+from .output import Output
+from .symptoms import constant_scale, tail
+from .terms import ROLES, Cause
+
+Rule = Callable[[Output, Decision], Decision | None]
+
+
+def _by_convention(decision: Decision, cause: Cause, note: str, step: Advice) -> Decision:
+    culprit = Culprit.NEITHER if decision.culprit is Culprit.NEITHER else Culprit.UNDECIDED
+    return decision.but(note, culprit=culprit, cause=cause, advice=step, split=None)
+
+
+def _inferred(output: Output) -> Iterator[tuple[str, Inferred, bool]]:
+    """Each role whose reference comes from a function, that reference, and whether it is the side's own."""
+    for role, side, truth in zip(ROLES, output.sides, output.references.truths, strict=False):
+        if isinstance(truth, Inferred):
+            yield role, truth, truth.formula.side is side
+
+
+def _uses(output: Output, trait: Trait) -> bool:
+    return output.by_own_formulas and trait in traits_of_all(output.candidates)
+
+
+def one_side_cuts_to_integers(output: Output, decision: Decision) -> Decision | None:
+    if not (split := decision.split):
+        return None
+    is_bool, is_whole = [x.dtype == bool for x in output.values], [is_integer(x.dtype) for x in output.values]
+    if is_bool[0] != is_bool[1] and np.array_equal(split.values[0] != 0, split.values[1] != 0):
+        index = is_bool.index(True)
+    elif is_whole[0] != is_whole[1] and split.largest < 1:
+        index = is_whole.index(True)
+    else:
+        return None
+    note = f"{ROLES[index]} cuts the result to {output.values[index].dtype}"
+    return _by_convention(decision, Cause.TYPE_SEMANTICS, note, advice.FOR_CAUSE[Cause.TYPE_SEMANTICS])
+
+
+def order_is_left_open(output: Output, decision: Decision) -> Decision | None:
+    if not decision.split or not _uses(output, Trait.UNORDERED):
+        return None
+    if any(is_integer(x.dtype) for x in output.values) or not is_reordered(*decision.split.values):
+        return None
+    note = "they hold the same values, in an order that the operation leaves open"
+    return _by_convention(
+        decision, Cause.NON_UNIQUE, note, Advice("Sort both results before comparing them.")
+    )
+
+
+def basis_is_left_open(output: Output, decision: Decision) -> Decision | None:
+    if not decision.split or not all(Trait.DECOMPOSES in traits_of_all([each]) for each in output.candidates):
+        return None
+    with ieee():
+        a, e = map(np.abs, decision.split.values)
+        if a.size > 1 and np.allclose(a, e, 0, thresholds.SAME_VALUES * e.max()):
+            note = "they differ only by signs, which a decomposition leaves open"
+            step = Advice("Fix the signs on both sides, or compare an invariant.")
+            return _by_convention(decision, Cause.NON_UNIQUE, note, step)
+    note = "they differ in high precision, but may only use different bases"
+    return decision.withdrawn(note, Advice("Diagnose the decomposition on its own.")).but(split=None)
+
+
+def formulas_differ(output: Output, decision: Decision) -> Decision | None:
+    """Nothing says which of the two is meant."""
+    if not (split := decision.split):
+        return None
+    symptom = tail(split.where) or constant_scale(*split.values, names=("actual's", "expected's"))
+    decision = decision.but(symptom.evidence if symptom else "", symptom=symptom)
+    decision = decision.but("each side's error is measured against its own formula")
+    return decision.withdrawn(split.describe(output.dtype), advice.UNALIGNED, Cause.DIFFERENT_FORMULA)
+
+
+def reference_shares_the_fault(output: Output, decision: Decision) -> Decision | None:
+    """A formula that loses its digits in a narrow format loses many in float64 too."""
+    for index in output.references.borrowers if decision.culprit is Culprit.BOTH else ():
+        if isinstance(output.references.truths[index], Promoted):
+            lender, accuracies = ROLES[1 - index], list(decision.accuracies)
+            accuracies[index] = doubted(accuracies[index])
+            note = f"{ROLES[index]} is not judged, since the reference shares the fault of {lender}"
+            step = Advice(f"Fix {lender} first.")
+            return decision.but(note, culprit=Culprit(lender), advice=step, accuracies=accuracies)
+    return None
+
+
+def replay_may_misread(output: Output, decision: Decision) -> Decision | None:
+    """A side cannot compute another formula than its own."""
+    for role, _, is_own in _inferred(output):
+        unexplained = decision.cause is Cause.DIFFERENT_FORMULA and not decision.symptom
+        if is_own and decision.culprit == role and unexplained:
+            note = f"{role} differs from its own replay by more than rounding, so the replay may misread it"
+            return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
+    return None
+
+
+def threshold_follows_dtype(output: Output, decision: Decision) -> Decision | None:
+    for role, truth, _ in _inferred(output):
+        if (
+            role in decision.culprit.roles
+            and isinstance(truth, Promoted)
+            and truth.formula.watch.follows_dtype
+        ):
+            note = "a threshold follows the dtype, so that float64 may compute something else"
+            return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
+    return None
+
+
+def interpolation_rounds_positions(output: Output, decision: Decision) -> Decision | None:
+    if decision.cause is not Cause.PRECISION_LOSS or not _uses(output, Trait.INTERPOLATES):
+        return None
+    note = "interpolation rounds its positions, which no probe moves"
+    return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
+
+
+def autocast_narrows_on_purpose(output: Output, decision: Decision) -> Decision | None:
+    if decision.cause is not Cause.PRECISION_LOSS or not _uses(output, Trait.AUTOCAST):
+        return None
+    return decision.but("autocast narrows on purpose; return its format to have the result judged in that")
+
+
+def both_may_mean_it(output: Output, decision: Decision) -> Decision | None:
+    """Sides that agree on something other than the reference may both mean that."""
+    if decision.culprit is not Culprit.BOTH or not output.by_own_formulas:
+        return None
+    a, e = output.values
+    is_discrete = decision.cause is Cause.TYPE_SEMANTICS or is_integer(a.dtype)
+    if decision.cause is not Cause.DIFFERENT_FORMULA and not (is_discrete and np.array_equal(a, e)):
+        return None
+    note = "both sides differ alike from unbounded arithmetic, which may be what they are meant to do"
+    return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
+
+
+def borrower_loses_far_more(output: Output, decision: Decision) -> Decision | None:
+    """Amplified rounding could hide that a side without a reference of its own computes something else."""
+    for index in output.references.borrowers if decision.culprit is Culprit.NEITHER else ():
+        own, lender = decision.accuracies[index], decision.accuracies[1 - index]
+        is_large = own._format and own.scale_ulp * FLOATS[own._format].eps > thresholds.BORROWER_ERROR
+        if is_large and own.scale_ulp > thresholds.BORROWER_MARGIN * lender.scale_ulp:
+            role, other = ROLES[index], ROLES[1 - index]
+            note = f"the input amplifies rounding enough to excuse {role}, but {other} loses far less"
+            return decision.withdrawn(note, Advice("Try an input that amplifies rounding less."))
+    return None
+
+
+def borrower_computes_something_else(output: Output, decision: Decision) -> Decision | None:
+    """That is no fault, unless it depends on the data's place. A stored actual is held to expected."""
+    if decision.cause not in (Cause.DIFFERENT_FORMULA, Cause.UNDECIDED):
+        return None
+    if decision.symptom and decision.symptom.survives_rotation:
+        return None
+    for index in output.references.borrowers:
+        role, other = ROLES[index], ROLES[1 - index]
+        if decision.culprit == role and (output.sides[index].reruns or role == "expected"):
+            cause = Cause.DIFFERENT_FORMULA if decision.symptom else decision.cause
+            return decision.withdrawn(f"{role} does not compute what {other} does", advice.UNALIGNED, cause)
+    return None
+
+
+def fault_may_be_chance(output: Output, decision: Decision) -> Decision | None:
+    """A side that is not deterministic is blamed only if float64 shows that it is not random."""
+    is_blamed = any(ROLES[index] in decision.culprit.roles for index in output.varying)
+    if not is_blamed or all(output.candidates[index].promoted for index in output.varying):
+        return None
+    return decision.withdrawn(
+        "", Advice("Make that side deterministic, so that chance can be told from error.")
+    )
+
+
+def inputs_are_promoted_differently(output: Output, decision: Decision) -> Decision | None:
+    """The sides agree once their mixed inputs have one dtype."""
+    arrays, dtype = output.inputs.arrays, output.dtype
+    if not output.by_own_formulas or len({x.dtype for x in arrays}) == 1 or dtype is None:
+        return None
+    is_sound = decision.culprit is Culprit.NEITHER and decision.cause in (
+        Cause.ROUNDING,
+        Cause.ILL_CONDITIONED,
+    )
+    if not (is_sound or decision.cause is Cause.TYPE_SEMANTICS) or not all(s.reruns for s in output.sides):
+        return None
+    are_integers = all(is_integer(x.dtype) for x in output.values)
+
+    def agree(a: np.ndarray, e: np.ndarray) -> bool:
+        return np.array_equal(a, e) if are_integers else a.dtype == e.dtype
+
+    if agree(*output.values):
+        return None
+    with ieee():
+        alike = output.inputs.replaced([x.astype(dtype) for x in arrays])
+    first, second = (side.run(alike).value for side in output.sides)
+    if first is None or second is None or not agree(first, second):
+        return None
+    note = f"one side first casts the inputs to {dtype}, by its rules of promotion"
+    step = advice.FOR_CAUSE[Cause.TYPE_SEMANTICS]
+    return decision.but(note, culprit=Culprit.NEITHER, cause=Cause.TYPE_SEMANTICS, advice=step)
+
+
+def result_dtypes_differ(output: Output, decision: Decision) -> Decision | None:
+    """For an operator, that is more than rounding unless the narrower one is the inputs' format."""
+    declared = [truth for truth in output.references.truths if not (truth.is_inferred or truth.fixed_dtype)]
+    if decision.cause is not Cause.ROUNDING or not declared:
+        return None
+    dtypes, working = (
+        {DTYPES[each.dtype] for each in decision.accuracies},
+        working_dtype(output.inputs.arrays),
+    )
+    narrowest = coarsest(*dtypes)
+    if len(dtypes) == 1 or (
+        narrowest and not is_integer(working) and format_of(narrowest) is format_of(working)
+    ):
+        return None
+    return decision.but(cause=Cause.TYPE_SEMANTICS, advice=advice.FOR_CAUSE[Cause.TYPE_SEMANTICS])
+
+
+def shapes_differ(output: Output, decision: Decision) -> Decision | None:
+    if decision.culprit is not Culprit.NEITHER or not output.reshaped:
+        return None
+    step = Advice(
+        "The values are sound, but a shape is not the operator's. Align it; no tolerance does that."
+    )
+    return decision.but(advice=step, shape_mismatch=True)
+
+
+def sample_hides_the_cause(output: Output, decision: Decision) -> Decision | None:
+    """All faulty results have the last index of an axis that was thinned out."""
+    if not (sampling := output.sampling):
+        return None
+    lengths = zip(map(len, sampling.part.of_result), sampling.shape, strict=True)
+    thinned = [axis for axis, (kept, length) in enumerate(lengths) if 1 < kept < length]
+    faults = [each._decisive for each in decision.accuracies if each.grade == "faulty"]
+    if all(where is None or np.moveaxis(where, axis, 0)[:-1].any() for where in faults for axis in thinned):
+        return None
+    step = Advice("Only the last index of an axis is faulty in this sample. Look at the last, partial block.")
+    return decision.but(cause=Cause.UNDECIDED, symptom=None, advice=step)

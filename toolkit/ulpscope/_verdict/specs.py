@@ -1,0 +1,35 @@
+"""The one reader of op= and of the keywords that go with it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._operators.lookup import find
+from ulpscope._sides.resolve import resolve
+
+from .function_spec import FunctionSpec
+from .gradient_spec import GradientSpec
+from .operator_spec import AllGradients, OperatorSpec
+from .trial import Spec
+
+
+def as_spec(op: Any, params: Mapping[str, Any]) -> Spec:
+    """`op` is an operator or its name, a function or module that serves as the definition, or None."""
+    params = dict(params)
+    if op is not None and not callable(op):
+        if isinstance(grad := params.get("grad"), str) and grad == "all":
+            return AllGradients(find(op, params | {"grad": True}))
+        return OperatorSpec(find(op, params))
+    grad = params.pop("grad", None)
+    if params:
+        raise UlpscopeError(
+            f"Unknown argument {next(iter(params))!r}. Keywords need op= to name an operator of the "
+            "catalogue. Bind your own function's with functools.partial.",
+            shell="--param needs --op to name an operator of the catalogue.",
+        )
+    definition = None if op is None else resolve(op, None)
+    if grad is None or grad is False:
+        return FunctionSpec(definition)
+    if grad is not True and not isinstance(grad, str):
+        raise UlpscopeError(f"grad is True, or the name of an input or a parameter, not {grad!r:.40}.")
+    return GradientSpec(definition, () if grad in (True, "all") else (grad,))

@@ -1,0 +1,34 @@
+"""The names that a verdict gives to sides and to what is wrong with them."""
+
+import enum
+from typing import NamedTuple
+
+ROLES = ("actual", "expected")
+
+
+class Cause(enum.StrEnum):
+    ROUNDING = "rounding"
+    ILL_CONDITIONED = "ill_conditioned"
+    PRECISION_LOSS = "precision_loss"
+    DIFFERENT_FORMULA = "different_formula"
+    RANGE = "range"
+    TYPE_SEMANTICS = "type_semantics"
+    EMPTY_INPUT = "empty_input"
+    NON_UNIQUE = "non_unique"
+    UNDECIDED = "undecided"
+
+    @property
+    def words(self) -> str:
+        return self.replace("_", " ")
+
+
+class Symptom(NamedTuple):
+    """A finer cause, such as a narrow accumulator."""
+
+    name: str
+    evidence: str
+    advice: str
+    # The cause that it proves, if it proves one.
+    cause: Cause | None = None
+    # The errors stay at the end of an axis when the inputs are rotated along it.
+    survives_rotation: bool = False
