@@ -13,7 +13,7 @@ import numpy as np
 from ulpscope._arrays.convert import outputs_of, to_inputs
 from ulpscope._arrays.formats import Array
 from ulpscope._arrays.frameworks import FRAMEWORKS
-from ulpscope._arrays.frameworks.base import adapter_of, gradient
+from ulpscope._arrays.frameworks.base import Framework, adapter_of, gradient
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.operator import Operator
 
@@ -24,6 +24,9 @@ from .worker.failures import failure
 from .worker.server import describe
 
 __all__ = ["JOINED", "Inputs", "Outcome", "Side", "convert", "library", "read_result"]
+
+_FLOAT64 = (np.float64, np.complex128)
+_WITH_SETTINGS = [each for each in FRAMEWORKS.values() if type(each).settings is not Framework.settings]
 
 
 class _Absent:
@@ -237,9 +240,9 @@ class Local(Runnable):
         if self.wrt is not None:
             vjp = (adapter_of(values[self.wrt]) or adapter).vjp
             function = functools.partial(gradient, vjp, function, self.wrt)
-        has_float64 = any(str(getattr(x, "dtype", "")) in ("float64", "complex128") for x in values)
+        has_float64 = any(getattr(getattr(x, "dtype", None), "type", None) in _FLOAT64 for x in values)
         with np.errstate(all="ignore"), contextlib.ExitStack() as stack:
-            for each in FRAMEWORKS.values():
+            for each in _WITH_SETTINGS:
                 stack.enter_context(each.settings(each is adapter, has_float64))
             return adapter.runner(function, values) if adapter.runner else function(*values)
 

@@ -52,6 +52,8 @@ def held_like(given: Any, x: Array) -> Any:
 
 def copied(value: Any) -> Any:
     """A deep copy, in which each framework copies its own tensors."""
+    if type(value) is np.ndarray:
+        return value.copy(order="K")
     if adapter := adapter_of(value):
         return adapter.copy(value)
     tensors = {id(x): copied(x) for _, x in arrays_within(value) if adapter_of(x)}
