@@ -59,7 +59,7 @@ class Side(_Absent):
 
     @property
     def is_exact(self) -> bool:
-        return type(self) in (Exact, Side)
+        return isinstance(self, Exact)
 
     @property
     def version(self) -> str:
