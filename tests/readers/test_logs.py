@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from ulpscope import UlpscopeError
 from ulpscope._common.text import Source
-from ulpscope._readers.logs import failures, summary, triage
+from ulpscope._readers.logs import failures, triage
 
 KEYS = ("rtol", "atol", "mismatched", "total", "max_abs", "max_rel", "dtype")
 A = np.linspace(1, 2, 12, dtype=np.float32)
@@ -311,7 +311,7 @@ def test_other_output_is_no_failure():
         "header = f'Not equal to tolerance rtol={rtol:g}, atol={atol:g}'\n"
     ) + said(np.testing.assert_equal, "a", "b")
     assert len(triage(log)) == 0
-    assert repr(triage(log)) == summary(0).text() and "Tensor-likes" in summary(0).text()
+    assert repr(triage(log)).startswith("No numerical failure") and "Tensor-likes" in repr(triage(log))
 
 
 def test_figures_never_leak_between_neighbours():

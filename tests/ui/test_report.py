@@ -8,7 +8,7 @@ from helpers.shell import failure
 from markdown_it import MarkdownIt
 
 import ulpscope as us
-from ulpscope._compare.thumbnail import Sample
+from ulpscope._compare.thumbnail import Thumbnail
 
 NAME = "<script>alert(1)</script> | *x* `y` [a](b) ![c](d) $z$ &amp; www.a.org _w_ \\"
 
@@ -79,7 +79,7 @@ def test_a_large_picture_keeps_the_worst_elements(shape):
     sample = us.compare(a, e, atol=0.1)._sample
     a[...] = 0
     assert sample.index.size < 10_000 and {7, e.size // 2, e.size - 1} <= set(sample.index.flat)
-    assert np.nanmax(sample.shares(0, 0.1)) == 40 and Sample.whole(a, e, True).is_whole
+    assert np.nanmax(sample.shares(0, 0.1)) == 40 and Thumbnail.whole(a, e, True).is_whole
 
 
 def test_the_panel_follows_a_log(tmp_path):

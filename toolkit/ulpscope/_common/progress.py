@@ -12,10 +12,8 @@ def bar(total: int, label: str, show: bool | None, **options: Any) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         from tqdm.auto import tqdm
-    delay = 0 if show else 1
-    return tqdm(
-        total=total, desc=label, unit="draw", disable=show is False, delay=delay, leave=bool(show), **options
-    )
+    options |= {"disable": show is False, "delay": 0 if show else 1, "leave": bool(show)}
+    return tqdm(total=total, desc=label, unit="draw", **options)
 
 
 def tracked(items: Iterable[T], total: int, label: str, show: bool | None) -> Iterable[T]:

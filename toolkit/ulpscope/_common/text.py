@@ -134,10 +134,10 @@ def decoded(stream: IO[bytes]) -> IO[str]:
     return io.TextIOWrapper(io.BufferedReader(_Rejoined(start, stream, limit), 2**16), encoding, "replace")
 
 
-def lines(text: IO[str], longest: int) -> Iterator[tuple[str, bool]]:
-    """Each line without its end, and whether it is whole. Past `longest` characters, the rest is dropped."""
+def lines(text: IO[str], longest: int, keepends: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each line, and whether it is whole. Past `longest` characters, the rest is dropped."""
     while line := text.readline(longest + 1):
         whole = line.endswith("\n") or len(line) <= longest
-        yield line[:longest].removesuffix("\n"), whole
+        yield (line if keepends and whole else line[:longest].removesuffix("\n")), whole
         while not whole and (rest := text.readline(2**16)) and not rest.endswith("\n"):
             pass

@@ -12,17 +12,16 @@ from ulpscope._common.errors import UlpscopeError, UlpscopeWarning, non_negative
 
 from .comparison import Comparison
 from .statistics import Limit, Tally, merged
-from .thumbnail import Sample
+from .thumbnail import Thumbnail
 
 
 def _limits(tolerance: Any, rtol: Any, atol: Any, max_ulp: Any) -> tuple[float, float, int | None]:
     if sum((tolerance is not None, rtol is not None or atol is not None, max_ulp is not None)) > 1:
-        raise UlpscopeError("Give one kind of limit: rtol and atol, max_ulp, or a Tolerance.")
+        text = "Give one kind of limit: rtol and atol, max_ulp, or a Tolerance."
+        raise UlpscopeError(text, shell="Give one kind of limit: --rtol and --atol, or --max-ulp.")
     if tolerance is not None:
         if not (hasattr(tolerance, "rtol") and hasattr(tolerance, "atol")):
-            raise UlpscopeError(
-                "The third argument is a Tolerance from calibrate(); name numbers, as in rtol=."
-            )
+            raise UlpscopeError("The third argument is a Tolerance from calibrate(); for numbers use rtol=.")
         rtol, atol = tolerance.rtol, tolerance.atol
     return (
         0.0 if rtol is None else non_negative("rtol", rtol),
@@ -34,12 +33,11 @@ def _limits(tolerance: Any, rtol: Any, atol: Any, max_ulp: Any) -> tuple[float, 
 def _compare(
     actual: Any, expected: Any, limits: tuple[Any, ...], dtype: Any, equal_nan: bool, drawable: bool = False
 ) -> Comparison | None:
-    """None, unless `drawable`, for one array that is plainly close."""
-    names = (
-        {f"[{key!r}]": key for key in actual if isinstance(key, str)} if isinstance(actual, Mapping) else {}
-    )
+    """Unless `drawable`, return None for a single array that clearly passes, without measuring it."""
+    keys = actual if isinstance(actual, Mapping) else ()
+    names = {f"[{key!r}]": key for key in keys if isinstance(key, str)}
     parts, outputs, problems = {}, {}, []
-    worst: tuple[Any, Sample] | None = None
+    worst: tuple[Any, Thumbnail] | None = None
     with ieee():
         limit, bits = Limit(*_limits(*limits), bool(equal_nan)), None if dtype is None else as_dtype(dtype)
         for item in paired(actual, expected):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from ulpscope._common.result import Message, Result, count
 
-from .thumbnail import Sample
+from .thumbnail import Thumbnail
 from .ulp import UNBOUNDED
 
 _LISTED = 20
@@ -39,7 +39,7 @@ class Comparison(Result):
     outputs: Mapping[str, "Comparison"] = field(default_factory=dict, compare=False)
     # The largest gap over the largest |expected|, which ranks the outputs.
     _scaled: float = field(default=0.0, compare=False)
-    _sample: Sample | None = field(default=None, compare=False)
+    _sample: Thumbnail | None = field(default=None, compare=False)
 
     def __bool__(self) -> bool:
         return self.ok

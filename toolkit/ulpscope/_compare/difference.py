@@ -64,9 +64,8 @@ def exceeds(a: Array, e: Array, gaps: Array, rtol: float, atol: float) -> Array:
     if unclear.size:
         # Whole arrays can sit on the limit, so each distinct pair is settled once.
         pairs = np.hstack([x[unclear].view(np.uint8).reshape(unclear.size, -1) for x in (a, e)])
-        _, first, inverse = np.unique(
-            pairs.view(f"V{pairs.shape[1]}"), return_index=True, return_inverse=True
-        )
+        keys = pairs.view(f"V{pairs.shape[1]}")
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
         limits = Fraction(rtol), Fraction(atol)
         settled = np.array([_exceeds_exactly(a[i], e[i], *limits) for i in unclear[first]])
         outside[unclear] = settled[inverse.ravel()]

@@ -56,17 +56,17 @@ class Pair(Result):
 
     def _message(self) -> Message:
         comparison = self._compare()
-        answer, rows, remarks, *_ = comparison._message()
+        message = comparison._message()
+        remarks = message.remarks
         if self.max_ulp is None and None in (self.rtol, self.atol):
             remarks = [*remarks, "note: the test's tolerance was no single finite number, and counts as 0"]
         if comparison.ok:
             why = "it may also check dtypes or devices, and it rounds its own arithmetic"
             remarks = [*remarks, f"note: {self.checker or 'the test'} failed all the same: {why}"]
-        advice = (
-            "A pair alone cannot say which side is wrong. With the test's inputs, "
-            "diagnose(pair.actual, pair.expected, inputs, op=...) can."
-        )
-        return Message(answer, [*rows, *self._origin()], remarks, "" if comparison.problems else advice)
+        advice = "A pair alone cannot say which side is wrong. With the test's inputs, "
+        advice += "diagnose(pair.actual, pair.expected, inputs, op=...) can."
+        rows = [*message.rows, *self._origin()]
+        return Message(message.answer, rows, remarks, "" if comparison.problems else advice)
 
 
 def write_pair(path: Path, pair: Pair) -> None:

@@ -1,4 +1,4 @@
-"""The little that a comparison keeps of its arrays, so that it can be drawn later."""
+"""The small copy that a comparison keeps of its arrays, so that it can be drawn later."""
 
 import functools
 import math
@@ -13,13 +13,14 @@ from ulpscope._arrays.printed import nearest
 from .difference import gap
 from .ulp import nonfinite_mismatch, steps
 
+# A thumbnail has about this many rows and columns.
 _SIDE = 96
 # Keys leave this many places free, for the fused pass to number the elements of a chunk.
 KEY_STEP = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class Thumbnail:
     """Two arrays as matrices. In large ones, each entry is the worst element of a block."""
 
     actual: Array
@@ -31,7 +32,7 @@ class Sample:
     name: str = ""
 
     @classmethod
-    def whole(cls, a: Array, e: Array, equal_nan: bool) -> "Sample":
+    def whole(cls, a: Array, e: Array, equal_nan: bool) -> "Thumbnail":
         x, y = (side.reshape(-1, (1, *a.shape)[-1]) for side in (a, e))
         return cls(x, y, np.arange(a.size).reshape(x.shape), a.shape, equal_nan)
 
@@ -109,16 +110,15 @@ class Tiles:
 
     def absorb(self, other: "Tiles") -> None:
         better = (other.keys > self.keys) | (other.keys == self.keys) & (other.index < self.index)
-        for own, theirs in zip(
-            (self.keys, self.index, *self.values), (other.keys, other.index, *other.values), strict=True
-        ):
-            np.copyto(own, theirs, where=better)
+        ours, theirs = (self.keys, self.index, *self.values), (other.keys, other.index, *other.values)
+        for target, source in zip(ours, theirs, strict=True):
+            np.copyto(target, source, where=better)
 
-    def sample(self, a: Array, e: Array, worst: int, equal_nan: bool, printings: Any) -> Sample:
+    def sample(self, a: Array, e: Array, worst: int, equal_nan: bool, printings: Any) -> Thumbnail:
         """Keys are coarse, so the comparison's `worst` is put in its tile unless a NaN holds that."""
         if worst >= 0 and self.keys[tile := self._tile(worst)] < np.float32(np.inf).view(np.int32):
             place = np.unravel_index(worst, self.shape)
             self.index[tile], self.values[0][tile], self.values[1][tile] = worst, a[place], e[place]
         x, y = nearest(self.values[0], self.values[1], *printings) if any(printings) else self.values
         x, y, index = (each.reshape(-1, self.grid[3]) for each in (x, y, self.index))
-        return Sample(x, y, index, self.shape, equal_nan)
+        return Thumbnail(x, y, index, self.shape, equal_nan)

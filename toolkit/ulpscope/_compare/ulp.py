@@ -56,9 +56,8 @@ def _float_steps(a: Array, b: Array, form: Format) -> Array:
     if finite.all():
         return counted
     a, b = widen(a), widen(b)
-    return np.where(
-        finite, counted, np.where((a == b) | (np.isnan(a) & np.isnan(b)), np.uint64(0), UNBOUNDED)
-    )
+    matched = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(finite, counted, np.where(matched, np.uint64(0), UNBOUNDED))
 
 
 def steps(a: Array, b: Array) -> Array:

@@ -66,10 +66,10 @@ def bits_doubt(source: Source, name: str) -> UlpscopeError:
     return UlpscopeError(f"{text} dtype='bfloat16' or dtype='uint16'.", shell=shell)
 
 
-def check_used(dtype: Any, shape: Any, files: list[tuple[str, Arrays]]) -> None:
+def check_used(dtype: Any, shape: Any, sources: list[str], contents: list[Arrays]) -> None:
     """Refuse a dtype or shape that applied to no array, instead of ignoring it."""
-    arrays = [x for _, found in files for x in by_name(found).values()]
-    names = " and ".join(name for name, _ in files)
+    arrays = [x for found in contents for x in by_name(found).values()]
+    names = " and ".join(sources)
     if dtype is not None and all(x.dtype != as_dtype(dtype) for x in arrays):
         held = ", ".join(sorted({x.dtype.name for x in arrays}))
         raise asking_for(f"{names}: {held} already. Loading never casts; only bits and text take", "dtype")

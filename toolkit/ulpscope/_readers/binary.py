@@ -5,7 +5,7 @@ import json
 import math
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -20,27 +20,18 @@ from ulpscope._common.text import PICKLE
 from .limits import MAX_UNPACKED, check_shape, collected, named
 
 Arrays = Array | dict[str, Array]
-_SAFETENSORS = {
-    **{
-        f"{short}{bits}": f"{long}{bits}"
-        for short, long in (("I", "int"), ("U", "uint"), ("F", "float"))
-        for bits in (8, 16, 32, 64)
-    },
-    **{
-        "BF16": "bfloat16",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "C64": "complex64",
-        "BOOL": "bool",
-    },
-}
-_ONNX = {"FLOAT", "DOUBLE", "FLOAT16", "BFLOAT16", "FLOAT8E4M3FN", "FLOAT8E5M2"}
+Shape = tuple[int, ...] | None
+_KINDS = {"I": "int", "U": "uint", "F": "float", "BF": "bfloat", "C": "complex"}
+_SAFETENSORS = {f"{code}{n}": f"{kind}{n}" for code, kind in _KINDS.items() for n in (8, 16, 32, 64)}
+_SAFETENSORS |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BOOL": "bool"}
+_ONNX_NARROW = {"BFLOAT16": "bfloat16", "FLOAT8E4M3FN": "float8_e4m3fn", "FLOAT8E5M2": "float8_e5m2"}
+_ONNX = {"FLOAT", "DOUBLE", "FLOAT16", *_ONNX_NARROW}
 _ONNX |= {name.upper() for name in DTYPES if "float" not in name}
 
 
 @contextmanager
-def _damage(what: str) -> Iterator[None]:
-    """Libraries meet a damaged file with every kind of exception, and with warnings about its age."""
+def _parsing(what: str) -> Iterator[None]:
+    """Turn whatever a library raises on a damaged file into one error, and silence its warnings."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -58,8 +49,8 @@ def _size(stream: IO[bytes]) -> int:
     return size
 
 
-def _filled(stream: IO[bytes], dtype: np.dtype, size: int, pages: Array | None) -> Array:
-    """The next `size` bytes. `pages` is the whole file, if that is mapped."""
+def _read_array(stream: IO[bytes], dtype: np.dtype, size: int, pages: Array | None) -> Array:
+    """Read the next `size` bytes as an array. `pages` is the whole file, if that is memory-mapped."""
     if pages is not None:
         return pages[stream.tell() :][:size].view(dtype)
     data = np.empty(size, np.uint8)
@@ -72,7 +63,7 @@ def _filled(stream: IO[bytes], dtype: np.dtype, size: int, pages: Array | None) 
 
 def npy(stream: IO[bytes], size: int | None = None, pages: Array | None = None) -> Array:
     size = _size(stream) if size is None else size
-    with _damage(".npy file"):
+    with _parsing(".npy file"):
         major, _ = np.lib.format.read_magic(stream)
         prefix = stream.read(2 if major == 1 else 4)
         # NumPy writes float8_e5m2 under a name that it cannot read back.
@@ -88,7 +79,7 @@ def npy(stream: IO[bytes], size: int | None = None, pages: Array | None = None) 
         raise UlpscopeError(f"it is truncated: its header claims {needed:,} bytes, but {held:,} follow")
     if needed < held:
         raise UlpscopeError(f"{held - needed:,} bytes follow its array; save several arrays with np.savez")
-    return _filled(stream, dtype, needed, pages).reshape(shape, order="F" if fortran else "C")
+    return _read_array(stream, dtype, needed, pages).reshape(shape, order="F" if fortran else "C")
 
 
 def _checked_zip(stream: IO[bytes]) -> zipfile.ZipFile:
@@ -105,7 +96,7 @@ def _checked_zip(stream: IO[bytes]) -> zipfile.ZipFile:
 
 
 def is_torch(stream: IO[bytes]) -> bool:
-    with _damage("zip archive"):
+    with _parsing("zip archive"):
         return any(name.endswith("/data.pkl") for name in _checked_zip(stream).namelist())
 
 
@@ -117,7 +108,7 @@ def npz(stream: IO[bytes]) -> Arrays:
         except UlpscopeError as error:
             raise error.reworded(lambda text: f"in {info.filename!r:.80}, {text}") from error
 
-    with _damage(".npz file"):
+    with _parsing(".npz file"):
         archive = _checked_zip(stream)
         infos = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
         return collected(member(each) for each in infos if not each.is_dir())
@@ -126,9 +117,8 @@ def npz(stream: IO[bytes]) -> Arrays:
 def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Arrays:
     size = _size(stream)
     if (claimed := int.from_bytes(stream.read(8), "little")) > size - 8:
-        raise UlpscopeError(
-            f"it is truncated or no safetensors file: its header claims {claimed:,} of {size:,} bytes"
-        )
+        claim = f"its header claims {claimed:,} of {size:,} bytes"
+        raise UlpscopeError(f"it is truncated or no safetensors file: {claim}")
     stream.seek(0)
 
     def tensor(name: str, entry: dict[str, Any]) -> tuple[str, Array]:
@@ -137,7 +127,7 @@ def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Arrays:
         check_shape(entry["shape"], 1)
         return name, little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
 
-    with _damage("safetensors file"):
+    with _parsing("safetensors file"):
         if pages is None:
             return collected(tensor(*item) for item in sorted(safetensors.deserialize(stream.read())))
         # The library checks the header against the file, but would copy the tensors.
@@ -161,7 +151,7 @@ def torch_file(stream: IO[bytes]) -> Arrays:
     if torch.__version__ < (2, 6):
         raise UlpscopeError("torch before 2.6 can run code even when it loads only weights. Upgrade torch")
     size = _size(stream)
-    with _damage("torch file"):
+    with _parsing("torch file"):
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stream):
             raise UlpscopeError(
                 f"it holds a pickled {min(unsafe):.80}, and loading that could run code. Save only tensors, "
@@ -173,23 +163,19 @@ def torch_file(stream: IO[bytes]) -> Arrays:
         tensors = [value for value in found.values() if isinstance(value, torch.Tensor)]
         # Expanded and sparse tensors take no room in the file. Tied weights appear a few times.
         if sum(check_shape(x.shape, x.element_size()) for x in tensors) > 4 * size + MAX_UNPACKED:
-            raise UlpscopeError(
-                f"its tensors expand to more than {MAX_UNPACKED // 2**30} GiB beyond its size"
-            )
+            raise UlpscopeError(f"its tensors expand to more than {MAX_UNPACKED // 2**30} GiB past its size")
         for x in tensors:
             if x.is_sparse:
                 torch._validate_sparse_coo_tensor_args(x._indices(), x._values(), x.shape)
             elif x.layout != torch.strided or x.is_quantized:
-                raise UlpscopeError(
-                    "it holds a quantised or compressed sparse tensor. Save it as a plain one"
-                )
+                raise UlpscopeError("it holds a quantised or compressed sparse tensor. Save a plain one")
         arrays = {name: to_array(value) for name, value in found.items()}
     return arrays[""] if isinstance(tree, torch.Tensor) else arrays
 
 
 def tensor_proto(stream: IO[bytes]) -> Array:
     onnx = _library("onnx")
-    with _damage("ONNX TensorProto"):
+    with _parsing("ONNX TensorProto"):
         tensor = onnx.load_tensor_from_string(stream.read())
         if (kind := onnx.TensorProto.DataType.Name(tensor.data_type)) not in _ONNX:
             raise UlpscopeError(f"it is no ONNX TensorProto of a supported type (its type reads as {kind})")
@@ -197,16 +183,13 @@ def tensor_proto(stream: IO[bytes]) -> Array:
             raise asking_for("its data lies in another file. Read that one as raw, with", "dtype", "shape")
         check_shape(tensor.dims, 1)
         array = np.array(onnx.numpy_helper.to_array(tensor))
-    narrow = {"BFLOAT16": "bfloat16", "FLOAT8E4M3FN": "float8_e4m3fn", "FLOAT8E5M2": "float8_e5m2"}.get(kind)
-    if narrow is None:
+    if (narrow := _ONNX_NARROW.get(kind)) is None:
         return array
     # Older releases of onnx give these as bits, or widened.
     return array.view(DTYPES[narrow]) if array.itemsize < 4 else array.astype(DTYPES[narrow])
 
 
-def raw(
-    stream: IO[bytes], dtype: np.dtype | None, shape: tuple[int, ...] | None, pages: Array | None = None
-) -> Array:
+def raw(stream: IO[bytes], dtype: np.dtype | None, shape: Shape, pages: Array | None = None) -> Array:
     if dtype is None:
         raise asking_for("it is binary data of no known format. If it is raw values, give", "dtype", "shape")
     size = _size(stream)
@@ -214,11 +197,4 @@ def raw(
         raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {needed:,}")
     if size % dtype.itemsize:
         raise UlpscopeError(f"its {size:,} bytes are no whole number of {dtype} values")
-    return little_endian(_filled(stream, dtype, size, pages))
-
-
-READERS: dict[str, Callable[[IO[bytes]], Arrays]] = {
-    ".npz": npz,
-    "torch": torch_file,
-    "ONNX TensorProto": tensor_proto,
-}
+    return little_endian(_read_array(stream, dtype, size, pages))

@@ -10,9 +10,8 @@ import numpy as np
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError
 
-from .limits import check_depth, check_shape, named
-from .nested import flattened, stated_dtype
-from .numbers import is_number, to_values
+from .limits import check_depth, check_shape, flattened, named
+from .numbers import is_number, stated_dtype, to_values
 
 
 class _Number(str):
@@ -41,7 +40,7 @@ def _is_numeric(item: Any) -> bool:
 
 
 def _data_key(value: Any) -> str | None:
-    """For {"dtype": ..., "shape": ..., "data": ...}."""
+    """The key of the values, if this is an object like {"dtype": ..., "shape": ..., "data": ...}."""
     keys = set(value) - {"dtype", "shape"} if isinstance(value, dict) else set()
     described = len(keys) == 1 and len(value) > 1 and keys <= {"data", "values"}
     return keys.pop() if described else None
@@ -70,9 +69,7 @@ def _json_array(name: str, value: Any, dtype: np.dtype | None) -> Array:
     try:
         items, shape = flattened(value[key] if key else value)
         if None in items:
-            raise UlpscopeError(
-                'null could be NaN, an infinity or a missing value. Write "nan", "inf" or "-inf"'
-            )
+            raise UlpscopeError('null could be NaN, infinite or missing. Write "nan", "inf" or "-inf"')
         tokens = [str(item) if isinstance(item, str | bool) else "{...}" for item in items]
         if (wrong := next((token for token in tokens if not is_number(token)), None)) is not None:
             raise UlpscopeError(f"{wrong!r:.40} is no number")
@@ -84,9 +81,7 @@ def _json_array(name: str, value: Any, dtype: np.dtype | None) -> Array:
                 raise UlpscopeError(f"it claims {math.prod(shape):,} values, but holds {len(tokens):,}")
         stated = stated_dtype(about["dtype"][:40]) if isinstance(about.get("dtype"), str) else None
         # Among named arrays, a float dtype is not meant for the counters and indices.
-        whole = name and all(
-            token.lstrip("-").isdigit() or (token.isalpha() and token[0] in "TF") for token in tokens
-        )
+        whole = name and all(x.lstrip("-").isdigit() or (x.isalpha() and x[0] in "TF") for x in tokens)
         return to_values(tokens, "json", stated, None if whole else dtype).reshape(shape)
     except UlpscopeError as error:
         raise error.reworded(lambda text: f"in {name!r:.80}, {text}" if name else text) from error

@@ -1,9 +1,10 @@
-"""Which format a file has, and its arrays with their raw bits resolved."""
+"""Detects a file's format, and reads it with that format's reader."""
 
 import io
 import json
 import math
 import re
+from collections.abc import Callable
 from typing import IO
 
 import numpy as np
@@ -17,12 +18,11 @@ from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import PICKLE, Source, decode_start, decoded, is_pickle, reading
 
 from . import binary, documents, prints
-from .binary import Arrays
+from .binary import Arrays, Shape
 from .limits import MAX_TEXT
 from .numbers import tidy
 from .tables import table
 
-Shape = tuple[int, ...] | None
 SUFFIXES = {
     **{".npy": ".npy", ".npz": ".npz", ".safetensors": "safetensors", ".json": "JSON"},
     **dict.fromkeys((".pt", ".pth"), "torch"),
@@ -48,10 +48,10 @@ def _by_content(stream: IO[bytes]) -> str | None:
         return "torch" if binary.is_torch(stream) else ".npz"
     if start[8:] == b"{" and 2 <= int.from_bytes(start[:8], "little") < 2**27:
         return "safetensors"
-    stream.seek(max(size - 1, 0))
-    return (
-        "pickle" if is_pickle(start) and stream.read(1) == b"." else "pickle?" if is_pickle(start) else None
-    )
+    if not is_pickle(start):
+        return None
+    stream.seek(size - 1)
+    return "pickle" if stream.read(1) == b"." else "pickle's start"
 
 
 def _is_text(start: bytes) -> bool:
@@ -69,7 +69,7 @@ def _kind(stream: IO[bytes], suffix: str, dtype: np.dtype | None, shape: Shape) 
     if not stream.seek(0, io.SEEK_END) and not (label == "raw" and shape and 0 in shape):
         raise UlpscopeError("it is empty")
     stream.seek(0)
-    if content in ("pickle", "pickle?"):
+    if content in ("pickle", "pickle's start"):
         # Raw values can begin as a pickle does.
         if label in ("raw", None) and dtype is not None and (shape is not None or content != "pickle"):
             return "raw"
@@ -93,13 +93,13 @@ def _text(stream: IO[bytes], name: str, is_json: bool, dtype: np.dtype | None, s
         except json.JSONDecodeError as error:
             if is_json or text.lstrip().startswith("{"):
                 raise UlpscopeError(f"it is truncated, damaged or no JSON ({error})") from error
-    return (
-        prints.pasted(text, dtype) if prints.is_printed(text) else table(text, dtype, name, shape is not None)
-    )
+    if prints.is_printed(text):
+        return prints.pasted(text, dtype)
+    return table(text, dtype, name, any_layout=shape is not None)
 
 
 def _resolved(x: Array, dtype: np.dtype | None, where: str) -> Array:
-    """Integers and void data as the `dtype` whose bits they hold. Other arrays stay as they are."""
+    """View integers and void data as the `dtype` whose bits they hold. Other arrays stay as they are."""
     if isinstance(x, Printed):
         return x
     if x.dtype.kind == "V" and not is_supported(x.dtype):
@@ -126,24 +126,21 @@ def read_file(source: Source, dtype: np.dtype | None, shape: Shape) -> Arrays:
         kind = _kind(stream, source.suffix, dtype, shape)
         stream.seek(0)
         pages = mapped(stream) if source.mapped and source.path else None
-        if kind == ".npy":
-            found: Arrays = binary.npy(stream, pages=pages)
-        elif kind == "safetensors":
-            found = binary.safetensors_file(stream, pages)
-        elif kind in binary.READERS:
-            found = binary.READERS[kind](stream)
-        else:
-            found = (
-                binary.raw(stream, dtype, shape, pages)
-                if kind == "raw"
-                else _text(stream, source.name, kind == "JSON", dtype, shape)
-            )
-            if shape is not None and not isinstance(found, dict):
-                if found.size != math.prod(shape):
-                    raise UlpscopeError(
-                        f"it holds {found.size:,} values, but the shape {shape} takes {math.prod(shape):,}"
-                    )
-                found = found.reshape(shape)
+        readers: dict[str, Callable[[], Arrays]] = {
+            ".npy": lambda: binary.npy(stream, pages=pages),
+            ".npz": lambda: binary.npz(stream),
+            "safetensors": lambda: binary.safetensors_file(stream, pages),
+            "torch": lambda: binary.torch_file(stream),
+            "ONNX TensorProto": lambda: binary.tensor_proto(stream),
+            "raw": lambda: binary.raw(stream, dtype, shape, pages),
+            "text": lambda: _text(stream, source.name, False, dtype, shape),
+            "JSON": lambda: _text(stream, source.name, True, dtype, shape),
+        }
+        found = readers[kind]()
+        if shape is not None and kind in ("raw", "text", "JSON") and not isinstance(found, dict):
+            if found.size != (size := math.prod(shape)):
+                raise UlpscopeError(f"it holds {found.size:,} values, but the shape {shape} takes {size:,}")
+            found = found.reshape(shape)
         if isinstance(found, dict):
             return {name: _resolved(x, dtype, f"its {name!r:.80}") for name, x in found.items()}
         return _resolved(found, dtype, "it")

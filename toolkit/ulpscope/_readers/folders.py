@@ -14,7 +14,8 @@ from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._common.result import printable
 from ulpscope._common.text import Source, reading
 
-from .files import SUFFIXES, Shape, read_file
+from .binary import Shape
+from .files import SUFFIXES, read_file
 from .limits import MAX_ARRAYS, NoNumbers, check_depth, collected
 
 _SHARD = re.compile(r"(?:.*-\d+-of-\d+|model|(?:diffusion_)?pytorch_model)\.(?:safetensors|bin)")
@@ -42,9 +43,8 @@ def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape, mapped: bool
         every = _files(folder)
     shards = [path for path in every if path.parent == folder and _SHARD.fullmatch(path.name)]
     shards = [path for path in shards if path.suffix == ".safetensors"] or shards
-    paths = shards or [
-        path for path in every if path.suffix.lower() in SUFFIXES and (path.is_file() or not path.exists())
-    ]
+    known = [path for path in every if path.suffix.lower() in SUFFIXES]
+    paths = shards or [path for path in known if path.is_file() or not path.exists()]
     stems = Counter(path.with_suffix("") for path in paths)
     skipped = set(every) - set(paths)
 
@@ -57,11 +57,8 @@ def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape, mapped: bool
                     raise
                 skipped.add(path)
                 continue
-            name = (
-                (path if stems[path.with_suffix("")] > 1 else path.with_suffix(""))
-                .relative_to(folder)
-                .as_posix()
-            )
+            stem = path.with_suffix("")
+            name = (path if stems[stem] > 1 else stem).relative_to(folder).as_posix()
             if isinstance(found, dict):
                 yield from ((key if shards else f"{name}/{key}", x) for key, x in found.items())
             else:
@@ -72,6 +69,6 @@ def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape, mapped: bool
         found = collected(items)
     if skipped:
         names = sorted(path.relative_to(folder).as_posix() for path in skipped)
-        listed = ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
+        listed = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
         warnings.warn(printable(f"In {folder}, not read as arrays: {listed}."), UlpscopeWarning, stacklevel=2)
     return found

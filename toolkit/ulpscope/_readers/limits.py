@@ -1,4 +1,4 @@
-"""What every array reader refuses, and the walk that names the arrays of a nested file."""
+"""What every array reader refuses, and the walks over nested lists and dictionaries that enforce it."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ MAX_ARRAYS = 100_000
 
 
 class NoNumbers(UlpscopeError):
-    """The file is sound, but about something else. A folder may hold such files."""
+    """The file is intact, but holds no arrays. A folder may hold such files."""
 
 
 def check_depth(depth: int) -> None:
@@ -29,6 +29,19 @@ def check_shape(shape: Iterable[int], itemsize: int) -> int:
     if any(n < 0 for n in shape) or math.prod(n or 1 for n in shape) >= 2**56:
         raise UlpscopeError(f"it claims the impossible shape {shape!r:.80}")
     return math.prod(shape) * itemsize
+
+
+def flattened(value: Any) -> tuple[list[Any], tuple[int, ...]]:
+    """The items of nested lists, and their shape."""
+    level = [value]
+    shape: list[int] = []
+    while level and any(isinstance(item, list) for item in level):
+        if not all(isinstance(item, list) and len(item) == len(level[0]) for item in level):
+            raise UlpscopeError(f"its rows differ in length at depth {len(shape) + 1}, so it is no array")
+        shape.append(len(level[0]))
+        check_depth(len(shape))
+        level = [inner for item in level for inner in item]
+    return level, tuple(shape)
 
 
 def collected(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:

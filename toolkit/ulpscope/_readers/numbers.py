@@ -1,5 +1,6 @@
-"""Numbers as programs print them, and how many digits the printer kept."""
+"""Parses numbers as programs print them."""
 
+import contextlib
 import math
 import re
 import unicodedata
@@ -8,16 +9,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from ulpscope._arrays.formats import (
-    DTYPES,
-    Array,
-    format_of,
-    is_integer,
-    is_storage_only,
-    join_parts,
-    round_to,
-    widen,
-)
+from ulpscope._arrays import formats
+from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, join_parts, round_to, widen
 from ulpscope._arrays.printed import printed
 from ulpscope._common.errors import UlpscopeError, asking_for
 
@@ -36,7 +29,7 @@ _WHOLE = re.compile(r"[+-]?(?:[0-9]+|0x[0-9a-f]+)|true|false")
 
 
 def tidy(text: str) -> str:
-    """With ordinary digits, spaces and minus signs, as a word processor or a chat may have changed them."""
+    """Restore the ASCII digits, spaces and minus signs that a word processor or a chat has replaced."""
     if text.isascii():
         return text
     # NFKC would also turn an exponent's superscript into digits.
@@ -47,6 +40,15 @@ def tidy(text: str) -> str:
 
 def is_number(token: str) -> bool:
     return len(token) <= MAX_LENGTH and bool(_NUMBER.fullmatch(token) or _COMPLEX.fullmatch(token))
+
+
+def stated_dtype(name: str) -> np.dtype:
+    bare = name.removesuffix("_").removeprefix("np.").removeprefix("jnp.")
+    # NumPy reads far more as a dtype, and warns about some of it.
+    if re.fullmatch(r"[<>=|]?[biufc][0-9]{1,2}", bare) or bare.rpartition(".")[2] in DTYPES:
+        with contextlib.suppress(UlpscopeError):
+            return formats.as_dtype(bare)
+    raise UlpscopeError(f"its dtype {name} is not supported")
 
 
 def _spelled(token: str) -> str:
@@ -79,9 +81,8 @@ def _rounded(tokens: list[str], dtype: np.dtype) -> Array:
         # The float64 is a tie only because it was rounded itself, so the decimal decides.
         for i in np.flatnonzero(np.abs(wide) / form.ulp(wide) % 1 == 0.5):
             if "x" not in tokens[i]:
-                values[i] = math.copysign(
-                    form.round_ratio(*Fraction(tokens[i]).as_integer_ratio())[0], wide[i]
-                )
+                size = form.round_ratio(*Fraction(tokens[i]).as_integer_ratio())[0]
+                values[i] = math.copysign(size, wide[i])
     for i in np.flatnonzero(~np.isfinite(values)):
         if tokens[i] != str(values[i]):
             raise UlpscopeError(f"{tokens[i]:.40} is beyond the range of {form.name}")
@@ -101,7 +102,7 @@ def _integers(tokens: Sequence[str], dtype: np.dtype | None) -> Array:
 def to_values(
     tokens: Sequence[str], style: str, stated: np.dtype | None, asked: np.dtype | None, columns: int = 1
 ) -> Array:
-    """A flat array from tokens that pass `is_number`. The dtype in the text goes before the reader's."""
+    """A flat array from tokens that pass `is_number`. The `stated` dtype wins over the `asked` one."""
     tokens, dtype = [token.lower() for token in tokens], stated or asked
     if tokens and all(map(_WHOLE.fullmatch, tokens)):
         if dtype is None and {*tokens} <= {"true", "false"}:
@@ -110,7 +111,7 @@ def to_values(
             return _integers(list(map(_spelled, tokens)), dtype)
         if all("x" in token for token in tokens) and dtype.itemsize <= 8 and dtype.kind != "c":
             return _integers(tokens, np.dtype(f"u{dtype.itemsize}")).view(dtype)
-        if stated is None and is_storage_only(dtype):
+        if stated is None and formats.is_storage_only(dtype):
             raise UlpscopeError(
                 f"its integers could be {dtype} values or their bits. Write values with a point, bits in hex"
             )

@@ -14,6 +14,11 @@ from ulpscope._common.errors import UlpscopeWarning
 
 # %g, C++ streams and NumPy's assertion messages all keep this many.
 _USUAL_DIGITS = 6
+# With this many digits a float64 is exact. JSON writers give the shortest exact form, often one fewer.
+_ALL_DIGITS = 17
+# Up to this many digits may well be typed by hand. They count as rounded only if enough numbers share
+# their length: a few with two decimals or more, and otherwise many.
+_SHORT, _FEW, _MANY = 2, 3, 8
 _PLAIN = re.compile(r"[+-]?([0-9]*)(?:\.([0-9]*))?(?:e([+-]?[0-9]+))?")
 
 
@@ -41,9 +46,8 @@ def _is_fixed(seen: Sequence[_Spelling]) -> bool:
 
 def _is_exact(each: _Spelling) -> bool:
     """A rounded number is seldom a binary fraction, unless it is large enough to be whole."""
-    large = ("e" in each.token and each.digits > 2) or (
-        "." not in each.token and each.digits == _USUAL_DIGITS
-    )
+    large = each.digits > _SHORT and "e" in each.token
+    large |= each.digits == _USUAL_DIGITS and "." not in each.token
     return not large and Decimal(each.token) == Decimal(float(each.token))
 
 
@@ -52,14 +56,17 @@ def _of_one_format(seen: Sequence[_Spelling], style: str, typed: bool) -> Printi
         return None
     lengths = [each.digits for each in seen]
     digits, decimals = max(*lengths, 1), max(each.decimals for each in seen)
-    cut_short = _is_fixed(seen) and min(lengths) < 17 and len(seen) > 1
-    if style != "pasted" and digits >= (16 if style == "json" else 17) and not cut_short:
+    cut_short = _is_fixed(seen) and min(lengths) < _ALL_DIGITS and len(seen) > 1
+    enough_digits = _ALL_DIGITS - 1 if style == "json" else _ALL_DIGITS
+    if style != "pasted" and digits >= enough_digits and not cut_short:
         return None
     # A printer that rounds leaves most numbers at its full length.
     full = sum(each.digits == digits or each.decimals == decimals for each in seen if each.digits)
     nonzero = sum(map(bool, lengths))
-    rounded = 2 * full > nonzero and (digits > 2 or nonzero >= (3 if decimals > 1 and style != "json" else 8))
-    rounded |= {"pasted": digits > 2 or decimals > 1, "table": digits >= _USUAL_DIGITS, "json": False}[style]
+    enough_numbers = _FEW if decimals > 1 and style != "json" else _MANY
+    rounded = 2 * full > nonzero and (digits > _SHORT or nonzero >= enough_numbers)
+    rounded |= style == "pasted" and (digits > _SHORT or decimals > 1)
+    rounded |= style == "table" and digits >= _USUAL_DIGITS
     exact = all(map(_is_exact, seen))
     if any(each.padded for each in seen) or (rounded and not exact):
         return Printing(digits, decimals, typed)
@@ -68,16 +75,13 @@ def _of_one_format(seen: Sequence[_Spelling], style: str, typed: bool) -> Printi
     return None if exact else Printing(None, None, typed)
 
 
-def printing_in(
-    tokens: Sequence[str], style: str, typed: bool, is_complex: bool, columns: int
-) -> Printing | None:
+def printing_in(tokens: list[str], style: str, typed: bool, is_complex: bool, width: int) -> Printing | None:
     """None if the text is exact. `style` is "pasted", "table" or "json"."""
     # Real and imaginary parts are formatted apart, and so may be the columns of a table.
-    step = 2 if is_complex else columns if len(tokens) >= 3 * columns else 1
+    step = 2 if is_complex else width if len(tokens) >= _FEW * width else 1
     groups = [_spellings(tokens[start::step]) for start in range(step)]
-    if not is_complex and not all(
-        len({len(each.token.partition(".")[2]) for each in seen}) < 2 for seen in groups
-    ):
+    uneven = any(len({len(each.token.partition(".")[2]) for each in seen}) > 1 for seen in groups)
+    if uneven and not is_complex:
         groups = [[each for seen in groups for each in seen]]
     found = [(seen, each) for seen in groups if (each := _of_one_format(seen, style, typed))]
     if not (lossy := [(seen, each.digits or 0, each.decimals or 0) for seen, each in found if each.digits]):
@@ -89,7 +93,7 @@ def printing_in(
 
 def check_holds(tokens: Sequence[str], values: Array, dtype: np.dtype) -> None:
     """Warns if the text has digits that no value of `dtype` would print."""
-    enough = format_of(dtype).precision * 0.302 + 2
+    enough = format_of(dtype).precision * 0.302 + 2  # decimal digits per bit, rounded up
     for token, value in zip(tokens[:1000], values.tolist(), strict=False):
         for each in _spellings([token]) if dtype.name not in ("float64", "complex128") else ():
             if each.digits > enough and abs(float(token) - value) > 10.0 ** min(-each.decimals, 300):

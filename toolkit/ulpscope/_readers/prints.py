@@ -8,9 +8,8 @@ import numpy as np
 from ulpscope._arrays.formats import DTYPES, Array
 from ulpscope._common.errors import UlpscopeError
 
-from .limits import check_depth, check_shape
-from .nested import flattened, stated_dtype
-from .numbers import is_number, to_values
+from .limits import check_depth, check_shape, flattened
+from .numbers import is_number, stated_dtype, to_values
 
 _CALL = re.compile(
     r"(?<![\w])(?:(array|tensor|Tensor|Array|DeviceArray|matrix)|(?:np|numpy)\.(\w{3,12}))"
@@ -20,6 +19,7 @@ _MARGIN = re.compile(r"^(?:E(?= )|>+(?= )|\d+:(?= ))", re.M)
 _TOKEN = re.compile(r"[\[\]]|[^\s,\[\]]+")
 _DTYPE = re.compile(r"dtype=(?:dtype\()?['\"]?([\w.<>|=]{1,40})")
 _SHAPE = re.compile(r"(?:shape|size)=[(\[]([\d, ]{0,400})[)\]]")
+_WHOLE = re.compile(r"-?\d+|True|False")
 _ELIDED = (
     "the print leaves elements out ('...'). Save the array with np.save, or print all of it after "
     "np.set_printoptions(threshold=sys.maxsize) or torch.set_printoptions(profile='full')"
@@ -49,10 +49,8 @@ def _brackets(text: str) -> tuple[list[Any], int]:
         else:
             scalar = re.fullmatch(r"np\.\w+\((.+)\)", token) if token.startswith("np.") else None
             if not is_number(token := scalar[1] if scalar else token):
-                raise UlpscopeError(
-                    f"{token!r:.40} on line {text.count(chr(10), 0, match.start()) + 1} of the array is no "
-                    "number"
-                )
+                line = text.count("\n", 0, match.start()) + 1
+                raise UlpscopeError(f"{token!r:.40} on line {line} of the array is no number")
             stack[-1].append(token)
     if len(stack) > 1:
         raise UlpscopeError("it is truncated: a bracket is never closed")
@@ -64,9 +62,8 @@ def pasted(text: str, dtype: np.dtype | None) -> Array:
     if "j" in text:
         # NumPy pads between the parts of a complex number.
         text = re.sub(r"(?<=[\d.nf]) +(?=[+-][^\s,\[\]]{1,60}j)", "", text)
-    call = (
-        None if text.lstrip().startswith("[") and not re.match(r"\s*\[\d+\]:", text) else _CALL.search(text)
-    )
+    is_bare_list = text.lstrip().startswith("[") and not re.match(r"\s*\[\d+\]:", text)
+    call = None if is_bare_list else _CALL.search(text)
     head, body = "", text[call.end() if call else 0 :].lstrip()
     if call and body.startswith("shape="):
         paddle = re.match(r".{0,600}?stop_gradient=\w+,\s*", body, re.S)
@@ -92,14 +89,10 @@ def pasted(text: str, dtype: np.dtype | None) -> Array:
     stated = None
     if name := (found[1] if (found := _DTYPE.search(options)) else call and call[2]):
         stated = stated_dtype(name)
-    elif (
-        call
-        and dtype is None
-        and not all(re.fullmatch(r"-?\d+|True|False", token) for token in tokens or ".")
-    ):
+    elif call and dtype is None and not all(map(_WHOLE.fullmatch, tokens or ".")):
         # Each library leaves out only its default.
-        single, is_complex = call[1] == "tensor", any("j" in token for token in tokens)
-        stated = DTYPES[("float64", "float32", "complex128", "complex64")[single + 2 * is_complex]]
+        real, complex_ = ("float32", "complex64") if call[1] == "tensor" else ("float64", "complex128")
+        stated = DTYPES[complex_ if any("j" in token for token in tokens) else real]
     if claimed := _SHAPE.search(options):
         shape = tuple(map(int, re.findall(r"\d+", claimed[1])))
         if check_shape(shape, 1) != len(tokens):

@@ -20,18 +20,14 @@ from .load import saved_result
 
 
 def arrays_in(source: Source, dtype: Any, shape: Any, as_written: bool = False) -> Arrays:
+    """With `as_written`, printed digits count as exact."""
     if (saved := saved_result(source)) is not None:
-        raise unreadable(
-            source.name, f"it is a saved {type(saved).__name__}, not arrays. Open it with ulpscope.explore"
-        )
+        cause = f"it is a saved {type(saved).__name__}, not arrays. Open it with ulpscope.explore"
+        raise unreadable(source.name, cause)
     found = arrays.read_arrays(source, dtype, shape)
-    if as_written:
-        return (
-            {name: np.asarray(x) for name, x in found.items()}
-            if isinstance(found, dict)
-            else np.asarray(found)
-        )
-    return found
+    if not as_written:
+        return found
+    return {key: np.asarray(x) for key, x in found.items()} if isinstance(found, dict) else np.asarray(found)
 
 
 def _same_bits(x: Array, y: Array) -> bool:
@@ -46,7 +42,7 @@ def _same_bits(x: Array, y: Array) -> bool:
 
 
 def _check_bits(sources: Sequence[Source], sides: Sequence[Arrays], dtypes: Sequence[Any]) -> list[str]:
-    """Equal bits are equal whatever they stand for. Any other figure would rest on a guess."""
+    """Refuse uint16 arrays with no dtype given, which may be bfloat16, unless their bits are equal."""
     notes = []
     for source, own, other, dtype in zip(sources, sides, sides[::-1], dtypes, strict=True):
         for name in arrays.maybe_bits(own) if dtype is None else ():
@@ -58,7 +54,7 @@ def _check_bits(sources: Sequence[Source], sides: Sequence[Arrays], dtypes: Sequ
 
 
 def _hints(actual: dict[str, Array], expected: dict[str, Array]) -> list[str]:
-    """For the usual reasons why nothing could be compared."""
+    """Notes on the usual reasons why shapes or names do not match."""
     pairs = [(x, expected[name]) for name, x in actual.items() if name in expected]
     apart = [(a.shape, e.shape) for a, e in pairs if a.shape != e.shape and a.size == e.size]
     hints = []
@@ -77,7 +73,7 @@ def _hints(actual: dict[str, Array], expected: dict[str, Array]) -> list[str]:
 def compare_files(
     sources: Sequence[Source], dtypes: Sequence[Any], shape: Any, as_written: bool = False, **limits: Any
 ) -> Comparison:
-    """What the readers warn about is among the notes, so that a report has it too."""
+    """The readers' warnings become notes of the comparison, so that a report has them too."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UlpscopeWarning)
         sides = [
@@ -86,9 +82,7 @@ def compare_files(
         ]
     notes = [str(each.message).rstrip(".") for each in caught if each.category is UlpscopeWarning]
     for dtype in dict.fromkeys(dtypes):
-        arrays.check_used(
-            dtype, shape, [(source.name, side) for source, side in zip(sources, sides, strict=True)]
-        )
+        arrays.check_used(dtype, shape, [source.name for source in sources], sides)
     if isinstance(sides[0], dict) != isinstance(sides[1], dict):
         i = isinstance(sides[1], dict)
         named = arrays.by_name(sides[i])

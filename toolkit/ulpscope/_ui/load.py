@@ -45,5 +45,5 @@ def load(path: Any, *, dtype: Any = None, shape: Any = None, mmap: bool = False)
     found = arrays.read_arrays(dataclasses.replace(source, mapped=bool(mmap)), dtype, shape)
     if dtype is None and (names := arrays.maybe_bits(found)):
         warnings.warn(str(arrays.bits_doubt(source, names[0])), UlpscopeWarning, stacklevel=2)
-    arrays.check_used(dtype, shape, [(source.name, found)])
+    arrays.check_used(dtype, shape, [source.name], [found])
     return found

@@ -18,7 +18,7 @@ Facts = Sequence[tuple[str, str]]
 
 
 def _facts(results: Sequence[Result]) -> Facts:
-    """What it takes to repeat a sweep, which its message leaves out."""
+    """The footer: ulpscope's version, and the settings that it takes to repeat a sweep."""
     found = []
     for result in results:
         if isinstance(result, Sweep):

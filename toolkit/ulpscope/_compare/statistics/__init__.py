@@ -12,7 +12,7 @@ from ulpscope._arrays.convert import to_pair
 from ulpscope._arrays.formats import Array, coarsest, is_integer, widen
 from ulpscope._arrays.printed import farthest, nearest, printing_of
 from ulpscope._compare.comparison import Comparison
-from ulpscope._compare.thumbnail import Sample, Tiles
+from ulpscope._compare.thumbnail import Thumbnail, Tiles
 
 from . import fused
 from .figures import Figures, Limit, measure, plainly_within
@@ -22,7 +22,7 @@ BLOCK = 2**15
 
 
 def _undecided(a: Array, e: Array, near: tuple[Array, Array], printings: Any, limit: Limit) -> int:
-    """How many elements the lost digits leave open. `near` is the closest pair that they allow."""
+    """How many elements could pass or fail, given their lost digits. `near` is the closest they can be."""
     finite = np.isfinite(widen(a)) & np.isfinite(widen(e))
     could = [limit.outside(x[finite], y[finite]) for x, y in farthest(a, e, *printings)]
     return int((np.any(could, 0) & ~limit.outside(near[0][finite], near[1][finite])).sum())
@@ -44,7 +44,7 @@ class Tally:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     alarms: list[str] = field(default_factory=list)
-    sample: Sample | None = None
+    sample: Thumbnail | None = None
     # For the pytest plugin, which must not convert the user's values a second time.
     latest: tuple[Array, Array] | None = None
 
@@ -62,7 +62,7 @@ class Tally:
             max_abs=found.max_abs,
             max_rel=found.max_rel,
             max_ulp=found.max_ulp,
-            needed=found.needed * (1 + 2.0**-50),
+            needed=found.needed * (1 + 2.0**-50),  # rounded up, so that it does pass
             worst=self.worst,
             rtol=None if by_ulp else self.limit.rtol,
             atol=None if by_ulp else self.limit.atol,
@@ -76,9 +76,10 @@ class Tally:
         )
 
     def note(self, path: str, text: str, alarm: bool = False) -> None:
-        self.notes.append(f"{path}: {text}" if path else text)
+        text = f"{path}: {text}" if path else text
+        self.notes.append(text)
         if alarm:
-            self.alarms.append(self.notes[-1])
+            self.alarms.append(text)
 
     def add(self, path: str, actual: Any, expected: Any, dtype: np.dtype | None) -> None:
         a, e = self.latest = to_pair(actual, expected, dtype)
@@ -87,13 +88,10 @@ class Tally:
             self.problems.append(f"the shapes differ{where}, {a.shape} against {e.shape} (never broadcast)")
             return
         for role, side, x in (("actual", actual, a), ("expected", expected, e)):
-            if getattr(side, "certified", True) is False and (
-                unknown := int((np.isnan(widen(x)) & ~side._decided).sum())
-            ):
-                self.problems.append(
-                    f"the exact value is unknown for {unknown:,} elements of {role}{where}, so this is "
-                    "undecided"
-                )
+            uncertified = getattr(side, "certified", True) is False
+            if uncertified and (unknown := int((np.isnan(widen(x)) & ~side._decided).sum())):
+                cause = f"the exact value is unknown for {unknown:,} elements of {role}{where}"
+                self.problems.append(f"{cause}, so this is undecided")
         printings = printing_of(actual), printing_of(expected)
         masks = [side.mask for side in (actual, expected) if _is_masked(side)]
         if a.dtype == e.dtype and not (path or self.drawable or masks or any(printings)):
@@ -119,7 +117,7 @@ class Tally:
                 self.sample = tiles.sample(a, e, self.found.worst, self.limit.equal_nan, printings)
             else:
                 x, y = nearest(a.ravel(), e.ravel(), *printings) if any(printings) else (a.copy(), e.copy())
-                self.sample = Sample.whole(x.reshape(a.shape), y.reshape(a.shape), self.limit.equal_nan)
+                self.sample = Thumbnail.whole(x.reshape(a.shape), y.reshape(a.shape), self.limit.equal_nan)
 
     def _add_blocks(self, path: str, arrays: list[Array], printings: Any, tiles: Tiles | None) -> None:
         """`arrays` are the two sides, and then the masks of those that have one."""
@@ -146,7 +144,7 @@ class Tally:
         if hidden := (size := arrays[0].size) - self.total:
             self.note(path, f"{hidden:,} of {size:,} are masked and not compared", not self.total)
         if masks_differ:
-            self.problems.append(f"the masks differ{f' at {path}' * bool(path)}")
+            self.problems.append(f"the masks differ at {path}" if path else "the masks differ")
 
     def _conclude(self, path: str, a: Array, e: Array, printings: Any) -> None:
         found = self.found
@@ -155,13 +153,10 @@ class Tally:
             told = "; ".join(f"{role} {each}" for role, each in roles if each)
             self.note(path, f"{told}. Only the gap that this cannot explain is counted")
             if all(each and not each.typed for each in printings):
-                self.note(
-                    path, "neither text names its dtype, so ULPs are float64 steps; dtype= names another"
-                )
+                self.note(path, "neither text names its dtype, so ULPs are float64 steps unless you give one")
         if found.nans:
-            self.note(
-                path, f"{found.nans:,} of {self.total:,} are NaN on both sides", found.nans == self.total
-            )
+            text = f"{found.nans:,} of {self.total:,} are NaN on both sides"
+            self.note(path, text, alarm=found.nans == self.total)
         if found.rank:
             place = tuple(map(int, np.unravel_index(found.worst, a.shape)))
             # Short forms of different dtypes would look alike, as 0.1 against 0.1.
@@ -170,7 +165,7 @@ class Tally:
             self.worst = f"{x} against {y}" + (f" at {path}{list(place) or ''}" if path or place else "")
         if found.max_abs:
             self.scaled = found.max_abs / found.size if found.size and found.max_abs < math.inf else math.inf
-        if any(self.limit[:3]):
+        if self.limit.rtol or self.limit.atol or self.limit.ulps:
             self._check_blind_spots(path, a.dtype, e.dtype)
 
     def _check_blind_spots(self, path: str, of_a: np.dtype, of_e: np.dtype) -> None:

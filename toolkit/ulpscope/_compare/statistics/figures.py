@@ -1,4 +1,4 @@
-"""The figures of a run of elements, by NumPy. This is the definition that the fused pass is held to."""
+"""The statistics of one block of elements, in NumPy. The numba kernel must give the same results."""
 
 import math
 from dataclasses import dataclass, field
@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, widen
-from ulpscope._compare.difference import exceeds, gap, relative_gap
+from ulpscope._compare.difference import MARGIN, TINY, exceeds, gap, relative_gap
 from ulpscope._compare.ulp import UNBOUNDED, nonfinite_mismatch, steps
 
 # The worst element has the highest rank. A gap within the limit ranks below an unmatched NaN, and that
 # below a gap outside it. Where the limit is next to zero, gaps rank by their steps, above all others.
 LEAST, WITHIN, UNMATCHED, OUTSIDE, MOST, NO_ROOM = 1e-300, 2.0**-70, 1.0, 2.0, 1e250, 1e260
+# Sums of a few values below this stay finite.
+_NO_OVERFLOW = 1e300
 
 
 class Limit(NamedTuple):
@@ -73,7 +75,7 @@ def _finite_parts(x: Array) -> Array:
 
 
 def _of_finite(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array, Array]:
-    """Also each element's share of its limit, and its rank."""
+    """The statistics of finite elements, and each one's share of its limit and its rank."""
     gaps, distances, size = gap(a, e), steps(a, e), np.abs(widen(e))
     if limit.ulps is None:
         outside = exceeds(a, e, gaps, limit.rtol, limit.atol)
@@ -102,12 +104,12 @@ def _of_finite(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array, Array]
         shares = gaps / (limit.atol + limit.rtol * size)
         need = np.where(shares < MOST, shares, NO_ROOM * need)
     need[gaps == 0] = 0
-    ranks = np.where(outside, OUTSIDE + need, np.maximum(need * WITHIN, LEAST * (gaps > 0)))
+    ranks = np.where(outside, OUTSIDE + need, np.maximum(need * WITHIN, np.where(gaps > 0, LEAST, 0)))
     return found, need, ranks
 
 
 def measure(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array]:
-    """Of two flat arrays that are not empty. Also each element's share of its limit, for the picture."""
+    """The statistics of two flat, non-empty arrays, and each element's share of its limit."""
     if a.dtype == e.dtype and is_integer(a.dtype) and (a == e).all():
         ends = np.array([e.max(), e.min()])
         peak = ends[[np.abs(widen(ends)).argmax()]]
@@ -121,7 +123,7 @@ def measure(a: Array, e: Array, limit: Limit) -> tuple[Figures, Array]:
         if "c" in (a.dtype.kind, e.dtype.kind):
             # In inf+1j against inf+2j the finite parts still have to agree.
             finite, a, e = ~unmatched, _finite_parts(a), _finite_parts(e)
-        found, shares, ranks = Figures(), np.where(unmatched, math.inf, 0), unmatched * UNMATCHED
+        found, shares, ranks = Figures(), np.where(unmatched, math.inf, 0), np.where(unmatched, UNMATCHED, 0)
         if finite.any():
             found, shares[finite], ranks[finite] = _of_finite(a[finite], e[finite], limit)
         found.unmatched, found.nans = int(unmatched.sum()), int((nan & ~unmatched).sum())
@@ -134,22 +136,19 @@ def plainly_within(a: Array, e: Array, limit: Limit) -> bool:
     """True only if two float arrays of one dtype and shape pass with nothing to warn about."""
     y = e.astype(np.float64)
     gaps, size = np.abs(a.astype(np.float64) - y), np.abs(y)
-    if not (peak := size.max()) < 1e300:
+    if not (peak := size.max()) < _NO_OVERFLOW:
         return False
     if limit.ulps is not None:
         bits, sign = f"u{a.itemsize}", 1 << (8 * a.itemsize - 1)
         low, high = np.minimum(a.view(bits), e.view(bits)), np.maximum(a.view(bits), e.view(bits))
-        return bool(
-            gaps.max() < 1e300
-            and (low ^ high).max() < sign
-            and int((high - low).max()) <= limit.ulps < int((e.view(bits) & np.array(sign - 1, bits)).max())
-        )
+        same_signs = gaps.max() < _NO_OVERFLOW and (low ^ high).max() < sign
+        steps_to_zero = int((e.view(bits) & np.array(sign - 1, bits)).max())
+        return bool(same_signs and int((high - low).max()) <= limit.ulps < steps_to_zero)
     if limit.by_steps:
         return not gaps.any()
     # The margins cover the rounding of both sides, and the underflow of the product.
-    rtol, atol = limit.rtol * (1 - 2.0**-48), limit.atol * (1 - 2.0**-48)
+    rtol, atol = limit.rtol * (1 - MARGIN), limit.atol * (1 - MARGIN)
     size *= rtol
-    size += atol - 2.0**-1000
-    return peak > (limit.atol + limit.rtol * peak) * (1 + 2.0**-48) + 2.0**-1000 and bool(
-        (gaps <= np.maximum(size, 0)).all()
-    )
+    size += atol - TINY
+    zeros_fail = peak > (limit.atol + limit.rtol * peak) * (1 + MARGIN) + TINY
+    return zeros_fail and bool((gaps <= np.maximum(size, 0)).all())

@@ -1,4 +1,4 @@
-"""Runs the fused pass over blocks in threads, once that repays loading it."""
+"""Runs the numba kernel over blocks in threads, once there is enough work to repay loading numba."""
 
 import functools
 import threading
@@ -17,6 +17,7 @@ from .figures import Figures, Limit, measure
 
 # Loading numba takes about as long as NumPy needs for this many elements, in one array or in several.
 START_UP = 10_000_000
+# NumPy is as fast for smaller arrays.
 _LEAST = 1000
 _MOST_THREADS = 8
 # The bytes of a side that all threads together hold at a time, if they have to copy or page it in.
@@ -74,29 +75,25 @@ class _Pass:
         self.dtype = np.dtype(bits if self.same else np.float64)
         form = format_of(coarsest(a.dtype, e.dtype) or a.dtype)
         fine, codes = _screening(form if self.same else format_of(self.dtype))
-        self.forms = _layout(form), fine, codes[: 3 * self.same]
+        self.forms = _layout(form), fine, codes if self.same else codes[:0]
         self.space: Any = None
         self.counts, self.maxima, self.found = np.zeros(5, np.uint64), np.zeros(5), Figures()
 
     def _scanned(self, start: int, a: Array, e: Array) -> bool:
-        x, y = (
-            side.view(self.dtype) if self.same else side.astype(self.dtype, copy=False) for side in (a, e)
-        )
+        """Run the kernel on a block. If it declines, undo its changes and return False."""
+        x, y = (v.view(self.dtype) if self.same else v.astype(self.dtype, copy=False) for v in (a, e))
         # numba compiles anew for each kind of array, so all are made the same kind.
         x, y = (side.view() if side.flags.aligned else side.copy() for side in (x, y))
         x.flags.writeable = y.flags.writeable = False
         rtol, atol, ulps, equal_nan = self.limit
-        limit, figures = (
-            (rtol, atol, self.limit.most_steps, ulps is not None, self.limit.by_steps, equal_nan),
-            (self.counts, self.maxima),
-        )
+        limit = rtol, atol, self.limit.most_steps, ulps is not None, self.limit.by_steps, equal_nan
+        figures = self.counts, self.maxima
         tiles = (self.tiles.grid, self.tiles.keys, self.tiles.index) if self.tiles else _NO_TILES
         before = [(part, part.copy()) for part in (*figures, *tiles[1:])]
         space = self.space = self.space or _kernel().workspace(self.dtype, *tiles[0][:2])
         whole = self.forms[2].dtype
-        if _kernel().scan(
-            (x, y, x.view(whole), y.view(whole)), start, limit, self.forms, figures, tiles, space
-        ):
+        sides = x, y, x.view(whole), y.view(whole)
+        if _kernel().scan(sides, start, limit, self.forms, figures, tiles, space):
             return True
         self.space = None
         for part, saved in before:
@@ -106,7 +103,7 @@ class _Pass:
     def _by_numpy(self, start: int, a: Array, e: Array) -> None:
         for first, index in blocks(a.shape, 2**14):
             found, shares = measure(a[index], e[index], self.limit)
-            found.worst += (start + first) * bool(found.rank)
+            found.worst += start + first if found.rank else 0
             self.found.absorb(found)
             if self.tiles:
                 self.tiles.add(start + first, shares)
@@ -121,14 +118,11 @@ class _Pass:
                 self.tiles.keep(start, a, e)
             release(self.a[index])
             release(self.e[index])
-        (outside, unmatched, nans, steps, worst), (gap, relative, needed, size, rank) = (
-            self.counts.tolist(),
-            self.maxima.tolist(),
-        )
+        outside, unmatched, nans, steps, worst = self.counts.tolist()
+        gap, relative, needed, size, rank = self.maxima.tolist()
         peak = np.array([size]).astype(self.e.dtype)
-        self.found.absorb(
-            Figures(outside, unmatched, nans, 0, gap, relative, steps, needed, size, peak, rank, worst)
-        )
+        found = Figures(outside, unmatched, nans, 0, gap, relative, steps, needed, size, peak, rank, worst)
+        self.found.absorb(found)
 
 
 def measure_all(a: Array, e: Array, limit: Limit, tiles: Tiles | None) -> Figures:
@@ -136,10 +130,8 @@ def measure_all(a: Array, e: Array, limit: Limit, tiles: Tiles | None) -> Figure
     a, e = aligned(a, e)
     threads = max(1, min(_kernel().numba.config.NUMBA_NUM_THREADS, _MOST_THREADS, a.size // 2**19))
     passes = [_Pass(a, e, limit, tiles.blank() if tiles and n else tiles) for n in range(threads)]
-    in_place = passes[0].same and all(
-        x.flags.c_contiguous and x.flags.aligned and not map_of(x) for x in (a, e)
-    )
-    most = 2**23 if in_place else _HELD // threads // passes[0].dtype.itemsize
+    direct = all(x.flags.c_contiguous and x.flags.aligned and not map_of(x) for x in (a, e))
+    most = 2**23 if direct and passes[0].same else _HELD // threads // passes[0].dtype.itemsize
     # As many blocks for one thread as for another.
     most = -(-a.size // (threads * -(-a.size // (threads * most))))
     todo, lock = blocks(a.shape, most), threading.Lock()

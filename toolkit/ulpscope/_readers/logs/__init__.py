@@ -11,7 +11,7 @@ from .failure import Failure
 from .scan import LONGEST_LINE, failures
 from .wordings import mentions_failure
 
-__all__ = ["Failure", "Triage", "failures", "summary", "triage"]
+__all__ = ["Failure", "Triage", "failures", "triage"]
 
 SHOWN = 20
 _RECOGNISED = (
@@ -20,21 +20,6 @@ _RECOGNISED = (
     ("Paddle OpTest", '"Output (...) has diff at", "max gradient diff ... over limit"'),
     ("PaddleAPITest", '"[accuracy error]", "[paddle_accuracy]"'),
 )
-
-
-def summary(found: int, cut_lines: int = 0) -> Message:
-    """What a log with `found` failures and `cut_lines` over-long lines amounts to."""
-    cut = f"{count(cut_lines, 'line')} ran past {LONGEST_LINE:,} characters; a failure beyond that is missed"
-    remarks = [cut] if cut_lines else []
-    if found:
-        answer = f"{count(found, 'numerical failure')}. A log never says which side is wrong."
-        return Message(answer, remarks=remarks)
-    return Message(
-        "No numerical failure found. These wordings are recognised:",
-        _RECOGNISED,
-        remarks,
-        "Tests may have failed in other words: a bare `assert allclose(...)` prints no figures.",
-    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,14 +41,20 @@ class Triage(Result):
         return self.failures[index]
 
     def _message(self) -> Message:
-        return summary(len(self) + self._dropped, self.cut_lines)
+        cut = f"{count(self.cut_lines, 'line')} ran past {LONGEST_LINE:,} characters"
+        remarks = [f"{cut}; a failure beyond that is missed"] if self.cut_lines else []
+        if found := len(self) + self._dropped:
+            answer = f"{count(found, 'numerical failure')}. A log never says which side is wrong."
+            return Message(answer, remarks=remarks)
+        answer = "No numerical failure found. These wordings are recognised:"
+        advice = "Tests may have failed in other words: a bare `assert allclose(...)` prints no figures."
+        return Message(answer, _RECOGNISED, remarks, advice)
 
     def _messages(self) -> Sequence[Message]:
-        more = len(self) + self._dropped - SHOWN
-        rest = [Message(f"{more:,} more are in .failures, and `ulpscope triage` prints them all.")] * (
-            more > 0
-        )
-        return [self._message(), *(failure._message() for failure in self.failures[:SHOWN]), *rest]
+        messages = [self._message(), *(failure._message() for failure in self.failures[:SHOWN])]
+        if (more := len(self) + self._dropped - SHOWN) > 0:
+            messages.append(Message(f"{more:,} more are in .failures; `ulpscope triage` prints them all."))
+        return messages
 
 
 def triage(log: Any) -> Triage:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 from ulpscope._arrays.formats import DTYPES, coarsest
 
-from .failure import Failure
-from .wordings import Part, Wording
+from .failure import Failure, uses_finite_differences
+from .wordings import Slot, Wording
 
 LONGEST_TEXT = 20_000  # of a case or a printed array
-_PATIENCE, _CUSTOM = 12, 50  # foreign lines within a message, and where NumPy prints the caller's own
+# How many unrecognised lines a message may hold: above its title, where NumPy prints the caller's own
+# text, and elsewhere.
+_MOST_ABOVE_TITLE, _MOST_CUSTOM, _MOST_FOREIGN = 3, 50, 12
 _VALUES = r"(?:[-+\d\s.,\[\]ej]|nan|inf|True|False)"
 _ARRAY = re.compile(
     rf"(?:array|tensor)\({_VALUES}+(?:shape=\([\d, ]*\),? ?)?(?:dtype=[\w.]+(?:\(\w+\))?)?\)",
@@ -18,26 +20,15 @@ _ARRAY = re.compile(
 )
 _ROW = re.compile(rf"(?:Expect|But Got)?{_VALUES}*+(?:$|shape=|dtype=|\)| ?in class)", re.ASCII)
 _DTYPE = re.compile(r"dtype=(?:torch\.|dtype\()?(\w{1,20})[,)\]]")
-_FIGURES = (
-    "rtol",
-    "atol",
-    "mismatched",
-    "total",
-    "max_abs",
-    "max_rel",
-    "share",
-    "ulps",
-    "actual",
-    "expected",
-)
+_FIGURES = ("rtol", "atol", "mismatched", "total", "max_abs", "max_rel", "share", "ulps")
 
 
 @dataclass
-class Printed:
+class ArrayText:
     """A printed array, which may span many lines."""
 
     text: str = ""
-    sound: bool = True
+    intact: bool = True
     depth: int = 0
     dtype: str | None = None
 
@@ -47,11 +38,11 @@ class Printed:
         if self.depth <= 0:
             end = row.rfind(")") + 1
         elif row.endswith("...") or not row.endswith(","):
-            self.sound = False
+            self.intact = False
         if "dtype=" in row and (found := _DTYPE.search(row)):
             self.dtype = found[1]
-        self.sound = self.sound and len(self.text) + end < LONGEST_TEXT
-        self.text = f"{self.text} {row[:end]}".lstrip() if self.sound else ""
+        self.intact = self.intact and len(self.text) + end < LONGEST_TEXT
+        self.text = f"{self.text} {row[:end]}".lstrip() if self.intact else ""
 
     def whole(self) -> str | None:
         text = self.text
@@ -64,19 +55,20 @@ class Block:
     line: int
     test: str | None
     located: bool = False  # it starts behind "file.py:12:"
-    seen: dict[str, str] = field(default_factory=dict)  # the captures of `_wordings`, as printed
+    seen: dict[str, str] = field(default_factory=dict)  # the captures of `wordings`, as printed
     tools: set[str] = field(default_factory=set)
-    arrays: dict[int, Printed] = field(default_factory=dict)
+    arrays: dict[int, ArrayText] = field(default_factory=dict)
     part: int = -1
     foreign: int = 0
 
     def accepts(self, wording: Wording) -> bool:
         if wording.part <= self.part:
             return False
-        if wording.part <= Part.TITLE:
+        if wording.part <= Slot.TITLE:
             # A wrapper's header is directly above the message that it wraps.
-            return self.foreign <= (0 if (self.part, wording.tool) == (Part.HEADER, "torch") else 3)
-        body = "torch" if "torch" in self.tools else "numpy" if self.part > Part.COUNT else ""
+            is_wrapped = (self.part, wording.tool) == (Slot.HEADER, "torch")
+            return self.foreign <= (0 if is_wrapped else _MOST_ABOVE_TITLE)
+        body = "torch" if "torch" in self.tools else "numpy" if self.part > Slot.COUNT else ""
         if wording.tool == "torch":
             return body == "torch" or not (body or "numpy" in self.tools)
         return not (wording.tool and body == "torch")
@@ -85,19 +77,19 @@ class Block:
         self.part, self.foreign = wording.part, 0
         self.tools.add(wording.tool)
         found = {name: text for name, text in match.groupdict().items() if text is not None}
-        if wording.part in (Part.ACTUAL, Part.EXPECTED):
-            array = self.arrays[wording.part] = Printed(dtype=found.get("printed"))
+        if wording.part in (Slot.ACTUAL, Slot.EXPECTED):
+            array = self.arrays[wording.part] = ArrayText(dtype=found.get("printed"))
             if "value" in found:
-                self.seen["got" if wording.part == Part.ACTUAL else "want"] = found["value"]
+                self.seen["got" if wording.part == Slot.ACTUAL else "want"] = found["value"]
             elif after.strip():
                 array.add(after.strip())
             return
         self.seen |= found
-        if wording.part == Part.CASE:
+        if wording.part == Slot.CASE:
             case = after.strip().removesuffix("...")
             if case.endswith(")") and case.count("(") == case.count(")") and len(case) <= LONGEST_TEXT:
                 self.seen["case"] = case
-        elif wording.part == Part.SAMPLE:
+        elif wording.part == Slot.SAMPLE:
             self.seen["sample"] = " ".join(set(_DTYPE.findall(after)) & DTYPES.keys())
         elif "special" in found:
             self.seen["problem"] = match[0][:3]
@@ -111,19 +103,20 @@ class Block:
         """Takes a line with no phrase in it. False once the message must have ended."""
         array = self.arrays.get(self.part)
         is_row = bool(_ROW.match(text))
-        if array and (array.depth > 0 or (array.sound and not array.text and text.startswith("tensor("))):
+        if array and (array.depth > 0 or (array.intact and not array.text and text.startswith("tensor("))):
             if is_row or not array.depth:
                 array.add(text)
                 return True
-            array.sound, array.text = False, ""
+            array.intact, array.text = False, ""
         elif is_row and "paddle_optest" in self.tools and "nan" in text:
             self.seen["shows_nan"] = ""
         # A custom message may print whole arrays between the header and the figures.
-        self.foreign += not (is_row and self.foreign and self.part <= Part.DETAIL)
-        return self.foreign <= (_CUSTOM if self.part == Part.HEADER else _PATIENCE)
+        if not (is_row and self.foreign and self.part <= Slot.DETAIL):
+            self.foreign += 1
+        return self.foreign <= (_MOST_CUSTOM if self.part == Slot.HEADER else _MOST_FOREIGN)
 
     def figures(self) -> int:
-        """Equal for two printings of one failure."""
+        """A hash that is equal for two printings of one failure."""
         texts = [array.text for array in self.arrays.values()]
         return hash((*map(self.seen.get, (*_FIGURES, "case", "problem", "got", "want")), *texts))
 
@@ -133,7 +126,7 @@ class Block:
         tool = next((name for name in order if name in self.tools), "unknown")
         if tool == "numpy" and "jax" in seen:
             tool = "jax"
-        sides = [self.arrays.get(part, Printed()) for part in (Part.ACTUAL, Part.EXPECTED)]
+        sides = [self.arrays.get(part, ArrayText()) for part in (Slot.ACTUAL, Slot.EXPECTED)]
         actual, expected = (None if "excerpt" in seen else side.whole() for side in sides)
         compared = _coarsest(*(side.dtype for side in sides))
         if actual and expected and not any(side.dtype for side in sides) and "torch" not in self.tools:
@@ -145,9 +138,7 @@ class Block:
             line=self.line,
             test=self.test,
             case=seen.get("case"),
-            backward="backward" in seen.get("phase", "")
-            or "gradient" in seen
-            or "tangent" in seen.get("jax", ""),
+            backward="backward" in seen.get("phase", "") or uses_finite_differences(seen),
             problem=seen.get("problem", "values"),
             **numbers,  # type: ignore[arg-type]
             **counts,

@@ -8,13 +8,19 @@ from dataclasses import dataclass, field
 from ulpscope._arrays.formats import DTYPES, FLOATS, Format, format_of, is_integer
 from ulpscope._common.result import Message, Result, figure, percent, printable
 
-_LIKELY = ("float64", "float32", "float16", "bfloat16")
-_TORCH_DEFAULTS = {
-    (1e-7, 1e-7): "float64",
-    (1.3e-6, 1e-5): "float32",
-    (1e-3, 1e-5): "float16",
-    (1.6e-2, 1e-5): "bfloat16",
+# The likely dtypes, each with the default (rtol, atol) of torch.testing.assert_close.
+_LIKELY = {
+    "float64": (1e-7, 1e-7),
+    "float32": (1.3e-6, 1e-5),
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
 }
+# Two sound implementations can differ by this many epsilons.
+_FEW_ROUNDINGS = 4
+# Logs round their figures, so one counts as below a bound only under this share of it.
+_CLEARLY = 0.99
+# A printed value may be off by this much, which is NumPy's last digit in assertion messages.
+_LAST_DIGIT = 1e-6
 _ZERO = re.compile(r"(?<![\w.+-])[-+]?0\.0*+(?!\d)")
 _VALUE = re.compile(r"-?(?:[\d.]+(?:e[-+]\d+)?|nan|inf)")
 _PROBLEMS = {
@@ -23,6 +29,11 @@ _PROBLEMS = {
     "shape": "the shapes differ",
     "dtype": "the dtypes differ",
 }
+
+
+def uses_finite_differences(seen: Mapping[str, str]) -> bool:
+    """Whether the message is from OpTest's or JAX's gradient check."""
+    return "gradient" in seen or "tangent" in seen.get("jax", "")
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,13 +90,10 @@ class Failure(Result):
         if not self._hides_zeros or self.max_rel is None:
             return False
         # Or the largest absolute error is more than that relative error of any printed value.
-        sizes = [
-            abs(float(x))
-            for x in _VALUE.findall((self.expected or "").partition("dtype")[0])
-            if x.strip("-.") and x.count(".") < 2
-        ]
-        beyond = bool(sizes) and (self.max_abs or 0) > 2 * self.max_rel * (max(sizes) + 1e-6)
-        return beyond or self.max_rel <= 0.99 * (self.rtol or 0)
+        printed = _VALUE.findall((self.expected or "").partition("dtype")[0])
+        sizes = [abs(float(x)) for x in printed if x.strip("-.") and x.count(".") < 2]
+        beyond = bool(sizes) and (self.max_abs or 0) > 2 * self.max_rel * (max(sizes) + _LAST_DIGIT)
+        return beyond or self.max_rel <= _CLEARLY * (self.rtol or 0)
 
     @property
     def _relative(self) -> float | None:
@@ -108,7 +116,7 @@ class Failure(Result):
         low, high = figure(error / form.eps), figure(2 * error / form.eps)
         if "floored" in self._seen:
             return f"{low} ULP or more"
-        return "under 1 ULP" if 2 * error / form.eps < 0.99 else f"{low} to {high} ULP"
+        return "under 1 ULP" if 2 * error / form.eps < _CLEARLY else f"{low} to {high} ULP"
 
     def _answer(self) -> str:
         seen, error, form = self._seen, self._relative, self._format
@@ -148,9 +156,9 @@ class Failure(Result):
         }
         yield from ((name, text) for name, text in rows.items() if text)
         if (error := self._relative) and not self.dtype:
-            default = self.tool == "torch" and _TORCH_DEFAULTS.get((self.rtol or 0, self.atol or 0))
-            for name in _LIKELY:
-                hint = " (the tolerance is torch's default for this dtype)" * (name == default)
+            for name, default in _LIKELY.items():
+                is_default = self.tool == "torch" and (self.rtol, self.atol) == default
+                hint = " (the tolerance is torch's default for this dtype)" if is_default else ""
                 yield f"if {name}", self._ulps(error, FLOATS[name]) + hint
 
     def _remarks(self) -> Iterator[str]:
@@ -181,7 +189,7 @@ class Failure(Result):
             yield f"rtol is below {form.name}'s epsilon, {form.eps:.2g}, so {beyond}it demands {demand}"
         if "floored" in seen:
             yield "OpTest's figure understates the relative error of gradients near 0"
-        if "gradient" in seen or "tangent" in seen.get("jax", ""):
+        if uses_finite_differences(seen):
             yield "the expected gradient is usually a finite difference, which has an error of its own"
 
     def _about_dtype(self) -> Iterator[str]:
@@ -199,8 +207,8 @@ class Failure(Result):
 
     def _about_size(self, error: float) -> Iterator[str]:
         seen, form = self._seen, self._format
-        if form and self.max_rel and error <= 4 * form.eps and "floored" not in seen:
-            unless = "unless an expected value is 0, " * self._hides_zeros
+        if form and self.max_rel and error <= _FEW_ROUNDINGS * form.eps and "floored" not in seen:
+            unless = "unless an expected value is 0, " if self._hides_zeros else ""
             yield f"{unless}that is a few roundings: two sound implementations can differ by as much"
         elif self.max_abs and self.max_rel and math.isfinite(self.max_abs):
             size = f"about {self.max_abs / error:.2g}"
@@ -211,7 +219,7 @@ class Failure(Result):
             yield f"the worst relative error is at an expected value of {size}"
             yield "if the terms behind that value are far larger, cancellation alone can explain the error"
         located = "max_abs_at" in seen and seen["max_abs_at"] == seen.get("max_rel_at")
-        if form and form.emin > -126 and self.max_rel and self.total != 1 and not located:
+        if form and form.emin > FLOATS["float32"].emin and self.max_rel and self.total != 1 and not located:
             yield f"if the worst element is below {2.0**form.emin:.2g}, it is subnormal and fewer ULP off"
         if "everywhere" in seen and (self.total or 2) > (self.mismatched or 0):
             yield "this NumPy takes its maxima over all elements, so the worst may be one that passed"

@@ -4,7 +4,6 @@ import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
 
 from ulpscope._common import text
 from ulpscope._common.result import printable
@@ -12,11 +11,16 @@ from ulpscope._common.result import printable
 from .block import Block
 from .failure import Failure
 from .prefixes import Line, bare, uncoloured
-from .wordings import OPENERS, Part, mentions_failure, phrases
+from .wordings import OPENERS, Slot, mentions_failure, phrases
 
 LONGEST_LINE = 1_000_000
 # These bound the memory: writers and failures in hand, lines that one is held for, and test names.
 _WRITERS, _HELD, _REACH, _NAMES = 1000, 256, 2000, 200_000
+# For how many lines these apply: a doctest's prompt, a frame in JAX's test helpers, and a line of
+# pytest's summary, alone and among the lines of other processes.
+_DOCTEST_REACH, _JAX_REACH, _SUMMARY_REACH, _SHARED_SUMMARY_REACH = 30, 200, 5, 200
+# pytest lists a docstring with at least this indent.
+_DOCSTRING_INDENT = 8
 
 _NOTABLE = re.compile(rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py")
 _LANDMARK = re.compile(
@@ -40,7 +44,7 @@ _BREAK = re.compile(r"(?:\\{1,2}r)?\\{1,2}n")
 
 
 @dataclass
-class _Writer:
+class _WriterState:
     """Where one job, ctest test or rank has got to."""
 
     run: tuple[str, int]  # its name, and the line where its pytest session began
@@ -63,12 +67,12 @@ class _Writer:
 
 class _Scanner:
     def __init__(self) -> None:
-        self.writers: dict[str, _Writer] = {}
-        self.held: deque[tuple[Block, _Writer]] = deque()
+        self.writers: dict[str, _WriterState] = {}
+        self.held: deque[tuple[Block, _WriterState]] = deque()
         self.open = 0
         self.reported: set[int] = set()  # tests with a failure, which pytest's summary will repeat
         self.unnamed: Counter[int] = Counter()  # the figures of failures whose test is not known
-        self.spare = 0
+        self.spare = 0  # how many of those no summary line has matched yet
 
     def read(self, number: int, line: Line, nested: bool = False) -> None:
         if not (text := line.text):
@@ -90,7 +94,7 @@ class _Scanner:
         if landmark:
             self.arrive(writer, landmark, number, line.indent)
             text = text[landmark.end() :]
-        elif writer.open and writer.open.part > Part.CASE and _RAISED.search(text, 0, 600):
+        elif writer.open and writer.open.part > Slot.CASE and _RAISED.search(text, 0, 600):
             self.close(writer)
         if "_util.py" in text and _JAX.search(text):
             writer.jax = number
@@ -98,7 +102,7 @@ class _Scanner:
         for wording, match, after in phrases(text):
             known = True
             if writer.open and not writer.open.accepts(wording):
-                if wording.part == Part.DETAIL:
+                if wording.part == Slot.DETAIL:
                     continue
                 self.close(writer)
             if not writer.open and wording.opens:
@@ -108,23 +112,24 @@ class _Scanner:
         if writer.open and not known and not writer.open.skip(text):
             self.close(writer)
 
-    def new_writer(self, name: str) -> _Writer:
+    def new_writer(self, name: str) -> _WriterState:
         if len(self.writers) >= _WRITERS:
             self.close(self.writers.pop(next(iter(self.writers))))
-        return self.writers.setdefault(name, _Writer((name, 0)))
+        return self.writers.setdefault(name, _WriterState((name, 0)))
 
-    def is_source(self, writer: _Writer, number: int, line: Line) -> bool:
+    def is_source(self, writer: _WriterState, number: int, line: Line) -> bool:
         """pytest lists source and arguments, and docstrings there hold examples of failure messages."""
-        if line.indent >= 8 and line.text.startswith(">>> "):
+        in_docstring = line.indent >= _DOCSTRING_INDENT
+        if in_docstring and line.text.startswith(">>> "):
             writer.doctest = number
         if writer.place == "report":
             if _VARIABLE.match(line.text):
                 return True
             listed = not writer.open and (not writer.spent or line.text[0] in "'\"")
             return listed and line.indent >= writer.margin + 2
-        return not writer.open and line.indent >= 8 and number - writer.doctest < 30
+        return not writer.open and in_docstring and number - writer.doctest < _DOCTEST_REACH
 
-    def arrive(self, writer: _Writer, landmark: re.Match[str], number: int, indent: int) -> None:
+    def arrive(self, writer: _WriterState, landmark: re.Match[str], number: int, indent: int) -> None:
         self.close(writer)
         kind = landmark.lastgroup or ""
         if kind == "chained":
@@ -141,21 +146,22 @@ class _Scanner:
             if len(self.writers) == 1:
                 self.unnamed, self.spare = Counter(), 0
 
-    def begin(self, writer: _Writer, number: int, line: Line) -> None:
+    def begin(self, writer: _WriterState, number: int, line: Line) -> None:
         if writer.place == "summary":
-            stale = writer.spent or number - writer.since > (200 if line.writer else 5)
+            reach = _SHARED_SUMMARY_REACH if line.writer else _SUMMARY_REACH
+            stale = writer.spent or number - writer.since > reach
         else:
             stale = writer.spent and writer.place != "captured" and not line.raised
         if stale:
             writer.enter()
         writer.open = Block(number, writer.test, located=bool(_LOCATION.match(line.text)))
-        if number - writer.jax < 200:
+        if number - writer.jax < _JAX_REACH:
             writer.open.tools.add("jax")
         writer.jax = -_REACH
         self.held.append((writer.open, writer))
         self.open += 1
 
-    def close(self, writer: _Writer) -> None:
+    def close(self, writer: _WriterState) -> None:
         if not (block := writer.open):
             return
         writer.open = None
@@ -167,7 +173,7 @@ class _Scanner:
             writer.last = block
         writer.chained, writer.spent = False, True
 
-    def is_repeat(self, writer: _Writer, block: Block) -> bool:
+    def is_repeat(self, writer: _WriterState, block: Block) -> bool:
         previous, figures = writer.figures, block.figures()
         writer.figures = figures
         if (writer.chained or writer.place) and previous == figures:
@@ -188,7 +194,7 @@ class _Scanner:
         if hash((writer.run, title)) in self.reported or len(self.reported) >= _NAMES:
             return True
         # Unless pytest runs in CI, its summary keeps only the first line of a message.
-        if self.spare and (self.unnamed[figures] or block.part <= Part.TITLE):
+        if self.spare and (self.unnamed[figures] or block.part <= Slot.TITLE):
             self.spare -= 1
             self.unnamed[figures] = max(self.unnamed[figures] - 1, 0)
             return True
@@ -210,28 +216,18 @@ class _Scanner:
                 yield block.failure()
 
 
-class _Watched:
-    """Remembers the last line as it was read, since one with no line end may stop in mid-number."""
-
-    def __init__(self, text: IO[str]) -> None:
-        self.text, self.last = text, ""
-
-    def readline(self, size: int) -> str:
-        self.last = self.text.readline(size)
-        return self.last
-
-
 def failures(source: text.Source, on_cut: Callable[[int], object] | None = None) -> Iterator[Failure]:
     """Each failure in a log, in bounded memory. `on_cut` gets the number of each over-long line."""
     scanner = _Scanner()
     with text.reading(source.name), source.open() as stream:
-        watched: Any = _Watched(text.decoded(stream))
-        for number, (raw, whole) in enumerate(text.lines(watched, LONGEST_LINE), 1):
+        lines = text.lines(text.decoded(stream), LONGEST_LINE, keepends=True)
+        for number, (raw, whole) in enumerate(lines, 1):
+            ended = raw.endswith("\n")
             if not whole and on_cut:
                 on_cut(number)
-            raw = uncoloured(raw)
+            raw = uncoloured(raw.removesuffix("\n"))
             if scanner.open or _NOTABLE.search(raw):
-                unsure = not watched.last.endswith("\n") and raw[-1:] in tuple("0123456789.")
+                unsure = not ended and raw[-1:] in tuple("0123456789.")
                 line = bare(raw if whole else raw + "...")
                 scanner.read(number, line)
                 writer = scanner.writers.get(line.writer)

@@ -10,8 +10,8 @@ _NUMBER = r"(?>[-+]?(?:\d{1,320}(?:\.\d{0,320})?(?:[eE][-+]?\d{1,3})?|inf|nan))(
 _COUNT = r"\d{1,19}(?!\w|\.\.)"
 
 
-class Part(IntEnum):
-    """The parts of a message in their printed order. A part that comes again belongs to the next failure."""
+class Slot(IntEnum):
+    """The parts of a message in their printed order. One that comes again belongs to the next failure."""
 
     CASE = 0
     HEADER = 1
@@ -26,7 +26,7 @@ class Part(IntEnum):
 
 
 class Wording(NamedTuple):
-    part: Part
+    part: Slot
     tool: str  # empty if several print it
     opens: bool  # distinctive enough to be a failure with no header above it
     pattern: re.Pattern[str]
@@ -35,7 +35,7 @@ class Wording(NamedTuple):
 _WORDINGS: dict[str, list[Wording]] = {}
 
 
-def _add(part: Part, tool: str, starts: str, rest: str, opens: bool = True) -> None:
+def _add(part: Slot, tool: str, starts: str, rest: str, opens: bool = True) -> None:
     """`starts` lists literal first words. In `rest`, <x> captures a number and <#x> a count."""
     rest = re.sub(r"(?<!P)<(#?)(\w+)>", lambda m: f"(?P<{m[2]}>{_COUNT if m[1] else _NUMBER})", rest)
     for start in starts.split("|"):
@@ -49,68 +49,51 @@ def _torch_difference(figure: str, limit: str) -> str:
 
 
 _CALL = r"(?P<phase>[\w\s/|]{1,80}?)(?=paddle\.)"
-_add(Part.CASE, "paddleapitest", "[accuracy error]|[paddle_accuracy]", _CALL)
+_add(Slot.CASE, "paddleapitest", "[accuracy error]|[paddle_accuracy]", _CALL)
 
-_add(Part.HEADER, "numpy", "Not equal to tolerance", r" rtol=(?=\d|inf)(?:<rtol>(?:, atol=<atol>)?)?")
-_add(Part.HEADER, "numpy", "Arrays are", r" not almost equal to <#decimals> decimals")
-_add(
-    Part.HEADER, "numpy", "Arrays are", r" not almost equal up to <allowed> ULP(?: \(max \w{1,10} is <ulps>)?"
-)
-_add(Part.HEADER, "numpy", "Arrays are|X and Y are", r" not equal to <allowed> ULP(?: \(max is <ulps>)?")
-_add(Part.HEADER, "numpy", "Arrays are", r" not (?:(?P<equal>equal)|almost equal)\b(?! to| up)")
-_add(Part.HEADER, "numpy", "Arrays are", r" not (?P<order>strictly |less-)ordered")
-_add(Part.HEADER, "numpy", "Items are", r" not (?P<items>equal)(?: to <#digits> significant digits)?:")
-_add(Part.DETAIL, "numpy", "JVP|VJP|LIN", r" (?P<jax>tangent|cotangent projection|primal)", False)
-_add(Part.COUNT, "", "Mismatched elements:", r" (?!0)<#mismatched> /(?: <#total>)?")
-_add(Part.COUNT, "numpy", "(mismatch|Mismatch:", r" <share>%", False)
-_add(Part.COUNT, "numpy", "nan location|inf location|inf values", r" (?P<special>mismatch):", False)
-_add(
-    Part.COUNT,
-    "numpy",
-    "(shapes|(dtypes",
-    r" (?P<differ>[\d\s(),L]{1,400}\)|\w{1,20}, \w{1,20}) mismatch\)",
-    False,
-)
-_add(Part.ABSOLUTE, "numpy", "Max absolute", r" difference (?P<violations>among) violations: <max_abs>")
-_add(Part.ABSOLUTE, "numpy", "Max absolute", r" difference: (?P<everywhere>)<max_abs>", False)
-_add(Part.RELATIVE, "numpy", "Max relative", r" difference(?: among violations)?: <max_rel>", False)
-for _part, _name, _letter in ((Part.ACTUAL, "ACTUAL:", "x:"), (Part.EXPECTED, "DESIRED:", "y:")):
+_add(Slot.HEADER, "numpy", "Not equal to tolerance", r" rtol=(?=\d|inf)(?:<rtol>(?:, atol=<atol>)?)?")
+_add(Slot.HEADER, "numpy", "Arrays are", r" not almost equal to <#decimals> decimals")
+_ULPS = r" up to <allowed> ULP(?: \(max \w{1,10} is <ulps>)?"
+_add(Slot.HEADER, "numpy", "Arrays are", rf" not almost equal{_ULPS}")
+_add(Slot.HEADER, "numpy", "Arrays are|X and Y are", r" not equal to <allowed> ULP(?: \(max is <ulps>)?")
+_add(Slot.HEADER, "numpy", "Arrays are", r" not (?:(?P<equal>equal)|almost equal)\b(?! to| up)")
+_add(Slot.HEADER, "numpy", "Arrays are", r" not (?P<order>strictly |less-)ordered")
+_add(Slot.HEADER, "numpy", "Items are", r" not (?P<items>equal)(?: to <#digits> significant digits)?:")
+_add(Slot.DETAIL, "numpy", "JVP|VJP|LIN", r" (?P<jax>tangent|cotangent projection|primal)", False)
+_add(Slot.COUNT, "", "Mismatched elements:", r" (?!0)<#mismatched> /(?: <#total>)?")
+_add(Slot.COUNT, "numpy", "(mismatch|Mismatch:", r" <share>%", False)
+_add(Slot.COUNT, "numpy", "nan location|inf location|inf values", r" (?P<special>mismatch):", False)
+_DIFFERING = r" (?P<differ>[\d\s(),L]{1,400}\)|\w{1,20}, \w{1,20}) mismatch\)"
+_add(Slot.COUNT, "numpy", "(shapes|(dtypes", _DIFFERING, False)
+_add(Slot.ABSOLUTE, "numpy", "Max absolute", r" difference (?P<violations>among) violations: <max_abs>")
+_add(Slot.ABSOLUTE, "numpy", "Max absolute", r" difference: (?P<everywhere>)<max_abs>", False)
+_add(Slot.RELATIVE, "numpy", "Max relative", r" difference(?: among violations)?: <max_rel>", False)
+for _part, _name, _letter in ((Slot.ACTUAL, "ACTUAL:", "x:"), (Slot.EXPECTED, "DESIRED:", "y:")):
     _add(_part, "numpy", f"{_name}|{_letter}", r" (?=(?:masked_|Device)?[aA]rray\()", False)
     _add(_part, "numpy", _name, r" (?:np\.(?P<printed>\w{1,12})\()?<value>(?![-+j])", False)
     _add(_part, "", _name, r" \(shape=[^=]{1,400}=(?:torch|paddle)\.(?P<printed>\w{1,20})\)", False)
 
 _SUBJECTS = "Tensor-likes|Tensors|Scalars|Quantized tensor-likes"
-_add(Part.TITLE, "torch", _SUBJECTS, r" are not (?:close|'?(?P<equal>equal)'?)!")
-_add(Part.TITLE, "torch", "Sparse", r" \w{3} \w{1,12} are not (?:close|(?P<equal>equal))!")
-_add(Part.TITLE, "torch", "Tensors|Scalars", r" failed to compare as equal!")
-_add(
-    Part.TITLE, "torch", "The values for", r" attribute '(?P<attribute>shape|dtype)' do not match: (?=\w|\()"
-)
-_add(
-    Part.COUNT, "torch", "With rtol=", r"<rtol> and atol=<atol>, found <#mismatched> \S{10} \(out of <#total>"
-)
-_add(Part.ABSOLUTE, "torch", "The greatest", r" difference was <max_abs>(?: \(<got> vs\. <want>\))?", False)
-_add(
-    Part.ABSOLUTE,
-    "torch",
-    "Comparing",
-    r" <got> and <want> gives a difference of <max_abs>"
-    r"(?:, but the allowed difference with rtol=<rtol> and atol=<atol>)?",
-)
-_add(Part.ABSOLUTE, "torch", "Greatest absolute", _torch_difference("max_abs", "atol"))
-_add(Part.ABSOLUTE, "torch", "Absolute", _torch_difference("max_abs", "atol"), False)
-_add(Part.RELATIVE, "torch", "Greatest relative|Relative", _torch_difference("max_rel", "rtol"), False)
-_add(Part.SAMPLE, "", "Caused by", r" (?:sample|reference) input", False)
+_add(Slot.TITLE, "torch", _SUBJECTS, r" are not (?:close|'?(?P<equal>equal)'?)!")
+_add(Slot.TITLE, "torch", "Sparse", r" \w{3} \w{1,12} are not (?:close|(?P<equal>equal))!")
+_add(Slot.TITLE, "torch", "Tensors|Scalars", r" failed to compare as equal!")
+_ATTRIBUTE = r" attribute '(?P<attribute>shape|dtype)' do not match: (?=\w|\()"
+_add(Slot.TITLE, "torch", "The values for", _ATTRIBUTE)
+_FOUND = r"found <#mismatched> \S{10} \(out of <#total>"
+_add(Slot.COUNT, "torch", "With rtol=", f"<rtol> and atol=<atol>, {_FOUND}")
+_add(Slot.ABSOLUTE, "torch", "The greatest", r" difference was <max_abs>(?: \(<got> vs\. <want>\))?", False)
+_ALLOWED = r"(?:, but the allowed difference with rtol=<rtol> and atol=<atol>)?"
+_add(Slot.ABSOLUTE, "torch", "Comparing", f" <got> and <want> gives a difference of <max_abs>{_ALLOWED}")
+_add(Slot.ABSOLUTE, "torch", "Greatest absolute", _torch_difference("max_abs", "atol"))
+_add(Slot.ABSOLUTE, "torch", "Absolute", _torch_difference("max_abs", "atol"), False)
+_add(Slot.RELATIVE, "torch", "Greatest relative|Relative", _torch_difference("max_rel", "rtol"), False)
+_add(Slot.SAMPLE, "", "Caused by", r" (?:sample|reference) input", False)
 
-_add(Part.TITLE, "paddle_optest", ") has diff", r" at [A-Za-z]")
-_add(
-    Part.TITLE,
-    "paddle_optest",
-    "Gradient Check On",
-    r" \S{1,60} [vV]ariable \S{1,200} (?:\(shape: [\d\s(),L]{1,400}dtype: (?:<class\s'numpy\.)?"
-    r"(?P<declared>\w{1,20})(?:'>)?\) )?max (?P<gradient>gradient) diff"
-    r"(?: (?P<floored>)<max_rel>(?: over limit <rtol>)?)?",
-)
+_add(Slot.TITLE, "paddle_optest", ") has diff", r" at [A-Za-z]")
+_VARIABLE = r" \S{1,60} [vV]ariable \S{1,200}"
+_DECLARED = r"(?:\(shape: [\d\s(),L]{1,400}dtype: (?:<class\s'numpy\.)?(?P<declared>\w{1,20})(?:'>)?\) )?"
+_GRADIENT = r"max (?P<gradient>gradient) diff(?: (?P<floored>)<max_rel>(?: over limit <rtol>)?)?"
+_add(Slot.TITLE, "paddle_optest", "Gradient Check On", f"{_VARIABLE} {_DECLARED}{_GRADIENT}")
 
 # Literal first words let `re` skip most characters of a line without trying any pattern.
 _STARTS = re.compile("|".join(map(re.escape, _WORDINGS)))

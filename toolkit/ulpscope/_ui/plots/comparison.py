@@ -15,7 +15,7 @@ from ulpscope._arrays.formats import widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import figure
 from ulpscope._compare.comparison import Comparison
-from ulpscope._compare.thumbnail import Sample
+from ulpscope._compare.thumbnail import Thumbnail
 
 from .axes import add_legend, axes_for, decades, log_axis, set_ticks, set_title
 
@@ -49,7 +49,7 @@ def at_index(index: list[int]) -> str:
 
 
 @ieee()
-def scatter(sample: Sample, lines: Mapping[str, tuple[float, float]], ax: Axes) -> Axes:
+def scatter(sample: Thumbnail, lines: Mapping[str, tuple[float, float]], ax: Axes) -> Axes:
     """Each gap against |expected|, under a line for each labelled (rtol, atol)."""
     every, sizes_of_all = sample.gaps(), np.abs(widen(sample.expected.ravel()))
     finite = np.isfinite(widen(sample.actual.ravel())) & np.isfinite(sizes_of_all)
@@ -85,7 +85,7 @@ def scatter(sample: Sample, lines: Mapping[str, tuple[float, float]], ax: Axes) 
 
 
 @ieee()
-def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) -> Axes:
+def positions(sample: Thumbnail, limit: tuple[float, float, int | None], ax: Axes) -> Axes:
     """A map of each gap over its limit, which is (rtol, atol, max_ulp)."""
     shares, in_ulp = sample.shares(*limit), not any(limit)
     image, bar = map_on(ax)
@@ -120,7 +120,7 @@ def positions(sample: Sample, limit: tuple[float, float, int | None], ax: Axes) 
     return ax
 
 
-def _sample(comparison: Comparison) -> Sample:
+def _sample(comparison: Comparison) -> Thumbnail:
     if not isinstance(comparison, Comparison):
         raise UlpscopeError("This plot takes the result of compare().")
     if comparison._sample is None:

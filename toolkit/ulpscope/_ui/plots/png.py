@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from ulpscope._compare.comparison import Comparison
 from ulpscope._compare.pair import Pair
-from ulpscope._compare.thumbnail import Sample
+from ulpscope._compare.thumbnail import Thumbnail
 from ulpscope._experiments.paddleapitest import Case
 from ulpscope._experiments.sweep import Sweep
 from ulpscope._experiments.tolerance.tolerance import Tolerance
@@ -95,7 +95,8 @@ class PairPicture(_Canvas):
 
     def __init__(self, pair: Pair) -> None:
         super().__init__()
-        self._sample, self._max_ulp = Sample.whole(pair.actual, pair.expected, pair.equal_nan), pair.max_ulp
+        self._sample = Thumbnail.whole(pair.actual, pair.expected, pair.equal_nan)
+        self._max_ulp = pair.max_ulp
 
     def draw(self, lines: Mapping[str, tuple[float, float]]) -> bytes:
         """The map follows the last of the labelled (rtol, atol), or max_ulp if there is none."""

@@ -1,4 +1,4 @@
-"""What each checker compared, with gaps and limits by that checker's own arithmetic."""
+"""Reads one call of a checker, such as assert_allclose, with gaps and limits in its own arithmetic."""
 
 import sys
 from collections.abc import Callable
@@ -17,11 +17,11 @@ MAX_SIZE = 2**22
 _PLAIN = (np.ndarray, np.matrix, np.memmap, np.recarray, np.ma.MaskedArray)
 
 
-class Unmeasured(Exception):
+class NotMeasurable(Exception):
     """The call is only counted. The message is the reason."""
 
 
-class Call(NamedTuple):
+class CheckerCall(NamedTuple):
     actual: Array
     expected: Array
     rtol: Any
@@ -37,13 +37,13 @@ class Call(NamedTuple):
 
 def _check(readable: bool, size: Callable[[], int]) -> None:
     if not readable:
-        raise Unmeasured("of an unsupported type")
+        raise NotMeasurable("of an unsupported type")
     if size() > MAX_SIZE:
-        raise Unmeasured(f"above {MAX_SIZE:,} elements")
+        raise NotMeasurable(f"above {MAX_SIZE:,} elements")
 
 
 def _aligned(a: Array, e: Array, *originals: Any) -> tuple[Array, Array]:
-    """With a scalar spread out, and zeros where either side is masked."""
+    """Broadcast a scalar, and put zeros where either side is masked."""
     if a.shape != e.shape and not (a.ndim and e.ndim):
         a, e = np.broadcast_arrays(a, e)
     for side in originals:
@@ -52,15 +52,13 @@ def _aligned(a: Array, e: Array, *originals: Any) -> tuple[Array, Array]:
     return a, e
 
 
-def from_numpy(checker: FrameType, _: tuple[Any, ...]) -> Call:
+def from_numpy(checker: FrameType, _: tuple[Any, ...]) -> CheckerCall:
     given = checker.f_locals
     sides, rtol, atol = (given["actual"], given["desired"]), given["rtol"], given["atol"]
-    _check(
-        all(type(x) in _PLAIN and np.can_cast(x.dtype, np.clongdouble) for x in sides),
-        lambda: max(x.size for x in sides),
-    )
+    readable = all(type(x) in _PLAIN and np.can_cast(x.dtype, np.clongdouble) for x in sides)
+    _check(readable, lambda: max(x.size for x in sides))
     x, y = map(np.asarray, sides)
-    # Chosen before a scalar is spread out, because NumPy 1 promotes scalars by their value.
+    # Chosen before a scalar is broadcast, because NumPy 1 promotes scalars by their value.
     y = y.astype(np.result_type(y, 1.0), copy=False)
 
     def terms() -> tuple[Any, Any, Any]:
@@ -69,18 +67,19 @@ def from_numpy(checker: FrameType, _: tuple[Any, ...]) -> Call:
             gaps, size = (np.where(side.mask, np.zeros((), v.dtype), v) for v in (gaps, size))
         return gaps, atol + rtol * size, size
 
-    return Call(*_aligned(x, np.asarray(sides[1]), *sides), rtol, atol, bool(given["equal_nan"]), terms)
+    a, e = _aligned(x, np.asarray(sides[1]), *sides)
+    return CheckerCall(a, e, rtol, atol, bool(given["equal_nan"]), terms)
 
 
-def _exact_call(a: Array, e: Array, rtol: float, atol: float, equal_nan: bool, output: str) -> Call:
+def _exact_call(a: Array, e: Array, rtol: float, atol: float, equal_nan: bool, output: str) -> CheckerCall:
     def terms() -> tuple[Any, Any, Any]:
         size = abs(widen(e))
         return gap(a.ravel(), e.ravel()).reshape(e.shape), atol + rtol * size, size
 
-    return Call(a, e, rtol, atol, equal_nan, terms, output)
+    return CheckerCall(a, e, rtol, atol, equal_nan, terms, output)
 
 
-def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> Call:
+def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
     tally, output, actual, expected, _dtype = arguments
     _check(tally.latest is not None, lambda: max(x.size for x in tally.latest))
     a, e = tally.latest
@@ -98,7 +97,7 @@ def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> Call:
     return call._replace(rtol=None, atol=None, max_ulp=limit, terms=terms)
 
 
-def from_torch(checker: FrameType, arguments: tuple[Any, ...]) -> Call:
+def from_torch(checker: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
     torch, pair = sys.modules["torch"], arguments[0]
     sides, rtol, atol = (pair.actual, pair.expected), pair.rtol, pair.atol
     rest = rtol, atol, bool(pair.equal_nan), "".join(f"[{key!r}]" for key in pair.id)

@@ -1,4 +1,4 @@
-"""How much room the calls at one site had, and which sites deserve a look."""
+"""How much of its tolerance each assertion used, and which assertions deserve a look."""
 
 import functools
 import math
@@ -12,8 +12,9 @@ import numpy as np
 
 from ulpscope._compare.difference import gap
 
-from .calls import Call, Unmeasured
+from .calls import CheckerCall, NotMeasurable
 
+# A test that uses this share of its limit may fail on another machine.
 NEARLY = 0.5
 # How far the limit must exceed every gap to be loose. 16-bit formats have too few digits for the former.
 HEADROOM, NARROW_HEADROOM = 1000, 100
@@ -21,9 +22,13 @@ HEADROOM, NARROW_HEADROOM = 1000, 100
 CUSTOMARY = 2e-7
 # Integers count as float64, since a table of cases often mixes 1 with 0.5.
 _DOUBLE = 2.0**-52
+# Formats with a larger epsilon than this have 16 bits or fewer.
+_NARROW_EPS = 1e-4
+# A gap that passed may exceed its limit by this much in our arithmetic, through rounding.
+_SLACK = 1e-9
 
 
-class Key(NamedTuple):
+class Assertion(NamedTuple):
     """`via` is the line in a helper that holds the assertion. An unmeasured call has no dtype."""
 
     site: str
@@ -33,6 +38,10 @@ class Key(NamedTuple):
     rtol: float | None = None
     atol: float | None = None
     max_ulp: int | None = None
+
+    @property
+    def place(self) -> tuple[str, str, str]:
+        return self.site, self.via, self.checker
 
 
 @dataclass
@@ -82,7 +91,7 @@ def number(limit: Any) -> float | None:
     return float(limit) if isinstance(limit, numbers.Real) and 0 <= float(limit) < math.inf else None
 
 
-def measure(call: Call, passed: bool) -> tuple[str, Margin]:
+def measure(call: CheckerCall, passed: bool) -> tuple[str, Margin]:
     """The coarser side's dtype, and the call's margin."""
     eps, dtype = max(_format(call.actual.dtype), _format(call.expected.dtype), key=lambda each: each[0])
     if not passed:
@@ -99,8 +108,8 @@ def measure(call: Call, passed: bool) -> tuple[str, Margin]:
     near_zero = bool((sizes <= limits).all())
     zeros_pass = near_zero and all_finite
     used = float(np.where(gaps == 0, 0, gaps / limits).max(initial=0))
-    if not 0 <= used <= 1 + 1e-9:
-        raise Unmeasured("passed by arithmetic that ulpscope could not repeat")
+    if not 0 <= used <= 1 + _SLACK:
+        raise NotMeasurable("passed by arithmetic that ulpscope could not repeat")
     if call.max_ulp is not None:
         a, e = call.actual[finite], call.expected[finite]
         gaps, sizes = gap(a, e), gap(np.zeros_like(e), e)
@@ -116,22 +125,22 @@ def measure(call: Call, passed: bool) -> tuple[str, Margin]:
     return dtype, Margin(1, 0, used, largest, peak, width, eps or _DOUBLE, zeros_pass, call.default)
 
 
-def findings(margins: dict[Key, Margin]) -> dict[str, list[Key]]:
-    """By kind, worst first."""
+def findings(margins: dict[Assertion, Margin]) -> dict[str, list[Assertion]]:
+    """The assertions that deserve a look, by kind and worst first."""
     # A claim about every call cannot be made where some were not measured.
-    blind = {key[:3] for key in margins if not key.dtype}
+    blind = {key.place for key in margins if not key.dtype}
     # Each precision runs code of its own, which the calls in another do not test.
     whole: dict[tuple[Any, ...], Margin] = defaultdict(Margin)
     for key, margin in margins.items():
-        whole[*key[:3], margin.eps].add(margin)
+        whole[key.place, margin.eps].add(margin)
     nearly, zeros, loose = [], [], []
     for key, margin in sorted(margins.items(), key=lambda item: repr(item[0])):
         if margin.used >= NEARLY:
             nearly.append(key)
-        if key[:3] in blind or margin.failed:
+        if key.place in blind or margin.failed:
             continue
-        headroom = HEADROOM if margin.eps < 1e-4 else NARROW_HEADROOM
-        if whole[*key[:3], margin.eps].zeros_pass and margin.max_expected:
+        headroom = HEADROOM if margin.eps < _NARROW_EPS else NARROW_HEADROOM
+        if whole[key.place, margin.eps].zeros_pass and margin.max_expected:
             zeros.append(key)
         elif margin.used * headroom <= 1 and math.sqrt(margin.eps) <= margin.width < math.inf:
             loose.append(key)

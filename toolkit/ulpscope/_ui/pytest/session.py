@@ -21,8 +21,8 @@ from ulpscope._common.files import write_text
 from ulpscope._common.result import printable
 from ulpscope._compare.pair import SUFFIX, Pair, write_pair
 
-from .calls import Call, Unmeasured
-from .margins import Key, Margin, measure, number
+from .calls import CheckerCall, NotMeasurable
+from .margins import Assertion, Margin, measure, number
 from .report import Report
 from .taps import Taps
 
@@ -34,7 +34,7 @@ _FULL = f"a run keeps {MAX_PAIRS}"
 
 
 def _failed_pairs(error: BaseException | None, seen: set[int]) -> Iterator[tuple[str, Pair | str]]:
-    """What the checkers' frames hold, in the tracebacks of an exception and of those behind it."""
+    """The failing pairs that `_record` left in the traceback of an exception, its causes and its members."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
@@ -59,8 +59,8 @@ class Session:
         self._json = to and self._start / os.path.expanduser(to)
         self._report, self._test, self._function = Report(), "", ""
         self._lock, self._pid = threading.RLock(), os.getpid()
-        self._tolerances: Counter[tuple[Any, ...]] = Counter()
-        self._taps = Taps(self._hear, self._report.notes)
+        self._tolerances: Counter[Assertion] = Counter()
+        self._taps = Taps(self._on_call, self._report.notes)
         config.add_cleanup(self._taps.close)
 
     def _place(self, frame: FrameType) -> str:
@@ -74,44 +74,42 @@ class Session:
             if frame.f_code.co_name == self._function:
                 break
             frame = frame.f_back
-        # Wrappers hide from tracebacks, and are no more use here.
-        inner = next(
-            (f for f in frames if f is frame or "__tracebackhide__" not in f.f_code.co_varnames), None
-        )
-        via = self._place(inner or checker)
+        # Skip wrappers that hide from tracebacks.
+        visible = (f for f in frames if f is frame or "__tracebackhide__" not in f.f_code.co_varnames)
+        via = self._place(next(visible, checker))
         site = self._place(frame) if frame else via
         return site, "" if via == site else via
 
-    def _hear(self, checker: str, frame: FrameType, read: Callable[[], Call], passed: bool) -> None:
+    def _on_call(self, checker: str, frame: FrameType, read: Callable[[], CheckerCall], passed: bool) -> None:
         # A forked child reports to nobody, and may have inherited the lock while it was held.
         if os.getpid() == self._pid:
             with contextlib.suppress(Exception), self._lock, np.errstate(all="ignore"):
                 self._record(checker, frame, read, passed)
 
-    def _record(self, checker: str, frame: FrameType, read: Callable[[], Call], passed: bool) -> None:
-        key, margin = Key("", "", checker), Margin(calls=1, failed=int(not passed), zeros_pass=False)
+    def _record(self, checker: str, frame: FrameType, read: Callable[[], CheckerCall], passed: bool) -> None:
+        key, margin = Assertion("", "", checker), Margin(calls=1, failed=int(not passed), zeros_pass=False)
         kept: Pair | str
         try:
-            key = Key(*self._site(frame), checker)
+            key = Assertion(*self._site(frame), checker)
             call = read()
             dtype, margin = measure(call, passed)
-            key = Key(*key[:3], dtype, number(call.rtol), number(call.atol), call.max_ulp)
+            key = Assertion(*key.place, dtype, number(call.rtol), number(call.atol), call.max_ulp)
             kept = "" if passed else self._pair(key, call)
         except Exception as error:
-            kept = str(error) if isinstance(error, Unmeasured) else f"ulpscope met {type(error).__name__}"
+            kept = str(error) if isinstance(error, NotMeasurable) else f"ulpscope met {type(error).__name__}"
             self._report.unmeasured[kept] += 1
         if not passed:
             # On the frame, a pair lives exactly as long as the traceback, so a caught failure leaves nothing.
             failed = frame.f_locals.setdefault(_FAILED, [])
             failed.append((key.site, kept if len(failed) < MAX_PAIRS else _FULL))
         if key not in self._report.margins:
-            self._tolerances[key[:4]] += 1
-            if self._tolerances[key[:4]] > MAX_TOLERANCES:
-                key = Key(*key[:4])
+            self._tolerances[pooled := Assertion(*key.place, key.dtype)] += 1
+            if self._tolerances[pooled] > MAX_TOLERANCES:
+                key = pooled
         margin.test = self._test
         self._report.margins[key].add(margin)
 
-    def _pair(self, key: Key, call: Call) -> Pair | str:
+    def _pair(self, key: Assertion, call: CheckerCall) -> Pair | str:
         try:
             a, e = to_array(call.actual).copy(), to_array(call.expected).copy()
         except UlpscopeError:
@@ -157,7 +155,7 @@ class Session:
             self._report.notes.append("a worker crashed, so its comparisons are missing from these figures")
 
     def _trim(self) -> None:
-        """Hold the bound over all workers and, in our own folder, over earlier runs too."""
+        """Keep MAX_PAIRS files in all, counting every worker and, in the default folder, earlier runs."""
         saved = [entry for entry in self._report.pairs if "path" in entry]
         kept = {entry["path"] for entry in saved[:MAX_PAIRS]}
         for entry in saved[MAX_PAIRS:]:

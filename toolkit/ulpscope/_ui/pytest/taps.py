@@ -1,6 +1,6 @@
-"""Listens to the checkers from inside, so that it does not matter how or when they were imported.
+"""Observes calls of assert_allclose and assert_close, however and whenever they were imported.
 
-The public functions stay the same objects. What is wrapped is a step that each looks up on every call.
+The public functions stay the same objects. Only a helper that each looks up on every call is wrapped.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from . import calls
 
 _TORCH = "torch.testing._comparison"
 # The checker's name and frame, a function that reads the call, and whether the call passed.
-Listener = Callable[[str, FrameType, Callable[[], calls.Call], bool], None]
+Listener = Callable[[str, FrameType, Callable[[], calls.CheckerCall], bool], None]
 
 
 class Taps:
@@ -35,11 +35,8 @@ class Taps:
             failures=lambda tally, *_: tally.mismatched + len(tally.problems),
         )
         checker = inspect.unwrap(numpy.testing.assert_allclose)
-        self._tap(
-            "numpy.testing.assert_allclose",
-            lambda: (checker, sys.modules[checker.__module__], "assert_array_compare", 1),
-            calls.from_numpy,
-        )
+        helper = checker, sys.modules[checker.__module__], "assert_array_compare", 1
+        self._tap("numpy.testing.assert_allclose", lambda: helper, calls.from_numpy)
         if _TORCH in sys.modules:
             self._tap_torch(sys.modules[_TORCH])
         else:
@@ -75,10 +72,10 @@ class Taps:
         self,
         name: str,
         locate: Callable[..., tuple[Any, Any, str, int]],
-        read: Callable[[FrameType, tuple[Any, ...]], calls.Call],
+        read: Callable[[FrameType, tuple[Any, ...]], calls.CheckerCall],
         failures: Callable[..., int] = lambda *_: 0,
     ) -> None:
-        """`locate` gives the checker, the owner and name of its step, and how many frames lie between."""
+        """`locate` gives the checker, the owner and name of its helper, and the frames between the two."""
         try:
             checker, owner, step, depth = locate()
             code, original = inspect.unwrap(checker).__code__, vars(owner)[step]

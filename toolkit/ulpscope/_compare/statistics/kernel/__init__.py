@@ -1,7 +1,8 @@
 """The fused pass, compiled by numba. Importing this package loads numba.
 
-Each chunk fits the first cache. It is screened cheaply, what that flags is measured exactly as NumPy
-would, and the worst element of each tile is noted for the picture.
+Each chunk fits the L1 cache. It is screened cheaply, what that flags is measured exactly as NumPy
+would, and the worst element of each tile is noted for the picture. The inner loops compute with booleans
+in place of branches, so that they vectorise.
 """
 
 import hashlib
@@ -26,16 +27,9 @@ _NARROW = 4096
 def _compiled(function: Callable[..., Any]) -> Any:
     # numba's cache watches only this file, and would keep stale code from the others after an upgrade.
     here = Path(__file__).parent
-    shared = (
-        here.parents[2] / name
-        for name in (
-            "_arrays/double_double.py",
-            "_compare/difference.py",
-            "_compare/thumbnail.py",
-            "_compare/statistics/figures.py",
-        )
-    )
-    sources = b"".join(path.read_bytes() for path in (*sorted(here.glob("*.py")), *shared) if path.exists())
+    shared = ("statistics/figures.py", "difference.py", "thumbnail.py", "../_arrays/double_double.py")
+    paths = [*sorted(here.glob("*.py")), *(here.parents[1] / name for name in shared)]
+    sources = b"".join(path.read_bytes() for path in paths if path.exists())
     function.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
     try:
         return numba.njit(nogil=True, cache=True, **OPTIONS)(function)
@@ -43,8 +37,8 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return numba.njit(nogil=True, **OPTIONS)(function)
 
 
-def _lined(count: int, dtype: Any) -> Any:
-    """Empty, and starting at a cache line. A vector that straddles two costs twice as much."""
+def _aligned(count: int, dtype: Any) -> Any:
+    """An empty array that starts at a cache line. A vector that straddles two costs twice as much."""
     size = count * np.dtype(dtype).itemsize
     room = np.empty(size + 64, np.uint8)
     return room[-room.ctypes.data % 64 :][:size].view(dtype)
@@ -53,27 +47,19 @@ def _lined(count: int, dtype: Any) -> Any:
 def workspace(dtype: np.dtype, columns: int, height: int) -> tuple[Any, ...]:
     """The memory that `scan` works in."""
     real, whole = f"f{max(dtype.itemsize, 4)}", f"u{dtype.itemsize}"
-    flags, shares, extents = _lined(CHUNK, np.uint8), _lined(CHUNK, real), np.empty(2, whole)
-    coarse = shares if shares.dtype == f32 else _lined(CHUNK, f32)
+    flags, shares, extents = _aligned(CHUNK, np.uint8), _aligned(CHUNK, real), np.empty(2, whole)
+    coarse = shares if shares.dtype == f32 else _aligned(CHUNK, f32)
     period = columns * max(min(CHUNK // columns, height // 32), 1) if 0 < columns <= _NARROW else 0
-    lanes = _lined(period, i32)
+    lanes = _aligned(period, i32)
     lanes[:] = -1
-    return (
-        (np.empty(9, real), extents, extents.view(dtype), flags, flags.view(u64)),
-        (
-            _lined(CHUNK + 1, i64),
-            _lined(CHUNK, f64),
-            _lined(CHUNK, f64),
-            _lined(CHUNK, f64),
-            _lined(CHUNK, real),
-        ),
-        (shares, coarse, coarse.view(i32), lanes),
-    )
+    screening = np.empty(9, real), extents, extents.view(dtype), flags, flags.view(u64)
+    measuring = _aligned(CHUNK + 1, i64), *(_aligned(CHUNK, kind) for kind in (f64, f64, f64, real))
+    return screening, measuring, (shares, coarse, coarse.view(i32), lanes)
 
 
 @_compiled
 def scan(sides: Any, start: int, limit: Any, forms: Any, figures: Any, tiles: Any, space: Any) -> bool:
-    """Adds a block to `figures` and `tiles`. False, with both spoilt, if NumPy has to settle the block."""
+    """Adds a block to `figures` and `tiles`. False, leaving both invalid, if NumPy must do the block."""
     (a, e, a_bits, e_bits), (form, fine, codes) = sides, forms
     (counts, maxima), (grid, best, where) = figures, tiles
     marks, extents, magnitudes, flags, words = space[0]

@@ -4,39 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays import double_double
-from ulpscope._arrays.double_double import beyond, is_moderate
+from ulpscope._arrays.double_double import beyond, halves, is_moderate, two_product, two_sum
 from ulpscope._arrays.formats import Array
 from ulpscope._compare.difference import MARGIN, TINY
 from ulpscope._compare.statistics.figures import LEAST, MOST, NO_ROOM, OUTSIDE, UNMATCHED, WITHIN
 
-from .base import (
-    GAP,
-    NANS,
-    NEEDED,
-    OUT,
-    RANK,
-    RELATIVE,
-    SIZE,
-    STEPS,
-    UNPAIRED,
-    f32,
-    f64,
-    i64,
-    inner,
-    recast,
-    u64,
-)
+from .base import GAP, NANS, NEEDED, OUT, RANK, RELATIVE, SIZE, STEPS, UNPAIRED, f64, i64, inner, recast, u64
 
 _FAR = u64(2**64 - 1)
 
-for _function in (
-    double_double.two_sum,
-    double_double.halves,
-    double_double.two_product,
-    is_moderate,
-    beyond,
-):
+for _function in (two_sum, halves, two_product, is_moderate, beyond):
     inner(_function)
 
 
@@ -73,7 +50,8 @@ def measure(x: Array, y: Array, limit: Any, form: Any, counts: Array, maxima: Ar
         need = need if g > 0 else 0.0
         edge = (not by_steps) & (g > 0) & (not abs(g - room) > MARGIN * room + TINY)
         out = (distance > ulps if by_ulps else g > room) & (not edge)
-        shares[i] = f32(min(need, 1e38))
+        shares[i] = np.float32(min(need, 1e38))
+        # Multiplying by a boolean keeps this loop free of branches.
         ranks[i] = -need - 0.0 if edge else OUTSIDE + need if out else max(need * WITHIN, LEAST * (g > 0))
         gap, size, far = _larger(gap, g), _larger(size, s), max(far, distance)
         relative, needed = _larger(relative, g / s if g > 0 else 0.0), _larger(needed, g / (1 + s))
@@ -92,14 +70,14 @@ def measure(x: Array, y: Array, limit: Any, form: Any, counts: Array, maxima: Ar
     for i in range(len(x) if special else 0):
         both = (x[i] != x[i]) & (y[i] != y[i]) & equal_nan
         lone = (not (abs(x[i]) < np.inf) & (abs(y[i]) < np.inf)) & (x[i] != y[i]) & (not both)
-        ranks[i], shares[i] = (UNMATCHED, f32(np.inf)) if lone else (ranks[i], shares[i])
+        ranks[i], shares[i] = (UNMATCHED, np.float32(np.inf)) if lone else (ranks[i], shares[i])
         unpaired, nans = unpaired + lone, nans + both
     for place, more in ((OUT, outside), (UNPAIRED, unpaired), (NANS, nans)):
         counts[place] += u64(more)
     counts[STEPS] = max(counts[STEPS], far)
     for place, bits in ((GAP, gap), (RELATIVE, relative), (NEEDED, needed), (SIZE, size)):
         maxima[place] = max(maxima[place], recast(bits))
-    top = max(recast(rank), UNMATCHED * (unpaired > 0))
+    top = max(recast(rank), UNMATCHED if unpaired else 0.0)
     if top <= maxima[RANK]:
         return -1
     maxima[RANK], first = top, 0

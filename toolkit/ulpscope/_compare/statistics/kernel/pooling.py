@@ -25,9 +25,7 @@ def pool_tiles(keys: Array, start: int, grid: Any, best: Array, where: Array) ->
 
 
 @inner
-def pool_lanes(
-    keys: Array, start: int, grid: Any, best: Array, where: Array, lanes: Array, last: bool
-) -> None:
+def pool_lanes(keys: Array, start: int, grid: Any, best: Array, where: Array, lanes: Array, end: Any) -> None:
     """For short rows: the largest key of each column, until its band of tiles or the block ends."""
     columns, height, width, across = grid
     done, period = 0, len(lanes)
@@ -40,7 +38,7 @@ def pool_lanes(
             top[i] = max(top[i], i32((run[i] & -CHUNK) | mark))
         done += len(run)
         out_of_marks = mark == 0 and lane + len(run) == period
-        if inside + len(run) == columns * height or out_of_marks or (last and done == len(keys)):
+        if inside + len(run) == columns * height or out_of_marks or (end and done == len(keys)):
             first = band * columns * height + (turn - turn % CHUNK + CHUNK - 1) * period
             for lane in range(period):
                 key, index = lanes[lane] & -CHUNK, first - (lanes[lane] & (CHUNK - 1)) * period + lane

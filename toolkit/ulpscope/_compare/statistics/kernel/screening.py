@@ -22,12 +22,8 @@ def prepare(limit: Any, fine: Any, maxima: Array, rough: float, marks: Array) ->
         return False
     if maxima[GAP] > 0 and min(need, maxima[NEEDED], maxima[GAP]) < small:
         return False
-    marks[0], marks[1], marks[2], marks[3] = (
-        rtol,
-        1 if by_steps else max(atol, tiny),
-        edge * below,
-        edge / below,
-    )
+    marks[0], marks[1] = rtol, 1 if by_steps else max(atol, tiny)
+    marks[2], marks[3] = edge * below, edge / below
     # With atol alone, the worst element has the largest gap, and is flagged for that.
     need = need + 0.5 if by_steps else need if rtol else np.inf
     marks[4] = min(need, MOST, large if rank >= OUTSIDE else edge) * below
@@ -60,11 +56,8 @@ def screen(sides: Any, by_steps: bool, codes: Array, marks: Array, shares: Array
         high, low = max(m, n), min(m, n)
         distance = whole(m + n) if whole(a_bits[i] ^ e_bits[i]) >= sign else whole(high - low)
         distance, n = (distance, n) if high < infinity else (whole(0), whole(0))
-        far, size, rough = (
-            max(far, distance),
-            max(size, n),
-            max(rough, high if distance > exact else whole(0)),
-        )
+        far, size = max(far, distance), max(size, n)
+        rough = max(rough, high if distance > exact else whole(0))
         g, s = abs(value_of(a[i]) - value_of(e[i])), abs(value_of(e[i]))
         share = real(distance) if by_steps else g / multiply_add(rtol, s, atol)
         bound = min(multiply_add(relative, s, offset), multiply_add(needed, s, needed), gap)
