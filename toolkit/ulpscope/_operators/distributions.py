@@ -3,7 +3,7 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,8 @@ from ulpscope._common.errors import UlpscopeError, unknown, whole_number
 from .operator import Operator, Shape
 
 MAX_AXES = 8
+# In place of a distribution: the values of the user's example or draw function.
+LIKE_EXAMPLE = "example"
 
 
 def _near_singular(rng: np.random.Generator, shape: Shape) -> Array:
@@ -38,47 +40,79 @@ DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape], Any]] = {
     "wide": lambda rng, shape: np.ldexp(2 * rng.random(shape) - 1, rng.integers(-19, 1, shape)),
     "near_singular": _near_singular,
 }
-_SHAPE = re.compile(r"[(\[]([^()\[\]]*)[)\]]|([^\s,;()\[\]]+)|([^\s,;])")
+_SHAPE = re.compile(r"(\+ ?)?(?:(\w+)=)?(?:[(\[]([^()\[\]]*)[)\]]|([^\s,;+()\[\]]+)|([^\s,;]))")
 
 
-def parse_shapes(text: str) -> list[Shape]:
-    """Read "5x5, 2x5x5" or "(5, 5), (2, 5, 5)". "()" is a scalar."""
-    shapes = []
-    for bracketed, bare, stray in _SHAPE.findall(re.sub(r"\s*([xX×*])\s*", "x", re.sub(r"\s+", " ", text))):
+def parse_shapes(text: str) -> list[Any]:
+    """Read "5x5, 2x5x5" or "(5, 5), (2, 5, 5)". "()" is a scalar. "4x8+8" and "x=4x8+w=8" are per input."""
+    entries: list[list[tuple[str, Shape]]] = []
+    text = re.sub(r"(?<=[0-9])\s*[xX×*]\s*(?=[0-9])", "x", re.sub(r"\s+", " ", text))
+    for joined, name, bracketed, bare, stray in _SHAPE.findall(text):
         lengths = bare.split("x") if bare else re.findall(r"[^\s,x]+", bracketed)
         if stray or not all(re.fullmatch(r"[0-9]{1,9}", length) for length in lengths):
             wrong = stray or bare or bracketed
             raise UlpscopeError(
                 f"Cannot read {wrong!r:.60} as a shape. Write shapes like 5x5, 2x5x5 or (2, 5, 5)."
             )
-        shapes.append(tuple(map(int, lengths)))
-    if not shapes:
+        if not (joined and entries):
+            entries.append([])
+        entries[-1].append((name, tuple(map(int, lengths))))
+    if not entries:
         raise UlpscopeError("Give at least one shape, such as 5x5.")
+    return [dict(each) if any(dict(each)) else per_input([shape for _, shape in each]) for each in entries]
+
+
+def per_input(shapes: Sequence[Shape]) -> Any:
+    return shapes[0] if len(shapes) == 1 else tuple(shapes)
+
+
+def is_per_input(shape: Any) -> bool:
+    return bool(shape) and all(isinstance(each, list | tuple) for each in shape)
+
+
+def _checked(shape: Any) -> Shape:
+    if not isinstance(shape, list | tuple):
+        raise UlpscopeError(f"shapes must be a list of tuples, such as [(5, 5)], but has {shape!r:.60}.")
+    if len(shape) > MAX_AXES:
+        raise UlpscopeError(f"A shape may have at most {MAX_AXES} axes.")
+    return tuple(whole_number("A length", n) for n in shape)
+
+
+def _entries(shapes: Any) -> Sequence[Any]:
+    if isinstance(shapes, str):
+        return parse_shapes(shapes)
+    if isinstance(shapes, Mapping) or (
+        isinstance(shapes, tuple) and all(isinstance(n, int | np.integer) for n in shapes)
+    ):
+        return [shapes]
+    if not isinstance(shapes, list | tuple) or not shapes:
+        raise UlpscopeError(f"shapes must be a list of tuples, such as [(5, 5)], not {shapes!r:.60}.")
     return shapes
 
 
 def as_shapes(shapes: Any) -> list[Shape]:
     """Shapes from text or from a list of tuples. A bare tuple of integers is one shape."""
-    if isinstance(shapes, str):
-        shapes = parse_shapes(shapes)
-    if isinstance(shapes, tuple) and all(isinstance(n, int | np.integer) for n in shapes):
-        shapes = [shapes]
-    if (
-        not isinstance(shapes, list | tuple)
-        or not shapes
-        or not all(isinstance(s, list | tuple) for s in shapes)
-    ):
-        raise UlpscopeError(f"shapes must be a list of tuples, such as [(5, 5)], not {shapes!r:.60}.")
-    if any(len(shape) > MAX_AXES for shape in shapes):
-        raise UlpscopeError(f"A shape may have at most {MAX_AXES} axes.")
-    return list(dict.fromkeys(tuple(whole_number("A length", n) for n in shape) for shape in shapes))
+    return list(dict.fromkeys(map(_checked, _entries(shapes))))
 
 
-def shape_text(shape: Shape) -> str:
-    return "x".join(map(str, shape)) or "()"
+def as_input_shapes(shapes: Any) -> Iterator[Any]:
+    """As `as_shapes`, but an entry may also be a tuple of one shape per input, or a dict by input name."""
+    for entry in _entries(shapes):
+        if isinstance(entry, Mapping):
+            yield {name: _checked(shape) for name, shape in entry.items()}
+        elif isinstance(entry, list | tuple) and is_per_input(entry):
+            yield per_input(list(map(_checked, entry)))
+        else:
+            yield _checked(entry)
 
 
-def input_shapes(op: Operator, shape: Shape) -> tuple[Shape, ...]:
+def shape_text(shape: Any) -> str:
+    return "+".join(map(shape_text, shape)) if is_per_input(shape) else "x".join(map(str, shape)) or "()"
+
+
+def input_shapes(op: Operator, shape: Any) -> tuple[Shape, ...]:
+    if is_per_input(shape):
+        return op.with_dy(shape)
     return op.with_dy(
         op.input_shapes(shape) if op.input_shapes else (shape,) * len((op.forward or op).inputs)
     )
@@ -88,14 +122,15 @@ def input_shapes(op: Operator, shape: Shape) -> tuple[Shape, ...]:
 class Cell:
     """One kind of input: everything about a case but its random draw."""
 
-    shape: Shape
+    # One shape, or a tuple with one for each input.
+    shape: tuple[Any, ...]
     dtype: str
     distribution: str
     scale: float
 
     @classmethod
     def of(cls, shape: Shape, dtype: Any, distribution: Any, scale: Any) -> "Cell":
-        if not isinstance(distribution, str) or distribution not in DISTRIBUTIONS:
+        if not isinstance(distribution, str) or distribution not in (*DISTRIBUTIONS, LIKE_EXAMPLE):
             raise unknown("distribution", distribution, DISTRIBUTIONS)
         if (
             isinstance(scale, bool)
@@ -122,6 +157,8 @@ class Cell:
             return tuple(round_to(np.asarray(x), dtype) for x in op.prepare(*map(widen, arrays)))
 
     def array(self, rng: np.random.Generator, shape: Shape) -> Array:
+        if self.distribution == LIKE_EXAMPLE:
+            raise UlpscopeError("These inputs come from an example or a draw function, and none was given.")
         dtype, sample = DTYPES[self.dtype], DISTRIBUTIONS[self.distribution]
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)

@@ -16,6 +16,7 @@ from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Candidates
 from ulpscope._references.sample import Axes, repeating_axes
 from ulpscope._sides.detect import detect_framework
+from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import JOINED, Inputs, Outcome, Side
 
@@ -49,6 +50,9 @@ class FunctionSpec(Spec):
 
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:
         return resolve(given, None, bits, results)
+
+    def _with_definition_in(self, dtype: str) -> Spec:
+        return dataclasses.replace(self, definition=self.definition and in_dtype(self.definition, dtype))
 
     def prepared(self, sides: Sequence[Side], example: Inputs) -> tuple[Spec, list[Side]]:
         if all(side.is_exact for side in sides):

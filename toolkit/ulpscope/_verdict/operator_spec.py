@@ -11,6 +11,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._operators.distributions import Cell, per_input
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
 from ulpscope._operators.parts import divisible
@@ -41,6 +42,31 @@ class OperatorSpec(Spec):
 
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:
         return resolve(given, self.op, bits, results)
+
+    def cells(
+        self, shapes: Any = None, dtypes: Any = None, distributions: Any = None, scales: Any = None
+    ) -> list[Cell]:
+        if self.example:
+            return super().cells(shapes, dtypes, distributions, scales)
+        return self._grid(
+            list(self.op.shapes) if shapes is None else shapes,
+            "float64" if dtypes is None else dtypes,
+            "uniform" if distributions is None else distributions,
+            scales,
+        )
+
+    def _by_position(self, shapes: dict[str, Any]) -> Any:
+        if self.example:
+            return super()._by_position(shapes)
+        if shapes.keys() != set(names := (self.op.forward or self.op).inputs):
+            raise UlpscopeError(f"A dict of shapes names each input of {self.name}: {', '.join(names)}.")
+        return per_input([shapes[name] for name in names])
+
+    def forward_inputs(self, cell: Cell, rng: np.random.Generator, as_given: bool = False) -> Inputs:
+        """Without an example, a gradient's dy is drawn with the rest."""
+        if self.example:
+            return super().forward_inputs(cell, rng, as_given)
+        return Inputs.of(cell.inputs(self.op, rng))
 
     def taking(self, inputs: Inputs) -> "OperatorSpec":
         """With the variant of the operator that takes these inputs, such as one with a bias."""

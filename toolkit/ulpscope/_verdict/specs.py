@@ -5,6 +5,7 @@ from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.lookup import find
+from ulpscope._sides.draws import Example
 from ulpscope._sides.resolve import resolve
 
 from .function_spec import FunctionSpec
@@ -13,13 +14,16 @@ from .operator_spec import AllGradients, OperatorSpec
 from .trial import Spec
 
 
-def as_spec(op: Any, params: Mapping[str, Any]) -> Spec:
-    """`op` is an operator or its name, a function or module that serves as the definition, or None."""
-    params = dict(params)
+def as_spec(op: Any, params: Mapping[str, Any], inputs: Any = None, dtype: Any = None) -> Spec:
+    """`op` is an operator or its name, a function or module that serves as the definition, or None.
+
+    `inputs` is an example or a draw function, and `dtype` says how to read its raw bits.
+    """
+    params, example = dict(params), None if inputs is None else Example(inputs, dtype)
     if op is not None and not callable(op):
         if isinstance(grad := params.get("grad"), str) and grad == "all":
-            return AllGradients(find(op, params | {"grad": True}))
-        return OperatorSpec(find(op, params))
+            return AllGradients(find(op, params | {"grad": True}), example=example)
+        return OperatorSpec(find(op, params), example=example)
     grad = params.pop("grad", None)
     if params:
         raise UlpscopeError(
@@ -29,7 +33,7 @@ def as_spec(op: Any, params: Mapping[str, Any]) -> Spec:
         )
     definition = None if op is None else resolve(op, None)
     if grad is None or grad is False:
-        return FunctionSpec(definition)
+        return FunctionSpec(definition, example=example)
     if grad is not True and not isinstance(grad, str):
         raise UlpscopeError(f"grad is True, or the name of an input or a parameter, not {grad!r:.40}.")
-    return GradientSpec(definition, () if grad in (True, "all") else (grad,))
+    return GradientSpec(definition, () if grad in (True, "all") else (grad,), example=example)

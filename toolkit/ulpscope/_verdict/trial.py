@@ -1,6 +1,8 @@
 """A spec says what is meant. A trial runs sides on one case of it, and every feature consumes trials."""
 
+import dataclasses
 import functools
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import DTYPES, Array, is_integer
+from ulpscope._common.errors import UlpscopeError, several
+from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, as_input_shapes, per_input
 from ulpscope._references.sample import Axes
+from ulpscope._sides.draws import Example, in_dtype
 from ulpscope._sides.side import Inputs, Outcome, Side
 
 from .accuracy import Accuracy
@@ -19,8 +24,12 @@ from .output import Output
 from .verdict import Verdict, verdict_of
 
 
+@dataclass(frozen=True)
 class Spec(ABC):
     """An operator of the catalogue, a function that serves as the definition, or the sides' own formulas."""
+
+    # What new inputs are drawn from. An operator can do without.
+    example: Example | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod
@@ -30,6 +39,68 @@ class Spec(ABC):
     def operator_name(self) -> str | None:
         """The `op` of a result: None unless it is an operator."""
         return None
+
+    def cells(
+        self, shapes: Any = None, dtypes: Any = None, distributions: Any = None, scales: Any = None
+    ) -> list[Cell]:
+        """Every combination. None stands for the example's own, or else the operator's default."""
+        defaults = self._example()
+        if callable(defaults.given) and shapes is not None and "shape" not in defaults.takes:
+            raise UlpscopeError(
+                "The draw function decides the shapes. To choose them, write it as draw(rng, shape)."
+            )
+        distributions = several("distributions", LIKE_EXAMPLE if distributions is None else distributions)
+        if callable(defaults.given) and list(distributions) != [LIKE_EXAMPLE]:
+            raise UlpscopeError("The draw function decides the values, so it takes no distribution.")
+        shapes = [defaults.default("shape")] if shapes is None else shapes
+        return self._grid(
+            shapes, defaults.default("dtype") if dtypes is None else dtypes, distributions, scales
+        )
+
+    def _grid(self, shapes: Any, dtypes: Any, distributions: Any, scales: Any) -> list[Cell]:
+        axes = (
+            [self._by_position(each) if isinstance(each, dict) else each for each in as_input_shapes(shapes)],
+            several("dtypes", dtypes),
+            several("distributions", distributions),
+            several("scales", 1.0 if scales is None else scales),
+        )
+        return list(dict.fromkeys(itertools.starmap(Cell.of, itertools.product(*axes))))
+
+    def _by_position(self, shapes: dict[str, Any]) -> Any:
+        if callable(self._example().given):
+            raise UlpscopeError("A draw function takes one shape, or a tuple of shapes, but not a dict.")
+        return per_input(self._example().shapes(shapes))
+
+    def _example(self) -> Example:
+        if self.example is None:
+            raise UlpscopeError(
+                "Functions need inputs=, an example or a function draw(rng), to say what they take.",
+                shell="Functions need --inputs, an example or a function draw(rng), to say what they take.",
+            )
+        return self.example
+
+    def forward_inputs(self, cell: Cell, rng: np.random.Generator, as_given: bool = False) -> Inputs:
+        """A draw as the user would give it. `as_given` keeps the example's values where the shape allows."""
+        return self._example().draw(cell, rng, as_given)
+
+    def draw(self, cell: Cell, rng: np.random.Generator, as_given: bool = False) -> Inputs:
+        """A case for a trial. Call it on the spec that `ready` gave."""
+        return self.case(self.forward_inputs(cell, rng, as_given), rng)
+
+    def cast(self, sides: Sequence[Side], dtype: str) -> tuple["Spec", list[Side]]:
+        """With copies of the user's modules in `dtype`, unless the example has that dtype."""
+        if self.example is None or is_integer(DTYPES[dtype]) or self.example.has_dtype(dtype):
+            return self, list(sides)
+        return self._with_definition_in(dtype), [in_dtype(side, dtype) for side in sides]
+
+    def _with_definition_in(self, dtype: str) -> "Spec":
+        return self
+
+    def ready(self, sides: Sequence[Side], cell: Cell) -> tuple["Spec", list[Side]]:
+        """The spec and the sides, cast and prepared for draws in the dtype of `cell`."""
+        spec, sides = self.cast(sides, cell.dtype)
+        spec, sides = spec.prepared(sides, self.forward_inputs(cell, cell.rng(0, 0), as_given=True))
+        return dataclasses.replace(spec, example=self.example), sides
 
     @abstractmethod
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:

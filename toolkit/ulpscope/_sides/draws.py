@@ -1,0 +1,219 @@
+"""New inputs from a user's example or draw function, in other shapes and dtypes."""
+
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import DTYPES, Array, is_integer, round_to, widen
+from ulpscope._arrays.frameworks import FRAMEWORKS
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, is_per_input, shape_text
+from ulpscope._operators.operator import Shape
+
+from .side import Inputs, Local, Side, signature_of
+from .tensors import library
+
+# An additive attention mask holds zeros and a value at least this far below them.
+_MASKED = -1e4
+_USE_DRAW = "Give inputs= a function draw(rng, shape) that makes it."
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """What `inputs=` gave: one set of inputs, or a function draw(rng) that may take `shape` and `dtype`."""
+
+    given: Any
+    # How to read raw bits.
+    bits: Any = None
+
+    @functools.cached_property
+    def takes(self) -> dict[str, inspect.Parameter]:
+        """Which of `shape` and `dtype` the draw function has as parameters."""
+        signature = signature_of(self.given) if callable(self.given) else None
+        found = signature.parameters if signature else {}
+        return {name: found[name] for name in ("shape", "dtype") if name in found}
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """The example, or the first draw."""
+        if not callable(self.given):
+            return Inputs.of(self.given, self.bits).copy()
+        return self._call(np.random.default_rng(0), {name: self.default(name) for name in self.takes})
+
+    def default(self, name: str) -> Any:
+        """The "shape" or "dtype" where none is asked for."""
+        if name not in self.takes:
+            return getattr(self.inputs.arrays[_main(self.inputs)], name)
+        if (parameter := self.takes[name]).default is parameter.empty:
+            raise UlpscopeError(
+                f"The draw function takes {name}, so give {name}s= too.",
+                shell=f"The draw function takes {name}, so give --{name}s too.",
+            )
+        return parameter.default
+
+    def has_dtype(self, dtype: str) -> bool:
+        """Whether that is the dtype that the user's modules were given for."""
+        return not self.takes and self.default("dtype").name == dtype
+
+    def _call(self, rng: np.random.Generator, keywords: Mapping[str, Any]) -> Inputs:
+        try:
+            given = self.given(rng, **keywords)
+        except Exception as error:
+            shown = "".join(f", {name}={value!r}" for name, value in keywords.items())
+            raise UlpscopeError(f"draw(rng{shown}) raised {type(error).__name__}: {error}") from error
+        return Inputs.of(given, self.bits)
+
+    def shapes(self, wanted: Any) -> tuple[Shape, ...]:
+        """Every input's shape, from that of the first float input, or from some by name."""
+        arrays, names = self.inputs.arrays, self.inputs.names
+        if isinstance(wanted, Mapping):
+            if strange := [name for name in wanted if name not in names]:
+                known = f"The example has {', '.join(names)}." if names else "Give the example as a dict."
+                raise UlpscopeError(f"shapes names the input {strange[0]!r}, which is unknown. {known}")
+            given = {names.index(name): shape for name, shape in wanted.items()}
+        else:
+            given = dict(enumerate(wanted)) if is_per_input(wanted) else {_main(self.inputs): wanted}
+            if is_per_input(wanted) and len(wanted) != len(arrays):
+                raise UlpscopeError(f"The example has {len(arrays)} inputs, unlike {shape_text(wanted)}.")
+        changes = [(arrays[i].shape, shape) for i, shape in given.items()]
+        return tuple(given[i] if i in given else _following(x.shape, changes) for i, x in enumerate(arrays))
+
+    def draw(self, cell: Cell, rng: np.random.Generator, as_given: bool = False) -> Inputs:
+        """With `as_given`, an input that has the example's shape keeps the example's values."""
+        if callable(self.given):
+            inputs = self._call(rng, {name: getattr(cell, name) for name in self.takes})
+            values = list(inputs.arrays)
+        else:
+            inputs, shapes = self.inputs, self.shapes(cell.shape)
+            with ieee():
+                values = [self._values(i, shapes, cell, rng, as_given) for i in range(len(shapes))]
+        main, dtype = inputs.arrays[_main(inputs)].dtype, DTYPES[cell.dtype]
+        if is_integer(dtype) and dtype != main:
+            raise UlpscopeError(f"The inputs are {main}, which cannot be rounded to {dtype}.")
+        if "dtype" in self.takes and any(x.dtype == dtype for x in inputs.arrays):
+            main = dtype
+        for i, (old, x) in enumerate(zip(inputs.arrays, values, strict=True)):
+            if not is_integer(old.dtype) and not isinstance(inputs.given[i], float | complex):
+                with ieee():
+                    scaled = widen(x) if _is_constant(old) else np.asarray(widen(x) * cell.scale)
+                    values[i] = np.asarray(round_to(scaled, dtype if old.dtype == main else old.dtype))
+        return inputs.replaced(values)
+
+    def _values(
+        self, index: int, shapes: tuple[Shape, ...], cell: Cell, rng: np.random.Generator, as_given: bool
+    ) -> Array:
+        x, shape, is_main = self.inputs.arrays[index], shapes[index], index == _main(self.inputs)
+        if _is_constant(x) and not is_main:
+            name = self.inputs.names[index] if self.inputs.names else index
+            try:
+                return _in_range(_resized(x, shape), x, self.inputs.arrays, shapes)
+            except ValueError as error:
+                problem = f"Input {name} cannot follow shape {shape_text(cell.shape)}: {error}."
+                raise UlpscopeError(f"{problem} {_USE_DRAW}") from None
+        if as_given and x.shape == shape:
+            return x.copy()
+        if not x.size:
+            raise UlpscopeError("An empty example has no values to draw others from.")
+        if is_integer(x.dtype):
+            return np.asarray(rng.choice(x.ravel(), shape))
+        values = widen(x).ravel()
+        if cell.distribution != LIKE_EXAMPLE:
+            unit, values = Cell(shape, values.dtype.name, cell.distribution, 1.0), values[np.isfinite(values)]
+            return np.asarray(values.mean() + values.std() * unit.array(rng, shape))
+        # Values between the example's neighbouring ones keep its range, such as that of a probability.
+        places, values = rng.random(shape) * (values.size - 1), np.sort(values)
+        between = np.interp(places, np.arange(values.size), values)
+        return np.where(np.isfinite(between), between, values[np.rint(places).astype(int)])
+
+
+def _main(inputs: Inputs) -> int:
+    """The position of the input that a cell's shape and dtype describe."""
+    ranks = [(_is_constant(x), not x.ndim, is_integer(x.dtype)) for x in inputs.arrays]
+    return ranks.index(min(ranks))
+
+
+def _is_mask(x: Array) -> bool:
+    if is_integer(x.dtype):
+        return bool(((x == 0) | (x == 1)).all())
+    values = widen(x).real
+    return bool(np.isneginf(values).any() or ((values == 0) | (values <= _MASKED)).all())
+
+
+def _is_constant(x: Array) -> bool:
+    """Scalars, indices and masks would lose their meaning if they were drawn or scaled."""
+    return not x.ndim or is_integer(x.dtype) or _is_mask(x)
+
+
+def _following(shape: Shape, changes: list[tuple[Shape, Shape]]) -> Shape:
+    """An axis follows one of equal length: the one in its place from the end, or else the only one."""
+    if same := [new for old, new in changes if old == shape]:
+        return same[0]
+    if shape and any(len(old) != len(new) for old, new in changes):
+        raise UlpscopeError("Keep the example's number of axes in each shape, or give one shape per input.")
+    found = []
+    for axis, n in enumerate(shape, -len(shape)):
+        in_place = {new[axis] for old, new in changes if -axis <= len(old) and old[axis] == n}
+        anywhere = {m for old, new in changes for k, m in zip(old, new, strict=True) if k == n != 1}
+        if len(lengths := in_place or anywhere or {n}) > 1:
+            raise UlpscopeError(
+                f"In the example's input of shape {shape_text(shape)}, the length {n} could become "
+                f"{' or '.join(map(str, sorted(lengths)))}. Give one shape per input, or an example whose "
+                "lengths differ."
+            )
+        found.append(lengths.pop())
+    return tuple(found)
+
+
+def _resized(x: Array, shape: Shape) -> Array:
+    """A mask or indices, stretched. Raises ValueError where that would change their meaning."""
+    if x.shape == shape:
+        return x.copy()
+    if x.ndim != len(shape) or not x.size:
+        raise ValueError("it is empty, or has another number of axes")
+    resized = x[np.ix_(*(np.arange(m) * n // max(m, 1) for n, m in zip(x.shape, shape, strict=True)))]
+    if not _is_mask(x):
+        if x.shape[-1] > 2 and (x[..., 1:] > x[..., :-1]).all():
+            raise ValueError("it holds rising positions or offsets")
+        return resized
+    if x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1:
+        below, above = x[..., -1:, :1].flat[0], x[..., :1, -1:].flat[0]
+        if below != above and (x == np.where(np.tri(x.shape[-1], dtype=bool), below, above)).all():
+            return np.broadcast_to(np.where(np.tri(*shape[-2:], dtype=bool), below, above), shape).copy()
+    for value in np.unique(x) if resized.size and shape[-1] > 1 else ():
+        if (resized == value).all(-1).any() and not (x == value).all(-1).any():
+            raise ValueError(f"a row of this mask would be all {value}, as none of the example's is")
+    return resized
+
+
+def _in_range(indices: Array, x: Array, arrays: tuple[Array, ...], shapes: tuple[Shape, ...]) -> Array:
+    """Indices are taken to point into the shortest axis that holds them, and wrap around if that shrinks.
+
+    `x` is the example's input that they were resized from.
+    """
+    if not is_integer(x.dtype) or not x.ndim or _is_mask(x):
+        return indices
+    pairs = [
+        pair for old, new in zip(arrays, shapes, strict=True) for pair in zip(old.shape, new, strict=False)
+    ]
+    *_, length = min(((n in x.shape, n, m) for n, m in pairs if n > x.max()), default=[0])
+    return np.where(indices > 0, indices % length, indices) if 0 < length <= x.max() else indices
+
+
+def in_dtype(side: Side, dtype: str) -> Side:
+    """If the side is a module or one of its methods, a copy with its float parameters in that dtype."""
+    for name, adapter in FRAMEWORKS.items() if isinstance(side, Local) else ():
+        if adapter.is_module(getattr(side.function, "__self__", side.function)):
+            try:
+                function: Any = copy.deepcopy(side.function)
+                getattr(function, "__self__", function).to(dtype=getattr(library(name), dtype))
+            except Exception as error:
+                raise UlpscopeError(f"Cannot cast a copy of {side.name} to {dtype}: {error}") from error
+            return dataclasses.replace(side, function=function)  # type: ignore[call-arg]
+    return side
