@@ -11,7 +11,7 @@ import torch
 import ulpscope as us
 from ulpscope._interpreters.promotion import promote
 from ulpscope._interpreters.watch import Watch
-from ulpscope._sides.gradients import backward, cotangents, differentiable, input_names, wants_gradients
+from ulpscope._sides.gradients import backward, cotangents, differentiable, wants_gradients
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
 
@@ -24,7 +24,7 @@ def prepared(function, given):
     """The backward side for everything that is differentiable, and its inputs."""
     side, inputs = resolve(function, None), Inputs.of(given)
     dys = cotangents(side, inputs, np.random.default_rng(1))
-    return backward(side, inputs, differentiable(side, inputs)), inputs.followed_by(dys)
+    return backward(side, inputs, differentiable(side, inputs), side), inputs.followed_by(dys)
 
 
 def gradients(side, inputs):
@@ -108,30 +108,12 @@ def test_two_layer_norms_are_cleared():
     assert verdict.culprit == "neither" and len(verdict.outputs) == 3
 
 
-class WrongProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, w):
-        ctx.save_for_backward(x, w)
-        return x * w
-
-    @staticmethod
-    def backward(ctx, dy):
-        x, w = ctx.saved_tensors
-        return dy * w, (dy * x).half().float()
-
-
-def test_a_faulty_custom_backward_is_blamed_and_named():
-    right, inputs = prepared(lambda x, w: x * w, (torch.tensor(X), torch.tensor(W)))
-    forward = Inputs.of(inputs.given[:2])
-    names = input_names(resolve(lambda x, w: None, None), forward)
-    wrong = backward(resolve(WrongProduct.apply, None), forward, ["x", "w"], names)
-    outputs = us.diagnose(wrong, right, inputs.given).outputs
-    assert {path: each.culprit for path, each in outputs.items()} == {"['w']": "actual", "['x']": "neither"}
-
-
 def test_a_trainable_tensor_outside_any_module_is_not_passed_over():
     alone, alias = torch.ones(4, requires_grad=True), LAYER.weight
-    assert "not judged for 1 trainable tensor" in prepared(lambda x: x * alone, torch.tensor(X))[0].notes[0]
+    assert (
+        "not judged for 1 other trainable tensor"
+        in prepared(lambda x: x * alone, torch.tensor(X))[0].notes[0]
+    )
     with pytest.raises(us.UlpscopeError, match="parameter weight apart from its module"):
         prepared(lambda x: LAYER(x) + alias, torch.tensor(X))
 

@@ -56,3 +56,10 @@ RESIDUAL_ROUNDINGS = 30
 UNIT_LENGTH_ERROR = 0.1
 # Two float64 results hold the same values if they agree this closely, as float32 results never do.
 SAME_IN_FLOAT64 = 1e-9
+
+# A gradient is checked along this many directions, by this relative step, where curvature is negligible.
+DIRECTIONS, DERIVATIVE_STEP = 4, 2.0**-22
+# It is wrong if it misses the slopes by this many times their own doubt, and by this share of them.
+DERIVATIVE_MARGIN, FINEST_DERIVATIVE_ERROR = 8, 1e-4
+# Slopes too doubtful to blame it still confirm it only to within this share.
+MOST_DERIVATIVE_DOUBT = 1e-3

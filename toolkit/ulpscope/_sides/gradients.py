@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.convert import is_array, outputs_of
+from ulpscope._arrays.convert import is_array, outputs_of, to_array
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, as_dtype, is_integer, round_to
 from ulpscope._arrays.frameworks import FRAMEWORKS
@@ -19,6 +19,7 @@ from ulpscope._common.result import count
 
 from .detect import detect_framework
 from .inputs import Inputs, fresh_options
+from .outcome import JOINED
 from .side import Local, Side, signature_of
 from .source import referenced
 from .tensors import library
@@ -147,28 +148,68 @@ def cotangents(side: Side, inputs: Inputs, rng: np.random.Generator) -> list[Arr
     return found
 
 
-def _gradients(side: Local, names: list[str], wrt: list[str], function: Any, *values: Any) -> dict[str, Any]:
-    """`values` are one input for each of `names`, and then the dys."""
-    adapter, inputs, dys = FRAMEWORKS[side.framework], values[: len(names)], values[len(names) :]
+def _as_function(side: Local, count: int, names: Sequence[str], function: Any) -> tuple[Any, list[Any]]:
+    """The float outputs as a function of `count` inputs and then some parameters, and those parameters."""
+    adapter = FRAMEWORKS[side.framework]
+    modules, parameters = _parameters(function, adapter, names[:count])
+    chosen = [parameters[name] for name in names[count:]]
 
     def forward(*leaves: Any) -> list[Any]:
-        with adapter.swapped(modules, dict(zip(map(id, wanted.values()), leaves[len(names) :], strict=True))):
-            result = function(*leaves[: len(names)], **side.keywords, **fresh_options(side.options))
-        if len(outputs := _float_outputs(result, adapter)) != len(dys):
-            raise ValueError(
-                f"it has {count(len(outputs), 'float output')}, but {len(dys)} dy follow the inputs"
-            )
-        return outputs
+        with adapter.swapped(modules, dict(zip(map(id, chosen), leaves[count:], strict=True))):
+            result = function(*leaves[:count], **side.keywords, **fresh_options(side.options))
+        return _float_outputs(result, adapter)
 
+    return forward, chosen
+
+
+def _gradients(side: Local, inputs: Sequence[str], wrt: dict[str, str], function: Any, *values: Any) -> Any:
+    """`values` are the inputs and then the dys."""
+    count, adapter = len(inputs), FRAMEWORKS[side.framework]
+    names = list(dict.fromkeys([*inputs, *wrt.values()]))
     with _SWAPPING:
-        modules, parameters = _parameters(function, adapter, names)
-        wanted = {name: parameters[name] for name in wrt if name not in names}
-        leaves, positions = [*inputs, *wanted.values()], [[*names, *wanted].index(name) for name in wrt]
-        found = adapter.vjp(forward, leaves, positions, dys)
+        forward, parameters = _as_function(side, count, names, function)
+        leaves, positions = [*values[:count], *parameters], [names.index(own) for own in wrt.values()]
+        found = adapter.vjp(forward, leaves, positions, values[count:])
     return {
         name: library(adapter.name).zeros_like(leaves[position]) if gradient is None else gradient
         for name, position, gradient in zip(wrt, positions, found, strict=True)
     }
+
+
+def _shifted(side: Local, inputs: Sequence[str], name: str, function: Any, *values: Any) -> tuple[Any, ...]:
+    """The float outputs, once the last of `values` is added to the input or parameter of that name."""
+    count, names = len(inputs), list(dict.fromkeys([*inputs, name]))
+    with _SWAPPING:
+        forward, parameters = _as_function(side, count, names, function)
+        leaves = [*values[:count], *parameters]
+        leaves[names.index(name)] = leaves[names.index(name)] + values[-1]
+        return tuple(forward(*leaves))
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Backward(Local):
+    """It takes the forward inputs and then the dys, and returns the gradients by name."""
+
+    forward: Local
+    inputs: Sequence[str]
+    # By a gradient's name, this side's own name for the input or parameter.
+    own_names: dict[str, str] = dataclasses.field(hash=False)
+
+    def value_of(self, name: str, inputs: Inputs) -> Array:
+        if name in self.inputs:
+            return inputs.arrays[self.inputs.index(name)]
+        return _values(self.forward, self.inputs)[self.own_names[name]]
+
+    def shifted(self, name: str) -> Side:
+        """The forward pass, with its outputs joined. After the dys it takes a step for `name`."""
+        wrapper = functools.partial(_shifted, self.forward, self.inputs, self.own_names[name])
+        function = FRAMEWORKS[self.framework].around(self.forward.function, wrapper)
+        return dataclasses.replace(self, function=function, pick=JOINED)
+
+
+def _values(side: Local, inputs: Sequence[str]) -> dict[str, Array]:
+    parameters = _parameters(side.function, FRAMEWORKS[side.framework], inputs)[1]
+    return {name: to_array(each) for name, each in parameters.items()}
 
 
 def _unreached(side: Local, adapter: Framework, inputs: Inputs, names: Sequence[str]) -> int:
@@ -188,24 +229,29 @@ def _unreached(side: Local, adapter: Framework, inputs: Inputs, names: Sequence[
     return len(leaves)
 
 
-def backward(side: Side, inputs: Inputs, wrt: Sequence[str], names: Sequence[str] | None = None) -> Side:
-    """A side that takes the arrays of `inputs` and then the dys, and returns {name: gradient} for `wrt`.
-
-    Give both sides the `input_names` of one as `names`, so that their outputs pair up. "exact" is kept.
-    """
+def backward(side: Side, inputs: Inputs, wrt: Sequence[str], lead: Side) -> Side:
+    """The backward pass of `side`. Its gradients have the names of `lead`, so that outputs pair up."""
     if side.is_exact:
         return side
-    side, adapter = _detected(side, inputs)
-    names = list(names or input_names(side, inputs))
-    known = [*_float_inputs(inputs, names), *_parameters(side.function, adapter, names)[1]]
+    (side, adapter), (lead, _) = _detected(side, inputs), _detected(lead, inputs)
+    names, notes = input_names(lead, inputs), side.notes
+    floats, own, named = _float_inputs(inputs, names), _values(side, names), _values(lead, names)
+    own_names = {}
     for name in wrt:
-        if name not in known:
-            raise unknown(f"float input or parameter of {side.name}", name, known)
-    notes = side.notes
-    if unreached := _unreached(side, adapter, inputs, names):
-        notes += (
-            f"gradients are not judged for {count(unreached, 'trainable tensor')} that it uses beside its "
-            "inputs and its modules' parameters",
-        )
-    function = adapter.around(side.function, functools.partial(_gradients, side, names, list(wrt)))
-    return dataclasses.replace(side, function=function, notes=notes, keywords={}, names=(), options={})
+        # A parameter under another name is known by its values.
+        equal = [other for other, x in own.items() if name in named and np.array_equal(x, named[name])]
+        if name not in floats and name not in own and len(equal) != 1:
+            raise unknown(f"float input or parameter of {side.name}", name, [*floats, *own])
+        own_names[name] = name if name in floats or name in own else equal[0]
+    if missed := _unreached(side, adapter, inputs, names) + max(len(own) - len(named), 0):
+        notes += (f"gradients are not judged for {count(missed, 'other trainable tensor')} that it uses",)
+    function = adapter.around(side.function, functools.partial(_gradients, side, names, own_names))
+    fields: dict[str, Any] = {
+        "backend": side.backend,
+        "device": side.device,
+        "title": side.title,
+        "framework": side.framework,
+    }
+    return Backward(
+        side.name, function=function, notes=notes, forward=side, inputs=names, own_names=own_names, **fields
+    )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulpscope._sides.gradients import backward, cotangents, differentiable, input_names
+from ulpscope._sides.gradients import backward, cotangents, differentiable
 from ulpscope._sides.side import Inputs, Side
 
 from .function_spec import FunctionSpec
@@ -28,9 +28,9 @@ class GradientSpec(FunctionSpec):
         spec, sides = super().prepared(sides, example)
         assert isinstance(spec, GradientSpec)
         lead = spec.definition or next(side for side in reversed(sides) if not side.is_exact)
-        names, wrt = input_names(lead, example), self.wrt or tuple(differentiable(lead, example))
-        definition = spec.definition and backward(spec.definition, example, wrt, names)
-        return GradientSpec(definition, wrt, lead), [backward(side, example, wrt, names) for side in sides]
+        wrt = self.wrt or tuple(differentiable(lead, example))
+        definition = spec.definition and backward(spec.definition, example, wrt, lead)
+        return GradientSpec(definition, wrt, lead), [backward(side, example, wrt, lead) for side in sides]
 
     def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         assert self.forward

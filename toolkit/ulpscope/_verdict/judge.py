@@ -22,6 +22,9 @@ RULES: tuple[rules.Rule, ...] = (
     rules.borrower_loses_far_more,
     rules.borrower_computes_something_else,
     rules.fault_may_be_chance,
+    # A backward pass is more than a formula: it has to be the derivative of its forward pass.
+    rules.backward_misses_the_derivative,
+    rules.backward_is_unchecked,
     # The values are sound, but the types or shapes are not the same.
     rules.inputs_are_promoted_differently,
     rules.result_dtypes_differ,

@@ -11,9 +11,11 @@ from ulpscope._arrays.formats import FLOATS, Array, coarsest
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.agreement import Split
+from ulpscope._references.derivative import derivative_error
 from ulpscope._references.inferred import Candidates, Inferred, Promoted, traits_of_all
 from ulpscope._references.sample import Part
 from ulpscope._references.truth import Truth
+from ulpscope._sides.gradients import Backward
 from ulpscope._sides.side import Inputs, Outcome, Side
 
 from . import thresholds
@@ -88,6 +90,16 @@ class Output:
     def by_own_formulas(self) -> bool:
         """Whether the references come from the sides themselves, since nothing says what is meant."""
         return self.definition is None and any(truth.is_inferred for truth in self.references.truths)
+
+    @functools.cached_property
+    def derivative_errors(self) -> list[float | None]:
+        """For a gradient, how far each side's own formula is from the derivative of its forward pass."""
+        return [
+            derivative_error(side, self.inputs, self.gradient_for, truth.values())
+            if isinstance(side, Backward)
+            else 0.0
+            for side, truth in zip(self.sides, self.references.truths, strict=True)
+        ]
 
     def note(self, *notes: str) -> None:
         self.references = dataclasses.replace(self.references, notes=(*self.references.notes, *notes))

@@ -7,11 +7,13 @@ import numpy as np
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, FLOATS, coarsest, format_of, is_integer
+from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Inferred, Promoted, traits_of_all
 from ulpscope._references.invariants import is_reordered
 
 from . import advice, thresholds
+from .accuracy import Accuracy
 from .decision import Advice, Culprit, Decision, doubted
 from .output import Output
 from .symptoms import constant_scale, tail
@@ -177,6 +179,39 @@ def fault_may_be_chance(output: Output, decision: Decision) -> Decision | None:
     return decision.withdrawn(
         "", Advice("Make that side deterministic, so that chance can be told from error.")
     )
+
+
+def _is_lone_gradient(output: Output, decision: Decision) -> bool:
+    """Whether a gradient was cleared with nothing to compare it with but its own formula."""
+    is_alone = any(side.is_exact for side in output.sides) and output.by_own_formulas
+    return bool(output.gradient_for) and is_alone and decision.culprit is Culprit.NEITHER
+
+
+def backward_misses_the_derivative(output: Output, decision: Decision) -> Decision | None:
+    """Beside a function, only actual is blamed: expected may stop a gradient on purpose."""
+    is_lone, differ = _is_lone_gradient(output, decision), decision.split and output.gradient_for
+    for index, error in enumerate(output.derivative_errors if is_lone or differ else ()):
+        if not error:
+            continue
+        role, finding = (
+            ROLES[index],
+            f"{percent(error)} off the derivative of its own forward pass, in float64",
+        )
+        if not is_lone and (role == "expected" or output.derivative_errors[1] != 0):
+            return decision.but(f"{role}: it is {finding}")
+        accuracies = list(decision.accuracies)
+        accuracies[index] = Accuracy(output.sides[index].label, grade="faulty", reason=finding)
+        step = Advice("Fix the backward pass. If it leaves the derivative on purpose, say how with op=.")
+        cause = Cause.DIFFERENT_FORMULA
+        return decision.but(culprit=Culprit(role), cause=cause, advice=step, accuracies=accuracies)
+    return None
+
+
+def backward_is_unchecked(output: Output, decision: Decision) -> Decision | None:
+    if not _is_lone_gradient(output, decision) or None not in output.derivative_errors:
+        return None
+    note = "differences of its forward pass cannot confirm the gradient, as at a kink or in a compiled kernel"
+    return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
 
 
 def inputs_are_promoted_differently(output: Output, decision: Decision) -> Decision | None:

@@ -116,9 +116,21 @@ class Framework:
     def requires_grad(self, tensor: Any) -> bool:
         return False
 
+    def submodules(self, module: Any) -> Any:
+        return module.modules()
+
+    @contextlib.contextmanager
     def swapped(self, modules: Any, tensors: dict[int, Any]) -> Any:
-        """A context in which `tensors` replace the parameters with those ids, if `vjp` works on copies."""
-        return contextlib.nullcontext()
+        """A context in which `tensors` replace the parameters with those ids in `modules`."""
+        tables = [each._parameters for module in modules for each in self.submodules(module)]
+        places = [(table, name, own) for table in tables for name, own in table.items() if id(own) in tensors]
+        try:
+            for table, name, own in places:
+                table[name] = tensors[id(own)]
+            yield
+        finally:
+            for table, name, own in places:
+                table[name] = own
 
     def leaves(self, forward: Any) -> list[Any]:
         """The tensors that the list `forward()` has gradients for, if the framework shows them."""

@@ -60,6 +60,9 @@ class Paddle(Framework):
     def requires_grad(self, tensor: Any) -> bool:
         return not tensor.stop_gradient
 
+    def submodules(self, module: Any) -> Any:
+        return module.sublayers(include_self=True)
+
     def around(self, function: Any, wrapper: Any) -> Any:
         """A layer stays a layer, since that is promoted by casting a copy of it."""
         if not self.is_module(function):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from typing import Any
 
@@ -62,19 +61,6 @@ class Torch(Framework):
 
     def requires_grad(self, tensor: Any) -> bool:
         return bool(tensor.requires_grad)
-
-    @contextlib.contextmanager
-    def swapped(self, modules: Any, tensors: dict[int, Any]) -> Any:
-        """As torch.func.functional_call does, but for any function, and for modules that overlap."""
-        tables = [each._parameters for module in modules for each in module.modules()]
-        places = [(table, name, own) for table in tables for name, own in table.items() if id(own) in tensors]
-        try:
-            for table, name, own in places:
-                table[name] = tensors[id(own)]
-            yield
-        finally:
-            for table, name, own in places:
-                table[name] = own
 
     def leaves(self, forward: Any) -> list[Any]:
         with self.load().enable_grad():
