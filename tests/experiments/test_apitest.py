@@ -187,7 +187,7 @@ def test_a_mutated_line_is_planned_or_refused():
 @pytest.mark.parametrize("short", SOUND)
 def test_a_translation_means_what_both_libraries_compute(short, paddle, monkeypatch):
     # One judged draw shows a wrong translation, and a tolerance would cost thirty more.
-    monkeypatch.setattr(running._Study, "fitted", lambda *_: None)
+    monkeypatch.setattr(running, "_fitted", lambda *_: None)
     found = case(short)
     assert found.status == "ran", found.reason
     assert found.verdict.culprit == "neither", found
@@ -296,7 +296,7 @@ def test_a_number_that_paddle_loses_is_named(paddle):
 
 
 def test_backward_judges_each_gradient_or_nothing(paddle, monkeypatch):
-    monkeypatch.setattr(running._Study, "fitted", lambda *_: None)
+    monkeypatch.setattr(running, "_fitted", lambda *_: None)
     for short in ("Tensor.__rtruediv__(T[2,3], T[3])", "matmul(T[3,2], T[4,3], True, True)"):
         found = case(short, backward=True)
         assert found.verdict.culprit == "neither" and "_grad_" in found.verdict.op

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ulpscope as us
-from ulpscope._experiments.tolerance.fit import Evidence, Gaps, rate_bound, round_up
+from ulpscope._experiments.tolerance.fit import Gaps, GapTable, rate_bound, round_up
 from ulpscope._experiments.tolerance.planted_bugs import plant
 from ulpscope._sides.side import Inputs
 
@@ -132,7 +132,7 @@ def test_the_same_seed_gives_the_same_tolerance():
 @given(st.integers(0, 10**6), st.floats(0, 2), st.floats(0, 2))
 def test_the_kept_elements_decide_as_all_would(seed, rtol, atol):
     pairs = np.random.default_rng(seed).standard_normal((6, 2, 9))
-    evidence = Evidence([Gaps.between(a, e) for a, e in pairs])
+    evidence = GapTable([Gaps.between(a, e) for a, e in pairs])
     assert evidence.failures(rtol, atol) == sum(not np.allclose(a, e, rtol, atol) for a, e in pairs)
 
 

@@ -63,7 +63,7 @@ def _narrow(t: Tolerance) -> bool:
 
 
 def _snippet(t: Tolerance, imports: Sequence[str], body: Sequence[str]) -> str:
-    if t._sides[0].pick is not None:
+    if any(t._samples[0].outcomes[0].outputs):
         body = [
             "for actual, expected in zip(actual, expected, strict=True):",
             *(f"    {line}" for line in body),

@@ -62,7 +62,7 @@ def _step(role: str, side: Side, inputs: Inputs) -> str:
     return f"    {role} = run_{role}({arguments}){suffix}"
 
 
-def _cases(samples: Sequence[tuple[Inputs, Array]], with_results: bool) -> str:
+def _cases(samples: Sequence[tuple[Inputs, Any]], with_results: bool) -> str:
     rows, room = [], MAX_ELEMENTS
     for inputs, value in samples:
         if (room := room - sum(x.size for x in inputs.arrays) - value.size * with_results) >= 0:
@@ -86,7 +86,9 @@ def whole_test(tolerance: Tolerance) -> str:
     actual, expected = tolerance._sides
     if actual.is_exact:
         raise UlpscopeError("A test runs actual, so actual cannot be 'exact'. Swap the sides.")
-    if actual.pick is not None and (expected.is_exact or not _stacks(actual, tolerance._samples[0][0])):
+    first = tolerance._samples[0].inputs
+    nested = any(tolerance._samples[0].outcomes[0].outputs)
+    if nested and (expected.is_exact or not _stacks(actual, first)):
         raise UlpscopeError(
             "This test compares one array, but actual has several outputs. Use the numpy or torch export."
         )
@@ -95,8 +97,8 @@ def whole_test(tolerance: Tolerance) -> str:
         raise UlpscopeError(
             f"One test cannot import two releases of {actual.backend}. Calibrate against 'exact' instead."
         )
-    cases, first = _cases(tolerance._samples, expected.is_exact), tolerance._samples[0][0]
-    if not all(first.has_options(inputs.options) for inputs, _ in tolerance._samples):
+    cases = _cases([(t.inputs, t.outcomes[1].value) for t in tolerance._samples], expected.is_exact)
+    if not all(first.has_options(trial.inputs.options) for trial in tolerance._samples):
         raise UlpscopeError(
             "The keyword inputs that are not arrays differ between draws. Use the numpy or torch export."
         )

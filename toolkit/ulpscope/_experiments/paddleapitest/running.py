@@ -3,16 +3,16 @@
 import dataclasses
 import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import DTYPES, Array, is_integer
+from ulpscope._arrays.formats import DTYPES, is_integer
 from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._common.result import figure
 from ulpscope._experiments.tolerance.calibrate import ROUNDS
-from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Study
+from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, NoTolerance, Study
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._references.exact import OperatorTruth
 from ulpscope._sides.resolve import place
@@ -21,7 +21,7 @@ from ulpscope._sides.tensors import library
 from ulpscope._sides.worker.failures import one_line
 from ulpscope._verdict.accuracy import Accuracy
 from ulpscope._verdict.grade import measure
-from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
+from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.output import exact_outcome
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
@@ -45,30 +45,15 @@ _RANKS = ("neither", "undecided", "expected", "actual", "both")
 Draw = Callable[[int, int], Inputs]
 
 
-class _Study(Study):
-    """Judges only the first draw and the one with the largest gap, and keeps those verdicts."""
+def _untracked(items: Iterable[int], total: int, label: str) -> Iterable[int]:
+    return items
 
-    def __init__(self, spec: OperatorSpec, sides: Sequence[Side], seed: int) -> None:
-        super().__init__(spec.op, sides, True, seed)
-        self.spec = spec
-        self.verdicts: list[tuple[Verdict, Inputs]] = []
 
-    def _budget(self, inputs: Inputs) -> int:
-        return 1
-
-    def _judge(self, inputs: Inputs, a: Array, e: Array) -> None:
-        self.examine(inputs, [Outcome(a), Outcome(e)])
-
-    def examine(self, inputs: Inputs, outcomes: Sequence[Outcome]) -> None:
-        trial = Trial(self.spec, self.sides, inputs, dict(enumerate(outcomes)))
-        self.record(trial.accuracies, truth_of(trial))
-        self.verdicts.append((trial.verdict, inputs))
-
-    def fitted(self, case: Draw, draws: int) -> Tolerance:
-        for index in range(draws):
-            self.draw(case(0, index), with_bugs=index < _BUG_DRAWS)
-        limits = self.check(case, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, lambda items, *_: items)
-        return self.tolerance(*limits, FALSE_ALARM)
+def _fitted(study: Study, case: Draw, draws: int) -> Tolerance:
+    for index in range(draws):
+        study.draw(case(0, index), with_bugs=index < _BUG_DRAWS)
+    limits = study.check(case, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, _untracked)
+    return study.tolerance(*limits, FALSE_ALARM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,14 +123,13 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         )
         other, sides[1] = exact_outcome(truth), Exact("exact")
         draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth.cost + 1))), MIN_DRAWS)
-    study, tolerance, reason = _Study(spec, sides, seed), None, ""
+    # Only this draw and the one with the largest gap are judged.
+    study, tolerance, reason = Study(spec, sides, True, seed, most_judged=1), None, ""
     if shrunk.share < 1 and not shrunk.shortened:
         # The line's own shapes are so many shrunk cases at once, and fail if any of those does.
         study.kinds = math.ceil(1 / shrunk.share)
-        study.notes[f"it is extrapolated to the line's own shapes, {figure(study.kinds)} times as large"] = (
-            None
-        )
-    study.examine(first, [outcome, other])
+        study.note(f"it is extrapolated to the line's own shapes, {figure(study.kinds)} times as large")
+    study.judge(trial := Trial(spec, sides, first, {0: outcome, 1: other}))
     if outcome.value is None:
         reason = "Paddle gave no result"
     elif outcome.value.size == 0:
@@ -154,15 +138,14 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         reason = "Paddle's result is an integer, and torch gives none"
     else:
         try:
-            tolerance = study.fitted(case, draws)
-        except UlpscopeError as error:
-            reason = str(error).partition(". ")[0].rstrip(".")
-            reason = reason[0].lower() + reason[1:]
-            for _, inputs, actual, expected in study.suspects:
-                study._judge(inputs, actual, expected)
+            tolerance = _fitted(study, case, draws)
+        except NoTolerance as error:
+            reason = error.reason
+            study.judge_suspects(_untracked)
     if tolerance and (tolerance.rtol or tolerance.atol) and any(map(is_integer, study.result_dtypes)):
         tolerance, reason = None, "the sides give different integers, which no tolerance should pass"
-    verdict, inputs = max(study.verdicts, key=lambda item: _badness(item[0]))
+    worst = max([trial, *study.worst], key=lambda each: _badness(each.verdict))
+    verdict, inputs = worst.verdict, worst.inputs
     if verdict.actual.grade == "faulty":
         notes += _stored_numbers(call, shrunk, wrt, sides[0], inputs)
     return _Judged(verdict, tolerance, reason, notes)

@@ -9,19 +9,20 @@ from ulpscope._arrays.formats import as_dtype
 from ulpscope._common.errors import UlpscopeError, non_negative, whole_number
 from ulpscope._common.progress import tracked
 from ulpscope._operators.operator import Operator
-from ulpscope._sides.detect import check_some_function, detect_framework, joining
 from ulpscope._sides.recording import as_recordings
-from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.specs import as_spec
 
 from .evidence import BUG_DRAWS, MIN_DRAWS, Study
 from .platforms import Run, pooled, recorded_runs
+from .spec_facts import facts_of
 from .tolerance import Tolerance
 
 FIT_DRAWS = 300
 FRESH_DRAWS = 2000
 ROUNDS = 3
+# The draws that a recording's inputs are compared with.
+_LIKENED_DRAWS = 200
 
 
 def check_rate(false_alarm: Any) -> float:
@@ -73,50 +74,42 @@ def calibrate(
     `recordings` from other machines each get a tolerance in `platforms`, and the result covers them
     all. With `draw=None` only they are used, and `dtype` picks among their dtypes.
     """
-    operator, rate = getattr(as_spec(op, params), "op", None), check_rate(false_alarm)
+    spec, rate = as_spec(op, params), check_rate(false_alarm)
     draws, fresh = whole_number("draws", draws, MIN_DRAWS), whole_number("fresh_draws", fresh_draws)
     seed, recorded = whole_number("seed", seed), as_recordings(recordings)
-    if recorded and operator is None:
+    facts_of(spec)  # refuses a spec that one tolerance cannot cover
+    if recorded and spec.operator_name is None:
         raise UlpscopeError("recordings= needs op= to say which recorded cases to use.")
 
     def case(stream: int, index: int) -> Inputs:
-        return drawn(draw, operator, np.random.default_rng([seed, stream, index]), dtype)
+        rng = np.random.default_rng([seed, stream, index])
+        return spec.case(drawn(draw, None, rng, dtype), rng)
 
     def track(items: Iterable[int], total: int, label: str) -> Iterable[int]:
         return tracked(items, total, label, progress)
 
     def new_study(sides: Sequence[Side]) -> Study:
-        return Study(operator, sides, bool(portable), seed, definition=definition)
-
-    def prepared(side: Any) -> Side:
-        found = detect_framework(resolve(side, operator), first := case(0, 0))
-        return found if operator else joining(found, first)
-
-    if operator and operator.variants and draw is not None:
-        example = drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype).for_operator(operator)
-        operator = operator.taking(len(example.arrays))
-    definition = prepared(op) if callable(op) else None
+        return Study(spec, sides, bool(portable), seed)
 
     runs: list[Run] = []
-    if recorded and operator:
-        samples = [] if draw is None else [case(0, index).copy().arrays for index in range(min(draws, 200))]
-        chosen = None if dtype is None else as_dtype(dtype)
-        for each in recorded:
-            runs += recorded_runs((actual, expected), each, operator, samples, chosen, new_study, rate, track)
-    if draw is not None or not recorded:
-        study = new_study([prepared(side) for side in (actual, expected)])
-        if operator is None and definition is None:
-            check_some_function(study.sides)
-        if not all(side.reruns for side in study.sides):
+    if is_live := draw is not None or not recorded:
+        example = drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype)
+        spec, sides = spec.prepared([spec.side(actual), spec.side(expected)], example)
+        if not all(side.reruns for side in sides):
             raise UlpscopeError(
                 "A recorded side cannot run new draws. Name its backend as the side, and give the file as "
                 "recordings=."
             )
+    if recorded:
+        samples = [case(0, i).copy().arrays for i in range(min(draws, _LIKENED_DRAWS))] if is_live else []
+        chosen = None if dtype is None else as_dtype(dtype)
+        for each in recorded:
+            runs += recorded_runs((actual, expected), each, spec.op, samples, chosen, new_study, rate, track)  # type: ignore[attr-defined]
+    if is_live:
+        study = new_study(sides)
         for index in track(range(draws), draws, "fitting"):
             study.draw(case(0, index), with_bugs=index < BUG_DRAWS)
-        if len({tuple(x.tobytes() for x in inputs.arrays) for inputs, _ in study.samples}) == 1:
-            study.notes[
-                "the first draws were all the same input, so the rate may hold for that input only"
-            ] = None
+        if len({tuple(x.tobytes() for x in trial.inputs.arrays) for trial in study.samples}) == 1:
+            study.note("the first draws were all the same input, so the rate may hold for that input only")
         runs.insert(0, (study, study.check(case, [fresh] * ROUNDS, rate, track)))
     return pooled(runs, rate) if recorded else study.tolerance(*runs[0][1], rate)

@@ -68,7 +68,7 @@ class Gaps:
         return cls(gaps[record], sizes[record], sample, hopeless, math.inf if hopeless else relative)
 
 
-class Evidence:
+class GapTable:
     """Many draws, laid out so that any tolerance is tried on all of them at once."""
 
     def __init__(self, draws: Sequence[Gaps]) -> None:
@@ -112,22 +112,22 @@ def _extrapolate(needs: Array, rate: float) -> float:
     return math.exp(min(max(fitted, seen), 709))
 
 
-def fit(evidence: Evidence, rate: float) -> tuple[float, float]:
+def fit(table: GapTable, rate: float) -> tuple[float, float]:
     """The tightest rtol and atol, of the shape k * (c + |y|), that about `rate` of draws will exceed."""
-    if not evidence.gaps.size:
+    if not table.gaps.size:
         return 0.0, 0.0
     with ieee():
-        sample = evidence.sample[evidence.sample > 0]
+        sample = table.sample[table.sample > 0]
         sample = sample if sample.size else np.ones(1)
         typical = float(np.median(sample))
         floors = {typical * 4.0**n for n in range(-6, 3)} | set(np.quantile(sample, [0, 0.02, 0.1, 0.9, 1]))
         shapes = [(1.0, float(c)) for c in sorted(floors)] + [(0.0, typical)]
         # A purely relative tolerance is only safe if results stay away from zero.
-        if evidence.sample.min() > 0 and evidence.sizes.min() > 0:
+        if table.sample.min() > 0 and table.sizes.min() > 0:
             shapes.insert(0, (1.0, 0.0))
         best, result = math.inf, (math.inf, math.inf)
         for rtol, atol in shapes:
-            needs = evidence.needed(rtol, atol)[~evidence.hopeless]
+            needs = table.needed(rtol, atol)[~table.hopeless]
             if not np.isfinite(needs).all():
                 continue
             if (k := _extrapolate(needs, rate) * _SLACK) == 0:

@@ -10,6 +10,7 @@ from ulpscope._sides.side import Inputs
 
 # A bug counts as caught if the test fails on at least this share of the draws it changes.
 CAUGHT = 0.95
+ZEROS = "all zeros"
 _NARROWER = {
     "float64": "float32",
     "float32": "float16",
@@ -72,7 +73,7 @@ def plant(
         elif value.dtype != bool:
             results["off by 1"] = value ^ value.dtype.type(1)
     results |= {name: rerun(inputs.replaced(arrays)) for name, arrays in changed.items()}
-    yield "all zeros", np.zeros_like(value)
+    yield ZEROS, np.zeros_like(value)
     for name, result in results.items():
         if result is not None and result.shape == value.shape and result.tobytes() != value.tobytes():
             yield name, result

@@ -138,18 +138,14 @@ def recorded_runs(
             study.partial = True
             lacks = ", ".join(missing[:4]) + ", ..." * (len(missing) > 4)
             widened = "so its platform also gets the limits measured here, unchecked"
-            study.notes[f"{recording.name} has no {lacks} like the draws, {widened}"] = None
+            study.note(f"{recording.name} has no {lacks} like the draws, {widened}")
         for role, name, side in zip(ROLES, names, study.sides, strict=True):
             if name is None and not side.is_exact:
-                study.notes[f"{role} is not in {recording.name}, so it ran here on the recorded inputs"] = (
-                    None
-                )
+                study.note(f"{role} is not in {recording.name}, so it ran here on the recorded inputs")
         held = [case for case in usable if all(name in case.results for name in names if name)]
         failed = [next((c.results[n] for n in names if n and c.results[n].value is None), None) for c in held]
         for status, n in Counter(each.status for each in failed if each).items():
-            study.notes[
-                f"{count(n, 'recorded case')} gave no result ({status}), which no tolerance passes"
-            ] = None
+            study.note(f"{count(n, 'recorded case')} gave no result ({status}), which no tolerance passes")
         cases = [case for case, failure in zip(held, failed, strict=True) if not failure]
         if len(cases) < MIN_DRAWS:
             why = next((f"; {each.status}: {each.reason}" for each in failed if each), "")

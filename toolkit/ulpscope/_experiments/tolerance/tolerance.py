@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
 from ulpscope._common.result import Message, Result, count, percent
 from ulpscope._sides.machine import platform_name
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.side import Side
+from ulpscope._verdict.trial import Trial
 
-from .fit import Evidence, rate_bound, round_up
+from .fit import GapTable, rate_bound, round_up
 from .planted_bugs import CAUGHT
 
 
@@ -46,10 +46,10 @@ class Tolerance(Result):
     seed: int
     machine: Mapping[str, str]
     versions: Mapping[str, str]
-    _evidence: Evidence
-    # For the runnable test: both sides, and a few (inputs, expected result) pairs.
+    _evidence: GapTable
+    # For the runnable test: both sides, and a few draws.
     _sides: tuple[Side, Side]
-    _samples: Sequence[tuple[Inputs, Array]]
+    _samples: Sequence[Trial]
     _result_dtypes: frozenset[np.dtype]
     _has_nan: bool
     # For a gradient, the limit as Paddle's OpTest defines it.
