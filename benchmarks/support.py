@@ -27,9 +27,9 @@ def row(op: Operator) -> str:
         f"`{op.name}`",
         " or ".join(f"({', '.join(each.inputs)})" for each in (op, *op.variants)),
         ", ".join(f"`{name}={value!r}`" for name, value in op.params.items()),
-        "yes" * op.complex_inputs,
+        "yes" if op.complex_inputs else "",
         ", ".join(backend for backend in BACKENDS if op.spelling(backend)),
-        ", ".join(op.gradients),
+        ", ".join(dict.fromkeys(name for each in (op, *op.variants) for name in each.gradients)),
     )
     return f"| {' | '.join(cells)} |"
 

@@ -14,9 +14,7 @@ from .lookup import CATALOGUE, DEFINED
 from .operator import Operator, Shape
 from .tape import is_complex, is_traced
 
-# Programs may define these themselves, so the user's form goes first. Every new operator belongs here.
-_OPEN = "cholesky_solve clip conv3d copysign diff einsum equal linear nan_to_num pinv unfold_axis"
-RESERVED = CATALOGUE.keys() - _OPEN.split()
+RESERVED = {name for name, op in CATALOGUE.items() if not op.definable}
 
 
 def define(name: str, exact: Callable[..., Any], *, elementwise: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""What the elementwise families share: from a form for one finite ball to a whole declaration.
+"""Builds an elementwise operator from its formula for one finite ball.
 
 An element is a ball, or a Python number for what Arb cannot hold: a NaN, an infinity or a negative zero.
 A ball that is not a number stands for "unknown", and so never gives the Python NaN.
@@ -19,8 +19,12 @@ from .operator import Operator, Shape
 from .tape import Traced, ball, is_complex
 
 Form = Callable[..., Any]
-# One number from each stretch on which the rules for poles and infinities agree.
-_STRETCHES = ((-math.inf, -1, -2.5), (-1, 0, -0.5), (0, 1, 0.5), (1, math.inf, 2.5))
+# (low, high, a number between them), for each interval on which every function has the same special values.
+_INTERVALS = ((-math.inf, -1, -2.5), (-1, 0, -0.5), (0, 1, 0.5), (1, math.inf, 2.5))
+# A form may lose this many bits of the working precision, which is far above any format's.
+_SPARE_BITS = 24
+# Enough for cancellation across float64's whole range.
+_MOST_BITS = 2400
 
 
 def is_minus_zero(x: Any) -> bool:
@@ -30,11 +34,11 @@ def is_minus_zero(x: Any) -> bool:
 def refined(form: Form) -> Form:
     """For a form that cancels: give exact inputs more bits, until the result has the working precision."""
 
-    def patient(*balls: Any, **params: Any) -> Any:
+    def with_more_bits(*balls: Any, **params: Any) -> Any:
         context, y = flint().ctx, form(*balls, **params)
         bits = context.prec
         try:
-            while y.is_finite() and y.rel_accuracy_bits() < bits - 24 and context.prec < 2400:
+            while y.is_finite() and y.rel_accuracy_bits() < bits - _SPARE_BITS and context.prec < _MOST_BITS:
                 if not all(x.is_exact() for x in balls):
                     break
                 context.prec *= 2
@@ -43,18 +47,18 @@ def refined(form: Form) -> Form:
             context.prec = bits
         return y
 
-    return patient
+    return with_more_bits
 
 
-def _stand_ins(x: Any) -> list[float]:
-    """Floats that between them meet every rule that some number in `x` meets."""
+def _representatives(x: Any) -> list[float]:
+    """A few floats that cover every special case, such as a pole, that some number in `x` falls under."""
     if isinstance(x, int | float):
-        return [x] if isinstance(x, float) else _stand_ins(ball(x))
+        return [x] if isinstance(x, float) else _representatives(ball(x))
     if x.is_exact() and x == (value := float(x)):
         return [value]
     if not x.is_finite():
-        return [math.nan, math.inf, -math.inf, *_stand_ins(flint().arb(0, 4))]
-    inside = [value for low, high, value in _STRETCHES if not (x <= low or x >= high)]
+        return [math.nan, math.inf, -math.inf, *_representatives(flint().arb(0, 4))]
+    inside = [value for low, high, value in _INTERVALS if not (x <= low or x >= high)]
     if x.contains_integer():
         inside += [n * value / 2.5 for value in inside if abs(value) > 1 for n in (2, 3)]
         inside += [float(n) for n in (-1, 0, 1) if x.contains(n)]
@@ -63,7 +67,7 @@ def _stand_ins(x: Any) -> list[float]:
 
 def _rule(ieee: Form, items: tuple[Any, ...], params: Mapping[str, Any]) -> Any:
     """What a pole or an infinity makes of the result, if that is the same for all numbers in the balls."""
-    points = np.array(list(itertools.product(*map(_stand_ins, items))))
+    points = np.array(list(itertools.product(*map(_representatives, items))))
     values = np.asarray(ieee(*points.T, **params), float).tolist()
     if all(map(math.isnan, values)) or (len(set(values)) == 1 and math.isinf(values[0])):
         return values[0]
@@ -162,7 +166,7 @@ def elementwise(
 ) -> Operator:
     """Declare an operator from its `form` on finite real balls, and `ieee`, the same on float64 arrays.
 
-    `ieee` rules at infinities and where `edge` proves balls to be at a pole or outside the domain.
+    `ieee` gives the result at infinities and where `edge` proves balls to be at a pole or outside the domain.
     `on_complex` is the form on complex balls, or True for `form` itself. On a branch cut it gives the side
     of +0, and `cut` names the axis, "real" or "imag"; with "zeros", the forms get negative zeros themselves.
     A spelling may be just a function's name.

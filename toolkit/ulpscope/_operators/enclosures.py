@@ -47,27 +47,23 @@ def summed(terms: Array, order: str) -> Array:
 
 
 def divided(x: Array, n: int) -> Array:
-    """In the dtype of `x`, which NumPy 1 would widen if `x` is a single number."""
+    """x / n in the dtype of `x`, which NumPy 1 would widen if `x` is a single number."""
     is_float = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fc"
     return x / (x.dtype.type(n) if is_float else n)
 
 
 def is_infinite(z: Any) -> bool:
-    """Proven so, unlike a ball of infinite radius."""
+    """Whether it is proven infinite, which a ball of infinite radius is not."""
     return bool(type(z) is flint().arb and not z.is_finite() and not z.is_nan() and z.rad().is_finite())
 
 
-def _ruled(z: Any) -> Any:
+def _infinity_as_float(z: Any) -> Any:
     return float(z) if is_infinite(z) else z
 
 
-def enclosing(function: Callable[..., Any], arity: int = 1) -> Callable[..., Array]:
-    """`function` as an exact form. Arb's NaN may only mean a wide ball, so only its infinities are rules."""
-
-    def exact(*args: Any, **params: Any) -> Array:
-        return mapped(_ruled, function(*map(as_balls, args[:arity]), *args[arity:], **params))
-
-    return exact
+def enclosing(function: Callable[..., Any]) -> Callable[..., Array]:
+    """`function` as an exact form. A proven infinity is its answer, but Arb's NaN may be just a wide ball."""
+    return lambda *inputs, **params: mapped(_infinity_as_float, function(*map(as_balls, inputs), **params))
 
 
 def unknown_where_nan(exact: Callable[..., Any]) -> Callable[..., Array]:
@@ -75,7 +71,7 @@ def unknown_where_nan(exact: Callable[..., Any]) -> Callable[..., Array]:
     return lambda *inputs, **params: as_balls(exact(*inputs, **params))
 
 
-def _either(on_floats: Callable[..., Any], on_ball: Callable[..., Any]) -> Callable[..., Array]:
+def _for_both(on_floats: Callable[..., Any], on_ball: Callable[..., Any]) -> Callable[..., Array]:
     def function(x: Any, *args: Any) -> Array:
         if (x := np.asarray(x)).dtype.kind in "fc":
             return np.asarray(on_floats(x, *args))
@@ -97,7 +93,7 @@ def _between(low: Any, high: Any) -> Any:
 
 
 def _power(z: Any, p: Any) -> Any:
-    """Of a number that is known not to be negative, whatever its ball holds."""
+    """z**p for a number that is known not to be negative, even if its ball reaches below zero."""
     if z.is_nan() or (z.is_finite() and z > 0):
         return z.sqrt() if p == 0.5 else z**p
     if z.is_zero() or is_infinite(z):
@@ -105,11 +101,11 @@ def _power(z: Any, p: Any) -> Any:
     return _power(z.abs_upper(), p).union(0) if p > 0 else ball(math.nan)
 
 
-power = _either(np.power, _power)
-root = _either(np.sqrt, lambda z: _power(z, 0.5))
-log = _either(np.log, lambda z: z.neg_inf() if z.is_zero() else z.log())
-at_least = _either(np.maximum, lambda z, floor: z.max(floor))
-squares = _either(lambda x: (x * np.conj(x)).real, lambda z: z.real * z.real + z.imag * z.imag)
+power = _for_both(np.power, _power)
+root = _for_both(np.sqrt, lambda z: _power(z, 0.5))
+log = _for_both(np.log, lambda z: z.neg_inf() if z.is_zero() else z.log())
+at_least = _for_both(np.maximum, lambda z, floor: z.max(floor))
+squares = _for_both(lambda x: (x * np.conj(x)).real, lambda z: z.real * z.real + z.imag * z.imag)
 
 
 def monotone(pick: Callable[[Array], Any], x: Array) -> Array:
@@ -139,12 +135,12 @@ def in_orders(function: Callable[..., Array]) -> list[Callable[..., Array]]:
 
 
 def factors(x: Array) -> Array:
-    """For a product's `special`. The parts of a complex product do not follow from their signs."""
+    """`signs_only` for a product. The parts of a complex product do not follow from their signs."""
     return np.ones_like(x) if x.dtype.kind == "c" else signs_only(x)
 
 
 def by_signs(function: Callable[..., Array], infinities: bool = True) -> Callable[..., Array]:
-    """A `special` that only names the elements that a NaN reaches, or with `infinities` also an infinity."""
+    """An `Operator.special` for the elements that a NaN reaches, or with `infinities` an infinity."""
 
     def special(*inputs: Array, **params: Any) -> Array:
         tame = (signs_only(x) if infinities else np.where(np.isnan(x), np.nan, 1.0) for x in inputs)
@@ -152,3 +148,12 @@ def by_signs(function: Callable[..., Array], infinities: bool = True) -> Callabl
         return np.where(np.isfinite(result) if infinities else ~np.isnan(result), 1.0, result)
 
     return special
+
+
+def from_formula(function: Callable[..., Array], infinities: bool = True) -> dict[str, Any]:
+    """An operator's `exact`, `special` and `orders`, from one function of balls or floats with an `order`."""
+    return {
+        "exact": enclosing(function),
+        "special": by_signs(function, infinities),
+        "orders": in_orders(function),
+    }

@@ -9,11 +9,14 @@ import numpy as np
 from ulpscope._arrays.double_double import two_product, two_sum
 from ulpscope._arrays.formats import Array
 
+from .balls import flint
 from .operator import Estimate
 
+# A matrix is split into at most this many slices; what is left goes into the error bound.
 _SLICES = 5
 # Taylor polynomials have this many terms, of which the first few are summed in double-double.
 _TERMS, _DOUBLED = 14, 4
+# The distance between the centres of the expansions.
 _SPACING = 2.0**-5
 # An expansion costs as much as Arb needs for about this many elements.
 _SHARING = 24
@@ -69,30 +72,26 @@ def sliced_product(x: Array, y: Array) -> Estimate | None:
 
 
 def _coefficients(series: Callable[..., Any], point: Any, params: dict[str, Any]) -> list[Any]:
-    import flint
-
-    before, flint.ctx.cap = flint.ctx.cap, _TERMS + 1
+    before, flint().ctx.cap = flint().ctx.cap, _TERMS + 1
     try:
-        result = series(flint.arb_series([point, 1], prec=_TERMS + 1), **params)
+        result = series(flint().arb_series([point, 1], prec=_TERMS + 1), **params)
         assert result.prec > _TERMS
         return [result[k] for k in range(_TERMS + 1)]
     except (ValueError, ZeroDivisionError):
-        return [flint.arb.nan()] * (_TERMS + 1)
+        return [flint().arb.nan()] * (_TERMS + 1)
     finally:
-        flint.ctx.cap = before
+        flint().ctx.cap = before
 
 
 def _expansions(
     series: Callable[..., Any], centres: Array, reaches: Array, params: dict[str, Any]
 ) -> tuple[Array, Array, Array]:
     """By power and centre: the coefficients' two parts, and what each power adds to the error."""
-    import flint
-
     balls = []
     for centre, reach in zip(centres.tolist(), reaches.tolist(), strict=True):
         # Lagrange's remainder is the next coefficient, somewhere between the centre and the input.
-        remainder = _coefficients(series, flint.arb(centre, reach), params)[-1]
-        balls += [*_coefficients(series, flint.arb(centre), params)[:-1], remainder]
+        remainder = _coefficients(series, flint().arb(centre, reach), params)[-1]
+        balls += [*_coefficients(series, flint().arb(centre), params)[:-1], remainder]
     high, low, radius = (part.reshape(-1, _TERMS + 1).T.copy() for part in split_balls(balls))
     # Horner's rule rounds twice for each power in float64, and far less in double-double.
     share = np.array([2.0**-96] * _DOUBLED + [2.0**-48] * (_TERMS - _DOUBLED) + [1.0])

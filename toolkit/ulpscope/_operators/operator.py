@@ -72,6 +72,8 @@ class Operator:
     variants: Sequence["Operator"] = ()
     # The names of the ATen operations and the NumPy or SciPy ufuncs that compute it from just `inputs`.
     aliases: tuple[str, ...] = ()
+    # Whether `us.define` may take its name. Set it on a new operator, so that no program breaks.
+    definable: bool = False
     # The differentiable inputs: by default all, unless `result` is set. Each gradient is derived from
     # `exact`, apart from the fields given here. A gradient's functions take dy after the inputs.
     gradients: Mapping[str, Mapping[str, Any]] = field(default_factory=lambda: _EVERY_INPUT)
@@ -301,3 +303,13 @@ class Operator:
         if self.integer_result == "int":
             return np.dtype("uint64" if all(dtype.kind == "u" for dtype in dtypes) else "int64")
         return np.dtype(self.integer_result)
+
+
+def with_variants(first: Operator, *others: Operator) -> Operator:
+    return dataclasses.replace(first, variants=others)
+
+
+def spelled_in(call: str, *modules: str) -> dict[str, Any]:
+    """The spellings of the same call in several modules, by default the four that follow NumPy."""
+    modules = modules or ("numpy", "jax.numpy", "torch", "paddle")
+    return {module.partition(".")[0]: f"{module}.{call}" for module in modules}

@@ -13,14 +13,17 @@ from .operator import Operator, Shape
 
 # An input's position, and one of its axes.
 Spot = tuple[int, int]
+# No machine holds a result with more elements.
+_MOST_ELEMENTS = 2**36
 
 
 def _candidates(op: Operator, shapes: Sequence[Shape]) -> list[list[Spot]]:
-    """Groups of input axes along which the operator merely repeats itself."""
+    """Groups of input axes that are batch axes, whose slices do not affect each other."""
     if op.forward:
         # A gradient sums over what was broadcast.
-        repeats = op.forward.elementwise and len(set(shapes)) == 1
-        return [[(i, n) for i in range(len(shapes))] for n in range(len(shapes[0]) * repeats)]
+        if not op.forward.elementwise or len(set(shapes)) > 1:
+            return []
+        return [[(i, n) for i in range(len(shapes))] for n in range(len(shapes[0]))]
     rank, groups = max(map(len, shapes)), dict[int | str, list[Spot]]()
     if op.elementwise or (op.repeats == "axis" and op.params["axis"] is not None):
         used = [] if op.elementwise else np.atleast_1d(op.params["axis"]).tolist()
@@ -65,7 +68,8 @@ def divisible(op: Operator, shapes: Sequence[Shape]) -> dict[int, list[Spot]]:
     result, axes = op.check(shapes, ()), dict[int, list[Spot]]()
     for group in _candidates(op, shapes):
         longer = [
-            tuple(n + ((i, axis) in group) for axis, n in enumerate(shape)) for i, shape in enumerate(shapes)
+            tuple(n + 1 if (i, axis) in group else n for axis, n in enumerate(shape))
+            for i, shape in enumerate(shapes)
         ]
         try:
             grown = np.subtract(op.check(longer, ()), result)
@@ -79,7 +83,7 @@ def divisible(op: Operator, shapes: Sequence[Shape]) -> dict[int, list[Spot]]:
 def part_of(op: Operator, shapes: Sequence[Shape], size: int, wanted: Sequence[Shape] = ()) -> Part:
     """About `size` results, among them those `wanted`. If there is room, each axis keeps its two ends."""
     result, axes = op.check(shapes, ()), divisible(op, shapes)
-    if math.prod(result) > 2**36:
+    if math.prod(result) > _MOST_ELEMENTS:
         raise UlpscopeError(f"A {op.name} of shape {result} does not fit in memory.")
     of_inputs, of_result = [[np.arange(n) for n in shape] for shape in shapes], list(map(np.arange, result))
     room = size // max(math.prod(n for axis, n in enumerate(result) if axis not in axes), 1)

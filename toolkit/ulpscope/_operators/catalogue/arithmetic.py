@@ -17,8 +17,8 @@ from ulpscope._operators.tape import ball, differentiable
 
 from .reductions import total
 
-_WHOLE: dict[str, Any] = {"integer_result": "int", "dtypes": ("float32", "int32", "int64")}
-_COPIES: dict[str, Any] = {**_WHOLE, "unrounded": True}
+_INTEGERS: dict[str, Any] = {"integer_result": "int", "dtypes": ("float32", "int32", "int64")}
+_COPIES: dict[str, Any] = {**_INTEGERS, "unrounded": True}
 
 
 def power(x: Any, y: Any) -> Any:
@@ -101,8 +101,8 @@ def _quotient_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, for
     return "ill_conditioned" if a and low < high and reached else ""
 
 
-def _rest_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, form: Format) -> str:
-    """Where a rounded quotient reaches the next integer, the rest moves by the divisor."""
+def _remainder_excuse(index: tuple[int, ...], value: Any, x: Array, y: Array, form: Format) -> str:
+    """Where a rounded quotient reaches the next integer, the remainder moves by the divisor."""
     a, b = (each[index].item() for each in np.broadcast_arrays(x, y))
     if not (b and math.isfinite(a) and math.isfinite(b)):
         return ""
@@ -131,11 +131,11 @@ def _pulled_back(
 
 
 def _gradients(*terms: Callable[..., Any]) -> dict[str, dict[str, Any]]:
-    """From the shares for x and for y, as functions of x, y and dy."""
+    """From the terms for x and for y, as functions of x, y and dy. Unlike the tape, these certify a NaN."""
     pulls = (partial(_pulled_back, term, index) for index, term in enumerate(terms))
     return {
         name: {
-            "exact": enclosing(pull, 3),
+            "exact": enclosing(pull),
             "special": by_signs(pull, infinities=False),
             "orders": [partial(pull, order=order) for order in ORDERS],
         }
@@ -148,9 +148,9 @@ _DIFFERENCE = _gradients(lambda x, y, dy: dy, lambda x, y, dy: -dy)
 _PRODUCT = _gradients(lambda x, y, dy: dy * y, lambda x, y, dy: dy * x)
 _QUOTIENT = _gradients(lambda x, y, dy: dy / y, lambda x, y, dy: -dy * (x / y) / y)
 # Not division or the square root, which libraries refine from an estimate.
-_BASIC: dict[str, Any] = {**_WHOLE, "on_complex": True, "correctly_rounded": True}
+_BASIC: dict[str, Any] = {**_INTEGERS, "on_complex": True, "correctly_rounded": True}
 _DIVIDES: dict[str, Any] = {"on_complex": True, "edge": _by_zero, "truncates": True}
-_RESTS: dict[str, Any] = {**_WHOLE, "edge": _by_zero, "excuse": _rest_excuse}
+_REMAINDERS: dict[str, Any] = {**_INTEGERS, "edge": _by_zero, "excuse": _remainder_excuse}
 
 OPERATORS = (
     like_numpy("add", operator.add, np.add, "Add", gradients=_SUM, **_BASIC),
@@ -169,10 +169,10 @@ OPERATORS = (
         cut="real",
         edge=lambda x, y: x.is_zero() or (x < 0 and not y.contains_integer()),
         truncates=True,
-        **_WHOLE,
+        **_INTEGERS,
     ),
-    like_numpy("fmod", _modulo(_trunc), np.fmod, "Mod<fmod=1>", paddle="", **_RESTS),
-    like_numpy("remainder", _modulo(lambda q: q.floor()), np.remainder, **_RESTS),
+    like_numpy("fmod", _modulo(_trunc), np.fmod, "Mod<fmod=1>", paddle="", **_REMAINDERS),
+    like_numpy("remainder", _modulo(lambda q: q.floor()), np.remainder, **_REMAINDERS),
     like_numpy(
         "floor_divide",
         refined(lambda x, y: (x / y).floor()),

@@ -1,6 +1,5 @@
 """Scaled dot-product attention."""
 
-import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import as_balls, by_signs, enclosing, in_orders, peaks, root
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.enclosures import as_balls, from_formula, peaks, root
+from ulpscope._operators.operator import Operator, Shape, with_variants
 
 from .linalg import product
 from .reductions import total
@@ -55,7 +54,7 @@ def _work(q: Shape, k: Shape, v: Shape, *mask: Shape) -> float:
     return sum(map(math.prod, (q, k, v))) + rows * (k[-2] * (8 + (q[-1] + v[-1]) / 100) + 3 * v[-1])
 
 
-def _heads_last(library: str, mask: str, causal: bool, scale: Any) -> str | None:
+def _heads_last(library: str, mask: bool, causal: bool, scale: Any) -> str | None:
     """JAX and Paddle take (batch, length, heads, size). Every matrix becomes a batch entry with one head."""
     if library == "paddle" and mask and causal:
         return None
@@ -76,12 +75,11 @@ def _heads_last(library: str, mask: str, causal: bool, scale: Any) -> str | None
     return f"{call}(*{flat}, {bias}, is_causal=causal{scaled}).reshape([*q.shape[:-1], v.shape[-1]])"
 
 
-def _declared(mask: str = "") -> Operator:
-    inputs = ("q", "k", "v", *[mask] * bool(mask))
+def _declared(*inputs: str) -> Operator:
+    mask = "mask" in inputs
     return Operator(
         "attention",
         inputs=inputs,
-        exact=enclosing(_attention, len(inputs)),
         spellings={
             "torch": f"torch.nn.functional.scaled_dot_product_attention({', '.join(inputs)}, "
             "is_causal=causal, scale=scale)",
@@ -89,17 +87,16 @@ def _declared(mask: str = "") -> Operator:
         },
         params={"causal": False, "scale": None},
         choices={"causal": (False, True), "scale": (None, 0.5)},
-        axes="...le,...se,...sv" + ",ls" * bool(mask),
+        axes="...le,...se,...sv,ls" if mask else "...le,...se,...sv",
         repeats="...",
         domain=_domain,
-        special=by_signs(_attention),
-        orders=in_orders(_attention),
+        **from_formula(_attention),
         cancels=True,
         complex_inputs=False,
-        input_shapes=lambda shape: (shape,) * 3 + (shape[-2:-1] * 2,) * bool(mask),
+        input_shapes=lambda shape: (shape, shape, shape, shape[-2:-1] * 2)[: len(inputs)],
         work=_work,
         shapes=((1, 2, 8, 8),),
     )
 
 
-OPERATORS = (dataclasses.replace(_declared(), variants=[_declared("mask")]),)
+OPERATORS = (with_variants(_declared("q", "k", "v"), _declared("q", "k", "v", "mask")),)

@@ -7,9 +7,7 @@ import numpy as np
 from ulpscope._operators.operator import Operator
 
 
-def _comparison(
-    name: str, function: Any, torch_name: str, node: str, complex_inputs: bool = False
-) -> Operator:
+def _comparison(name: str, function: Any, torch_name: str, node: str, **fields: Any) -> Operator:
     return Operator(
         name,
         inputs=("x", "y"),
@@ -26,13 +24,13 @@ def _comparison(
         domain=lambda x, y: np.broadcast_shapes(x.shape, y.shape),
         result="bool",
         unrounded=True,
-        complex_inputs=complex_inputs,
         dtypes=("float32", "int32", "int64"),
+        **fields,
     )
 
 
 OPERATORS = (
-    _comparison("greater_than", np.greater, "gt", "Greater"),
-    _comparison("greater_equal", np.greater_equal, "ge", "GreaterOrEqual"),
-    _comparison("equal", np.equal, "eq", "Equal", complex_inputs=True),
+    _comparison("greater_than", np.greater, "gt", "Greater", complex_inputs=False),
+    _comparison("greater_equal", np.greater_equal, "ge", "GreaterOrEqual", complex_inputs=False),
+    _comparison("equal", np.equal, "eq", "Equal", definable=True),
 )

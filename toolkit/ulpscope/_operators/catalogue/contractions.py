@@ -1,6 +1,5 @@
 """Sums of products and differences, in other layouts than matmul's."""
 
-import dataclasses
 import functools
 import math
 import operator
@@ -10,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import by_signs, enclosing, in_orders, summed
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.enclosures import by_signs, enclosing, from_formula, summed
+from ulpscope._operators.operator import Operator, Shape, spelled_in, with_variants
 
 from .linalg import product, product_work
 from .reductions import along_axis
@@ -58,7 +57,14 @@ def _einsum(*inputs: Array, equation: str = "ij,jk->ik", order: str = "forward")
     full = tuple(lengths.values())
     places = dict(zip(lengths, np.indices(full, sparse=True), strict=True))
     factors = (
-        np.asarray(x[tuple(places[label] * (n != 1) for label, n in zip(own, x.shape, strict=True))])
+        np.asarray(
+            x[
+                tuple(
+                    0 * places[label] if n == 1 else places[label]
+                    for label, n in zip(own, x.shape, strict=True)
+                )
+            ]
+        )
         for x, own in zip(inputs, labels, strict=True)
     )
     terms = np.asarray(functools.reduce(operator.mul, factors))
@@ -75,19 +81,16 @@ def _einsum_work(*shapes: Shape, equation: str) -> float:
 
 
 def _contraction(count: int) -> Operator:
-    call = f"einsum(equation, {', '.join(_NAMES[:count])})"
     return Operator(
         "einsum",
         inputs=_NAMES[:count],
-        exact=enclosing(_einsum, count),
-        spellings={name: f"{name}.{call}" for name in ("numpy", "torch", "paddle")}
-        | {"jax": f"jax.numpy.{call}"},
+        spellings=spelled_in(f"einsum(equation, {', '.join(_NAMES[:count])})"),
         params={"equation": "ij,jk->ik"},
         axes=",".join(("mk", "kn", "nj", "ji")[:count]),
         domain=_einsum_domain,
-        special=by_signs(_einsum),
-        orders=in_orders(_einsum),
+        **from_formula(_einsum),
         cancels=True,
+        definable=True,
         integer_result="int",
         input_shapes=lambda shape: (shape, shape[::-1], shape, shape[::-1])[:count],
         more_work=_einsum_work,
@@ -105,24 +108,23 @@ def _linear_domain(x: Array, weight: Array, *bias: Array) -> Shape:
     return *x.shape[:-1], weight.shape[1]
 
 
-def _layer(*bias: str) -> Operator:
-    last = "".join(bias) or None
+def _layer(bias: bool) -> Operator:
+    count, last = (3, "bias") if bias else (2, None)
     return Operator(
         "linear",
-        inputs=("x", "weight", *bias),
-        exact=enclosing(_linear, 2 + len(bias)),
+        inputs=("x", "weight", "bias")[:count],
         spellings={
             "torch": f"torch.nn.functional.linear(x, weight.T, {last})",
             "paddle": f"paddle.nn.functional.linear(x, weight, {last})",
         },
-        axes="...k,kn" + ",n" * len(bias),
+        axes="...k,kn,n" if bias else "...k,kn",
         repeats="...n",
         domain=_linear_domain,
-        special=by_signs(_linear),
-        orders=in_orders(_linear),
+        **from_formula(_linear),
         cancels=True,
+        definable=True,
         integer_result="int",
-        input_shapes=lambda shape: (shape, shape[-1:] * 2, *[shape[-1:]] * len(bias)),
+        input_shapes=lambda shape: (shape, shape[-1:] * 2, shape[-1:])[:count],
         work=lambda x, weight, *rest: product_work(x, weight) + math.prod(x[:-2]) * math.prod(weight),
         shapes=((4, 16),),
     )
@@ -148,7 +150,7 @@ def _differences(count: int) -> Operator:
     return Operator(
         "diff",
         inputs=_NAMES[:count],
-        exact=enclosing(_diff, count),
+        exact=enclosing(_diff),
         spellings={
             name.partition(".")[0]: f"{name}.diff({joined.format(name, join)}, n, axis)"
             for name, join in joins.items()
@@ -161,13 +163,14 @@ def _differences(count: int) -> Operator:
         orders=[_diff],
         bool_inputs=False,
         cancels=True,
+        definable=True,
         integer_result="int",
         more_work=lambda *shapes, n, axis: n * max(sum(map(math.prod, shapes)), 1),
     )
 
 
 OPERATORS = (
-    dataclasses.replace(_contraction(2), variants=[_contraction(count) for count in (1, 3, 4)]),
-    dataclasses.replace(_layer(), variants=[_layer("bias")]),
-    dataclasses.replace(_differences(1), variants=[_differences(2), _differences(3)]),
+    with_variants(*map(_contraction, (2, 1, 3, 4))),
+    with_variants(_layer(bias=False), _layer(bias=True)),
+    with_variants(*map(_differences, (1, 2, 3))),
 )

@@ -1,6 +1,5 @@
 """Convolutions and pooling."""
 
-import dataclasses
 import math
 from functools import partial
 from typing import Any
@@ -8,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import by_signs, enclosing, in_orders
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.enclosures import from_formula
+from ulpscope._operators.operator import Operator, Shape, spelled_in, with_variants
 
 from .linalg import product
 from .reductions import average
 
 
-def _per_axis(rank: int, name: str, value: Any) -> list[int]:
-    values, least = list(value) if isinstance(value, tuple | list) else [value] * rank, int(name != "padding")
+def per_axis(rank: int, name: str, value: Any) -> list[int]:
+    values = list(value) if isinstance(value, tuple | list) else [value] * rank
+    least = 0 if name == "padding" else 1
     if len(values) != rank or any(type(n) is not int or n < least for n in values):
         raise ValueError(f"{name} must be a whole number of at least {least}, or one per axis")
     return values
@@ -24,11 +24,12 @@ def _per_axis(rank: int, name: str, value: Any) -> list[int]:
 
 def _geometry(rank: int, stride: Any, padding: Any, dilation: Any) -> list[list[int]]:
     return [
-        _per_axis(rank, *item) for item in (("stride", stride), ("padding", padding), ("dilation", dilation))
+        per_axis(rank, *item) for item in (("stride", stride), ("padding", padding), ("dilation", dilation))
     ]
 
 
-def _steps(x: Array, kernel: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> Shape:
+def positions(x: Array, kernel: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> Shape:
+    """How many places the window takes along each spatial axis."""
     axes = zip(x.shape[2:], kernel, *_geometry(len(kernel), stride, padding, dilation), strict=True)
     steps = tuple(
         (size + 2 * pad - gap * (width - 1) - 1) // step + 1 for size, width, step, pad, gap in axes
@@ -38,7 +39,7 @@ def _steps(x: Array, kernel: Any, stride: Any, padding: Any = 0, dilation: Any =
     return steps
 
 
-def _windows(x: Array, kernel: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> Array:
+def windows_of(x: Array, kernel: Any, stride: Any, padding: Any = 0, dilation: Any = 1) -> Array:
     """A view with the axes batch, channel, the window's position, and the place in the window."""
     strides, pads, gaps = _geometry(len(kernel), stride, padding, dilation)
     padded = np.pad(x, [(pad, pad) for pad in (0, 0, *pads)], constant_values=np.zeros((), x.dtype))
@@ -58,7 +59,7 @@ def _conv(
     order: str = "forward",
 ) -> Array:
     rank, terms = x.ndim - 2, math.prod(weight.shape[1:])
-    windows = _windows(x, weight.shape[2:], stride, padding, dilation)
+    windows = windows_of(x, weight.shape[2:], stride, padding, dilation)
     steps = windows.shape[2:-rank]
     columns = np.moveaxis(windows, range(2, x.ndim), range(-rank, 0)).reshape(
         len(x), groups, terms, math.prod(steps)
@@ -80,7 +81,7 @@ def _conv_domain(rank: int, x: Array, weight: Array, *bias: Array, groups: Any, 
         raise ValueError("weight must be (outputs, channels / groups, ...), and groups divide the outputs")
     if bias and bias[0].shape != weight.shape[:1]:
         raise ValueError("bias has one element per output channel")
-    return len(x), len(weight), *_steps(x, weight.shape[2:], **params)
+    return len(x), len(weight), *positions(x, weight.shape[2:], **params)
 
 
 def _conv_work(x: Shape, weight: Shape, *bias: Shape) -> float:
@@ -91,7 +92,8 @@ def _conv_work(x: Shape, weight: Shape, *bias: Shape) -> float:
 def _jax_conv(rank: int, bias: bool, groups: int, **params: Any) -> str:
     strides, pads, gaps = _geometry(rank, **params)
     call = f"x, weight, {strides}, {[(pad, pad) for pad in pads]}, None, {gaps}, None, groups"
-    return f"jax.lax.conv_general_dilated({call})" + f" + bias.reshape(-1{', 1' * rank})" * bias
+    added = f" + bias.reshape(-1{', 1' * rank})" if bias else ""
+    return f"jax.lax.conv_general_dilated({call}){added}"
 
 
 def _onnx_conv(rank: int, inputs: str, groups: int, **params: Any) -> str:
@@ -99,15 +101,14 @@ def _onnx_conv(rank: int, inputs: str, groups: int, **params: Any) -> str:
     return f"out = Conv<strides={strides}, pads={pads * 2}, dilations={gaps}, group={groups}>({inputs})"
 
 
-def _convolution(rank: int, bias: bool = False) -> Operator:
-    inputs = ("x", "weight", *["bias"] * bias)
+def _convolution(rank: int, bias: bool) -> Operator:
+    inputs = ("x", "weight", "bias") if bias else ("x", "weight")
     call = (
         f"nn.functional.conv{rank}d(x, weight, {'bias' if bias else None}, stride, padding, dilation, groups)"
     )
-    plain = Operator(
+    return Operator(
         f"conv{rank}d",
         inputs=inputs,
-        exact=enclosing(_conv, len(inputs)),
         spellings={
             "torch": f"torch.{call}",
             "paddle": f"paddle.{call}",
@@ -116,38 +117,35 @@ def _convolution(rank: int, bias: bool = False) -> Operator:
         },
         params={"stride": 1, "padding": 0, "dilation": 1, "groups": 1},
         choices={"stride": (1, 2), "padding": (1, 0, 2), "dilation": (1, 2)},
-        axes=("ncw,ocj", "nchw,ocij", "ncdhw,ocijk")[rank - 1] + ",o" * bias,
+        axes=("ncw,ocj", "nchw,ocij", "ncdhw,ocijk")[rank - 1] + (",o" if bias else ""),
         repeats="n",
         domain=partial(_conv_domain, rank),
-        special=by_signs(_conv),
-        orders=in_orders(_conv),
+        **from_formula(_conv),
         cancels=True,
         integer_result="int",
-        input_shapes=lambda shape: (
-            shape,
-            (*shape[1:2] * 2, *(min(n, 3) for n in shape[2:])),
-            *[shape[1:2]] * bias,
-        ),
+        input_shapes=lambda shape: (shape, (*shape[1:2] * 2, *(min(n, 3) for n in shape[2:])), shape[1:2])[
+            : len(inputs)
+        ],
         work=_conv_work,
+        definable=rank == 3,
         shapes=(((1, 4, 16),), ((1, 3, 6, 6),), ((1, 2, 4, 4, 4),))[rank - 1],
     )
-    return plain if bias else dataclasses.replace(plain, variants=[_convolution(rank, bias=True)])
 
 
 def _pool_geometry(kernel_size: Any, stride: Any) -> tuple[list[int], list[int]]:
-    return _per_axis(2, "kernel_size", kernel_size), _per_axis(
+    return per_axis(2, "kernel_size", kernel_size), per_axis(
         2, "stride", kernel_size if stride is None else stride
     )
 
 
 def _avg_pool(x: Array, kernel_size: Any = 2, stride: Any = None, order: str = "forward") -> Array:
-    return average(_windows(x, *_pool_geometry(kernel_size, stride)), (-2, -1), False, order)
+    return average(windows_of(x, *_pool_geometry(kernel_size, stride)), (-2, -1), False, order)
 
 
 def _pool_domain(x: Array, **params: Any) -> Shape:
     if x.ndim != 4:
         raise ValueError("an image has four axes: batch, channel, height and width")
-    return *x.shape[:2], *_steps(x, *_pool_geometry(**params))
+    return *x.shape[:2], *positions(x, *_pool_geometry(**params))
 
 
 def _onnx_pool(**params: Any) -> str:
@@ -155,23 +153,17 @@ def _onnx_pool(**params: Any) -> str:
 
 
 OPERATORS = (
-    _convolution(1),
-    _convolution(2),
-    _convolution(3),
+    *(with_variants(_convolution(rank, bias=False), _convolution(rank, bias=True)) for rank in (1, 2, 3)),
     Operator(
         "avg_pool2d",
-        exact=enclosing(_avg_pool),
-        spellings={
-            name: f"{name}.nn.functional.avg_pool2d(x, kernel_size, stride)" for name in ("torch", "paddle")
-        }
+        spellings=spelled_in("nn.functional.avg_pool2d(x, kernel_size, stride)", "torch", "paddle")
         | {"onnxruntime": _onnx_pool},
         params={"kernel_size": 2, "stride": None},
         choices={"kernel_size": (2, 1, 3, (2, 1)), "stride": (None, 1, 2)},
         axes="nchw",
         repeats="nc",
         domain=_pool_domain,
-        special=by_signs(_avg_pool),
-        orders=in_orders(_avg_pool),
+        **from_formula(_avg_pool),
         cancels=True,
         truncates=True,
         complex_inputs=False,

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import by_signs, enclosing, in_orders
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.enclosures import from_formula
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 
 from .normalizations import eps_domain, normalize
 from .reductions import ALONG, reduced, total
@@ -47,7 +47,6 @@ OPERATORS = (
     Operator(
         "cdist",
         inputs=("x", "y"),
-        exact=enclosing(_cdist, 2),
         spellings={
             "scipy": _scipy_cdist,
             "torch": "torch.cdist(x, y, float(p))",
@@ -58,8 +57,7 @@ OPERATORS = (
         axes="...md,...nd",
         repeats="...mn",
         domain=_cdist_domain,
-        special=by_signs(_cdist, infinities=False),
-        orders=in_orders(_cdist),
+        **from_formula(_cdist, infinities=False),
         complex_inputs=False,
         work=lambda x, y: 6 * math.prod(np.broadcast_shapes(x[:-2], y[:-2])) * math.prod(x[-2:]) * y[-2],
         shapes=((4, 8), (26, 2)),
@@ -67,17 +65,13 @@ OPERATORS = (
     Operator(
         "cosine_similarity",
         inputs=("x", "y"),
-        exact=enclosing(_cosine, 2),
-        spellings={
-            name: f"{name}.nn.functional.cosine_similarity(x, y, axis, eps)" for name in ("torch", "paddle")
-        },
+        spellings=spelled_in("nn.functional.cosine_similarity(x, y, axis, eps)", "torch", "paddle"),
         params={"axis": -1, "eps": 1e-8},
         choices=ALONG["choices"],
         axes="...d,...d",
         repeats="axis",
         domain=_cosine_domain,
-        special=by_signs(_cosine, infinities=False),
-        orders=in_orders(_cosine),
+        **from_formula(_cosine, infinities=False),
         cancels=True,
         complex_inputs=False,
         work=lambda x, y: 16 * math.prod(np.broadcast_shapes(x, y)),

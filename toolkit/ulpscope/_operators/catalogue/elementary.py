@@ -7,6 +7,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array
 from ulpscope._operators.elementwise import Form, elementwise, like_numpy, limits, refined, scipy_special
+from ulpscope._operators.enclosures import is_infinite
 from ulpscope._operators.estimates import taylor
 from ulpscope._operators.operator import Operator
 from ulpscope._operators.tape import ball
@@ -16,7 +17,7 @@ from .arithmetic import power
 
 def logaddexp(x: Any, y: Any) -> Any:
     high, low = (x, y) if x.mid() >= y.mid() else (y, x)
-    return high + (low - high).exp().log1p() if low.is_finite() else high
+    return high if is_infinite(high) and not low.is_nan() else high + (low - high).exp().log1p()
 
 
 def _logarithm(base: int) -> dict[str, Any]:
@@ -57,13 +58,14 @@ def _right(name: str) -> dict[str, Any]:
     return {"on_complex": refined(form), "cut": "imag"}
 
 
-def _arb_has(ufunc: Any, onnx: bool = True, **fields: Any) -> Operator:
+def _from_arb(ufunc: Any, onnx: bool = True, **fields: Any) -> Operator:
+    """A ufunc that Arb has as a method of the same name."""
     name = ufunc.__name__.replace("arc", "a")
     form: Form = methodcaller(name)
     fields.setdefault("on_complex", refined(form))
     if name in _SERIES:
         fields["estimate"] = taylor(_SERIES[name], singular_at_zero=name == "log")
-    return like_numpy(name, form, ufunc, name.title() * onnx, **fields)
+    return like_numpy(name, form, ufunc, name.title() if onnx else "", **fields)
 
 
 _SERIES: dict[str, Form] = {
@@ -77,7 +79,7 @@ _SERIES: dict[str, Form] = {
 _LOG: dict[str, Any] = {"edge": lambda x: x <= 0, "cut": "real"}
 
 OPERATORS = (
-    _arb_has(np.exp),
+    _from_arb(np.exp),
     like_numpy(
         "exp2",
         lambda x: power(ball(2), x),
@@ -86,11 +88,11 @@ OPERATORS = (
         scipy="special.exp2",
         paddle="",
     ),
-    _arb_has(np.expm1, False, scipy="special.expm1"),
-    _arb_has(np.log, **_LOG),
+    _from_arb(np.expm1, onnx=False, scipy="special.expm1"),
+    _from_arb(np.log, **_LOG),
     like_numpy("log2", ufunc=np.log2, **_logarithm(2)),
     like_numpy("log10", ufunc=np.log10, **_logarithm(10)),
-    _arb_has(np.log1p, False, scipy="special.log1p", ieee=_log1p, edge=lambda x: x <= -1, cut="real"),
+    _from_arb(np.log1p, onnx=False, scipy="special.log1p", ieee=_log1p, edge=lambda x: x <= -1, cut="real"),
     like_numpy("logaddexp", logaddexp, np.logaddexp),
     elementwise(
         "xlogy",
@@ -101,13 +103,13 @@ OPERATORS = (
         inputs=("x", "y"),
         edge=lambda x, y: y <= 0,
     ),
-    *map(_arb_has, (np.sin, np.cos, np.tan)),
-    _arb_has(np.arcsin, edge=lambda x: x < -1 or x > 1, **_above("asin")),
-    _arb_has(np.arccos, edge=lambda x: x < -1 or x > 1, **_above("acos", -1)),
-    _arb_has(np.arctan, **_right("atan")),
-    *map(_arb_has, (np.sinh, np.cosh, np.tanh)),
-    _arb_has(np.arcsinh, **_right("asinh")),
-    _arb_has(np.arccosh, edge=lambda x: x < 1, cut="real"),
-    _arb_has(np.arctanh, edge=lambda x: x <= -1 or x >= 1, **_above("atanh")),
+    *map(_from_arb, (np.sin, np.cos, np.tan)),
+    _from_arb(np.arcsin, edge=lambda x: x < -1 or x > 1, **_above("asin")),
+    _from_arb(np.arccos, edge=lambda x: x < -1 or x > 1, **_above("acos", -1)),
+    _from_arb(np.arctan, **_right("atan")),
+    *map(_from_arb, (np.sinh, np.cosh, np.tanh)),
+    _from_arb(np.arcsinh, **_right("asinh")),
+    _from_arb(np.arccosh, edge=lambda x: x < 1, cut="real"),
+    _from_arb(np.arctanh, edge=lambda x: x <= -1 or x >= 1, **_above("atanh")),
     like_numpy("sinc", lambda x: x.sinc_pi(), np.sinc, ieee=limits(np.sinc, 0, 0), on_complex=True),
 )

@@ -9,7 +9,7 @@ import numpy as np
 from ulpscope._arrays.formats import Array
 from ulpscope._operators.balls import flint
 from ulpscope._operators.enclosures import enclosing
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 from ulpscope._operators.tape import primitive
 
 from .reductions import ALONG, along_axis
@@ -54,11 +54,7 @@ def _declared(name: str) -> Operator:
     return Operator(
         name,
         exact=enclosing(partial(_transform, name)),
-        spellings={
-            library: f"{library}.fft.{name}(x, None, axis)"
-            for library in ("numpy", "scipy", "torch", "paddle")
-        }
-        | {"jax": f"jax.numpy.fft.{name}(x, None, axis)"},
+        spellings=spelled_in(f"fft.{name}(x, None, axis)", "numpy", "scipy", "torch", "paddle", "jax.numpy"),
         domain=partial(_domain, name),
         orders=[partial(_transform, name, splits=splits) for splits in (0, 1, 64)],
         normwise_axes=lambda x, axis: (axis,),

@@ -13,7 +13,7 @@ from ulpscope._arrays.formats import Array
 from ulpscope._operators.balls import flint
 from ulpscope._operators.enclosures import ORDERS, adjoint, signs_only, summed
 from ulpscope._operators.estimates import sliced_product
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 from ulpscope._operators.tape import primitive
 
 
@@ -101,10 +101,8 @@ def _product_domain(x: Array, y: Array) -> Shape:
 def plain_product(x: Array, y: Array, order: str = "forward") -> Array:
     if order != "pairwise" and x.shape[-1] and x.shape[-2] * y.shape[-1] >= 4096:
         # The same sums, taken for all results at once.
-        terms = (
-            x[..., :, k, None] * y[..., None, k, :]
-            for k in range(x.shape[-1])[:: 1 - 2 * (order == "backward")]
-        )
+        steps = reversed(range(x.shape[-1])) if order == "backward" else range(x.shape[-1])
+        terms = (x[..., :, k, None] * y[..., None, k, :] for k in steps)
         return functools.reduce(operator.iadd, terms)
     columns = y.swapaxes(-1, -2)[..., None, :, :]
     rows = max(1, 2**20 // max(y.size, 1))
@@ -122,7 +120,7 @@ def exact_product(x: Array, y: Array) -> Array:
 
 
 def product(x: Array, y: Array, order: str) -> Array:
-    """Of balls, or of floats in that order."""
+    """The matrix product of balls, or of floats summed in that order."""
     return exact_product(x, y) if x.dtype == object else plain_product(x, y, order=order)
 
 
@@ -149,7 +147,7 @@ def _exp_gradient(exp: Callable[[Array], Array]) -> Callable[[Array, Array], Arr
 
 
 def _product_gradient(x: Array, y: Array, dy: Array, index: int, product: Callable[..., Array]) -> Array:
-    """dy times the other input's adjoint, summed over the axes that were broadcast."""
+    """dy times the other input's adjoint, summed over broadcast axes. It is much faster than the tape."""
     left, right = x[None] if x.ndim == 1 else x, y[:, None] if y.ndim == 1 else y
     batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     dy = dy.reshape(*batch, left.shape[-2], right.shape[-1])
@@ -201,13 +199,7 @@ OPERATORS = (
         inputs=("x", "y"),
         exact=exact_product,
         estimate=sliced_product,
-        spellings={
-            "numpy": "numpy.matmul(x, y)",
-            "torch": "torch.matmul(x, y)",
-            "paddle": "paddle.matmul(x, y)",
-            "jax": "jax.numpy.matmul(x, y)",
-            "onnxruntime": "out = MatMul(x, y)",
-        },
+        spellings=spelled_in("matmul(x, y)") | {"onnxruntime": "out = MatMul(x, y)"},
         domain=_product_domain,
         special=lambda x, y: plain_product(signs_only(x), signs_only(y)),
         orders=_PRODUCT_ORDERS,

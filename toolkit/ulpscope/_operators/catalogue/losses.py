@@ -19,6 +19,7 @@ from ulpscope._operators.enclosures import (
 )
 from ulpscope._operators.operator import Operator, Shape
 
+from .elementary import logaddexp
 from .normalizations import log_softmax
 from .reductions import average, total
 from .statistics import log_sum_noise
@@ -47,9 +48,7 @@ def _cross_entropy_noise(x: Array, target: Array, form: Format, reduction: str) 
 
 
 def _softplus(x: Array) -> Array:
-    if x.dtype != object:
-        return np.logaddexp(0, x)
-    return mapped(lambda z: z + (-z).exp().log1p() if z.mid() > 0 else z.exp().log1p(), x)
+    return mapped(logaddexp, x, as_balls(0)) if x.dtype == object else np.logaddexp(0, x)
 
 
 def _binary_cross_entropy(x: Array, target: Array, order: str) -> Array:
@@ -96,7 +95,7 @@ def _loss(name: str, losses: Callable[..., Array], paddle: str = "", **fields: A
     return Operator(
         name,
         inputs=("x", "target"),
-        exact=enclosing(loss, 2),
+        exact=enclosing(loss),
         spellings={"torch": f"torch.{call})", "paddle": f"paddle.{call}{paddle})"},
         params={"reduction": "mean"},
         choices={"reduction": _REDUCTIONS},

@@ -1,6 +1,5 @@
 """Operators that rescale their input by statistics of its own."""
 
-import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +9,13 @@ import numpy as np
 from ulpscope._arrays.formats import Array
 from ulpscope._operators.enclosures import (
     at_least,
-    by_signs,
-    enclosing,
-    in_orders,
+    from_formula,
     log,
     peaks,
     root,
     squares,
 )
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in, with_variants
 
 from .reductions import ALONG, along_axis, average, total
 from .statistics import log_sum_noise, vector_norm
@@ -85,9 +82,7 @@ def _norm(
     return Operator(
         name,
         inputs=inputs,
-        exact=enclosing(function, len(inputs)),
-        special=by_signs(function, infinities=False),
-        orders=in_orders(function),
+        **from_formula(function, infinities=False),
         complex_inputs=False,
         **declared | fields,
     )
@@ -102,16 +97,15 @@ def _over_last_axis(name: str, *extra: str) -> Operator:
         ones = (
             "n = Shape<start=-1>(x) ones = ConstantOfShape<value=float[1]{1}>(n) weight = CastLike(ones, x) "
         )
-        spellings = {
-            library: f"{library}.nn.functional.layer_norm(x, x.shape[-1:], {weight}, {bias}, eps)"
-            for library in ("torch", "paddle")
-        }
+        spellings = spelled_in(
+            f"nn.functional.layer_norm(x, x.shape[-1:], {weight}, {bias}, eps)", "torch", "paddle"
+        )
         spellings["jax"] = "jax.nn.standardize(x, epsilon=eps)" + "".join(
             (" * weight", " + bias")[: len(extra)]
         )
         spellings["onnxruntime"] = lambda eps: (
             f"{'' if extra else ones}out = LayerNormalization<epsilon={eps:.17e}>"
-            f"(x, weight{', bias' * (bias in extra)})"
+            f"(x, {', '.join(extra) or 'weight'})"
         )
     return _norm(
         name,
@@ -134,7 +128,6 @@ _CHANNELS: dict[str, Any] = {
 OPERATORS = (
     Operator(
         "log_softmax",
-        exact=enclosing(log_softmax),
         spellings={
             "scipy": "scipy.special.log_softmax(x, axis)",
             "jax": "jax.nn.log_softmax(x, axis)",
@@ -143,19 +136,17 @@ OPERATORS = (
             "onnxruntime": lambda axis: f"out = LogSoftmax<axis={axis}>(x)",
         },
         domain=along_axis,
-        special=by_signs(log_softmax),
-        orders=in_orders(log_softmax),
+        **from_formula(log_softmax),
         noise=log_sum_noise,
         complex_inputs=False,
         work=lambda shape: 5 * math.prod(shape),
         shapes=((8,), (2, 32)),
         **ALONG,
     ),
-    dataclasses.replace(
-        _over_last_axis("layer_norm"),
-        variants=[_over_last_axis("layer_norm", "weight"), _over_last_axis("layer_norm", "weight", "bias")],
+    with_variants(
+        *(_over_last_axis("layer_norm", *extra) for extra in ((), ("weight",), ("weight", "bias")))
     ),
-    dataclasses.replace(_over_last_axis("rms_norm"), variants=[_over_last_axis("rms_norm", "weight")]),
+    with_variants(_over_last_axis("rms_norm"), _over_last_axis("rms_norm", "weight")),
     _norm(
         "group_norm",
         _group_norm,

@@ -11,6 +11,7 @@ from ulpscope._operators.balls import flint, rational
 from ulpscope._operators.enclosures import unknown_where_nan
 from ulpscope._operators.operator import Operator, Shape
 
+# After this many halvings of the largest singular value's interval, the count is given up as unknown.
 _BISECTIONS = 400
 
 
@@ -21,7 +22,7 @@ class _Spectrum:
         matrix, denominator = flint().fmpq_mat([list(row) for row in rows]).numer_denom()
         matrix = matrix.transpose() if matrix.nrows() > matrix.ncols() else matrix
         gram = matrix * matrix.transpose()
-        self.polynomial, self.unit, self.copies = gram.charpoly(), denominator**2, 1 + twice
+        self.polynomial, self.unit, self.copies = gram.charpoly(), denominator**2, 2 if twice else 1
         diagonal = [gram[i, i] for i in range(gram.nrows())]
         # The largest root lies in (low, high], in units of 1 / unit.
         self.low, self.high = flint().fmpq(max(diagonal) - 1), flint().fmpq(sum(diagonal))
@@ -147,7 +148,7 @@ def _call(library: str, hermitian: bool, **limits: Any) -> str:
     if library == "numpy" and limits["tol"] is None:
         limits = {"tol": limits["atol"] or None, "rtol": limits["rtol"]}
     keywords = "".join(f", {name}={float(value)!r}" for name, value in limits.items() if value is not None)
-    return f"{library}.linalg.matrix_rank(x{keywords}{', hermitian=True' * hermitian})"
+    return f"{library}.linalg.matrix_rank(x{keywords}{', hermitian=True' if hermitian else ''})"
 
 
 def _jax(**params: Any) -> str | None:

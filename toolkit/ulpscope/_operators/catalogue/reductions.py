@@ -83,6 +83,7 @@ def softmax(x: Array, axis: int, order: str = "pairwise", base_two: bool = False
 
 
 def _softmax_gradient(x: Array, dy: Array, axis: int, order: str = "pairwise") -> Array:
+    """Several times faster than the tape."""
     y = exact_softmax(x, axis) if x.dtype == object else softmax(x, axis, order)
     return y * (dy - total(y * dy, axis, True, order))
 

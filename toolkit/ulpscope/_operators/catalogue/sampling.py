@@ -17,6 +17,10 @@ _CHOICES = {
     "padding_mode": ("zeros", "border", "reflection"),
     "align_corners": (True, False),
 }
+# Computing a position in pixels takes up to this many roundings.
+_ROUNDINGS = 8
+# Beyond this drift, those roundings add up to half a pixel, and a reflected position could be anywhere.
+_LOST_DRIFT = 1 / 16
 
 
 def _floor(c: Array) -> Array:
@@ -68,7 +72,7 @@ def _taps(g: Array, size: int, mode: str, padding_mode: str, align_corners: bool
     g = _rationals(g) if exact else np.nan_to_num(g, posinf=0, neginf=0)
     c, sign = _padded(_position(g, size, align_corners), size, padding_mode, align_corners)
     low = _floor(c)
-    part, slope = c - low, (0 * c + (size - align_corners)) / 2 * sign.astype(c.dtype)
+    part, slope = c - low, (0 * c + (size - 1 if align_corners else size)) / 2 * sign.astype(c.dtype)
     if mode == "nearest":
         up = (2 * part > 1) | ((2 * part == 1) & (_floor(low / 2) * 2 != low))
         taps = [(np.where(up, low + 1, low), 0 * c + 1, 0 * c)]
@@ -117,7 +121,7 @@ def _weight(taps: Sequence[_Tap]) -> Array:
     return np.asarray(math.prod(tap.weight for tap in taps))[..., None]
 
 
-def _lost(grid: Array) -> Array:
+def _not_finite(grid: Array) -> Array:
     """The grid points that are not finite. No library defines a result for them."""
     finite = np.frompyfunc(lambda g: g.is_finite(), 1, 1)(grid) if grid.dtype == object else np.isfinite(grid)
     return np.asarray(~finite.astype(bool).all(-1, keepdims=True))
@@ -126,13 +130,13 @@ def _lost(grid: Array) -> Array:
 def _sample(x: Array, grid: Array, **params: Any) -> Array:
     framed = _framed(x)
     terms = (framed[_place(taps)] * _weight(taps) for taps in _corners(x, grid, **params))
-    return np.moveaxis(np.where(_lost(grid), np.nan, sum(terms)), -1, 1)
+    return np.moveaxis(np.where(_not_finite(grid), np.nan, sum(terms)), -1, 1)
 
 
 def _special(x: Array, grid: Array, **params: Any) -> Array:
     """Only the nearest pixel carries an infinity or NaN by rule. A finite value here decides nothing."""
     taps = next(_corners(x, grid.astype(object), **params))
-    ruled = ~_lost(grid) & (params["mode"] == "nearest")
+    ruled = ~_not_finite(grid) & (params["mode"] == "nearest")
     return np.moveaxis(np.where(ruled, _framed(x)[_place(taps)], 1.0), -1, 1)
 
 
@@ -140,7 +144,7 @@ def _gradient_x(x: Array, grid: Array, dy: Array, **params: Any) -> Array:
     total = np.zeros_like(_framed(x))
     for taps in _corners(x, grid, **params):
         np.add.at(total, _place(taps), np.moveaxis(dy, 1, -1) * _weight(taps))
-    return np.where(_lost(grid).any(_space(x), keepdims=True), np.nan, _inside(total))
+    return np.where(_not_finite(grid).any(_space(x), keepdims=True), np.nan, _inside(total))
 
 
 def _gradient_grid(x: Array, grid: Array, dy: Array, **params: Any) -> Array:
@@ -149,11 +153,11 @@ def _gradient_grid(x: Array, grid: Array, dy: Array, **params: Any) -> Array:
         pull = (framed[_place(taps)] * np.moveaxis(dy, 1, -1)).sum(-1)
         factors = ([tap.slope if tap is own else tap.weight for tap in taps] for own in taps[::-1])
         total += np.stack([math.prod(each, start=pull) for each in factors], -1)
-    return np.where(_lost(grid), np.nan, total)
+    return np.where(_not_finite(grid), np.nan, total)
 
 
 def _drift(g: Any, size: int, form: Format) -> Any:
-    """In pixels, what one rounding does to a position. Computing it takes up to eight."""
+    """In pixels, what one rounding does to a position."""
     return form.eps / 4 * size * (1 + abs(g))
 
 
@@ -163,7 +167,7 @@ def _nearby(x: Array, grid: Array, form: Format, mode: str, **params: Any) -> tu
     for g, size in _sizes(x, grid):
         g = np.clip(np.nan_to_num(g), -1e30, 1e30)
         drifts.append(_drift(g, size, form))
-        reach = np.maximum(8 * drifts[-1], 1e-9 * size * (1 + abs(g)))
+        reach = np.maximum(_ROUNDINGS * drifts[-1], 1e-9 * size * (1 + abs(g)))
         ends = [
             _padded(_position(g, size, params["align_corners"]) + way * reach, size, **params)[0]
             for way in (-1, 1)
@@ -181,7 +185,7 @@ def _spread(x: Array, grid: Array, form: Format, **params: Any) -> tuple[Array, 
     if params["padding_mode"] == "reflection":
         # Far enough out, rounding can land on any pixel.
         anywhere = 2 * np.abs(framed).max(_space(x), keepdims=True)
-        spread, size = (np.where(drift > 1 / 16, anywhere, each) for each in (spread, size))
+        spread, size = (np.where(drift > _LOST_DRIFT, anywhere, each) for each in (spread, size))
     return spread, size, drift
 
 
@@ -197,24 +201,26 @@ def _noise_x(x: Array, grid: Array, dy: Array, form: Format, **params: Any) -> A
     for place in places:
         np.add.at(total, place, terms / 2 ** (x.ndim - 2))
     if params["padding_mode"] == "reflection":
-        total += np.where(drift > 1 / 16, terms, 0).sum(_space(x), keepdims=True)
+        total += np.where(drift > _LOST_DRIFT, terms, 0).sum(_space(x), keepdims=True)
     return _inside(total)
 
 
 def _noise_grid(x: Array, grid: Array, dy: Array, form: Format, **params: Any) -> Array:
     spread, size, drift = _spread(x, grid, form, **params)
     pull = (np.abs(np.moveaxis(dy, 1, -1)) * (spread * drift + size * form.eps)).sum(-1, keepdims=True)
-    return pull * np.array(x.shape[:1:-1]) / 2 * (params["mode"] == "bilinear")
+    return pull * np.array(x.shape[:1:-1]) * (0.5 if params["mode"] == "bilinear" else 0)
 
 
 def _candidates(g: Any, size: int, form: Format, exactly: bool, mode: str, **params: Any) -> set[int]:
     """The pixels that are nearest to the position, as it is or as rounding may leave it."""
     c = _position(_rationals(np.array([g])), size, params["align_corners"])
-    reach = _rationals(np.array([0.0 if exactly else min(8 * _drift(float(g), size, form), 1e300)]))[0]
+    reach = _rationals(np.array([0.0 if exactly else min(_ROUNDINGS * _drift(float(g), size, form), 1e300)]))[
+        0
+    ]
     if reach > 2 * size:
         inside = params["padding_mode"] == "reflection" or abs(c[0]) < reach + size
         if inside:
-            return set(range(size + (params["padding_mode"] == "zeros")))
+            return set(range(size + 1 if params["padding_mode"] == "zeros" else size))
         reach *= 0
     steps = int(reach.ceil()) + 1
     c = _padded(np.concatenate([c + reach * k / steps for k in range(-steps, steps + 1)]), size, **params)[0]
@@ -255,7 +261,7 @@ def _excuse_grid(
 ) -> str:
     """The derivative jumps at each pixel's centre."""
     size, g = x.shape[-1 - index[-1]], np.array([grid[index]], float)
-    c, reach = _position(g, size, params["align_corners"])[0], 8 * _drift(g[0], size, form)
+    c, reach = _position(g, size, params["align_corners"])[0], _ROUNDINGS * _drift(g[0], size, form)
     within = params["padding_mode"] == "reflection" or -1 - reach <= c <= size + reach
     return "undecided" if params["mode"] == "bilinear" and within and abs(c - np.rint(c)) <= reach else ""
 
@@ -275,9 +281,10 @@ def _aims(x: Shape, grid: Shape, align_corners: bool, **params: Any) -> dict[str
     """Pixel centres, the ties between them and the borders, out to the second reflection."""
     values = {0.0, -1.0, 1.0}
     for size in x[2:]:
-        if span := size - align_corners:
+        if span := size - 1 if align_corners else size:
             values |= {
-                (halves + (not align_corners)) / span - 1 for halves in range(-2 * size - 2, 4 * size + 2)
+                (halves if align_corners else halves + 1) / span - 1
+                for halves in range(-2 * size - 2, 4 * size + 2)
             }
     return {"grid": sorted(values, key=lambda value: (abs(value), value))}
 

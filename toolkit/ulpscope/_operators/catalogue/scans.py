@@ -12,12 +12,12 @@ from ulpscope._operators.enclosures import (
     by_signs,
     enclosing,
     factors,
-    is_infinite,
     monotone,
     signs_only,
 )
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 
+from .elementary import logaddexp
 from .reductions import ALONG, along_axis
 
 
@@ -34,11 +34,6 @@ def _scan(step: np.ufunc, x: Array, axis: int = -1, order: str = "forward") -> A
         for stride in (2**k for k in range(max(y.shape[-1] - 1, 0).bit_length())):
             y[..., stride:] = step(y[..., :-stride], y[..., stride:])
     return np.moveaxis(y, -1, axis)
-
-
-def _logaddexp(a: Any, b: Any) -> Any:
-    low, high = (a, b) if a.mid() < b.mid() else (b, a)
-    return high if is_infinite(high) and not low.is_nan() else high + (low - high).exp().log1p()
 
 
 def _sort(x: Array, axis: int = -1) -> Array:
@@ -60,7 +55,7 @@ def _topk_domain(x: Array, k: Any, axis: Any) -> Shape:
 def _running(name: str, step: np.ufunc, spellings: dict[str, Any], **fields: Any) -> Operator:
     declared: dict[str, Any] = {
         "exact": enclosing(partial(_scan, step)),
-        "spellings": {library: f"{library}.{name}(x, axis)" for library in ("torch", "paddle")} | spellings,
+        "spellings": spelled_in(f"{name}(x, axis)") | spellings,
         "special": lambda x, axis: _scan(step, (signs_only if step is np.add else factors)(x), axis),
         "orders": [partial(_scan, step, order=order) for order in ("forward", "blocks", "doubling")],
     }
@@ -86,25 +81,16 @@ OPERATORS = (
     _running(
         "cumsum",
         np.add,
-        {
-            "numpy": "numpy.cumsum(x, axis)",
-            "jax": "jax.numpy.cumsum(x, axis)",
-            "onnxruntime": lambda axis: f"along = Constant<value_int={axis}>() out = CumSum(x, along)",
-        },
+        {"onnxruntime": lambda axis: f"along = Constant<value_int={axis}>() out = CumSum(x, along)"},
         integer_result="int",
         cancels=True,
     ),
-    _running(
-        "cumprod",
-        np.multiply,
-        {"numpy": "numpy.cumprod(x, axis)", "jax": "jax.numpy.cumprod(x, axis)"},
-        integer_result="int",
-    ),
+    _running("cumprod", np.multiply, {}, integer_result="int"),
     _running(
         "logcumsumexp",
         np.logaddexp,
         {"numpy": "numpy.logaddexp.accumulate(x, axis)", "jax": "jax.lax.cumlogsumexp(x, axis % x.ndim)"},
-        exact=enclosing(partial(_scan, np.frompyfunc(_logaddexp, 2, 1))),
+        exact=enclosing(partial(_scan, np.frompyfunc(logaddexp, 2, 1))),
         special=by_signs(partial(_scan, np.logaddexp)),
         cancels=True,
         complex_inputs=False,
@@ -113,12 +99,7 @@ OPERATORS = (
     _ranking(
         "sort",
         _sort,
-        spellings={
-            "numpy": "numpy.sort(x, axis)",
-            "jax": "jax.numpy.sort(x, axis)",
-            "torch": "torch.sort(x, axis).values",
-            "paddle": "paddle.sort(x, axis)",
-        },
+        spellings=spelled_in("sort(x, axis)") | {"torch": "torch.sort(x, axis).values"},
         domain=along_axis,
         **ALONG,
     ),

@@ -8,7 +8,7 @@ import numpy as np
 from ulpscope._arrays.formats import Array, Format
 from ulpscope._operators.balls import mapped
 from ulpscope._operators.elementwise import elementwise, is_minus_zero
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 from ulpscope._operators.tape import ball
 
 
@@ -54,30 +54,28 @@ def _copysign(x: Any, y: Any) -> Any:
     return -size if y < 0 or is_minus_zero(y) else size if y >= 0 else size.union(-size)
 
 
-def _spelled(call: str) -> dict[str, str]:
-    return {name.partition(".")[0]: f"{name}.{call}" for name in ("numpy", "jax.numpy", "torch", "paddle")}
-
-
 OPERATORS = (
     elementwise(
         "clip",
         _clip,
         lambda x, min, max: np.clip(x, min, max),
-        _spelled("clip(x, min, max)"),
+        spelled_in("clip(x, min, max)"),
         "",
         params={"min": 0, "max": 1},
         choices={"min": (0, -0.5, None), "max": (1, 0.25)},
         domain=_clip_domain,
+        definable=True,
         unrounded=True,
         truncates=True,
     ),
     Operator(
         "nan_to_num",
         exact=_nan_to_num,
-        spellings=_spelled("nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)"),
+        spellings=spelled_in("nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)"),
         params={"nan": 0.0, "posinf": None, "neginf": None},
         choices={"nan": (0.0, 2.0), "posinf": (None, 3.0), "neginf": (None, -3.0)},
         domain=_numbers,
+        definable=True,
         special=_replaced,
         orders=[_replaced],
         unrounded=True,
@@ -90,10 +88,11 @@ OPERATORS = (
         "copysign",
         _copysign,
         np.copysign,
-        _spelled("copysign(x, y)"),
+        spelled_in("copysign(x, y)"),
         "",
         inputs=("x", "y"),
         cut="zeros",
+        definable=True,
         unrounded=True,
     ),
 )

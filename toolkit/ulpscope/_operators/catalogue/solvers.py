@@ -20,7 +20,7 @@ from ulpscope._operators.enclosures import (
     summed,
 )
 from ulpscope._operators.gradients import TAPE_COST, Backward
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 from ulpscope._operators.tape import is_complex, primitive
 
 from .linalg import as_matrix, exact_product, per_matrix, product
@@ -206,12 +206,12 @@ def _cholesky_solve_domain(b: Array, factor: Array, upper: Any) -> Shape:
     return *np.broadcast_shapes(b.shape[:-2], factor.shape[:-2]), *b.shape[-2:]
 
 
-def _stack(*shapes: Shape) -> Shape:
-    return np.broadcast_shapes(*(shape[:-2] for shape in shapes))
+def _cholesky_solve_work(b: Shape, factor: Shape, upper: bool) -> float:
+    return 3 * math.prod(np.broadcast_shapes(b[:-2], factor[:-2])) * b[-1] * b[-2] ** 2
 
 
 def _pinv(x: Array, rcond: float = 1e-15, flips: tuple[int, ...] = ()) -> Array:
-    """Of balls it is known only at full rank, where `rcond` is proven to cut off no singular value."""
+    """For balls it is known only at full rank, where `rcond` is proven to cut off no singular value."""
     if x.size == 0:
         return x.swapaxes(-1, -2)
     if x.shape[-2] < x.shape[-1]:
@@ -250,8 +250,7 @@ def _solve_domain(a: Array, b: Array) -> Shape:
 
 
 def linalg_spellings(call: str) -> dict[str, Any]:
-    libraries = ("numpy", "scipy", "jax.numpy", "torch", "paddle")
-    return {library.partition(".")[0]: f"{library}.linalg.{call}" for library in libraries}
+    return spelled_in(f"linalg.{call}") | {"scipy": f"scipy.linalg.{call}"}
 
 
 def _declared(name: str, function: Callable[..., Array], **fields: Any) -> Operator:
@@ -273,7 +272,6 @@ OPERATORS = (
         "solve",
         _solve,
         inputs=("a", "b"),
-        exact=enclosing(_solve, 2),
         spellings=linalg_spellings("solve(a, b)"),
         domain=_solve_domain,
         axes="...nn,...nk",
@@ -292,9 +290,7 @@ OPERATORS = (
     _declared(
         "logdet",
         _logdet,
-        spellings={
-            name: f"{call}[1]" for name, call in linalg_spellings("slogdet(x)").items() if name != "scipy"
-        },
+        spellings=spelled_in("linalg.slogdet(x)[1]"),
         domain=lambda x: square(x)[:-2],
         noise=partial(_det_noise, relative=True),
         gradients={"x": {"normwise_axes": 2}},
@@ -318,7 +314,6 @@ OPERATORS = (
         "cholesky_solve",
         _cholesky_solve,
         inputs=("b", "factor"),
-        exact=enclosing(_cholesky_solve, 2),
         spellings={
             "torch": "torch.cholesky_solve(b, factor, upper)",
             "paddle": "paddle.linalg.cholesky_solve(b, factor, upper)",
@@ -326,19 +321,20 @@ OPERATORS = (
         params={"upper": False},
         choices={"upper": (False, True)},
         domain=_cholesky_solve_domain,
+        definable=True,
         gradients={"b": {}, "factor": {"excuse": _unread_triangle}},
         axes="...nk,...nn",
         orders=in_orders(_cholesky_solve),
         normwise_axes=lambda b, factor, upper: (-2,),
-        more_work=lambda b, factor, upper: 3 * math.prod(_stack(b, factor)) * b[-1] * b[-2] ** 2,
+        more_work=_cholesky_solve_work,
     ),
     _declared(
         "pinv",
         _pinv,
-        spellings={name: f"{name}.linalg.pinv(x, rtol=rcond)" for name in ("numpy", "scipy", "torch")}
-        | {"jax": "jax.numpy.linalg.pinv(x, rtol=rcond)", "paddle": "paddle.linalg.pinv(x, rcond)"},
+        spellings=linalg_spellings("pinv(x, rtol=rcond)") | {"paddle": "paddle.linalg.pinv(x, rcond)"},
         params={"rcond": 1e-15},
         domain=_pinv_domain,
+        definable=True,
         axes="...mn",
         normwise_axes=2,
         work=lambda shape: math.prod(shape) * (20 + min(shape[-2:])),
@@ -347,9 +343,7 @@ OPERATORS = (
     _declared(
         "matrix_power",
         _matrix_power,
-        spellings={
-            name: call for name, call in linalg_spellings("matrix_power(x, n)").items() if name != "scipy"
-        },
+        spellings=spelled_in("linalg.matrix_power(x, n)"),
         params={"n": 2},
         choices={"n": (2, 3, 0, 1, 5, -1)},
         orders=in_orders(_matrix_power),

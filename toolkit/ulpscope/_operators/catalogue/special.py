@@ -106,7 +106,7 @@ def _special(
         "onnxruntime": name.title(),
     }
     spellings |= {backend: usual[backend] for backend in others.split()}
-    aliases = dict.fromkeys([scipy, *[f"special_{torch}"] * bool(torch), *fields.pop("more", "").split()])
+    aliases = dict.fromkeys([scipy, f"special_{torch}" if torch else scipy, *fields.pop("more", "").split()])
     if "on_complex" in fields or name == "bessel_j":
         # SciPy loses digits in these, so as another order it would raise the limit for itself.
         fields["orders"] = ()

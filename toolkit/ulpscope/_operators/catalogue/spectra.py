@@ -8,7 +8,15 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array
 from ulpscope._operators.balls import flint, mapped
-from ulpscope._operators.enclosures import adjoint, as_balls, conjugate, enclosing, monotone, root, squares
+from ulpscope._operators.enclosures import (
+    adjoint,
+    as_balls,
+    conjugate,
+    enclosing,
+    monotone,
+    root,
+    squares,
+)
 from ulpscope._operators.operator import Operator, Shape
 from ulpscope._operators.tape import primitive
 

@@ -15,6 +15,7 @@ from ulpscope._operators.enclosures import (
     divided,
     enclosing,
     factors,
+    from_formula,
     in_orders,
     log,
     monotone,
@@ -24,7 +25,7 @@ from ulpscope._operators.enclosures import (
     squares,
     summed,
 )
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Operator, Shape, spelled_in
 from ulpscope._operators.tape import ball
 
 from .reductions import REDUCING, onnx_reduction, reduced, reduction_spellings, terms_of
@@ -48,7 +49,7 @@ def _median(x: Array, axis: Any = None, halve_first: bool = False) -> Array:
     return divided(low, 2) + divided(high, 2) if halve_first else divided(low + high, 2)
 
 
-def _occupied(x: Array, axis: Any, keepdims: bool = False) -> Shape:
+def _nonempty_domain(x: Array, axis: Any, keepdims: bool = False) -> Shape:
     if terms_of(x, axis, keepdims).shape[-1] == 0:
         raise ValueError("it needs at least one element along the axis")
     return reduced(x, axis, keepdims)
@@ -113,7 +114,7 @@ def vector_norm(
 def norm_domain(x: Array, ord: Any, axis: Any, keepdims: bool) -> Shape:
     if type(ord) not in (int, float) and ord not in ("inf", "-inf"):
         raise ValueError('the order of a norm must be a number, "inf" or "-inf"')
-    return (_occupied if float(ord) < 0 else reduced)(x, axis, keepdims)
+    return (_nonempty_domain if float(ord) < 0 else reduced)(x, axis, keepdims)
 
 
 def _onnx_norm(ord: Any, axis: Any, keepdims: bool) -> str | None:
@@ -127,7 +128,7 @@ def _extremum(name: str, pick: Callable[..., Any]) -> Operator:
         exact=enclosing(plain),
         spellings=reduction_spellings(name)
         | {"torch": f"torch.a{name}(x, () if axis is None else axis, keepdims)"},
-        domain=_occupied,
+        domain=_nonempty_domain,
         special=plain,
         orders=[plain],
         unrounded=True,
@@ -145,7 +146,6 @@ def _spread(name: str, function: Callable[..., Array]) -> Operator:
 
     return Operator(
         name,
-        exact=enclosing(function),
         spellings={
             "numpy": f"numpy.{name}(x, axis, ddof=ddof, keepdims=keepdims)",
             "jax": f"jax.numpy.{name}(x, axis, ddof=ddof, keepdims=keepdims)",
@@ -156,8 +156,7 @@ def _spread(name: str, function: Callable[..., Array]) -> Operator:
         repeats="axis",
         choices=REDUCING["choices"] | {"ddof": (0, 1)},
         domain=_spread_domain,
-        special=by_signs(function),
-        orders=in_orders(function),
+        **from_formula(function),
         real_result=True,
         work=lambda shape: 8 * math.prod(shape),
     )
@@ -165,9 +164,9 @@ def _spread(name: str, function: Callable[..., Array]) -> Operator:
 
 def _torch_prod(axis: Any, keepdims: bool) -> str:
     if axis is None:
-        return "torch.prod(x)" + ".reshape([1] * x.ndim)" * keepdims
+        return "torch.prod(x).reshape([1] * x.ndim)" if keepdims else "torch.prod(x)"
     if isinstance(axis, tuple):
-        return "x" + "".join(f".prod({n}, True)" for n in axis) + ".squeeze(axis)" * (not keepdims)
+        return "x" + "".join(f".prod({n}, True)" for n in axis) + ("" if keepdims else ".squeeze(axis)")
     return "torch.prod(x, axis, keepdims)"
 
 
@@ -186,7 +185,6 @@ OPERATORS = (
     _extremum("min", np.min),
     Operator(
         "logsumexp",
-        exact=enclosing(logsumexp),
         spellings={
             "scipy": "scipy.special.logsumexp(x, axis, keepdims=keepdims)",
             "jax": "jax.nn.logsumexp(x, axis, keepdims=keepdims)",
@@ -195,8 +193,7 @@ OPERATORS = (
             "onnxruntime": partial(onnx_reduction, "ReduceLogSumExp"),
         },
         domain=reduced,
-        special=by_signs(logsumexp),
-        orders=in_orders(logsumexp),
+        **from_formula(logsumexp),
         noise=log_sum_noise,
         cancels=True,
         complex_inputs=False,
@@ -207,7 +204,6 @@ OPERATORS = (
     _spread("std", _std),
     Operator(
         "vector_norm",
-        exact=enclosing(vector_norm),
         spellings={
             "numpy": "numpy.linalg.vector_norm(x, ord=float(ord), axis=axis, keepdims=keepdims)",
             "jax": "jax.numpy.linalg.vector_norm(x, ord=float(ord), axis=axis, keepdims=keepdims)",
@@ -219,20 +215,18 @@ OPERATORS = (
         repeats="axis",
         choices={"ord": (2, 1, "inf", 0, 3, -1)} | REDUCING["choices"],
         domain=norm_domain,
-        special=by_signs(vector_norm, infinities=False),
-        orders=in_orders(vector_norm),
+        **from_formula(vector_norm, infinities=False),
         real_result=True,
         work=lambda shape: 6 * math.prod(shape),
     ),
     Operator(
         "median",
         exact=enclosing(_median),
-        spellings={name: f"{name}.median(x, axis)" for name in ("numpy", "paddle")}
-        | {"jax": "jax.numpy.median(x, axis)"},
+        spellings=spelled_in("median(x, axis)", "numpy", "paddle", "jax.numpy"),
         params={"axis": None},
         repeats="axis",
         choices={"axis": (None, 0, -1, 1)},
-        domain=_occupied,
+        domain=_nonempty_domain,
         special=by_signs(np.median),
         orders=[_median, partial(_median, halve_first=True)],
         complex_inputs=False,

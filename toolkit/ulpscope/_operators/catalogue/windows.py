@@ -10,63 +10,33 @@ from ulpscope._arrays.formats import Array
 from ulpscope._operators.enclosures import signs_only
 from ulpscope._operators.operator import Operator, Shape
 
+from .convolutions import per_axis, positions, windows_of
 from .reductions import along_axis
 
 
-def _pairs(**params: Any) -> list[tuple[int, int]]:
-    pairs = []
-    for name in ("kernel_size", "stride", "padding", "dilation"):
-        value, least = params[name], int(name != "padding")
-        pair = value if isinstance(value, tuple) else (value, value)
-        if len(pair) != 2 or any(type(n) is not int or n < least for n in pair):
-            raise ValueError(f"{name} must be a whole number of at least {least}, or a pair of them")
-        pairs.append((pair[0], pair[1]))
-    return pairs
-
-
-def _steps(shape: Shape, **params: Any) -> list[int]:
-    axes = zip(shape[2:], *_pairs(**params), strict=True)
-    return [(size + 2 * pad - gap * (kernel - 1) - 1) // step + 1 for size, kernel, step, pad, gap in axes]
-
-
-def _domain(x: Array, **params: Any) -> Shape:
+def _domain(x: Array, kernel_size: Any, **params: Any) -> Shape:
     if x.ndim != 4:
         raise ValueError("an image has four axes: batch, channel, height and width")
-    if min(steps := _steps(x.shape, **params)) < 1:
-        raise ValueError("the window is larger than the padded image")
-    return x.shape[0], x.shape[1] * math.prod(_pairs(**params)[0]), math.prod(steps)
+    kernel = per_axis(2, "kernel_size", kernel_size)
+    return len(x), x.shape[1] * math.prod(kernel), math.prod(positions(x, kernel, **params))
 
 
-def _sources(shape: Shape, **params: Any) -> Array:
-    """Per place in the window and per window, the flat index of its pixel. Padding is one past the end."""
-    height, width = shape[2:]
-    rows, columns = (
-        np.add.outer(gap * np.arange(kernel), step * np.arange(steps)) - pad
-        for steps, kernel, step, pad, gap in zip(_steps(shape, **params), *_pairs(**params), strict=True)
-    )
-    rows, columns = rows[:, None, :, None], columns[None, :, None, :]
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    flat = np.where(inside, rows * width + columns, height * width)
-    return flat.reshape(flat.shape[0] * flat.shape[1], -1)
+def _unfold(x: Array, kernel_size: Any, **params: Any) -> Array:
+    windows = windows_of(x, per_axis(2, "kernel_size", kernel_size), **params)
+    return np.moveaxis(windows, (2, 3), (4, 5)).reshape(_domain(x, kernel_size, **params))
 
 
-def _unfold(x: Array, **params: Any) -> Array:
-    pixels = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
-    padded = np.concatenate([pixels, np.zeros((*x.shape[:2], 1), x.dtype)], axis=-1)
-    return padded[..., _sources(x.shape, **params)].reshape(_domain(x, **params))
-
-
-def _fold(x: Array, dy: Array, backward: bool = False, **params: Any) -> Array:
-    sources = _sources(x.shape, **params)
-    terms = dy.reshape(*x.shape[:2], *sources.shape)
-    total = np.zeros((*x.shape[:2], math.prod(x.shape[2:]) + 1), dy.dtype)
-    for place in range(len(sources))[:: -1 if backward else 1]:
-        total[..., sources[place]] += terms[:, :, place]
-    return total[..., :-1].reshape(x.shape)
+def _fold(x: Array, dy: Array, direction: int = 1, **params: Any) -> Array:
+    """Adds each element of dy to the pixel that it came from. Pixels count from 1, and the padding is 0."""
+    pixels = _unfold(np.arange(1, x.size + 1).reshape(x.shape), **params)
+    total = np.zeros(x.size + 1, dy.dtype)
+    np.add.at(total, pixels.ravel()[::direction], dy.ravel()[::direction])
+    return total[1:].reshape(x.shape)
 
 
 def _paddle(**params: Any) -> str:
-    return f"paddle.nn.functional.unfold(x, {', '.join(str(list(pair)) for pair in _pairs(**params))})"
+    pairs = (per_axis(2, name, params[name]) for name in ("kernel_size", "stride", "padding", "dilation"))
+    return f"paddle.nn.functional.unfold(x, {', '.join(map(str, pairs))})"
 
 
 def _slide(x: Array, axis: int = -1, size: int = 2, step: int = 1) -> Array:
@@ -89,6 +59,7 @@ OPERATORS = (
         params={"axis": -1, "size": 2, "step": 1},
         choices={"axis": (-1, 0), "size": (2, 1, 3), "step": (1, 2)},
         domain=_slide_domain,
+        definable=True,
         special=_slide,
         orders=[_slide],
         unrounded=True,
@@ -119,7 +90,7 @@ OPERATORS = (
             "x": {
                 "exact": _fold,
                 "special": lambda x, dy, **params: _fold(x, signs_only(dy), **params),
-                "orders": [_fold, functools.partial(_fold, backward=True)],
+                "orders": [_fold, functools.partial(_fold, direction=-1)],
             }
         },
         shapes=((1, 2, 6, 6),),
