@@ -4,18 +4,21 @@ import numpy as np
 import pytest
 import torch
 
+import ulpscope as us
 from ulpscope._interpreters.promotion import promote
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import Watch
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.side import Inputs, Local
 
 X = np.random.default_rng(0).uniform(1, 2, (3, 3)).astype("float32")
+ASKED = Trait.RANKS | Trait.UNORDERED | Trait.RANDOM | Trait.LONG_PRODUCT | Trait.DEFINED_IF_EMPTY
+ASKED |= Trait.DECOMPOSES | Trait.NORMWISE | Trait.FOLLOWS_DTYPE
 
 
 def promoted(function, framework):
     inputs = Inputs.of((torch.from_numpy(X) if framework == "torch" else X,))
     watch = Watch(framework, X.dtype)
-    return promote(Side("function", function), inputs, [X.astype(float)], watch), watch
+    return promote(Local("function", function=function), inputs, [X.astype(float)], watch), watch
 
 
 @pytest.mark.parametrize(
@@ -30,7 +33,7 @@ def promoted(function, framework):
     ],
 )
 def test_a_run_has_the_traits_of_its_operations(framework, function, traits):
-    assert promoted(function, framework)[1].traits == traits
+    assert promoted(function, framework)[1].traits & ASKED == traits
 
 
 class Square(torch.autograd.Function):
@@ -51,3 +54,25 @@ def test_a_custom_backward_is_promoted_against_its_own_casts():
     result, watch = promoted(gradient, "torch")
     assert watch.thorough
     np.testing.assert_array_equal(result, X.astype(float) * 2 / 3)
+
+
+class Outside(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x / 3
+
+    @staticmethod
+    def backward(context, dy):
+        return torch.from_numpy(dy.numpy().astype("float32") / 3).to(dy.dtype)
+
+
+def gradient_outside(x):
+    return torch.autograd.grad(Outside.apply(x.requires_grad_()).sin().sum(), x)[0]
+
+
+def test_values_that_leave_torch_in_a_custom_backward_are_noticed():
+    assert not promoted(gradient_outside, "torch")[1].thorough
+    assert "numpy" in us.trace(gradient_outside, torch.from_numpy(X)).reason
+    verdict = us.diagnose(us.on("torch", gradient_outside), "exact", X.astype(float))
+    assert verdict.culprit == "undecided"
+    assert "out of torch with numpy" in str(verdict)

@@ -1,5 +1,7 @@
 """A replay has to mean what the library means: its result lies within rounding of the real one."""
 
+import copy
+
 import mpmath
 import numpy as np
 import pytest
@@ -153,6 +155,8 @@ def behind_its_back(x):
         (lambda x: x / x.max().item(), "takes a number out of torch"),
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "out of torch with numpy"),
         (lambda x: torch.tensor([x[0, 0], x[1, 1]]), "out of torch"),
+        (lambda x: x.new_tensor([x[0, 0] / 3]), "out of torch with new_tensor"),
+        (lambda x: copy.deepcopy(x / 3), "out of torch with __deepcopy__"),
         (lambda x: (x.view(torch.int64) & -2).view(torch.float64), "reads a tensor's bits"),
         (behind_its_back, "other than ATen writes"),
         (lambda x: x.repeat(999, 999).sum(), "more than 6e+06 operations"),

@@ -1,4 +1,4 @@
-"""Exact arithmetic for a replay: the catalogue's forms, and the logic that holds them together."""
+"""Arithmetic on arrays of Arb balls for a replay: the catalogue's exact forms, comparisons and casts."""
 
 import functools
 import math
@@ -16,7 +16,9 @@ from ulpscope._operators.balls import balls_of
 from ulpscope._operators.lookup import CATALOGUE, DEFINED
 from ulpscope._operators.operator import Operator
 
-MAX_WORK = 6e6
+MAX_WORK = 6e6  # Ball operations in one replay, which is some seconds of work.
+_FULL_RANK = 1e-13  # Singular values above this share of the largest clear float64's default cut-offs.
+_SIGN_RTOL, _SIGN_ATOL = 0.1, 1e-30  # The sign of a zero changes a result by far more, if at all.
 
 
 class Unsettled(Exception):
@@ -39,14 +41,16 @@ class Budget:
     def constant(self, x: Array, weight: bool = False) -> Array:
         self.spend(x.size)
         balls = as_balls(x, keep_nan=True)
-        return self.shaken(balls, x, weight=True) if weight and x.size > 1 else balls
+        return self.perturbed(balls, x, weight=True) if weight and x.size > 1 else balls
 
-    def shaken(self, balls: Array, x: Array, weight: bool = False) -> Array:
+    def perturbed(self, balls: Array, x: Array, weight: bool = False) -> Array:
         """Whole numbers are exact, and a table that the function builds is at least as good as float32."""
         if not (self.rng and self.form) or is_integer(x.dtype) or (x == np.rint(x)).all():
             return balls
         form = self.form if weight or self.form.precision > 24 else FLOATS["float32"]
-        return np.asarray(balls + balls_of([nudge(x, form, self.rng) * (x != np.rint(x))])[0], object)
+        return np.asarray(
+            balls + balls_of([np.where(x == np.rint(x), 0, nudge(x, form, self.rng))])[0], object
+        )
 
 
 def each(function: Callable[..., Any], *arrays: Any) -> Array:
@@ -60,14 +64,11 @@ def as_balls(value: Any, keep_nan: bool = False) -> Array:
     if isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         balls = balls_of([value := np.asarray(value)])[0]
         return np.where(np.isnan(value), math.nan, balls) if keep_nan and value.dtype.kind in "fV" else balls
-    kinds = (flint.arb, flint.acb)
 
     def ball(x: Any) -> Any:
-        return (
-            x
-            if type(x) in kinds or (keep_nan and x != x and type(x) is float)
-            else kinds[isinstance(x, complex)](x + 0)
-        )
+        if type(x) in (flint.arb, flint.acb) or (keep_nan and type(x) is float and math.isnan(x)):
+            return x
+        return flint.acb(x) if isinstance(x, complex) else flint.arb(x + 0)  # adding 0 makes a bool an int
 
     return each(ball, np.asarray(value, object))
 
@@ -82,7 +83,7 @@ def stored(value: Any, is_complex: bool) -> Array:
 
 
 def finished(balls: Array) -> Array:
-    """With each infinite ball as the float that `Truth` takes for a rule."""
+    """A replay's result, with each exact infinity or NaN as a Python float."""
     import flint
 
     return each(
@@ -119,7 +120,7 @@ def elementwise(name: str) -> Callable[..., Array] | None:
 
 def _decided(holds: Callable[..., bool], fails: Callable[..., bool]) -> Callable[[Any, Any], int]:
     def compare(x: Any, y: Any) -> int:
-        if isinstance(x, float) or isinstance(y, float):
+        if isinstance(x, float) or isinstance(y, float):  # NaN
             return int(holds is operator.ne)
         if holds(x, y):
             return 1
@@ -199,22 +200,20 @@ def cast(balls: Array, source: np.dtype, target: np.dtype) -> Array:
 
 
 def held(balls: Any, dtype: np.dtype) -> Any:
-    """As an array of integers or truth values holds them, except that nothing wraps."""
+    """The balls as an array of `dtype` would hold them: truncated for integers, though never wrapped."""
     return cast(as_balls(balls), np.dtype(float), dtype) if is_integer(dtype) else balls
 
 
 def unless_signs_matter(balls: Any, real: Array, operands: Iterable[Any]) -> Any:
     """Arb has no -0, so an element that seems to depend on that sign, as across a branch cut, is unknown."""
-    for x in (
-        np.asarray(x) for x in operands if np.asarray(x).dtype.kind in "fc" and np.ndim(x) <= real.ndim
-    ):
-        signed = functools.reduce(
-            np.logical_or, ((part == 0) & np.signbit(part) for part in (x.real, x.imag))
-        )
+    for x in map(np.asarray, operands):
+        if x.dtype.kind not in "fc" or x.ndim > real.ndim:
+            continue
+        signed = ((x.real == 0) & np.signbit(x.real)) | ((x.imag == 0) & np.signbit(x.imag))
         if signed.any() and np.shape(balls) == real.shape == np.broadcast_shapes(x.shape, real.shape):
             with np.errstate(all="ignore"):
                 values = np.asarray(balls, object).astype(complex)
-                apart = ~np.isclose(values, real.astype(complex), 0.1, 1e-30, equal_nan=True)
+                apart = ~np.isclose(values, real.astype(complex), _SIGN_RTOL, _SIGN_ATOL, equal_nan=True)
             balls = np.where(signed & apart, as_balls(np.array(math.nan)), balls)
     return balls
 
@@ -229,10 +228,8 @@ def ranked(x: Array, axis: int, descending: bool = False) -> Array:
     rows = np.moveaxis(as_balls(x), axis, -1)
     order = np.zeros(rows.shape, np.int64)
     for index in np.ndindex(rows.shape[:-1]):
-        row = rows[index].tolist()
-        order[index] = sorted(
-            range(len(row)), key=[ball.mid() for ball in row].__getitem__, reverse=descending
-        )
+        middles = [ball.mid() for ball in rows[index]]
+        order[index] = sorted(range(len(middles)), key=middles.__getitem__, reverse=descending)
     ordered = np.take_along_axis(rows, order, -1)
     if not wholes(apply("ge" if descending else "le", ordered[..., :-1], ordered[..., 1:])).all():
         raise Unsettled
@@ -242,7 +239,8 @@ def ranked(x: Array, axis: int, descending: bool = False) -> Array:
 def pseudoinverse(x: Array, rcond: Any = None) -> Array:
     """Only of full rank, and so far from any default threshold that none could drop a singular value."""
     values = exact("svdvals", x).astype(float)
-    if rcond not in (None, -1) or not (values[..., -1] > 1e-13 * max(x.shape[-2:]) * values[..., 0]).all():
+    cutoff = _FULL_RANK * max(x.shape[-2:]) * values[..., 0]
+    if rcond not in (None, -1) or not (values[..., -1] > cutoff).all():
         raise TypeError("a threshold may matter")
     adjoint = as_balls(apply("conjugate", x.swapaxes(-1, -2)))
     if x.shape[-2] >= x.shape[-1]:

@@ -1,30 +1,33 @@
-"""Running a torch or NumPy function on Arb balls, one operation at a time, through the exact forms."""
+"""Replay: running a function on Arb balls, with each of its operations replaced by an exact form."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import NoReference
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.side import Inputs, Local, Side
 
 from .exact_arithmetic import Budget, Unsettled
-from .numpy import replay as ndarrays
+from .lookup import entry_point
 
 
 def replay(
     side: Side, inputs: Inputs, framework: str, balls: Sequence[Array], budget: Budget
 ) -> Array | None:
-    """The side's picked output, where its inputs are `balls`. None if they are too wide to follow it."""
-    if side.build or framework not in ("torch", "numpy"):
-        what = "a side in another process" if side.build else f"a {framework} function"
-        raise NoReference(f"{what} cannot be replayed exactly")
-    try:
-        if framework == "numpy":
-            return np.asarray(ndarrays.replay(side, inputs, balls, budget), object)
-        from .torch import replay as tensors
+    """The side's picked output for the inputs `balls`. None if they are too wide to decide a comparison."""
+    if not isinstance(side, Local):
+        raise NoReference("a side in another process cannot be replayed exactly")
+    if not (call_exact := entry_point(framework, "call_exact")):
+        raise NoReference(f"a {framework} function cannot be replayed exactly")
 
-        return np.asarray(tensors.replay(side, inputs, balls, budget), object)
+    def output(arguments: Sequence[Any]) -> Any:
+        return list(outputs_of(side.apply(arguments)))[side.pick or 0][1]
+
+    try:
+        return np.asarray(call_exact(output, side.arguments(inputs), inputs.arrays, balls, budget), object)
     except Unsettled:
         return None
     except NoReference:

@@ -8,15 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array, format_of, is_integer, keep_bits, round_to
+from ulpscope._arrays.formats import (
+    DTYPES,
+    Array,
+    format_of,
+    is_integer,
+    is_supported,
+    keep_bits,
+    round_to,
+    widen,
+)
 
 from .traits import Trait, traits_of
 
+# These read finfo for purposes of their own, which do not change what a function means.
 _FRAMEWORKS = ("jax", "paddle", "torch", "ml_dtypes", "ulpscope")
+MOST_KEYS = 8  # Each is a copy of an operand, and is tried against the result.
+_MASKED = -1e30  # Below this, a value fills a mask.
+_CUT_RTOL, _CUT_ATOL = 2.0**-6, 1e-37  # Cutting a value to 16 bits moves it by less than this.
+
+
+def is_narrow(dtype: np.dtype) -> bool:
+    return is_supported(dtype) and not is_integer(dtype) and dtype not in (np.float64, np.complex128)
 
 
 def compared(name: str, value: Any, dtype: np.dtype) -> Any:
-    """A Python number is tested for equality in the array's own format."""
+    """An argument of the operation `name`. A Python number is tested for equality in the array's format."""
     if type(value) is float and Trait.EQUALITY in traits_of("", name) and not is_integer(dtype):
         return float(round_to(np.array(value), format_of(dtype).dtype))
     return value
@@ -32,16 +49,17 @@ class Watch:
     amount: float = 0.0
     # Every operation was seen and widened.
     thorough: bool = False
+    # How many operations ran, and their names.
     steps: int = 0
     names: set[str] = field(default_factory=set)
     # The narrow constants that the function holds, each as (eps, a checksum of its values).
     weights: set[tuple[float, float]] = field(default_factory=set)
-    # What was ranked or decomposed.
+    # The operands that were ranked or decomposed.
     keys: list[Array] = field(default_factory=list)
-    # If it is a list, it gets the least and the greatest size in each step's result.
+    # If it is a list, it gets the least and the greatest magnitude in each step's result.
     sizes: list[float] | None = None
-    # The last values that were taken apart into bits.
-    origin: Array | None = None
+    # The last values whose bits were read.
+    _origin: Array | None = None
 
     @property
     def traits(self) -> Trait:
@@ -63,26 +81,43 @@ class Watch:
     def normwise(self) -> bool:
         return Trait.NORMWISE in self.traits
 
+    def add_weight(self, eps: Any, checksum: Any) -> None:
+        """The checksum is rounded, since frameworks add in different orders."""
+        self.weights.add((float(eps), float(f"{checksum:.12g}")))
+
     def measure(self, result: Array) -> None:
-        """Zeros and -inf are left out, since masks are made of them."""
+        """Add to `sizes`. Zeros and -inf are left out, since masks are made of them."""
         if self.sizes is not None and result.dtype.kind in "fc":
-            sizes = np.abs(result[(result != 0) & (result.real > -1e30)])
+            sizes = np.abs(result[(result != 0) & (result.real > _MASKED)])
             self.sizes += [sizes.min(), sizes.max()] if sizes.size else []
 
-    def is_a_cast(self, back: Array) -> bool:
-        """Whether `back`, made from bits, is just the last values taken apart, cut to a narrow format."""
-        if self.origin is None or self.origin.shape != back.shape:
-            return False
-        close = np.isclose(back, self.origin, rtol=2.0**-6, atol=1e-37, equal_nan=True).all()
-        return bool(close) and np.array_equal(keep_bits(back, 16), back, equal_nan=True)
+    def reinterpreted(self, x: Array, dtype: np.dtype, half: str) -> Array:
+        """`x.view(dtype)` in a promoted run, where `half` is the framework's usual 16-bit float.
+
+        The function sees the bits of the narrow value. If it only cuts them to 16, that cast is undone.
+        """
+        if x.dtype == np.float64 and dtype.itemsize < 8:
+            usual = DTYPES["float32" if dtype.itemsize == 4 else half]
+            narrow = self.dtype if self.dtype.itemsize == dtype.itemsize else usual
+            self._origin, x = x.copy(), np.asarray(round_to(x, narrow))
+        if not is_narrow(dtype):
+            return x.view(dtype)
+        rebuilt, origin = widen(x.view(dtype)), self._origin
+        if origin is not None and origin.shape == rebuilt.shape:
+            is_close = np.allclose(rebuilt, origin, _CUT_RTOL, _CUT_ATOL, equal_nan=True)
+            if is_close and np.array_equal(keep_bits(rebuilt, 16), rebuilt, equal_nan=True):
+                return origin.copy()
+        self.thorough = False
+        return rebuilt
 
     @contextlib.contextmanager
     def reading_calls(self) -> Iterator[None]:
         """Note the Python functions that run, and whether one of the user's or NumPy's asks for finfo."""
+        seen = {}
 
         def note(frame: Any, event: str, _: Any) -> None:
-            if event == "call":
-                code, home = frame.f_code, str(frame.f_globals.get("__name__"))
+            if event == "call" and id(code := frame.f_code) not in seen:
+                seen[id(code)], home = code, str(frame.f_globals.get("__name__"))
                 if home.startswith(("numpy.", "scipy.", "jax.", "paddle.")):
                     self.names.add(code.co_name)
                 if "finfo" in code.co_names and not home.startswith(_FRAMEWORKS):

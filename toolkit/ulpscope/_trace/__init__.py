@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ulpscope._sides.side import library
+from ulpscope._sides.tensors import library
 
 from .result import SIDES, Trace
 from .step import Step
@@ -20,12 +20,11 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
     left as they were.
     """
     library("torch")
-    from .evidence import Evidence
+    from .traced_run import TracedRun
     from .tracing import subject_of, traced
     from .versions import lined_up
 
     if against is None:
-        return traced(Evidence(subject_of(function, inputs)))
-    return lined_up(
-        subject_of(function, inputs, SIDES["traced"]), subject_of(against, inputs, SIDES["against"])
-    )
+        return traced(TracedRun(subject_of(function, inputs)))
+    first = subject_of(function, inputs, SIDES["traced"])
+    return lined_up(first, subject_of(against, inputs, SIDES["against"]))

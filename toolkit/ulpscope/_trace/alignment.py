@@ -9,25 +9,27 @@ from typing import Any
 
 import torch
 
-from ulpscope._interpreters.torch.runs import Run, changed, labelled, unwatched
+from ulpscope._interpreters.torch.interpreter import unwatched
+from ulpscope._interpreters.torch.runs import Stepper, changed, labelled
 from ulpscope._interpreters.torch.shadows import is_dense, is_float, put, widened
 
-from .evidence import Evidence
-from .scores import TIES, Gap, gap, worst_of
+from .scores import Gap, gap, worst_of
+from .thresholds import TIES
+from .traced_run import Tensors, TracedRun
 from .widening import Widened
 
-Tensors = dict[str, Any]
-# By module, by which call of it this is, and by whether these are its inputs or its outputs.
-Records = dict[tuple[str, int, str], Tensors]
+# A module's path, which call of it this is, and "in" for its inputs or "out" for its outputs.
+Crossing = tuple[str, int, str]
+Records = dict[Crossing, Tensors]
 
 
-def modules_of(evidence: Evidence) -> dict[str, Any]:
-    return {paths[0]: module for module, paths in evidence.subject.places.paths.values() if paths[0]}
+def modules_of(version: TracedRun) -> dict[str, Any]:
+    return {paths[0]: module for module, paths in version.subject.places.paths.values() if paths[0]}
 
 
 @contextlib.contextmanager
 def _wrapped(modules: dict[str, Any], around: Callable[..., Any]) -> Iterator[None]:
-    """Unlike a hook, this also takes in the work of the module's own hooks."""
+    """Call `around(name, call, ...)` in place of each module. Unlike a hook, it encloses the other hooks."""
     for name, module in modules.items():
         vars(module)["_call_impl"] = functools.partial(around, name, module._call_impl)
     try:
@@ -42,7 +44,7 @@ def _tensors(value: Any) -> Tensors:
 
 
 def matched(these: Tensors, those: Tensors) -> dict[str, str]:
-    """Their labels for ours: the same ones, or by position if they share none, as a tuple and a dict."""
+    """Map our labels to theirs: by name, or by position if they share none, as a tuple and a dict do."""
     return {label: label for label in these if label in those} or dict(zip(these, those, strict=False))
 
 
@@ -60,19 +62,15 @@ def _unmasked(x: Any, y: Any, dtype: Any) -> tuple[Any, Any]:
 
 
 def between(these: Tensors, those: Tensors, dtype: Any) -> Gap:
-    """Of the tensors that correspond. Beside floats, integers count if more differ than ties explain."""
+    """The gap of matching tensors. Beside floats, integers count if more differ than ties explain."""
     pairs = [(these[ours], those[theirs]) for ours, theirs in matched(these, those).items()]
     gaps = [(is_float(x), gap(*_unmasked(x, y, dtype), dtype)) for x, y in pairs if corresponds(x, y)]
-    ties = TIES * any(floats for floats, _ in gaps)
+    ties = TIES if any(floats for floats, _ in gaps) else 0
     return worst_of([each for floats, each in gaps if floats or each.overall > ties])
 
 
-def results_of(evidence: Evidence, outputs: list[Any]) -> Tensors:
-    return dict(zip(evidence.labels, outputs, strict=False))
-
-
-def _watch(evidence: Evidence, names: Collection[str], run: Run, see: Callable[..., Any]) -> list[Any]:
-    """`see(key, owner, value)` may replace what goes into and comes out of each module. `owner` made it."""
+def _watch(version: TracedRun, names: Collection[str], run: Stepper, see: Callable[..., Any]) -> Tensors:
+    """Run with `see(key, owner, value)` replacing each module's inputs and outputs, which `owner` made."""
     counts, stack = Counter[str](), [""]
 
     def around(name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,11 +78,8 @@ def _watch(evidence: Evidence, names: Collection[str], run: Run, see: Callable[.
         turn, given = counts[name], (args, kwargs)
         with unwatched():
             args, kwargs = passed = see((name, turn, "in"), stack[-1], given)
-            copies = [
-                (x, y, y.clone())
-                for x, y in zip(_tensors(given).values(), _tensors(passed).values(), strict=True)
-                if x is not y
-            ]
+            pairs = zip(_tensors(given).values(), _tensors(passed).values(), strict=True)
+            copies = [(x, y, y.clone()) for x, y in pairs if x is not y]
         stack.append(name)
         try:
             result = call(*args, **kwargs)
@@ -98,80 +93,68 @@ def _watch(evidence: Evidence, names: Collection[str], run: Run, see: Callable[.
         with unwatched():
             return see((name, turn, "out"), name, result)
 
-    with _wrapped({name: module for name, module in modules_of(evidence).items() if name in names}, around):
-        return evidence.subject.run(run)
+    with _wrapped({name: module for name, module in modules_of(version).items() if name in names}, around):
+        return version.subject.run(run)
 
 
-def called(evidence: Evidence) -> set[str]:
-    """The modules that the function calls."""
-    found = set()
-
-    def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
-        found.add(key[0])
-        return value
-
-    _watch(evidence, modules_of(evidence), Run(), see)
-    return found
-
-
-def _promoted() -> Widened:
-    return Widened(lambda key: True)
-
-
-def _recorded(evidence: Evidence, names: Collection[str], run: Run, kinds: Collection[str]) -> Records:
+def _recorded(version: TracedRun, names: Collection[str], run: Stepper, kinds: Collection[str]) -> Records:
+    """Every crossing of these modules, with its tensors if it is one of `kinds`."""
     records: Records = {}
 
-    def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
-        if key[2] in kinds:
-            found = _tensors(value).items()
-            records[key] = {k: (run.twins.read(x) if run.twins.has(x) else x).clone() for k, x in found}
+    def see(key: Crossing, owner: str, value: Any) -> Any:
+        found = _tensors(value).items() if key[2] in kinds else ()
+        records[key] = {k: (run.shadows.read(x) if run.shadows.has(x) else x).clone() for k, x in found}
         return value
 
-    outputs = _watch(evidence, names, run, see)
-    return records | {("", 1, "out"): results_of(evidence, run.seen if isinstance(run, Widened) else outputs)}
+    _watch(version, names, run, see)
+    return records
 
 
-def carried_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> dict[str, Gap]:
-    """At each module's output, when both versions run as they are."""
-    records, gaps = _recorded(b, names, Run(), ["out"]), dict[str, Gap]()
+def called(version: TracedRun) -> set[str]:
+    """The modules that the function calls."""
+    return {name for name, _, _ in _recorded(version, modules_of(version), Stepper(), [])}
 
-    def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
-        if key in records:
-            gaps[owner] = worst_of(
-                [gaps.get(owner, Gap()), between(_tensors(value), records.pop(key), dtype)]
-            )
+
+def carried_gaps(a: TracedRun, b: TracedRun, names: Collection[str], dtype: Any) -> dict[str, Gap]:
+    """The gap at each module's output, when both versions run as they are."""
+    records, gaps = _recorded(b, names, Stepper(), ["out"]), dict[str, Gap]()
+
+    def see(key: Crossing, owner: str, value: Any) -> Any:
+        if key[2] == "out" and key in records:
+            apart = between(_tensors(value), records.pop(key), dtype)
+            gaps[owner] = worst_of([gaps.get(owner, Gap()), apart])
         return value
 
-    _watch(a, names, Run(), see)
+    _watch(a, names, Stepper(), see)
     return gaps
 
 
-def _side_by_side(
-    a: Evidence, b: Evidence, names: Collection[str], meet: Callable[[str, Tensors, Tensors], None]
-) -> None:
-    """Both run promoted. Wherever a value enters or leaves a module of `a`, `meet` gets its owner and both
-    versions of it. It is then replaced by that of `b`, so that no difference travels on.
-    """
-    records, run = _recorded(b, names, _promoted(), ["in", "out"]), _promoted()
+def _side_by_side(a: TracedRun, b: TracedRun, names: Collection[str], meet: Callable[..., None]) -> None:
+    """Run both promoted, and call `meet(owner, own, theirs)` wherever values enter or leave a module of `a`.
 
-    def see(key: tuple[str, int, str], owner: str, value: Any) -> Any:
+    They are then replaced by those of `b`, so that no difference travels on.
+    """
+    run, other_run = Widened(lambda key: True), Widened(lambda key: True)
+    records = _recorded(b, names, other_run, ["in", "out"])
+
+    def see(key: Crossing, owner: str, value: Any) -> Any:
         own, theirs = _tensors(value), records.pop(key, {})
         if len(theirs) != len(own):  # then only the first is sure to mean the same in both
             own, theirs = (dict(list(each.items())[:1]) for each in (own, theirs))
-        meet(owner, {label: run.twins.read(x) for label, x in own.items()}, theirs)
+        meet(owner, {label: run.shadows.read(x) for label, x in own.items()}, theirs)
         forced: dict[int, Any] = {}
         for label, other in matched(own, theirs).items():
             if corresponds(x := own[label], y := theirs[other]):
                 put(forced.setdefault(id(x), x.detach().clone()), y)
                 if is_float(x):
-                    run.twins.write(forced[id(x)], widened(y))
+                    run.shadows.write(forced[id(x)], widened(y))
         return changed(value, lambda x: forced.get(id(x), x))
 
     _watch(a, names, run, see)
-    meet("", results_of(a, run.seen), records["", 1, "out"])
+    meet("", run.unrounded, other_run.unrounded)
 
 
-def added_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> dict[str, Gap]:
+def added_gaps(a: TracedRun, b: TracedRun, names: Collection[str], dtype: Any) -> dict[str, Gap]:
     """What each module's own code and weights add, with rounding taken away."""
     gaps: dict[str, Gap] = {}
 
@@ -182,7 +165,7 @@ def added_gaps(a: Evidence, b: Evidence, names: Collection[str], dtype: Any) -> 
     return gaps
 
 
-def furthest_apart(a: Evidence, b: Evidence, names: Collection[str], name: str, dtype: Any) -> list[Any]:
+def furthest_apart(a: TracedRun, b: TracedRun, names: Collection[str], name: str, dtype: Any) -> list[Any]:
     """Both versions of the value by which a module adds most to the gap, rounded to `dtype`."""
     worst, found = (-1, 0.0), list[Any]()
 
@@ -193,15 +176,13 @@ def furthest_apart(a: Evidence, b: Evidence, names: Collection[str], name: str, 
             size = between({"": x}, {"": y}, dtype) if name or corresponds(x, y) else Gap(math.inf)
             if (size.unmatched, size.overall) > worst:
                 worst = size.unmatched, size.overall
-                found = [
-                    each.to(dtype if each.is_floating_point() else each.dtype, copy=True) for each in (x, y)
-                ]
+                found = [z.to(dtype if z.is_floating_point() else z.dtype, copy=True) for z in (x, y)]
 
     _side_by_side(a, b, names, meet)
     return found
 
 
-def with_swapped(a: Evidence, b: Evidence, names: Collection[str]) -> list[Any]:
+def with_swapped(a: TracedRun, b: TracedRun, names: Collection[str]) -> Tensors:
     """The results of `a` when it runs these modules of `b` in place of its own."""
     theirs = {name: module._call_impl for name, module in modules_of(b).items()}
 
@@ -213,4 +194,4 @@ def with_swapped(a: Evidence, b: Evidence, names: Collection[str]) -> list[Any]:
         return cast(theirs[name](*args, **kwargs), b.dtype, a.dtype)
 
     with _wrapped({name: module for name, module in modules_of(a).items() if name in names}, around):
-        return a.subject.run(Run())
+        return a.subject.run(Stepper())

@@ -13,14 +13,17 @@ from ulpscope._common.files import as_path, check_free, write_file, write_text
 from ulpscope._compare.compare import compare
 from ulpscope._compare.comparison import Comparison
 from ulpscope._experiments.export.codegen import comment
-from ulpscope._interpreters.key import Key
-from ulpscope._interpreters.torch.calls import Call, span
-from ulpscope._interpreters.torch.shadows import is_float, whole
+from ulpscope._interpreters.torch.calls import Call
+from ulpscope._interpreters.torch.float64 import is_repeatable
+from ulpscope._interpreters.torch.places import StepKey
+from ulpscope._interpreters.torch.shadows import is_float, span, whole
 
-from .evidence import Evidence
+from . import thresholds as limits
 from .recorder import checksum
+from .traced_run import TracedRun
 from .widening import Widened
 
+_LITERALS = torch.dtype | torch.layout | torch.memory_format | int | float | complex | str | None
 _SCRIPT = '''from pathlib import Path
 
 import torch
@@ -44,7 +47,7 @@ def error(result):
     gap = (result - exact)[finite].norm()
     relative = gap and gap / exact[finite].norm()
     broken = f"{{(~result.isfinite()).sum()}} NaN or infinity, of which {{unmatched.sum()}} not in float64"
-    return f"{{relative:.3g}} relative error" + f"; {{broken}}" * (not finite.all())
+    return f"{{relative:.3g}} relative error" + ("" if finite.all() else f"; {{broken}}")
 
 
 {body}
@@ -62,18 +65,19 @@ def _real(x: Any) -> Any:
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).cpu().contiguous().clone()
 
 
-class _Writer(Widened):
+class _Transcriber(Widened):
     """A plain rerun that writes some steps down as code."""
 
-    def __init__(self, keys: Collection[Key], until: Key) -> None:
-        super().__init__(lambda key: False, until=until)
+    def __init__(self, keys: Collection[StepKey], until: StepKey) -> None:
+        super().__init__(until=until)
         self.keys, self.source, self.result = keys, "", ""
         self.lines: list[str] = []
         self.saved: dict[str, Any] = {}
         self.custom: set[str] = set()
-        # By storage: the name of the tensor that a written step made there, and its geometry.
+        # By storage: the name and geometry of the tensor that the script makes there, and the names of those
+        # that it loads, by geometry.
         self._made: dict[Any, tuple[str, tuple[Any, ...]]] = {}
-        self._loaded: dict[tuple[Any, ...], str] = {}
+        self._loaded: dict[Any, dict[tuple[Any, ...], str]] = {}
 
     def _load(self, x: Any) -> str:
         name = f"x{len(self.saved)}"
@@ -81,7 +85,7 @@ class _Writer(Widened):
             x = x.contiguous()
         row = whole(x, x.dtype)[x.storage_offset() :][: span(x)]
         self.saved[name] = row.cpu().clone().view(torch.uint8)
-        device = f", {str(x.device)!r}" * (x.device.type != "cpu")
+        device = "" if x.is_cpu else f", {str(x.device)!r}"
         self.lines.append(f"{name} = load({name!r}, {tuple(x.shape)}, {x.stride()}, {x.dtype}{device})")
         return name
 
@@ -89,13 +93,14 @@ class _Writer(Widened):
         storage, geometry = x.untyped_storage(), _geometry(x)
         name, own = self._made.get(storage, ("", ()))
         if not name or own[0].itemsize != x.dtype.itemsize:
-            if (key := (storage, geometry)) not in self._loaded:
-                self._loaded[key] = self._load(x)
-            name = self._loaded[key]
-        else:
-            name += f".view({x.dtype})" * (own[0] != x.dtype)
-            name += ".as_strided({}, {}, {})".format(*geometry[1:]) * (own[1:] != geometry[1:])
-        name += ".conj()" * x.is_conj()
+            if geometry not in (loaded := self._loaded.setdefault(storage, {})):
+                loaded[geometry] = self._load(x)
+            name, own = loaded[geometry], geometry
+        if own[0] != x.dtype:
+            name += f".view({x.dtype})"
+        if own[1:] != geometry[1:]:
+            name += f".as_strided{geometry[1:]}"
+        name = f"{name}.conj()" if x.is_conj() else name
         return f"torch._neg_view({name})" if x.is_neg() else name
 
     def _code(self, value: Any) -> str:
@@ -107,27 +112,21 @@ class _Writer(Widened):
             return f"torch.device({str(value)!r})"
         if isinstance(value, float | complex) and not math.isfinite(abs(value)):
             return f"{type(value).__name__}({str(value)!r})"
-        if isinstance(
-            value, torch.dtype | torch.layout | torch.memory_format | int | float | complex | str | None
-        ):
+        if isinstance(value, _LITERALS):
             return repr(value)
         raise UlpscopeError(f"The step takes a {type(value).__name__}, which cannot be saved.")
 
-    def step(self, call: Call, key: Key) -> Any:
+    def step(self, call: Call, key: StepKey) -> Any:
         if key not in self.keys:
             for x in call.written:  # what the script holds of it is now out of date
                 self._made.pop(x.untyped_storage(), None)
-                self._loaded = {
-                    k: name for k, name in self._loaded.items() if k[0] is not x.untyped_storage()
-                }
+                self._loaded.pop(x.untyped_storage(), None)
             return super().step(call, key)
-        if not call.is_dense or call.is_random:
-            raise UlpscopeError(
-                "A step that is random, or works on sparse or nested tensors, cannot be saved."
-            )
-        if key[1] != self.source:
-            self.source = key[1]
-            self.lines.append(comment(key[1]).rstrip())
+        if not call.is_dense or not is_repeatable(call):
+            raise UlpscopeError("A step that is random, or has sparse or nested tensors, cannot be saved.")
+        if key.source != self.source:
+            self.source = key.source
+            self.lines.append(comment(key.source).rstrip())
         given = [*map(self._code, call.args), *(f"{k}={self._code(v)}" for k, v in call.kwargs.items())]
         name = f"y{len(self.lines)}"
         self.lines.append(f"{name} = torch.ops.{call.func}({', '.join(given)})")
@@ -135,42 +134,41 @@ class _Writer(Widened):
         try:
             return super().step(call, key)
         finally:
-            several = len(call.func._schema.returns) > 1 or "List" in str(
-                call.func._schema.returns and call.func._schema.returns[0].type
-            )
+            returns = call.func._schema.returns
+            several = len(returns) > 1 or any("List" in str(each.type) for each in returns)
             for place, x in enumerate(call.results):
                 if not any(x is each for each in call.written) and not call.is_view:
-                    self._made[x.untyped_storage()] = name + f"[{place}]" * several, _geometry(x)
-            if key == self.until and self.shown is not None:
-                self.result = name + "[0]" * several if call.is_view else self._tensor(self.shown)
+                    self._made[x.untyped_storage()] = f"{name}[{place}]" if several else name, _geometry(x)
+            if self.last is not None and call.is_view:
+                self.result = f"{name}[0]" if several else name
+            elif self.last is not None:
+                self.result = self._tensor(self.last)
 
 
-def _rerun(evidence: Evidence, part: Sequence[int], run: Widened) -> tuple[Any, Any]:
+def _results(run: TracedRun, part: Sequence[int], rerun: Widened) -> tuple[Any, Any]:
     """The last step's result in its own dtype, and in float64 with all of the steps widened."""
-    row = evidence.rows[part[-1]]
+    row = run.rows[part[-1]]
     if row.dtype is None:
-        raise UlpscopeError(f"Step {row.index} ({row.key[2]}) gives no tensor.")
+        raise UlpscopeError(f"Step {row.index} ({row.key.op}) gives no tensor.")
     if row.blind and math.isnan(row.scores.strict):
-        raise UlpscopeError(f"Step {row.index} ({row.key[2]}) has no reference: {row.blind}.")
-    evidence.subject.run(run)
-    wide = evidence.result_of(row.index, part)
-    if (
-        not run.seen
-        or not wide
-        or (row.checksum and not math.isclose(checksum(run.seen[0]), row.checksum, rel_tol=1e-3))
-    ):
-        raise UlpscopeError(
-            "The function, its weights or its inputs have changed since the trace. Trace it again."
-        )
-    return run.seen[0].to(row.dtype), wide[0]
+        raise UlpscopeError(f"Step {row.index} ({row.key.op}) has no reference: {row.blind}.")
+    run.subject.run(rerun)
+    got, want = rerun.last_wide, run.result_of(row.index, part)
+    if got is not None and want is not None:
+        is_same = math.isclose(checksum(got), row.checksum, rel_tol=limits.CHECKSUM_RTOL)
+        if is_same or not row.checksum:
+            return got.to(row.dtype), want
+    raise UlpscopeError(
+        "The function, its weights or its inputs have changed since the trace. Trace it again."
+    )
 
 
-def comparison(evidence: Evidence, part: Sequence[int]) -> Comparison:
-    got, want = _rerun(evidence, part, Widened(lambda key: False, until=evidence.rows[part[-1]].key))
+def comparison(run: TracedRun, part: Sequence[int]) -> Comparison:
+    got, want = _results(run, part, Widened(until=run.rows[part[-1]].key))
     return compare(got, round_to(to_array(want), as_dtype(got.dtype)) if is_float(got) else want)
 
 
-def export(evidence: Evidence, part: Sequence[int], title: str, path: Any, overwrite: bool) -> str:
+def export(run: TracedRun, part: Sequence[int], title: str, path: Any, overwrite: bool) -> str:
     from safetensors.torch import save_file
 
     if (script := as_path(path)).suffix != ".py":
@@ -180,12 +178,13 @@ def export(evidence: Evidence, part: Sequence[int], title: str, path: Any, overw
     data = script.with_suffix(".safetensors")
     for each in (script, data):
         check_free(each, overwrite)
-    run = _Writer({evidence.rows[index].key for index in part}, evidence.rows[part[-1]].key)
-    got, want = _rerun(evidence, part, run)
-    saved = run.saved | {"traced": _real(got).double(), "reference": _real(want).double()}
-    head = comment(
-        f"{title}, on the inputs that it received. Written by ulpscope with torch {torch.__version__}."
-    )
-    head += "".join(comment(f"First import the library that registers {op}.") for op in sorted(run.custom))
+    code = _Transcriber(run.keys(part), run.rows[part[-1]].key)
+    got, want = _results(run, part, code)
+    saved = code.saved | {"traced": _real(got).double(), "reference": _real(want).double()}
+    version = torch.__version__
+    head = comment(f"{title}, on the inputs that it received. Written by ulpscope with torch {version}.")
+    head += "".join(comment(f"First import the library that registers {op}.") for op in sorted(code.custom))
     write_file(data, lambda to: save_file(saved, to), overwrite)
-    return write_text(script, head + _SCRIPT.format(body="\n".join(run.lines), result=run.result), overwrite)
+    return write_text(
+        script, head + _SCRIPT.format(body="\n".join(code.lines), result=code.result), overwrite
+    )

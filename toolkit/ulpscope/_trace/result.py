@@ -111,10 +111,13 @@ class Trace(Result):
 
     def _message(self) -> Message:
         rows = self.culprit._rows() if self.culprit else []
-        rows += [("found in", SIDES[self.side])] if self.cause == "different_formula" else []
-        rows += [("evidence" if self.culprit else "why", self.reason)] * bool(self.reason)
-        rows += [("experiment", self._experiment)] * bool(self._experiment)
-        rows += [("control flow", f"diverges: {self.diverges}")] * bool(self.diverges)
+        rows += [
+            ("found in", SIDES[self.side] if self.cause == "different_formula" else ""),
+            ("evidence" if self.culprit else "why", self.reason),
+            ("experiment", self._experiment),
+            ("control flow", f"diverges: {self.diverges}" if self.diverges else ""),
+        ]
+        rows = [(name, text) for name, text in rows if text]
         unit = f" roundings of {self.dtype}" if self.final_error < math.inf else ""
         size = f"{_amount(self.final_error)}{unit}, after {count(len(self.steps), 'step')}"
         rows.append(("final gap" if self.against else "final error", self._misfit or size))

@@ -11,16 +11,17 @@ import torch
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._arrays.perturb import nudge
+from ulpscope._interpreters.torch.calls import Call
 from ulpscope._interpreters.torch.shadows import is_float, widened
+from ulpscope._interpreters.traits import Trait
 from ulpscope._references.noise import limit_for
 from ulpscope._verdict.drift import truncation
 
-# The share of integer results that rounding may change, by breaking ties another way.
-TIES = 0.25
-_SAMPLE = 4093
-_POOL = 65521
-# A mask fills with one value below this, such as -1e4, -1e9 or the least of its format.
-_FILL = -5e3
+from . import thresholds as limits
+
+# Both are prime, so that no axis shares their period.
+_SAMPLE, _POOL = 4093, 65521
+_PIECE = 2**19
 
 
 def unit(dtype: Any) -> float:
@@ -33,6 +34,7 @@ def name_of(dtype: Any) -> str:
 
 
 def sound_score(dtype: Any, terms: int = 1) -> float:
+    """The score that a sound kernel stays within, where `terms` values meet in each result."""
     return limit_for(round(-math.log2(unit(dtype))), terms)
 
 
@@ -42,8 +44,8 @@ def _pool() -> Any:
     return torch.from_numpy(nudge(np.ones(_POOL), form, np.random.default_rng(0)) / (form.eps / 2))
 
 
-def shaken(x: Any, amount: float, rng: np.random.Generator) -> Any:
-    """Each value moved by about the relative `amount`. The period is prime, so that no axis shares it."""
+def perturbed(x: Any, amount: float, rng: np.random.Generator) -> Any:
+    """Each value moved by about the relative `amount`."""
     if not is_float(x):
         return x
     size, start = x.numel(), int(rng.integers(_POOL))
@@ -63,6 +65,7 @@ def _quartile(x: Any) -> float:
 
 
 def _norm(x: Any) -> float:
+    """The 2-norm, rescaled where its squares would leave float64's range."""
     if 1e-140 < (size := float(torch.linalg.vector_norm(x))) < 1e140 or not x.numel():
         return size
     peak = float(x.abs().max())
@@ -86,6 +89,17 @@ class Gap(NamedTuple):
     # The largest error over the largest value, which shows a few spoiled elements among many.
     peak: float = 0.0
 
+    def roundings(self, unit: float = 1) -> float:
+        """The overall error in units of `unit`. It is infinite if anything is unmatched."""
+        return math.inf if self.unmatched else self.overall / unit
+
+    def measure(self, sound: float) -> str:
+        """The field that shows the error: "typical" if small elements are far worse than the whole."""
+        return "typical" if self.typical > max(sound, limits.TYPICAL * self.overall) else "overall"
+
+
+MISMATCH = Gap(math.inf, math.inf, math.inf)
+
 
 def worst_of(gaps: Sequence[Gap]) -> Gap:
     worst = Gap._make(max(column) for column in zip(Gap(), Gap(), *gaps, strict=True))
@@ -93,26 +107,28 @@ def worst_of(gaps: Sequence[Gap]) -> Gap:
 
 
 def _ordinary(got: Any, want: Any, dtype: Any) -> Any:
-    """Where both are finite and no mask, or None for everywhere. A mask would pass for the tensor's scale."""
-    low = not want.is_complex() and want.numel() and not want.min() > _FILL
+    """The elements that are finite in both and no mask's fill, which would set the scale. None is all."""
+    low = not want.is_complex() and want.numel() and not want.min() > limits.MASK_FILL
     if is_finite(got) and is_finite(want) and not low:
         return None
     finite = got.isfinite() & want.isfinite()
     if not low:
         return finite
-    large = finite & (want <= _FILL) & ((got - want).abs() <= 4 * unit(dtype) * want.abs())
-    kept = finite & ~(large & (want <= max(float(torch.finfo(dtype).min) / 4, -1e30)))
+    agree = (got - want).abs() <= limits.MASK_ROUNDINGS * unit(dtype) * want.abs()
+    large = finite & agree & (want <= limits.MASK_FILL)
+    kept = finite & ~(large & (want <= max(torch.finfo(dtype).min / 4, limits.MASK_CERTAIN)))
     fill, rest = want[large & kept], want[kept & ~large]
-    if len(fill) > want.numel() / 100 and len(rest):
-        is_one_value = fill.min() > 1.02 * fill.max() and rest.abs().max() < fill.max() / -8
-        return kept & ~large if is_one_value else kept
+    if len(fill) > limits.MASK_SHARE * want.numel() and len(rest):
+        is_one_value = fill.min() > limits.MASK_SPREAD * fill.max()
+        if is_one_value and limits.MASK_GAP * rest.abs().max() < -fill.max():
+            return kept & ~large
     return kept
 
 
 def gap(got: Any, want: Any, dtype: Any) -> Gap:
     """Between two tensors in float64, of which `got` came from `dtype`. Integers are equal or not."""
     if got.shape != want.shape:
-        return Gap(math.inf, math.inf, math.inf)
+        return MISMATCH
     if not is_float(got):
         return Gap(float((got != want).sum()) / max(got.numel(), 1))
     unmatched = 0
@@ -140,10 +156,10 @@ class Scores(NamedTuple):
 
 
 class Yardstick:
-    """Scores one result against its reference, ever more exactly as probes of the sensitivity are added."""
+    """Scores one result against its reference. Each probe refines the estimate of its sensitivity."""
 
     def __init__(self, got: Any, want: Any, dtype: Any, rounding: float) -> None:
-        info = torch.finfo(dtype)
+        self.info = info = torch.finfo(dtype)
         self.want, self.where = want, _ordinary(got, want, dtype)
         # An overflow is no error of the kernel's if the exact result is out of range too.
         self.lost = self.where is not None and bool((~got.isfinite() & (want.abs() < info.max)).any())
@@ -186,32 +202,53 @@ class Yardstick:
         strict, at_scale = self.errors / level, self.errors / level.clamp(min=mean)
         return Scores(float(strict.max()), float(at_scale.max()), _quartile(_sample(strict)))
 
+    def settled(self, probe: Callable[[], Any], enough: Callable[[Scores], bool], most: int) -> Scores:
+        """Add probes, doubling their number, until the scores are low enough or there are `most`."""
+        done = 0
+        while not enough(scores := self.scores()) and done < most and not self.lost:
+            for _ in range(max(done, 2)):
+                self.probe(probe())
+            done += max(done, 2)
+        return scores
 
-def settled(
-    stick: Yardstick, probe: Callable[[], Any], enough: Callable[[Scores], bool], most: int
-) -> Scores:
-    """Adds probes, doubling their number, until the scores are low enough or there are `most`."""
-    done = 0
-    while not enough(scores := stick.scores()) and done < most and not stick.lost:
-        for _ in range(max(done, 2)):
-            stick.probe(probe())
-        done += max(done, 2)
-    return scores
-
-
-def largest_ulp(stick: Yardstick, dtype: Any) -> float:
-    if not stick.errors.numel():
-        return math.inf if stick.lost else 0.0
-    # With its fraction's bits cleared, a float64 is the power of two below it.
-    binades = (stick.sizes.contiguous().view(torch.int64) & 0x7FF << 52).view(torch.float64)
-    ulps = stick.errors / binades.clamp_(min=float(torch.finfo(dtype).tiny))
-    return math.inf if stick.lost else float(ulps.max()) / (2 * unit(dtype))
+    def largest_ulp(self) -> float:
+        if self.lost or not self.errors.numel():
+            return math.inf if self.lost else 0.0
+        # With its fraction's bits cleared, a float64 is the power of two below it.
+        binades = (self.sizes.contiguous().view(torch.int64) & 0x7FF << 52).view(torch.float64)
+        return float((self.errors / binades.clamp_(min=self.info.tiny)).max()) / self.info.eps
 
 
-def cut_off(got: Any, want: Any, dtype: Any) -> str:
+def truncation_in(got: Any, want: Any, dtype: Any) -> str:
     """The evidence that a 16-bit or narrower result was truncated, if there is any."""
-    if not (form := FLOATS.get(name_of(dtype))) or form.precision > 11:
+    if not (form := FLOATS.get(name_of(dtype))) or form.precision > limits.TRUNCATED_PRECISION:
         return ""
     value, exact = (_sample(widened(x)).cpu().numpy() for x in (got, want))
     with ieee():
         return truncation(value, exact, form)
+
+
+def terms_of(call: Call) -> int:
+    """About how many values meet in one result."""
+    if Trait.PLAIN_MATMUL in call.traits:
+        return int(call.operands[-2].shape[-1])
+    if call.traits & (Trait.CONVOLUTION | Trait.ATTENTION):
+        return int(max(call.operands[1][:1].numel(), 1))
+    if torch.Tag.pointwise in call.func.tags or not call.operands:
+        return 1
+    most = max(each.numel() for each in call.operands)
+    return int(max(most // max(call.results[0].numel(), 1), *call.operands[0].shape, 1))
+
+
+def product_spread(call: Call, values: dict[int, Any]) -> Any:
+    """For a real matrix product, the exact effect of independent relative errors of 1 in each factor."""
+    *added, a, b = (values[id(each)] for each in call.operands)
+    # A large weight is squared piece by piece, which spares a copy of it.
+    pieces = b.split(max(_PIECE * b.shape[-1] // max(b.numel(), 1), 64), -1) if b.ndim > 1 else [b]
+    squares = a.square()
+    products = [squares @ piece.square() for piece in pieces]
+    product = torch.cat(products, -1) if len(products) > 1 else products[0]
+    product *= 2 * call.named.get("alpha", 1) ** 2
+    product = product.sum(0) if call.name == "addbmm" else product
+    beta = call.named.get("beta", 1)
+    return (product + (added[0] * beta).square() if added and beta else product).sqrt_()

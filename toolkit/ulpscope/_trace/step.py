@@ -10,9 +10,7 @@ from ulpscope._compare.compare import compare
 from ulpscope._compare.comparison import Comparison
 
 if TYPE_CHECKING:
-    from .evidence import Evidence
-
-# The module, the source line, the operation, and which time this is. Unlike an index, it finds the same step
+    from .traced_run import TracedRun
 
 
 def roundings(x: float) -> str:
@@ -36,7 +34,7 @@ class Step(Result):
     max_ulp: float
     carried: float
     note: str
-    _evidence: "Evidence" = field(kw_only=True)
+    _run: "TracedRun" = field(kw_only=True)
     # The steps that `compare` and `export` take together. For a culprit, they are those that were widened.
     _part: tuple[int, ...] = field(kw_only=True)
     # Where two versions part, gives what each makes of the same inputs.
@@ -49,28 +47,29 @@ class Step(Result):
         """
         from .reproducer import comparison
 
-        return compare(*self._versions()) if self._versions else comparison(self._evidence, self._part)
+        return compare(*self._versions()) if self._versions else comparison(self._run, self._part)
 
     def export(self, path: Any, *, overwrite: bool = False) -> str:
         """Save and return a script that needs only torch and safetensors. Its inputs go beside it."""
         from .reproducer import export
 
-        title = self._title() + " (held to its own formula, not to the other version)" * bool(self._versions)
-        return export(self._evidence, self._part, title, path, overwrite)
+        caveat = " (held to its own formula, not to the other version)" if self._versions else ""
+        return export(self._run, self._part, self._title() + caveat, path, overwrite)
 
     def _title(self) -> str:
-        return self.op + f" in {self.module}" * bool(self.module)
+        return f"{self.op} in {self.module}" if self.module else self.op
 
     def _rows(self) -> list[tuple[str, str]]:
         given = zip(self.input_dtypes, self.input_shapes, strict=True)
         inputs = [f"{dtype}{list(shape)}" for dtype, shape in given]
-        types = f"{', '.join(inputs[:4])}{', ...' * (len(inputs) > 4)} -> {self.dtype}{list(self.shape)}"
-        return [("source", self.source)] * bool(self.source) + [(f"step {self.index}", types.strip())]
+        listed = ", ".join(inputs if len(inputs) <= 4 else [*inputs[:4], "..."])
+        step = (f"step {self.index}", f"{listed} -> {self.dtype}{list(self.shape)}".strip())
+        return [("source", self.source), step] if self.source else [step]
 
     def _message(self) -> Message:
         added = roundings(self.added)
         if self.added > 2 * max(self.added_at_scale, 1):
             added += f" in its worst element, {figure(self.added_at_scale)} at the tensor's scale"
         rows = [*self._rows(), ("added", added), ("carried", roundings(self.carried))]
-        remarks = [f"note: {self.note}"] * bool(self.note)
-        return Message(self._title(), rows, [*remarks, f"errors are in roundings of {self._evidence.format}"])
+        remarks = [f"note: {self.note}"] if self.note else []
+        return Message(self._title(), rows, [*remarks, f"errors are in roundings of {self._run.format}"])

@@ -14,15 +14,14 @@ from ulpscope._common.result import count, figure
 from ulpscope._interpreters.torch.places import is_within
 from ulpscope._interpreters.torch.runs import Subject, changed
 
+from . import thresholds as limits
 from .alignment import furthest_apart, with_swapped
-from .evidence import Evidence
-from .judging import ENOUGH, MATTERS, removed_share
-from .pair import Pair
+from .differences import VersionPair
+from .judging import removed_share
 from .result import ADVICE, SIDES, Trace, outcome
-from .scores import Gap, name_of
-from .tracing import size_of, traced
-
-_MOST_SWAPS = 8
+from .scores import Gap, unit
+from .traced_run import TracedRun
+from .tracing import traced
 
 
 def _dtype_of(function: Any) -> Any:
@@ -41,10 +40,10 @@ def _converted(subject: Subject, other: Subject) -> Subject:
 
 def _listed(names: list[str]) -> str:
     names = [name or "the outermost code" for name in names]
-    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    return ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"
 
 
-def _swap(pair: Pair, names: list[str]) -> tuple[float, str]:
+def _swap(pair: VersionPair, names: list[str]) -> tuple[float, str]:
     """The share of the final gap that is gone when the first version runs the second's modules."""
     if "" in names:
         return math.nan, ""
@@ -52,49 +51,50 @@ def _swap(pair: Pair, names: list[str]) -> tuple[float, str]:
         after = pair.gap_to_b(with_swapped(pair.a, pair.b, names))
     except Exception as error:  # the model's own, since its parts need not fit the other's
         return math.nan, f"none could be made, since the modules cannot be swapped ({type(error).__name__})"
-    share, unit = removed_share(pair.final, after, math.inf)[0], pair.coarse.unit
+    share, rounding = removed_share(pair.final, after, math.inf)[0], pair.coarse.unit
     what = f"swapping in the second version's {_listed(names)}"
-    if share < 0.01:
+    if share < limits.NO_HELP:
         return share, f"{what} does not help"
-    return share, outcome(what, share, size_of(pair.final, unit), size_of(after, unit), of="gap")
+    return share, outcome(what, share, pair.final.roundings(rounding), after.roundings(rounding), of="gap")
 
 
-def _best_swap(pair: Pair, parted: list[str]) -> tuple[str, float, str]:
+def _best_swap(pair: VersionPair, parted: list[str]) -> tuple[str, float, str]:
     """The module to name, with its experiment. A difference that another module undoes is passed over."""
-    largest = max(size_of(pair.added[name], 1) for name in parted)
-    first = next(name for name in parted if size_of(pair.added[name], 1) >= largest / 30)
+    largest = max(pair.added[name].roundings() for name in parted)
+    first = next(name for name in parted if pair.added[name].roundings() >= largest / limits.MINOR_GAP)
     order, layers = [first, *(name for name in parted if name != first)], defaultdict(list)
     for name in order:
         layers[re.sub(r"\d+", "", name)].append(name)
-    choices = [*([name] for name in order[:_MOST_SWAPS]), *list(layers.values())[:_MOST_SWAPS]]
+    choices = [*([name] for name in order[: limits.MOST_SWAPS]), *list(layers.values())[: limits.MOST_SWAPS]]
     best = (first, *_swap(pair, [first]))
     for names in dict.fromkeys(map(tuple, choices[1:])):
-        if best[1] >= ENOUGH:
+        if best[1] >= limits.ENOUGH:
             break
         removed, experiment = _swap(pair, list(names))
-        if removed >= MATTERS and not removed < best[1] + 0.1:
+        if removed >= limits.MATTERS and not removed < best[1] + limits.BETTER:
             best = names[0], removed, experiment
-    return (first, *_swap(pair, order)) if best[1] < MATTERS and len(order) > 1 else best
+    return (first, *_swap(pair, order)) if best[1] < limits.MATTERS and len(order) > 1 else best
 
 
-def _formula(pair: Pair, base: Trace, parted: list[str]) -> Trace | None:
+def _formula(pair: VersionPair, base: Trace, parted: list[str]) -> Trace | None:
     """The module that differs, if those that differ matter to the result."""
     name, removed, experiment = _best_swap(pair, parted)
-    if removed < MATTERS and pair.a.dtype != pair.b.dtype and not pair.is_unexplained:
+    if removed < limits.MATTERS and pair.a.dtype != pair.b.dtype and not pair.is_unexplained:
         return None
     detail, side, row = pair.how(name)
     assert base.against
     steps = base.steps if side == "traced" else base.against.steps
     fallback = (step for step in reversed(steps) if is_within(step.module, name))
     step = steps[row.index] if row else next(fallback, steps[-1])
-    gap = size_of(pair.added[name], pair.coarse.unit)
+    gap = pair.added[name].roundings(pair.coarse.unit)
     apart = f"are {figure(gap)} roundings apart" if gap < math.inf else "differ in NaN or infinities"
     apart = "give different kinds of result" if pair.misfit and not name else apart
     reason = f"on the same inputs and in float64, the two versions of it {apart}"
     if trains := pair.trains(name):
         reason += f". Only {SIDES[trains]} is in training mode"
     notes = [f"they also part in {_listed(others)}"] if (others := [x for x in parted if x != name]) else []
-    notes += ["no one operation shows the difference, so the step is only the module's last"] * (not row)
+    if not row:
+        notes.append("no one operation shows the difference, so the step is only the module's last")
     both = functools.partial(furthest_apart, pair.a, pair.b, pair.names, name, pair.coarse.dtype)
     return dataclasses.replace(
         base,
@@ -115,19 +115,14 @@ def _own_fault(base: Trace, own: dict[str, Trace]) -> Trace | None:
     faulty = {side: each for side, each in own.items() if each.culprit}
     if not faulty:
         return None
-    side = max(
-        faulty,
-        key=lambda side: (
-            faulty[side].final_error * float(torch.finfo(getattr(torch, faulty[side].dtype)).eps)
-        ),
-    )
+    side = max(faulty, key=lambda side: faulty[side].final_error * unit(getattr(torch, faulty[side].dtype)))
     kept = ("culprit", "cause", "detail", "reason", "advice", "widened", "removed", "_experiment")
     notes = [f"in {SIDES[key]}, {each._headline()}" for key, each in faulty.items() if key != side]
     found = {name: getattr(faulty[side], name) for name in kept}
     return dataclasses.replace(base, **found, side=side, notes=(*base.notes, *faulty[side].notes, *notes))
 
 
-def _unblamed(pair: Pair, base: Trace, own: dict[str, Trace], parted: list[str]) -> Trace:
+def _unblamed(pair: VersionPair, base: Trace, own: dict[str, Trace], parted: list[str]) -> Trace:
     cause, reason = "rounding", ""
     # A float64 version needs no clearing beside a narrower one.
     judged = {side: each for side, each in own.items() if each.dtype != "float64" or base.dtype == "float64"}
@@ -139,25 +134,26 @@ def _unblamed(pair: Pair, base: Trace, own: dict[str, Trace], parted: list[str])
     elif cause == "rounding" and pair.is_unexplained:
         cause = "undecided"
         reason = "the final gap is larger than their own rounding errors, and no module explains it"
-    notes = [f"they part in {_listed(parted)}, but that barely shows in the result"] * bool(parted)
-    slight = [name for name, gap in pair.added.items() if gap.overall > 1e-9 and name not in parted]
+    notes = [f"they part in {_listed(parted)}, but that barely shows in the result"] if parted else []
+    slight = [
+        name for name, gap in pair.added.items() if gap.overall > limits.SAME_FORMULA and name not in parted
+    ]
     if slight and pair.a.dtype == pair.b.dtype:
         notes.append(f"another formula or other weights, within rounding of the first: {_listed(slight)}")
-    return dataclasses.replace(
-        base, cause=cause, reason=reason, advice=ADVICE[cause], notes=(*base.notes, *notes)
-    )
+    all_notes = (*base.notes, *notes)
+    return dataclasses.replace(base, cause=cause, reason=reason, advice=ADVICE[cause], notes=all_notes)
 
 
 def lined_up(first: Subject, second: Subject) -> Trace:
-    a, b = Evidence(_converted(first, second)), Evidence(_converted(second, first))
+    a, b = TracedRun(_converted(first, second)), TracedRun(_converted(second, first))
     for each in (a, b):
         if not each.repeats:
             raise UlpscopeError(
                 f"{each.subject.name.capitalize()} gives another result each time it runs, so the two "
                 "cannot be lined up. If it keeps state, such as a cache, build that inside the function."
             )
-    own, pair = {"traced": traced(a), "against": traced(b)}, Pair(a, b)
-    unit, notes = pair.coarse.unit, []
+    own, pair = {"traced": traced(a), "against": traced(b)}, VersionPair(a, b)
+    rounding, notes = pair.coarse.unit, []
     for side, names in zip(SIDES, pair.called, strict=True):
         if alone := sorted(names - pair.names):
             which = f"{count(len(alone), 'module')} of {SIDES[side]} only"
@@ -166,10 +162,12 @@ def lined_up(first: Subject, second: Subject) -> Trace:
         notes.append("the inputs were cast to each version's format")
     base = dataclasses.replace(
         own["traced"],
-        **dict.fromkeys(("detail", "side", "_experiment"), ""),  # type: ignore[arg-type]
         culprit=None,
-        dtype=name_of(pair.coarse.dtype),
-        final_error=size_of(pair.final, unit),
+        detail="",
+        side="",
+        _experiment="",
+        dtype=pair.coarse.format,
+        final_error=pair.final.roundings(rounding),
         widened=(),
         removed=math.nan,
         diverges=a.diverges or b.diverges,
@@ -177,7 +175,7 @@ def lined_up(first: Subject, second: Subject) -> Trace:
         against=own["against"],
         _misfit=pair.misfit,
         _gaps={
-            name: (size_of(pair.added.get(name, Gap()), unit), size_of(gap, unit))
+            name: (pair.added.get(name, Gap()).roundings(rounding), gap.roundings(rounding))
             for name, gap in pair.carried.items()
         },
     )

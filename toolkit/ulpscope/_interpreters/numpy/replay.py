@@ -1,20 +1,20 @@
-"""Replays a NumPy function, by handing it stand-ins that hold both the real values and balls."""
+"""Replays a NumPy function, by handing it arrays that hold both the real values and balls."""
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from inspect import isfunction
 from typing import Any, NoReturn
 
 import numpy as np
 
-from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.formats import Array, is_integer
 from ulpscope._common.errors import NoReference
 from ulpscope._interpreters import exact_arithmetic as forms
 from ulpscope._interpreters.exact_arithmetic import Budget, apply, as_balls, exact, wholes
+from ulpscope._interpreters.traits import Trait, traits_of
 from ulpscope._interpreters.watch import compared
-from ulpscope._sides.side import Inputs, Side
 
 # NumPy's own code for these only moves, adds and multiplies, and so is exact on balls.
 _GENERIC = """
@@ -23,13 +23,12 @@ column_stack split array_split flip roll tile repeat copy diag diagonal tril tri
 sliding_window_view einsum dot outer inner tensordot kron trace diff polyval convolve
 """
 _REDUCTIONS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min", "logaddexp": "logsumexp"}
+_LINALG = ("solve", "inv", "det", "cholesky", "eigvalsh", "svdvals")
 _SCANS = {"add": "cumsum", "multiply": "cumprod", "logaddexp": "logcumsumexp"}
 
 
 def _reduction(name: str) -> Callable[..., Array]:
-    return lambda x, axis=None, *, keepdims=False, **rest: exact(
-        name, x, axis=axis, keepdims=keepdims, **rest
-    )
+    return lambda x, axis=None, *, keepdims=False, **kw: exact(name, x, axis=axis, keepdims=keepdims, **kw)
 
 
 def _scan(name: str) -> Callable[..., Array]:
@@ -52,10 +51,7 @@ def _position(largest: bool) -> Callable[..., Array]:
 _FORMS: dict[str, Callable[..., Any]] = {
     **{name: _reduction(name) for name in ("sum", "mean", "prod", "max", "min", "var", "std")},
     **{name: _scan(name) for name in ("cumsum", "cumprod")},
-    **{
-        name: functools.partial(exact, name)
-        for name in ("solve", "inv", "det", "cholesky", "eigvalsh", "svdvals")
-    },
+    **{name: functools.partial(exact, name) for name in _LINALG},
     **{name: lambda x, *, axis=-1, name=name: exact(name, x, axis=axis) for name in ("fft", "ifft", "rfft")},
     **{name: lambda x, name=name: exact(name, x) for name in ("i0", "sinc", "angle", "round")},
     "amax": _reduction("max"),
@@ -86,13 +82,13 @@ def _part(value: Any, name: str) -> Any:
         return {key: _part(item, name) for key, item in value.items() if name == "values" or key != "dtype"}
     if name == "balls" and isinstance(value, np.ndarray) and not is_integer(value.dtype):
         return as_balls(value, keep_nan=True)
-    return getattr(value, name) if isinstance(value, Twin) else value
+    return getattr(value, name) if isinstance(value, BallArray) else value
 
 
 def _index(key: Any) -> Any:
     if isinstance(key, tuple):
         return tuple(map(_index, key))
-    return key._settled() if isinstance(key, Twin) else key
+    return key._settled() if isinstance(key, BallArray) else key
 
 
 class _Formless:
@@ -100,8 +96,8 @@ class _Formless:
         raise NoReference("only the first output of numpy.linalg.lstsq has an exact form")
 
 
-class Twin(np.lib.mixins.NDArrayOperatorsMixin):
-    """It is no ndarray, so that no value can leave the replay unseen."""
+class BallArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """The real values beside their balls. It is not an ndarray, so no value can leave the replay unseen."""
 
     # Setting anything else, such as `real`, has to fail.
     __slots__ = ("balls", "budget", "values")
@@ -121,7 +117,7 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
             return (self._new(values[0], balls), *(_Formless() for _ in values[1:]))
         if getattr(values, "dtype", None) == np.bool_ and not np.isin(wholes(balls), (0, 1)).all():
             balls = forms.held(balls, values.dtype)
-        return Twin(values, balls, self.budget)
+        return BallArray(values, balls, self.budget)
 
     def _settled(self) -> Any:
         if not is_integer(self.values.dtype):
@@ -132,16 +128,15 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
 
     def _leave(self, *_: Any, **__: Any) -> NoReturn:
         """Name the library function that the user's code called, if it was one."""
-        frame, name = sys._getframe(1), "making a plain array or number, as np.asarray does,"
-        while frame.f_back and not (home := str(frame.f_globals.get("__name__"))).endswith("._sides.side"):
-            if home.startswith(("numpy.", "scipy.")):
-                # Decorators hold the function as `f`.
-                inner = frame.f_locals.get("f")
-                home, own = (
-                    (inner.__module__, inner.__name__) if isfunction(inner) else (home, frame.f_code.co_name)
-                )
+        name = "making a plain array or number, as np.asarray does,"
+        for frame, _line in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is call_exact.__code__:
+                break
+            if (home := str(frame.f_globals.get("__name__"))).startswith(("numpy.", "scipy.")):
+                own = frame.f_code.co_name
+                if isfunction(inner := frame.f_locals.get("f")):  # as in SciPy's decorators
+                    home, own = inner.__module__, inner.__name__
                 name = f"{home.partition('._')[0]}.{own}"
-            frame = frame.f_back
         raise NoReference(f"{name} has no exact form")
 
     __array__ = __float__ = __complex__ = _leave
@@ -180,9 +175,7 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         if name == "flatten":
             return lambda: np.ravel(self).copy()
         if name in ("reshape", "transpose"):
-            return lambda *rest: self._new(
-                getattr(self.values, name)(*rest), getattr(self.balls, name)(*rest)
-            )
+            return lambda *how: self._new(getattr(self.values, name)(*how), getattr(self.balls, name)(*how))
         if name.startswith("_"):
             raise AttributeError(name)
         if name in ("sort", "item", "tolist") or not hasattr(np, name):
@@ -197,17 +190,16 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
             if values is self.values:
                 return self
             values.flags.writeable = False  # its balls are a copy
-        casts = (
-            "dtype" in kwargs and is_integer(np.asarray(values).dtype) and not is_integer(self.values.dtype)
-        )
+        to_integers = "dtype" in kwargs and is_integer(np.asarray(values).dtype)
+        casts = to_integers and not is_integer(self.values.dtype)
         ordered = "order" in kwargs or (name in ("ravel", "copy") and len(args) > 1)
         narrow = name in ("pinv", "lstsq") and self.values.dtype not in (np.float64, np.complex128)
         if casts or ordered or narrow:
             raise NoReference(f"{func.__module__}.{name} has no exact form for these arguments")
-        if name.endswith("_like") and not any(isinstance(x, Twin) for x in args[1:]):
+        if name.endswith("_like") and not any(isinstance(x, BallArray) for x in args[1:]):
             return self._new(values, as_balls(values))
         form = func if name in _GENERIC.split() else _FORMS.get(name)
-        if name in ("einsum", "dot", "tensordot", "convolve"):
+        if Trait.COSTLY in traits_of("numpy", name):
             self.budget.spend(np.size(values) * max(self.balls.shape, default=1))
         try:
             if form and "out" not in kwargs:
@@ -217,7 +209,8 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
                 return self._new(values, found)
         except TypeError:
             pass
-        raise NoReference(f"{func.__module__}.{name} has no exact form{' for these arguments' * bool(form)}")
+        limit = " for these arguments" if form else ""
+        raise NoReference(f"{func.__module__}.{name} has no exact form{limit}")
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: Any) -> Any:
         values = getattr(ufunc, method)(*_part(inputs, "values"), **_part(options, "values"))
@@ -239,7 +232,7 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         else:
             raise NoReference(f"the ufunc {name} has no exact form")
         result = self._new(values, found)
-        if out and isinstance(out[0], Twin) and isinstance(out[0].values, np.ndarray):
+        if out and isinstance(out[0], BallArray) and isinstance(out[0].values, np.ndarray):
             out[0][...] = result
             return out[0]
         if out and isinstance(out[0], np.ndarray):
@@ -247,15 +240,17 @@ class Twin(np.lib.mixins.NDArrayOperatorsMixin):
         return result
 
 
-def replay(side: Side, inputs: Inputs, balls: Sequence[Array], budget: Budget) -> Array:
-    pairs = zip(inputs.arrays, side.arguments(inputs), balls, strict=True)
-    twins = [
-        given if isinstance(given, int) else Twin(x.copy(), own.copy(), budget) for x, given, own in pairs
+def call_exact(
+    function: Callable[..., Any], arguments: list[Any], arrays: Any, balls: Sequence[Array], budget: Budget
+) -> Array:
+    inputs = [
+        given if isinstance(given, int) else BallArray(x.copy(), own.copy(), budget)
+        for given, x, own in zip(arguments, arrays, balls, strict=True)
     ]
     try:
-        output = list(outputs_of(side.apply(twins)))[side.pick or 0][1]
+        output = function(inputs)
     except ValueError as error:
         raise error.__cause__ if isinstance(error.__cause__, NoReference) else error from None
-    if not isinstance(output, Twin):
+    if not isinstance(output, BallArray):
         raise NoReference("its result is not made from its inputs by NumPy's array functions")
     return output.balls

@@ -1,1 +1,6 @@
-"""The interpreter for torch functions."""
+"""The interpreter for torch. Promotion, replay and tracing are three handlers of `interpreter.py`."""
+
+from .promotion import call_wide
+from .replay import call_exact
+
+__all__ = ["call_exact", "call_wide"]

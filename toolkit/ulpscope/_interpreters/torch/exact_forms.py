@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from ulpscope._arrays.formats import Array
 from ulpscope._interpreters.exact_arithmetic import (
@@ -22,6 +23,8 @@ from ulpscope._interpreters.exact_arithmetic import (
     stored,
     wholes,
 )
+
+from .calls import mapped, tensors
 
 Form = Callable[..., Any]
 
@@ -42,7 +45,7 @@ def _along(name: str) -> Form:
     return lambda x, dim, half_to_float=False: exact(name, np.atleast_1d(x), axis=dim).reshape(x.shape)
 
 
-def _spread(name: str) -> Form:
+def _variance(name: str) -> Form:
     def form(x: Array, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Array:
         return _reduction(name)(x, dim, keepdim, ddof=1 if correction is None else correction)
 
@@ -75,7 +78,7 @@ def _picked(x: Array, dim: int, order: Array, real: Array) -> tuple[Array, Array
 
 def _top(x: Array, k: int, real: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if not sorted:
-        raise TypeError("its order is open")
+        raise TypeError("its order is not specified")
     return _picked(x, dim, ranked(x, dim, largest).take(range(k), dim), real[1])
 
 
@@ -99,31 +102,25 @@ def _median(x: Array, real: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return _picked(x, dim, ranked(x, dim).take([(x.shape[dim] - 1) // 2], dim), real[1])
 
 
+def _affine(y: Array, weight: Any, bias: Any) -> Array:
+    y = y if weight is None else exact("multiply", y, weight)
+    return y if bias is None else _plus(y, bias)
+
+
 def _layer_norm(x: Array, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
     rows = x.reshape(*x.shape[: x.ndim - len(normalized_shape)], -1)
     y = exact("layer_norm", rows, eps=eps).reshape(x.shape)
-    y = y if weight is None else exact("multiply", y, weight)
     scale = exact("rsqrt", _plus(exact("var", rows, axis=-1), eps))
-    return y if bias is None else _plus(y, bias), exact("mean", rows, axis=-1), scale
+    return _affine(y, weight, bias), exact("mean", rows, axis=-1), scale
 
 
-def _batch_norm(
-    x: Array,
-    weight: Any,
-    bias: Any,
-    running_mean: Any,
-    running_var: Any,
-    training: bool,
-    momentum: float,
-    eps: float,
-) -> Any:
-    channels = np.moveaxis(x, 1, -1)
+def _batch_norm(x: Array, weight: Any, bias: Any, training: bool, eps: float, **running: Any) -> Any:
     if training:
         y = np.moveaxis(exact("batch_norm", x, eps=eps), 1, -1)
     else:
-        y = exact("multiply", _plus(channels, running_mean, -1), exact("rsqrt", _plus(running_var, eps)))
-    y = y if weight is None else exact("multiply", y, weight)
-    return np.moveaxis(y if bias is None else _plus(y, bias), -1, 1), None, None
+        centred = _plus(np.moveaxis(x, 1, -1), running["running_mean"], -1)
+        y = exact("multiply", centred, exact("rsqrt", _plus(running["running_var"], eps)))
+    return np.moveaxis(_affine(y, weight, bias), -1, 1), None, None
 
 
 def _attention(
@@ -147,7 +144,8 @@ def _convolution(
     if transposed or x.ndim not in (3, 4):
         raise TypeError("it is transposed, or has three dimensions")
     steps = {name: tuple(value) if len(value) > 1 else value[0] for name, value in steps.items()}
-    return exact(f"conv{x.ndim - 2}d", x, weight, *[bias] * (bias is not None), groups=groups, **steps)
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    return exact(f"conv{x.ndim - 2}d", *operands, groups=groups, **steps)
 
 
 def _fourier(
@@ -218,11 +216,11 @@ FORMS: dict[str, Form] = {
     "polygamma": lambda x, self: exact("polygamma", self, n=x),
     "complex": lambda x, imag: stored(x, True) + stored(imag, True) * 1j,
     **{name: _reduction(name) for name in ("sum", "mean", "prod", "logsumexp")},
-    **{name: _spread(name) for name in ("var", "std")},
+    **{name: _variance(name) for name in ("var", "std")},
     **{name: _extreme(name) for name in ("max", "min")},
     **{name: _along(name) for name in ("cumsum", "cumprod", "logcumsumexp")},
     "prims.sum": lambda x, dims, output_dtype=None: _reduction("sum")(x, dims) if dims else x,
-    "prims.var": lambda x, dims, correction=1, output_dtype=None: _spread("var")(x, dims, correction),
+    "prims.var": lambda x, dims, correction=1, output_dtype=None: _variance("var")(x, dims, correction),
     "trace": lambda x: exact("sum", x.diagonal()),
     "_logcumsumexp": _along("logcumsumexp"),
     "amax": _reduction("max"),
@@ -270,7 +268,7 @@ FORMS: dict[str, Form] = {
     ),
     "_linalg_svd": lambda x, full_matrices=False, compute_uv=True: (None, exact("svdvals", x), None),
 }
-# These only move or pick elements, so running them on the elements' numbers shows what goes where.
+# These only move or pick elements.
 _MOVES = """
 cat stack clone index index_select gather embedding flip roll repeat constant_pad_nd tril triu diag_embed
 masked_fill masked_select masked_scatter where index_put index_fill index_copy scatter slice_scatter
@@ -278,3 +276,30 @@ select_scatter diagonal_scatter take fill zero im2col pixel_shuffle reflection_p
 replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d select_backward slice_backward
 """
 MOVES = frozenset(_MOVES.split())
+
+
+def moved(func: Any, named: dict[str, Any], balls: dict[str, Any]) -> Array | None:
+    """The form of the MOVES. Running one on the elements' serial numbers shows what goes where."""
+    if named.get("accumulate") or named.get("reduce"):
+        return None
+    pool: list[Any] = [0]
+
+    def numbered(value: Any) -> Any:
+        start = len(pool)
+        pool.extend(np.ravel(np.asarray(value, object)).tolist())
+        numbers = torch.arange(start, len(pool), dtype=torch.float64)
+        return numbers.reshape(value.shape) if isinstance(value, np.ndarray) else start
+
+    def index(value: Any, real: Any) -> Any:
+        if isinstance(real, list | tuple):
+            return list(map(index, value, real))
+        return None if real is None else torch.from_numpy(wholes(value)).to(real.dtype)
+
+    given = dict(balls)
+    for key, value in balls.items():
+        if key in ("index", "indices", "mask", "condition"):
+            given[key] = index(value, named[key])
+        elif key in ("value", "other", "self") or tensors(named[key]):
+            given[key] = mapped(value, numbered)
+    places = func(*given.values()) if len(given) == 1 else func(**given)
+    return np.fromiter(pool, object, len(pool))[places.long().numpy()]

@@ -6,11 +6,21 @@ import linecache
 import os
 import sys
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _LIBRARIES = ("torch", "ulpscope")
+
+
+class StepKey(NamedTuple):
+    """Identifies a step. Unlike an index, it finds the same step in a run that does a little more or less."""
+
+    module: str
+    source: str
+    op: str
+    # 1 the first time that this module runs this operation from this line, then 2, and so on.
+    turn: int
 
 
 def _modules_in(function: Any) -> dict[str, Any]:
@@ -40,13 +50,15 @@ def is_within(path: str, parent: str) -> bool:
 
 
 @functools.lru_cache(4096)
-def _source(file: str, line: int, cell: bool) -> str:
+def _source(file: str, line: int) -> str:
+    cell = "ipykernel_" in file or file.startswith("<ipython")
     code = linecache.getline(file, line).strip()
-    return f"{'cell' if cell else os.path.basename(file)}:{line}" + f": {code[:200]}" * bool(code)
+    place = f"{'cell' if cell else os.path.basename(file)}:{line}"
+    return f"{place}: {code[:200]}" if code else place
 
 
 class Places:
-    """Reads both from the call stack. Hooks would miss `forward` called directly, and other hooks' work."""
+    """Reads the call stack. Hooks would miss a `forward` that is called directly, and other hooks' work."""
 
     def __init__(self, function: Any) -> None:
         # The module is kept, so that its id stays its own. One module can have several paths.
@@ -54,7 +66,7 @@ class Places:
         roots = _modules_in(function)
         for name, root in roots.items():
             root = uncompiled_module(root)
-            self._learn(root, "" if len(roots) == 1 and any(True for _ in root.children()) else name)
+            self._learn(root, "" if len(roots) == 1 and list(root.children()) else name)
 
     def _learn(self, root: Any, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
@@ -63,7 +75,7 @@ class Places:
     def _path(self, module: Any, parent: str) -> str:
         if id(module) not in self.paths:
             name = f"{parent}.{type(module).__name__}".lstrip(".")
-            if not any(True for _ in module.children()):
+            if not list(module.children()):
                 return name
             self._learn(module, name)
         paths = self.paths[id(module)][1]
@@ -84,7 +96,5 @@ class Places:
                 own = frame
             frame = frame.f_back
         path = functools.reduce(lambda parent, module: self._path(module, parent), reversed(modules), "")
-        if not (frame := own or layer):
-            return path, ""
-        file = frame.f_code.co_filename
-        return path, _source(file, frame.f_lineno, "ipykernel_" in file or file.startswith("<ipython"))
+        frame = own or layer
+        return path, _source(frame.f_code.co_filename, frame.f_lineno) if frame else ""

@@ -1,37 +1,37 @@
-"""Runs a function under watch, as often as needed, from the same state and leaving that state as it was."""
+"""Runs a function step by step, as often as a trace needs, without changing any state."""
 
 import contextlib
 import dataclasses
 import sys
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._interpreters.key import Key
 
+from .bits import Bits
 from .calls import Call
-from .places import Places
-from .promotion import ESCAPES, Mode, in_parts, is_composite, uncompiled
-from .shadows import Twins, is_dense, whole, widened
+from .interpreter import Handler
+from .places import Places, StepKey
+from .shadows import is_dense, whole, widened
 
 _MAX_DEPTH = 32
-# They copy the values of tensors, or of lists of them, without an operation that could be followed.
-_COPYING = {"tensor", "as_tensor", "asarray", "new_tensor", "__deepcopy__"}
 # One model must not run twice at once, as it could from a widget.
 _LOCK = threading.RLock()
 
 
-def labelled(value: Any, numbers: bool = False, label: str = "", depth: int = 0) -> dict[str, Any]:
-    """The tensors of a nested value, by labels such as `[0]['logits']`. A cache object is passed over."""
+def _check_depth(depth: int) -> None:
     if depth > _MAX_DEPTH:
         raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
+
+
+def labelled(value: Any, numbers: bool = False, label: str = "", depth: int = 0) -> dict[str, Any]:
+    """The tensors of a nested value, by labels such as `[0]['logits']`. A cache object is passed over."""
+    _check_depth(depth)
     if isinstance(value, torch.Tensor):
         return {label: value}
     if numbers and isinstance(value, int | float | complex | np.generic | np.ndarray):
@@ -49,8 +49,7 @@ def labelled(value: Any, numbers: bool = False, label: str = "", depth: int = 0)
 
 def changed(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """`value` with `change` applied to its tensors and arrays."""
-    if depth > _MAX_DEPTH:
-        raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
+    _check_depth(depth)
     if isinstance(value, torch.Tensor | np.ndarray):
         return change(value)
     if isinstance(value, list | tuple):
@@ -60,97 +59,52 @@ def changed(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         named = {key: changed(each, change, depth + 1) for key, each in value.items()}
         return type(value)(**named) if dataclasses.is_dataclass(value) else named
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and labelled(value):
-        fields = (each.name for each in dataclasses.fields(value) if each.init)
-        return dataclasses.replace(
-            value, **{k: changed(getattr(value, k), change, depth + 1) for k in fields}
-        )
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
+        return dataclasses.replace(value, **changed(fields, change, depth))
     return value
 
 
-@contextlib.contextmanager
-def unwatched() -> Iterator[None]:
-    """For arithmetic of our own within a run."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
-        yield
+class EndRun(BaseException):
+    """Ends a run that has shown what it was for. The function's own `except` clauses must not catch it."""
 
 
-class Stop(BaseException):
-    """Ends a run that has shown what it was for. The function's own handlers must not catch it."""
-
-
-class Run(Mode):
-    """Names each operation, and undoes its writes to tensors that existed before."""
+class Stepper(Handler):
+    """The base of a trace's handlers. It gives each operation a key, and saves what the run overwrites."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.twins, self.counts = Twins(), Counter[tuple[str, str, str]]()
-        self.made: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._saved: dict[Any, tuple[Any, Any]] = {}
-        self.labels: list[str] = []
+        self.bits, self._turns = Bits(self.shadows), Counter[tuple[str, str, str]]()
+        # By storage: its bytes, and a copy of them from before the run.
+        self.overwritten: dict[Any, tuple[Any, Any]] = {}
         self.here: Callable[[], tuple[str, str]] = lambda: ("", "")
+        # The float64 shadows of the function's results, by label.
+        self.unrounded: dict[str, Any] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_composite(func):
-            return in_parts(self, func, args, kwargs or {})
-        if func.namespace in ("profiler", "prim"):
-            return func(*args, **kwargs or {})
+    def operation(self, call: Call) -> Any:
         with torch._C.DisableTorchFunction():
-            call = Call(func, args, kwargs or {})
             for tensor in filter(is_dense, call.written):
-                if (storage := tensor.untyped_storage()) not in self.made and storage not in self._saved:
-                    self._saved[storage] = (row := whole(tensor, torch.uint8)), row.clone()
+                if not self.shadows.of(tensor).made and tensor.untyped_storage() not in self.overwritten:
+                    row = whole(tensor, torch.uint8)
+                    self.overwritten[tensor.untyped_storage()] = row, row.clone()
             place = (*self.here(), call.op)
-            self.counts[place] += 1
-            result = self.step(call, (*place, self.counts[place]))
+            self._turns[place] += 1
+            returned = self.step(call, StepKey(*place, self._turns[place]))
             if not call.is_view or call.name == "lift_fresh":
-                fresh = (x for x in call.results if not any(x is each for each in call.written))
-                self.made.update(x.untyped_storage() for x in fresh if is_dense(x))
-            return result
+                for x in call.results:
+                    self.shadows.of(x).made |= not any(x is each for each in call.written)
+            return returned
 
-    def step(self, call: Call, key: Key) -> Any:
+    def step(self, call: Call, key: StepKey) -> Any:
         return call.run()
 
-    def leaves(self, name: str, tensor: Any) -> Any:
-        """Values are about to leave torch through the method `name`. Returns the tensor to take them from."""
-        return tensor
-
-    def called(self) -> None:
-        """The function calls into torch."""
-
-    def outputs(self, results: list[Any]) -> list[Any]:
-        return [widened(each.detach()) for each in results]
-
-    def restore(self) -> None:
-        for row, saved in self._saved.values():
-            row.copy_(saved)
-        self._saved.clear()
-
-
-class _Escapes(TorchFunctionMode):
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self.run = run
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.run.called()
-        if ((name := getattr(func, "__name__", "")) in ESCAPES or name == "tolist") and is_dense(args[0]):
-            with unwatched():
-                args = (self.run.leaves(name, args[0]), *args[1:])
-        elif name in _COPYING:
-            with unwatched():
-                given = [x for x in args if isinstance(x, list | tuple) or name == "__deepcopy__"]
-                for tensor in filter(is_dense, labelled(given).values()):
-                    self.run.leaves("tolist", tensor)
-        return func(*args, **kwargs or {})
+    def finish(self, results: dict[str, Any]) -> None:
+        self.unrounded = {label: self.shadows.read(x).clone() for label, x in results.items()}
 
 
 def autocasts() -> dict[str, Any]:
     """The dtype that autocast has on each device where it is on."""
-    if not torch._C._is_any_autocast_enabled():
-        return {}
-    return {
-        each: torch.get_autocast_dtype(each) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)
-    }
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return {device: torch.get_autocast_dtype(device) for device in devices}
 
 
 class Subject:
@@ -167,15 +121,13 @@ class Subject:
 
     @contextlib.contextmanager
     def _setting(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for context in (
-                _LOCK,
-                uncompiled(),
-                torch.random.fork_rng(self._gpus),
-                torch.inference_mode(False),
-            ):
-                stack.enter_context(context)
-            stack.enter_context(torch.set_grad_enabled(self.differentiates))
+        with (
+            _LOCK,
+            torch.random.fork_rng(self._gpus),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self.differentiates),
+            contextlib.ExitStack() as stack,
+        ):
             for module, _ in self.places.paths.values():
                 for weight in module.parameters(recurse=False):
                     stack.callback(setattr, weight, "grad", weight.grad)
@@ -186,26 +138,26 @@ class Subject:
             torch.cuda.set_rng_state_all(self._states[1])
             yield
 
-    def run(self, run: Run) -> list[Any]:
-        """The function's results as `run.outputs` reads them. A run that stops early has none."""
+    def run(self, stepper: Stepper) -> dict[str, Any]:
+        """The function's results by label, widened. A run that ends early has none."""
         top = sys._getframe()
-        run.here = lambda: self.places.here(top)
+        stepper.here = lambda: self.places.here(top)
         try:
             with self._setting():
                 # Aliases keep the caller's shapes and gradients out of the function's reach.
                 args, kwargs = changed((self.args, self.kwargs), _alias)
-                with _Escapes(run), run:
-                    result = self.function(*args, **kwargs)
-            results = labelled(result, numbers=True)
-            run.labels = list(results)
-            with torch.no_grad():
-                return run.outputs([x if is_dense(x) else _dense(x) for x in results.values()])
-        except Stop:
-            return []
+                returned = stepper.interpret(self.function, *args, **kwargs)
+            results = {label: _dense(x.detach()) for label, x in labelled(returned, numbers=True).items()}
+            stepper.finish(results)
+            return {label: widened(x) for label, x in results.items()}
+        except EndRun:
+            return {}
         finally:
-            run.here = lambda: ("", "")
+            stepper.here = lambda: ("", "")
             with torch.inference_mode():
-                run.restore()
+                while stepper.overwritten:
+                    row, saved = stepper.overwritten.popitem()[1]
+                    row.copy_(saved)
 
 
 def _alias(tensor: Any) -> Any:
@@ -215,6 +167,8 @@ def _alias(tensor: Any) -> Any:
 
 
 def _dense(tensor: Any) -> Any:
+    if is_dense(tensor):
+        return tensor
     if tensor.is_nested:
         return tensor.to_padded_tensor(0)
     return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()

@@ -11,11 +11,11 @@ from ulpscope._common.result import percent
 from ulpscope._interpreters.torch.places import uncompiled_module
 from ulpscope._interpreters.torch.shadows import is_float
 
-from .alignment import added_gaps, between, called, carried_gaps, corresponds, matched, modules_of, results_of
-from .evidence import Evidence
+from . import thresholds as limits
+from .alignment import added_gaps, between, called, carried_gaps, corresponds, matched, modules_of
 from .recorder import Row
-from .scores import Gap, name_of
-from .tracing import size_of
+from .scores import MISMATCH, Gap, name_of, unit
+from .traced_run import Tensors, TracedRun
 
 
 class Difference(NamedTuple):
@@ -29,16 +29,20 @@ def _rounded(x: Any, dtype: Any) -> Any:
     return x.to(dtype).double() if x.is_floating_point() else x
 
 
-def _module(evidence: Evidence, name: str) -> Any:
-    return modules_of(evidence).get(name, uncompiled_module(evidence.subject.function))
+def _is_copy(x: Any, original: Any, dtype: Any) -> bool:
+    return bool(x.equal(original) or x.double().equal(_rounded(original, dtype)))
 
 
-class Pair:
-    def __init__(self, a: Evidence, b: Evidence) -> None:
+def _module(version: TracedRun, name: str) -> Any:
+    return modules_of(version).get(name, uncompiled_module(version.subject.function))
+
+
+class VersionPair:
+    def __init__(self, a: TracedRun, b: TracedRun) -> None:
         self.a, self.b, self.coarse = a, b, max(a, b, key=lambda each: each.unit)
         self.called = called(a), called(b)
         self.names = self.called[0] & self.called[1]
-        # How the results differ in shape or kind, and what keeps them from being called alike.
+        # How the results differ in shape or kind, and why else they cannot be said to agree.
         self.misfit = self.doubt = ""
         self._match_results()
         self.final = self.gap_to_b(a.outputs)
@@ -48,12 +52,12 @@ class Pair:
             self.added[""] = self.final
 
     def _match_results(self) -> None:
-        own, theirs = (results_of(each, each.outputs) for each in (self.a, self.b))
+        own, theirs = self.a.outputs, self.b.outputs
         labels = matched(own, theirs)
         for label, other in labels.items():
             if not corresponds(x := own[label], y := theirs[other]):
                 ours, others = (
-                    f"{name_of(each.dtypes[each.labels.index(key)])}{list(value.shape)}"
+                    f"{name_of(each.dtypes[[*each.outputs].index(key)])}{list(value.shape)}"
                     for each, key, value in ((self.a, label, x), (self.b, other, y))
                 )
                 self.misfit = f"result{label} is {ours} in the first version and {others} in the second"
@@ -62,53 +66,49 @@ class Pair:
         if alone := [*(k for k in own if k not in labels), *(k for k in theirs if k not in labels.values())]:
             self.doubt = f"only one version gives result{alone[0]}, so it could not be compared"
 
-    def gap_to_b(self, outputs: list[Any]) -> Gap:
-        if self.misfit:
-            return Gap(math.inf, math.inf, math.inf)
-        return between(results_of(self.a, outputs), results_of(self.b, self.b.outputs), self.coarse.dtype)
+    def gap_to_b(self, outputs: Tensors) -> Gap:
+        return MISMATCH if self.misfit else between(outputs, self.b.outputs, self.coarse.dtype)
 
     def _stands_out(self, gap: Gap) -> bool:
-        """Of a gap between promoted runs: whether it is more than rounding the result would make."""
-        coarse = self.coarse
-        bar = 1 if coarse.unit > 2.0**-24 else coarse.limit
-        return size_of(gap, coarse.unit) > bar or max(gap.peak, gap.typical / 8) > coarse.fault * coarse.unit
+        """Whether a gap between promoted runs is more than rounding the result would make."""
+        coarse, local = self.coarse, max(gap.peak, gap.typical / limits.TYPICAL)
+        allowed = 1 if coarse.unit > unit(torch.float32) else coarse.limit
+        return gap.roundings(coarse.unit) > allowed or local > coarse.fault * coarse.unit
 
     @property
     def shows(self) -> bool:
         """Whether the results differ by more than rounding."""
         if self.a.dtype != self.b.dtype:
-            size = max(size_of(self.final, 1), self.final.peak / 8, self.final.typical / 8)
-            return size > self.coarse.limit * self.coarse.unit / 2
-        promoted = (results_of(each, each.promoted) for each in (self.a, self.b))
-        return bool(self.misfit) or self._stands_out(between(*promoted, self.coarse.dtype))  # type: ignore[call-arg]
+            local = max(self.final.peak, self.final.typical) / limits.TYPICAL
+            return max(self.final.roundings(), local) > self.coarse.sound_error / 2
+        promoted = between(self.a.promoted, self.b.promoted, self.coarse.dtype)
+        return bool(self.misfit) or self._stands_out(promoted)
 
     @property
     def is_unexplained(self) -> bool:
         """Whether the final gap is far more than the versions' own rounding errors."""
-        rounding = sum(size_of(each.final, self.coarse.unit) for each in (self.a, self.b))
-        return size_of(self.final, self.coarse.unit) > max(self.coarse.limit, 4 * rounding)
+        rounding = sum(each.final.roundings(self.coarse.unit) for each in (self.a, self.b))
+        return self.final.roundings(self.coarse.unit) > max(self.coarse.limit, limits.UNEXPLAINED * rounding)
 
     def _owner(self, path: str) -> str:
         while path and path not in self.names:
             path = path.rpartition(".")[0]
         return path
 
-    def _rows(self, evidence: Evidence, name: str) -> list[Row]:
+    def _rows(self, version: TracedRun, name: str) -> list[Row]:
         """A module's own steps, with those of children that only one version has."""
-        return [row for row in evidence.rows if not row.is_view and self._owner(row.key[0]) == name]
+        return [row for row in version.rows if not row.is_view and self._owner(row.key.module) == name]
 
     def parted(self) -> list[str]:
         """The modules that add more than rounding of their weights, or of their result, would."""
 
         def is_rounding(name: str, gap: Gap) -> bool:
-            size = max(size_of(gap, 1), gap.peak / 2) / self.coarse.unit
+            size = max(gap.roundings(), gap.peak / 2) / self.coarse.unit
             if self.a.dtype == self.b.dtype or size > self.coarse.fault or self._other_weights(name):
                 return False
             return not name or any(row.reads_weights for row in self._rows(self.coarse, name))
 
-        return [
-            name for name, gap in self.added.items() if self._stands_out(gap) and not is_rounding(name, gap)
-        ]
+        return [key for key, gap in self.added.items() if self._stands_out(gap) and not is_rounding(key, gap)]
 
     def _weights(self, name: str) -> list[tuple[Any, Any]]:
         """Both versions of each of a module's own weights and buffers."""
@@ -130,9 +130,11 @@ class Pair:
         return "" if own == theirs or None in (own, theirs) else "traced" if own else "against"
 
     def how(self, name: str) -> Difference:
-        def steps(evidence: Evidence) -> list[Row]:
-            rows = [row for row in self._rows(evidence, name) if row.key[2] != "aten._to_copy"]
-            return [row for row in rows if row.index in evidence.reaching]
+        """What differs in a module: its code, its weights, or only their rounding."""
+
+        def steps(version: TracedRun) -> list[Row]:
+            rows = [row for row in self._rows(version, name) if row.key.op != "aten._to_copy"]
+            return [row for row in rows if row.index in version.reaching]
 
         own, theirs = steps(self.a), steps(self.b)
         if found := _first_change(own, theirs):
@@ -141,20 +143,16 @@ class Pair:
         ours, others = (next((row for row in rows if row.reads_weights), None) for rows in (own, theirs))
         if self._other_weights(name):
             for dtype in (torch.float16, torch.bfloat16):
-                for side, row, turn in (("traced", ours, 1), ("against", others, -1)):
-                    pairs = (pair[::turn] for pair in weights)
-                    if all(x.equal(y) or x.double().equal(_rounded(y, dtype)) for x, y in pairs):
-                        return Difference("rounded weights", side, row)
+                if all(_is_copy(x, y, dtype) for x, y in weights):
+                    return Difference("rounded weights", "traced", ours)
+                if all(_is_copy(y, x, dtype) for x, y in weights):
+                    return Difference("rounded weights", "against", others)
             return Difference("different weights", "traced", ours)
         if any(not x.double().equal(y.double()) for x, y in weights) and self._is_rounding(name):
-            return Difference(
-                "rounded weights", *(("traced", ours) if self.coarse is self.a else ("against", others))
-            )
-        apart = (
-            x
-            for x, y in zip(own, theirs, strict=True)
-            if not math.isclose(x.checksum, y.checksum, rel_tol=self.coarse.unit)
-        )
+            side, row = ("traced", ours) if self.coarse is self.a else ("against", others)
+            return Difference("rounded weights", side, row)
+        pairs, rounding = zip(own, theirs, strict=True), self.coarse.unit
+        apart = (x for x, y in pairs if not math.isclose(x.checksum, y.checksum, rel_tol=rounding))
         return Difference("different code", "traced", next(apart, own[0] if own else None))
 
     def _is_rounding(self, name: str) -> bool:
@@ -169,19 +167,19 @@ class Pair:
         finally:
             for x, data in zip(weights, kept, strict=True):
                 x.data = data
-        return size_of(gap, self.coarse.unit) <= self.coarse.limit
+        return gap.roundings(self.coarse.unit) <= self.coarse.limit
 
 
 def _first_change(own: list[Row], theirs: list[Row]) -> Difference | None:
     """The first step that one version has and the other lacks, or else the first on a line that differs."""
-    lines = [[(row.key[2], row.key[1].partition(": ")[2]) for row in rows] for rows in (own, theirs)]
+    lines = [[(row.key.op, row.key.source.partition(": ")[2]) for row in rows] for rows in (own, theirs)]
     ops = [[op for op, _ in each] for each in lines]
     # Where most lines are shared, they tell which of two like operations is the new one.
     by_line = ops[0] == ops[1] or 2 * len(set(lines[0]) & set(lines[1])) >= min(map(len, lines))
     ours, others = lines if by_line else ops
     for kind, i, _, j, _ in difflib.SequenceMatcher(None, ours, others).get_opcodes():
+        if kind == "insert":
+            return Difference("different code", "against", theirs[j])
         if kind != "equal":
-            return Difference(
-                "different code", *(("against", theirs[j]) if kind == "insert" else ("traced", own[i]))
-            )
+            return Difference("different code", "traced", own[i])
     return None
