@@ -1,5 +1,7 @@
 """Verdicts on real CUDA kernels."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -49,3 +51,38 @@ def test_a_module_on_the_device(dtype):
     torch.manual_seed(0)
     model = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).to("cuda", dtype).eval()
     us.assert_accurate(model, (normal(2, 16, 32, dtype=dtype),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_gradients_of_fused_attention_are_sound(dtype):
+    inputs = tuple(normal(1, 2, 32, 16, dtype=dtype, seed=seed) for seed in range(3))
+    for op, grad in ((None, True), (attention, True), ("attention", "all")):
+        verdict = us.diagnose(F.scaled_dot_product_attention, attention, inputs, op=op, grad=grad)
+        assert verdict.culprit == "neither" and len(verdict.outputs) == 3, str(verdict)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    pytest.importorskip("triton")
+    from helpers import triton_kernels
+
+    return triton_kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_triton_backward_is_judged(kernels, dtype):
+    x = normal(16, 100, dtype=dtype)
+    for centred, culprit in ((True, "neither"), (False, "actual")):
+        kernel = functools.partial(kernels.softmax, centred=centred)
+        verdict = us.diagnose(kernel, "exact", x, op=lambda x: x.softmax(-1), grad=True)
+        assert verdict.culprit == culprit, str(verdict)
+
+
+def test_a_sweep_names_the_shapes_on_which_a_triton_kernel_fails(kernels):
+    kernel = functools.partial(kernels.softmax, padding=0.0)
+    shapes = [(8, 64), (8, 100)]
+    sweep = us.sweep(
+        lambda x: x.softmax(-1), [kernel], shapes, ["float32", "float16"], inputs=normal(8, 64), draws=3
+    )
+    grades = sweep.frame.groupby("shape", observed=True)["grade"].agg(lambda own: "/".join(sorted(set(own))))
+    assert grades.to_dict() == {"8x64": "sound", "8x100": "faulty"}
