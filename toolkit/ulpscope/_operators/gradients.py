@@ -13,7 +13,7 @@ from .enclosures import as_balls, conjugate, root
 from .tape import Function, Traced, adjoints, is_complex
 
 # Recording a ball operation and going back over it takes about this many times as long as the operation.
-TAPE_COST = 16
+TAPE_COST = 32
 # The bits for slopes that only feed an estimate in floats.
 _BITS = 128
 
