@@ -1,4 +1,4 @@
-"""Prints the tables of docs/figures.md. Name sections to run only those."""
+"""Prints some of the tables in docs/tables/. Name sections to run only those."""
 
 import statistics
 import sys

@@ -1,4 +1,4 @@
-"""Scores calibrated tolerances against four common rules, and writes docs/scorecard.md."""
+"""Scores calibrated tolerances against four common rules, and writes docs/tables/scorecard.md."""
 
 import argparse
 import inspect
@@ -18,7 +18,7 @@ from scorecard_cells import CELLS, LIBRARIES, Cell, Kernel, cast, computed_in, o
 
 import ulpscope as us
 
-PAGE = Path(__file__).parents[1] / "docs" / "scorecard.md"
+PAGE = Path(__file__).parents[1] / "docs" / "tables" / "scorecard.md"
 SEED, DRAWS, BUG_DRAWS, JUDGED, CAUGHT = 7, 2000, 40, 5, 0.95
 FRESH_TARGET, OTHER_TARGET = 0.005, 0.01
 OURS = ("ulpscope, portable", "ulpscope, not portable")
@@ -265,15 +265,16 @@ def page(rows: Sequence[Row], seed: int, minutes: float) -> str:
     planted = sum(len(BUGS[row.cell.family.op]) for row in rows)
     packages = ("torch", "numpy", "scipy", "paddlepaddle", "jax", "onnxruntime")
     blamed = [[row.cell.name, ", ".join(row.blamed)] for row in rows if row.blamed]
+    versions = ", ".join(f"{name} {version(name).partition('+')[0]}" for name in packages)
     return f"""# Scorecard
 
-`.venv/bin/python benchmarks/scorecard.py` writes this page. Name cells, as in
-`scorecard.py softmax "exp float32"`, to print only those. It took {minutes:.0f} minutes with seed {seed}, on
-one {platform.machine()} core under {platform.system()}, with
-{", ".join(f"{name} {version(name).partition('+')[0]}" for name in packages)}.
+Written by `benchmarks/scorecard.py`. [Measured figures](../figures.md#tolerances) explains the rules.
+It took {minutes:.0f} minutes with seed {seed}, on one {platform.machine()} core under {platform.system()},
+with {versions}.
 
-The portable tolerance was developed with these cells and implementations in view, on other seeds, so
-expect more false alarms on operators and libraries that are not here. No kernel runs on a GPU.
+There are {len(rows)} cells, each judged on {DRAWS:,} fresh draws, and {len(set(counted))} faulty kernels.
+Of the {planted} pairs of cell and bug, {planted - len(counted)} give a sound kernel's bits on every draw
+and are left out. A bug is caught if the test fails on at least {CAUGHT:.0%} of {BUG_DRAWS} draws.
 
 ## Results
 
@@ -281,42 +282,13 @@ expect more false alarms on operators and libraries that are not here. No kernel
 
 {targets(rows)}
 
-A rival has as few false alarms if its rate on fresh draws is no higher than ours, or within 0.5% in every
-cell. One bad cell can rule a rival out, so the next table keeps only the cells where the rival is within
-0.5% and, against the portable tolerance, within 1% on every other implementation. It counts bugs caught.
+## Only the cells where the rival has few false alarms
 
 {head_to_head(rows)}
 
-### float16 and bfloat16 alone
-
-Here a kernel that rounds each of its steps errs as much as many bugs do, so room for one hides the others.
+## float16 and bfloat16 alone
 
 {summary([row for row in rows if row.cell.dtype.itemsize == 2])}
-
-## Method
-
-- **Cells.** Each of the {len(rows)} tests a torch kernel against its own float64 result, rounded, or in
-  float64 against NumPy or SciPy. All rules judge the same {DRAWS:,} draws, which `calibrate` never saw.
-- **Others.** The baseline, NumPy, SciPy, Paddle, JAX and ONNX Runtime take torch's place on those draws.
-  For 16 bits the libraries also run in float32 and are rounded once. One that repeats the bits of a side or
-  of an earlier one is not counted. Some of NumPy's and SciPy's are also evaluation orders that `calibrate`
-  runs when given `op=`.
-- **Baseline.** The operator composed of torch's eager steps (`benchmarks/scorecard_cells.py`), in the
-  cell's dtype. Where it is one step, such as `exp`, an identity gives another route.
-- **Bugs.** {len(set(counted))} faulty kernels (`benchmarks/scorecard_bugs.py`), written before any rule
-  was scored, run in each dtype of their operator. Of these {planted} pairs, {planted - len(counted)} give a
-  sound kernel's bits on every draw and are left out. A bug is caught if the test fails on at least
-  {CAUGHT:.0%} of {BUG_DRAWS} draws. Some are smaller than one rounding of their dtype.
-
-| Rule | A draw passes if, in float64 |
-|---|---|
-| ulpscope | every element has `abs(a - e) <= atol + rtol * abs(e)`, from `calibrate` with its defaults |
-| torch's defaults | the same holds with the values of `torch.testing.assert_close` for the dtype |
-| rtol = atol = 1e-2 | the same holds with those values |
-| twice the baseline's error | its largest error is at most twice the baseline's on that draw, as in \
-FlashAttention's tests. Errors are from the unrounded float64 result, or in float64 from the rounded \
-exact one. |
-| twice the largest of ten | no gap exceeds twice the largest in ten separate draws |
 
 ## Cells
 
@@ -327,8 +299,7 @@ Each rule shows false alarms on fresh draws / on the worst other implementation 
 
 ## Implementations left out
 
-NumPy and SciPy run bfloat16 only by way of float32, since otherwise they add up in bfloat16, which is one of
-the bugs. Any other is left out if `diagnose` blames it against the exact result on one of {JUDGED} draws.
+`diagnose` blames these against the exact result on at least one of {JUDGED} draws.
 
 {table(["Cell", "Blamed by `diagnose`"], blamed)}
 """

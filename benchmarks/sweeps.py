@@ -1,4 +1,4 @@
-"""The figures for large sweeps in docs/figures.md. Name the parts to run, or none for all."""
+"""The figures for large sweeps in docs/tables/speed.md. Name the parts to run, or none for all."""
 
 import contextlib
 import subprocess

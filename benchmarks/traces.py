@@ -1,4 +1,4 @@
-"""The figures for traces in docs/figures.md. Name the parts to run, or none for all."""
+"""The figures for traces in docs/tables/. Name the parts to run, or none for all."""
 
 import copy
 import statistics

@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SHIPPED = sorted(
     path.relative_to(ROOT).as_posix()
-    for pattern in ("notebooks/0*.ipynb", "data/*.*", "docs/*.*")
+    for pattern in ("notebooks/0*.ipynb", "data/*.*", "docs/**/*.*")
     for path in ROOT.glob(pattern)
     if path.suffix != ".py"
 )

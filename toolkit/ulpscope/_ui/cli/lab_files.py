@@ -14,7 +14,7 @@ from ulpscope._common.text import unreadable
 MANIFEST = ".ulpscope-lab.json"
 FORMAT_VERSION = 1
 # The notebooks read ../data and link to ../docs, so the folders keep their places.
-_PATTERNS = ("notebooks/[0-9][0-9]_*.ipynb", "data/*.json.gz", "data/*.parquet", "data/*.md", "docs/*.*")
+_PATTERNS = ("notebooks/[0-9][0-9]_*.ipynb", "data/*.json.gz", "data/*.parquet", "data/*.md", "docs/**/*.*")
 
 
 @dataclass(frozen=True)
