@@ -12,7 +12,7 @@ from helpers.oracle import to_mp
 
 import ulpscope as us
 from ulpscope._operators import define
-from ulpscope._sides.detect import fitted
+from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.function_spec import FunctionSpec
@@ -121,7 +121,7 @@ def function(text):
 def test_a_replay_agrees_with_the_library(text):
     own = us.on("torch" if text in TORCH else "numpy", function(text))
     inputs = Inputs.of((X, Y))
-    replayed = reference_of(fitted(own, inputs), inputs)
+    replayed = reference_of(detect_framework(own, inputs), inputs)
     assert replayed.status == "ok", replayed.reason
     np.testing.assert_allclose(replayed.value, own.run(inputs).value, rtol=1e-11, atol=1e-12)
 
@@ -133,7 +133,7 @@ def test_a_replay_is_correctly_rounded(side):
     inputs = Inputs.of(x := np.geomspace(1e-30, 1, 20))
     with mpmath.workprec(400):
         wanted = [float(mpmath.exp(each) - 1 - each) for each in to_mp(x)]
-    assert reference_of(fitted(resolve(side, None), inputs), inputs).value.tolist() == wanted
+    assert reference_of(detect_framework(resolve(side, None), inputs), inputs).value.tolist() == wanted
 
 
 @torch.library.custom_op("tests::triple", mutates_args=())

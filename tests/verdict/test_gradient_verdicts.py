@@ -138,3 +138,17 @@ def test_valid_indices_of_another_selection_are_at_fault():
     assert (
         us.diagnose(lambda x: x.argmin(1), lambda x: x.argmin(1), x, lambda x: x.argmax(1)).culprit == "both"
     )
+
+
+def test_outputs_share_their_promoted_runs():
+    def calls_for(outputs):
+        calls = []
+
+        def function(x):
+            calls.append(x.dtype)
+            return tuple((x + n).exp() for n in range(outputs))
+
+        us.assert_accurate(function, draw((8,)))
+        return len(calls)
+
+    assert calls_for(12) == calls_for(2)

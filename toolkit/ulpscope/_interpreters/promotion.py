@@ -1,25 +1,44 @@
 """Promotion: running a function in float64, with its own casts switched off as far as they can be seen."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import NoReference
+from ulpscope._sides.outcome import JOINED
 from ulpscope._sides.side import Inputs, Local, Side
 
 from .lookup import entry_point
 from .watch import Watch
 
+# The elements of promoted results that one case may keep for its other outputs.
+_MOST_KEPT = 3e7
+
 
 def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -> Array:
-    """The side's result on `arrays`, which are the widened inputs. `watch` records what the run does."""
+    """The side's result on `arrays`, which are the widened inputs. `watch` records what the run does.
+
+    A run with several outputs is kept with `inputs`, since each of those outputs will ask for the same run.
+    """
+    function, settings, kept = side.function, watch.settings(), inputs.promoted_runs
+
+    def key() -> tuple[object, ...]:
+        digests = (hashlib.sha256(x.tobytes()).digest() for x in arrays)
+        return id(function), side.backend, side.device, settings, *digests
+
+    if kept and side.pick not in (None, JOINED) and (run := kept.get(key())):
+        results, seen, _ = run
+        vars(watch).update(vars(seen), names=watch.names | seen.names)
+        return results[side.pick]
     if isinstance(side, Local) and (call_wide := entry_point(watch.framework, "call_wide")):
-        function = side.function
         side = dataclasses.replace(side, function=lambda *x, **given: call_wide(function, x, given, watch))
-    wide = dataclasses.replace(inputs, bits=None).replaced([np.asarray(x) for x in arrays])
-    outcome = side.run(wide)
+    outcome = side.run(dataclasses.replace(inputs, bits=None).replaced([np.asarray(x) for x in arrays]))
     if outcome.value is None:
         raise NoReference(f"it does not run in float64 ({outcome.reason})")
+    results = list(outcome.outputs.values())
+    if len(results) > 1 and (len(kept) + 1) * sum(x.size for x in results) <= _MOST_KEPT:
+        kept[key()] = results, watch, function  # the function stays alive, so that its id stays its own
     return outcome.value

@@ -8,16 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import (
-    DTYPES,
-    Array,
-    format_of,
-    is_integer,
-    is_supported,
-    keep_bits,
-    round_to,
-    widen,
-)
+from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, keep_bits, round_to, widen
 
 from .traits import Trait, traits_of
 
@@ -29,7 +20,7 @@ _CUT_RTOL, _CUT_ATOL = 2.0**-6, 1e-37  # Cutting a value to 16 bits moves it by 
 
 
 def is_narrow(dtype: np.dtype) -> bool:
-    return is_supported(dtype) and not is_integer(dtype) and dtype not in (np.float64, np.complex128)
+    return dtype in DTYPES.values() and not is_integer(dtype) and dtype not in (np.float64, np.complex128)
 
 
 def compared(name: str, value: Any, dtype: np.dtype) -> Any:
@@ -60,6 +51,7 @@ class Watch:
     sizes: list[float] | None = None
     # The last values whose bits were read.
     _origin: Array | None = None
+    _reads_calls: bool = False
 
     @property
     def traits(self) -> Trait:
@@ -77,9 +69,9 @@ class Watch:
     def is_random(self) -> bool:
         return Trait.RANDOM in self.traits
 
-    @property
-    def normwise(self) -> bool:
-        return Trait.NORMWISE in self.traits
+    def settings(self) -> str:
+        """Everything that is asked of a run, before it starts."""
+        return repr((self.rng and self.rng.bit_generator.state, self.amount, self.sizes, self._reads_calls))
 
     def add_weight(self, eps: Any, checksum: Any) -> None:
         """The checksum is rounded, since frameworks add in different orders."""
@@ -113,7 +105,7 @@ class Watch:
     @contextlib.contextmanager
     def reading_calls(self) -> Iterator[None]:
         """Note the Python functions that run, and whether one of the user's or NumPy's asks for finfo."""
-        seen = {}
+        seen, self._reads_calls = {}, True
 
         def note(frame: Any, event: str, _: Any) -> None:
             if event == "call" and id(code := frame.f_code) not in seen:

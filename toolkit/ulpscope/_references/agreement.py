@@ -16,7 +16,7 @@ from .noise import Noise, limit_for
 from .truth import Truth
 
 
-class Gap(enum.Enum):
+class Divergence(enum.Enum):
     """What lies behind a difference between two references."""
 
     FORMULA = enum.auto()
@@ -30,7 +30,7 @@ class Gap(enum.Enum):
 class Split:
     """Where two references differ."""
 
-    kind: Gap
+    kind: Divergence
     where: Array
     values: tuple[Array, Array]
     # In a tie, the values at a nearby input.
@@ -51,7 +51,7 @@ class Split:
             f"in high precision {int(self.where.sum()):,} of {count(self.where.size, 'element')} still "
             f"differ, by {amount if np.isfinite(share) else 'a NaN or infinity'}"
         )
-        if self.kind is Gap.TIE:
+        if self.kind is Divergence.TIE:
             return f"{text}; they agree at nearby inputs, so they differ in the rule for exactly these values"
         if dtype and share < 2 * format_of(dtype).eps:
             return f"{text}; that is within {dtype}'s rounding, so a tolerance may well hide it"
@@ -113,7 +113,7 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
         )[where].all():
             scale = max(float(size.max()), 1.0)
             if (gaps[where] > scale * thresholds.LEAST_TIE_GAP).all():
-                return Split(Gap.TIE, where, (a, b), near[0])
+                return Split(Divergence.TIE, where, (a, b), near[0])
         gain = 1.0
         if not whole:
             reference = one.rounded(np.result_type(form.dtype, "c8") if one.dtype.kind == "c" else form.dtype)
@@ -122,7 +122,7 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
                 return None
             gain = float(np.median((level / rounding)[where]))
         if not any(isinstance(truth, Promoted) for truth in (one, other)) or np.isinf(gaps).any():
-            return Split(Gap.FORMULA, where, (a, b))
+            return Split(Divergence.FORMULA, where, (a, b))
         # Rounding that a promoted run has kept changes with the inputs' low bits; a formula's gap does not.
         relative = float(np.median((gaps / np.maximum(size, gaps))[where]))
         amount = float(np.clip(thresholds.SHAKE_GAIN * relative / gain, *thresholds.SHAKE_RANGE))
@@ -130,4 +130,4 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
     again = one.moved(steps) - other.moved(steps)
     with ieee():
         stays = np.median((np.abs(again - (a - b)) / gaps)[where]) < thresholds.STABLE_ERROR
-    return Split(Gap.FORMULA if stays else Gap.NOISE, where, (a, b))
+    return Split(Divergence.FORMULA if stays else Divergence.NOISE, where, (a, b))

@@ -105,9 +105,6 @@ def detect_framework(side: Side, inputs: Inputs) -> Side:
     return _on(side, home) if home in _TENSORS and not side.backend and home != given else side
 
 
-fitted = detect_framework
-
-
 def joining(side: Side, inputs: Inputs) -> Side:
     """With several outputs, the side gives them as one array, so that one tolerance covers all."""
     if not isinstance(side, Local):

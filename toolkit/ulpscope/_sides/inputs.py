@@ -45,6 +45,8 @@ class Inputs:
     # For inputs given as a dict: the keyword of each array, and the entries that are not arrays.
     names: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+    # What `promote` keeps for this case.
+    promoted_runs: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, inputs: Any, dtype: Any = None) -> "Inputs":

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import format_of
-from ulpscope._references.agreement import Gap, Split, known, split_of
+from ulpscope._references.agreement import Divergence, Split, known, split_of
 from ulpscope._references.inferred import Candidates, Inferred, Promoted, Replayed
 
 from . import advice, thresholds
@@ -41,7 +41,7 @@ def by_own_formulas(output: Output) -> References:
     truths = [_fuller(own.certified, rough) for own, rough in zip(output.candidates, promoted, strict=True)]
     first, second = truths
     if first and second and (split := split_of(first, second, output.dtype)):
-        if split.kind is Gap.NOISE:
+        if split.kind is Divergence.NOISE:
             # One promoted run has kept some rounding. Only those that cannot have are still of use.
             truths = [each if _has_no_rounding(each) else None for each in (first, second)]
         elif references := _where_they_differ(output, split, [first, second]):
@@ -64,7 +64,7 @@ def _by_promotion(output: Output, promoted: Sequence[Inferred | None]) -> Refere
     usable = [truth for truth in promoted if truth and known(truth).all()]
     if len(usable) == 2 and (split := split_of(usable[0], usable[1], output.dtype)):
         # In float32, a kernel's approximation can outlast promotion and pass for another formula.
-        proven = _is_narrow(output) and split.kind is Gap.FORMULA and output.clears(usable)
+        proven = _is_narrow(output) and split.kind is Divergence.FORMULA and output.clears(usable)
         return _where_they_differ(output, split, usable) if proven else None
     if len(usable) == 2:
         follows_dtype = any(truth.formula.watch.follows_dtype for truth in usable)

@@ -8,7 +8,7 @@ import numpy as np
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, widen
 from ulpscope._common.result import percent
-from ulpscope._references.agreement import Gap, split_of
+from ulpscope._references.agreement import Divergence, split_of
 from ulpscope._references.inferred import Candidates
 from ulpscope._references.truth import Truth
 from ulpscope._sides.side import Inputs, Side
@@ -88,7 +88,7 @@ def checked_for_drift(
         if drift and accuracy.grade == "sound":
             reason = f"its results drift by {drift:+.2g} ULP, and it cannot be run in float64 to see why"
             return dataclasses.replace(accuracy, grade="unclear", reason=reason)
-    elif (split := split_of(promoted, truth, form.dtype)) and split.kind is Gap.FORMULA:
+    elif (split := split_of(promoted, truth, form.dtype)) and split.kind is Divergence.FORMULA:
         note = f"in float64 it is still {split.largest:.2g} from exact, which {form.name}'s rounding hides"
         return dataclasses.replace(
             accuracy,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.formats import DTYPES, coarsest, format_of, is_integer
+from ulpscope._references.inferred import Inferred
 
 from . import advice, thresholds
 from .accuracy import Accuracy
@@ -118,6 +119,7 @@ def _advice_for_fault(output: Output, culprit: Culprit, cause: Cause) -> Advice:
 
 def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> tuple[str, ...]:
     notes, working, truth = [], working_dtype(output.inputs.arrays), output.references.truths[-1]
+    takes_indices = isinstance(truth, Inferred) and is_integer(working) and not truth.formula.all_integers
     declared = None if truth.is_inferred else truth.fixed_dtype
     for role, accuracy in zip(ROLES, accuracies, strict=True):
         notes += [f"{role}: {note}" for note in accuracy.notes]
@@ -125,6 +127,6 @@ def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> 
             notes.append(f"{role} is further from exact than rounding explains")
         if accuracy.grade == "unclear" and culprit.roles:
             notes.append(f"{role} is not cleared either")
-        if accuracy.dtype and is_surprising(DTYPES[accuracy.dtype], working, declared):
+        if accuracy.dtype and not takes_indices and is_surprising(DTYPES[accuracy.dtype], working, declared):
             notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
     return tuple(notes)
