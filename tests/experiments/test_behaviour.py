@@ -3,9 +3,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from helpers.catalogue import REPRESENTATIVE
 from helpers.moody import moody
 from helpers.oracle import dtype_of
+from helpers.rms_kernels import Block, ForgetsMean, drops_tail, fused_rms_norm, rms_norm, small_eps
 
 import ulpscope as us
 from ulpscope._operators.lookup import CATALOGUE
@@ -167,8 +169,51 @@ def test_an_integer_tolerance_says_that_none_is_right():
         lambda: us.behaviour("sum", ["numpy"]).export("torch"),
         lambda: us.safe_range("mean", "numpy", [(3,)], "float32"),
         lambda: us.safe_range("mean", "torch", [(3,)], "int32"),
+        lambda: us.safe_range(np.mean, np.mean, [(3,)], "int32"),
+        lambda: us.behaviour("matmul", ["torch"], grad="all"),
     ],
 )
 def test_bad_arguments(call):
     with pytest.raises(us.UlpscopeError):
         call()
+
+
+X, W = torch.linspace(-1, 2, 12).reshape(3, 4), torch.linspace(1, 2, 4)
+
+
+def test_the_zero_size_grid_follows_an_example():
+    def first_row(x, w):
+        return rms_norm(x, w) + 0 * x[0]
+
+    grid = us.behaviour(rms_norm, [fused_rms_norm, first_row], inputs=(X, W))
+    assert list(grid.frame["case"][::2]) == [f"float32 {s}" for s in ("0x4 and 4", "3x0 and 0", "0x0 and 0")]
+    assert list(grid.frame["outcome"]) == ["right", "raised", "right", "right", "right", "raised"]
+    assert failing(grid.export()) == []
+
+
+def test_settings_are_keywords_of_the_functions():
+    cases = {"small": {"x": X / 100, "w": W}, "misfit": {"x": X, "w": W[:3]}}
+    grid = us.behaviour(rms_norm, [fused_rms_norm, small_eps], cases, [{"eps": 1e-3}, {"eps": 0.0}])
+    assert list(grid.frame["outcome"]) == ["right", "wrong", "right", "right", *["raised"] * 4]
+    assert grid.frame["exact"][4].startswith("undefined")
+    assert (failing(grid.export()), failing(grid.export("small_eps"))) == ([], ["small, eps=0.001"])
+    with pytest.raises(us.UlpscopeError, match="drops_tail got an unexpected keyword"):
+        us.behaviour(rms_norm, [drops_tail], cases, [{"eps": 0.1}])
+
+
+def test_each_gradient_and_each_output_is_exported():
+    grid = us.behaviour(Block(), [Block(fused_rms_norm), Block(ForgetsMean.apply)], {"a": X}, grad=True)
+    assert list(grid.frame["outcome"]) == ["right", "wrong"]
+    assert (failing(grid.export()), failing(grid.export("Block 2"))) == ([], ["a, linear.weight", "a, x"])
+    grid = us.behaviour(lambda x: (x.sum(), x.max()), [lambda x: (x.sum(), x.min())], {"a": X.numpy()})
+    assert failing(grid.export()) == ["a, [1]"]
+
+
+@pytest.mark.parametrize("op", ["exp", torch.exp])
+def test_a_truncating_store_is_wrong(op):
+    def truncating(x):
+        return (x.float().exp().view(torch.int32) & -65536).view(torch.float32).bfloat16()
+
+    grid = us.behaviour(op, [truncating, torch.exp], [torch.linspace(-3, 3, 400).bfloat16()])
+    assert list(grid.frame["outcome"]) == ["wrong", "right"]
+    assert "still wrong" in grid.export()

@@ -2,10 +2,12 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import torch.nn.functional as F
 from helpers.catalogue import REPRESENTATIVE
 from helpers.execution import ROOT
 from helpers.moody import moody
+from helpers.rms_kernels import ForgetsMean, drops_tail, fused_rms_norm, rms_norm, small_eps
 
 import ulpscope as us
 from ulpscope._operators.lookup import CATALOGUE
@@ -184,3 +186,78 @@ def test_settings_that_a_backend_cannot_spell_are_left_out():
     pytest.importorskip("onnxruntime")
     found = us.search("vector_norm", "onnxruntime", "onnxruntime", examples=12, tolerance=(0, 0))
     assert found.outcomes["agreed"] > 0
+
+
+def rms_example():
+    rng = np.random.default_rng(0)
+    return torch.tensor(rng.standard_normal((2, 8), "float32")), torch.tensor(
+        rng.standard_normal(8, "float32")
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "grad"), [(drops_tail, False), (small_eps, False), (ForgetsMean.apply, True)]
+)
+def test_a_wrong_kernel_is_found_shrunk_and_exported(kernel, grad):
+    found = us.search(rms_norm, kernel, inputs=rms_example(), grad=grad, examples=8)
+    x, w = found.inputs[:2]
+    assert (found.found, found.verdict.culprit, w.shape) == ("fault", "actual", x.shape[-1:])
+    assert x.size <= 4
+    with pytest.raises(AssertionError, match="got"):
+        exec(found.export(), {})
+
+
+def test_the_script_passes_once_the_kernel_is_fixed():
+    text = us.search(rms_norm, small_eps, inputs=rms_example(), examples=8).export()
+    exec(text.replace("eps / 10", "eps"), names := {})
+    x, w = (each.astype(float) for each in names["inputs"])
+    assert np.allclose(names["expected"], x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w, 1e-6, 0)
+
+
+def test_a_sound_kernel_is_not_blamed():
+    found = us.search(
+        rms_norm, fused_rms_norm, inputs=rms_example(), dtypes=["float32", "bfloat16"], examples=25
+    )
+    assert (found.found, set(found.frame["dtype"])) == (None, {"float32", "bfloat16"})
+    assert found.outcomes["agreed"] > 10
+
+
+def test_indices_stay_valid_and_a_case_that_the_definition_refuses_is_not_run():
+    def pick(x, index):
+        assert len(x) > 1
+        return np.take_along_axis(x, index[:, None], 1)[:, 0]
+
+    def kernel(x, index):
+        return x[np.arange(len(x)), index] if len(x) > 1 else None
+
+    example = {"x": np.random.default_rng(0).random((3, 9), "float32"), "index": np.array([8, 0, 5])}
+    found = us.search(pick, kernel, inputs=example, examples=25)
+    assert (found.found, found.invalid > 0, found.frame["shapes"].nunique() > 5) == (None, True, True)
+
+
+def test_a_draw_function_is_searched():
+    def draw(rng, shape=(8,)):
+        return rng.random(shape, "float32")
+
+    found = us.search(lambda x: x.sum(), lambda x: x[:16].sum(), inputs=draw, examples=40)
+    assert (found.found, found.inputs[0].shape) == ("fault", (17,))
+
+
+def test_a_function_with_nothing_compared_is_undecided():
+    found = us.search(
+        rms_norm, fused_rms_norm, inputs=rms_example(), examples=3, valid=lambda case: case.w.ndim > 1
+    )
+    assert "undecided" in repr(found).splitlines()[0]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: us.search(rms_norm, small_eps), "need inputs="),
+        (lambda: us.search(rms_norm, small_eps, inputs=np.ones(3)), "fails on the example"),
+        (lambda: us.search("matmul", "torch", grad="all"), "one at a time"),
+    ],
+)
+def test_what_cannot_be_searched_is_refused(call, cause):
+    with pytest.raises(us.UlpscopeError, match=cause):
+        call()

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers.execution import ROOT
 from helpers.moody import moody
+from helpers.rms_kernels import Block, small_eps
 from helpers.shell import cli
 
 import ulpscope as us
@@ -203,7 +205,8 @@ def edited(change):
         (lambda: STORED.read_bytes()[:-9], "truncated"),
         (lambda: b'{"a": 1}', "not a recording"),
         (lambda: b'{"a":' * 100_000, "damaged"),
-        (lambda: edited(lambda d: d.update(format_version=2)), "upgrade"),
+        (lambda: edited(lambda d: d.update(format_version=3)), "upgrade"),
+        (lambda: edited(lambda d: d.update(format_version=2)), "missing"),
         (lambda: edited(lambda d: d.pop("sides")), "missing"),
         (lambda: edited(lambda d: d["cases"][0]["inputs"][0].update(shape=[10**12])), "damaged"),
         (lambda: edited(lambda d: d["cases"][0]["inputs"][0].update(shape=[-1])), "damaged"),
@@ -248,3 +251,55 @@ def test_the_data_folder_is_small_and_readable():
     assert sum(path.stat().st_size for path in DATA.glob("*.*")) < 5_000_000
     for path in DATA.glob("*.json.gz"):
         assert ("emulator" in us.load(path).machine) == path.name.startswith("arm")
+
+
+def test_modules_travel_with_their_weights(tmp_path, python):
+    x, kernel = torch.linspace(-1, 2, 12).reshape(3, 4), Block(small_eps)
+    options = {"inputs": x, "shapes": [(2, 4)], "dtypes": ["float32", "bfloat16"], "draws": 1}
+    script = us.record(Block(), [kernel], tmp_path / "r.py", **options)
+    assert "pickle" not in script.read_text()
+    assert python(script, "-o", "out.json.gz").returncode == 0
+    cases = list(us.load(tmp_path / "out.json.gz")._cases.values())
+    assert [case.inputs[0].dtype.name for case in cases] == ["float32", "float32", "bfloat16"]
+    for case in cases:
+        given = torch.tensor(case.inputs[0].astype("float32")).to(getattr(torch, case.inputs[0].dtype.name))
+        live = Block(small_eps).to(given.dtype)(given)
+        assert live.tolist() == case.results["Block"].value.tolist()
+
+
+def scaled_sum(x, scale):
+    return x.sum(-1) * scale
+
+
+def test_format_version_2_opens():
+    recording = us.load(STORED.with_name("recording_v2.json.gz"))
+    assert (recording.cases, list(recording.sides)) == (3, ["drops_last"])
+    recording["drops_last"].check_definition(us.on("numpy", scaled_sum))
+    with pytest.raises(us.UlpscopeError, match="recorded for scaled_sum"):
+        recording["drops_last"].check_definition(us.on("numpy", matrices))
+
+
+def test_a_recording_of_an_operator_stays_version_1(sums):
+    assert json.loads(gzip.decompress(sums.read_bytes()))["format_version"] == 1
+
+
+def with_attribute(value):
+    block = Block()
+    block.extra = value
+    return block
+
+
+@pytest.mark.parametrize(
+    ("op", "side", "options", "cause"),
+    [
+        (Block, lambda: with_attribute(object()), {}, "depends on extra"),
+        (Block, lambda: with_attribute(torch.eye(2).to_sparse()), {}, "sparse"),
+        (Block, Block, {"grad": True}, "gradients are not recorded"),
+        (lambda: torch.frexp, lambda: torch.frexp, {}, "one array per case"),
+        (lambda: "matmul", lambda: "torch", {"grad": "all"}, "one at a time"),
+    ],
+)
+def test_what_cannot_travel_is_refused(tmp_path, op, side, options, cause):
+    with pytest.raises(us.UlpscopeError, match=cause):
+        us.record(op(), [side()], tmp_path / "r.py", inputs=torch.ones(3, 4), **options)
+    assert list(tmp_path.iterdir()) == []

@@ -7,131 +7,200 @@ import itertools
 import json
 import math
 import pprint
-import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ulpscope._arrays.formats import DTYPES
 from ulpscope._common.errors import UlpscopeError, several, whole_number
 from ulpscope._common.files import as_path, check_free, write_text
 from ulpscope._common.result import count
-from ulpscope._operators.lookup import find
-from ulpscope._operators.operator import Operator
+from ulpscope._operators.distributions import Cell, input_shapes, is_per_input
 from ulpscope._references.exact import check_work
-from ulpscope._sides.recording import MAX_BYTES, case_entry
-from ulpscope._sides.resolve import place, resolve, spelled
+from ulpscope._sides.draws import Example
+from ulpscope._sides.recording import MAX_BYTES, case_entry, function_entry, keywords_of
+from ulpscope._sides.resolve import place, spelled
 from ulpscope._sides.side import Inputs, Local, Side
-from ulpscope._sides.source import standalone
+from ulpscope._sides.source import definition_source, standalone
 from ulpscope._sides.worker import program
+from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.gradient_spec import GradientSpec
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.trial import Spec
 
+from .cases import Prepared, by_definition, defined_spec, results
+from .export.case_test import standing_alone
 from .export.codegen import comment
-from .sweep import check_cells, grid, side_names
-from .tolerance.calibrate import drawn
+from .sweep import side_names
 
 MAX_CASES = 100_000
+_ENDING = """\
+if __name__ == "__main__":
+    # The script's own folder goes last, so that a source checkout hides no installed build.
+    sys.path.append(sys.path.pop(0))
+    main(SIDES, CASES, DEFINITION)
+"""
 
 
-def _portable(side: Any, op: Operator) -> Side:
-    """The framework need not be installed here."""
-    if isinstance(side, str) and side != "exact":
-        side = spelled(place(side, op), op)
-    elif isinstance(side, str):
+def _example_and_cases(op: Any, inputs: Any) -> tuple[Any, list[Any]]:
+    """A list holds further cases, and for a function its first is the example too."""
+    if isinstance(inputs, list) or (isinstance(inputs, tuple) and all(isinstance(x, tuple) for x in inputs)):
+        return (inputs[0] if inputs and callable(op) else None), list(inputs)
+    return inputs, [] if inputs is None or callable(inputs) else [inputs]
+
+
+def _portable(given: Any, spec: Spec, dtype: str = "") -> Side:
+    """The framework need not be installed here. With `dtype`, a module is cast to that."""
+    if isinstance(given, str) and given == "exact":
         raise UlpscopeError("The exact result is computed here when the recording is read. Leave it out.")
-    elif isinstance(side := resolve(side, op), Local) and side.backend is None:
-        side = dataclasses.replace(side, backend="numpy", title=side.name)
+    if isinstance(given, str) and isinstance(spec, OperatorSpec):
+        side: Side = spelled(place(given, spec.op), spec.op)
+    else:
+        side = spec.side(given)
     if side.build:
         raise UlpscopeError(
             f"{side.name} exists only here. Name the backend, and run the script with that Python."
         )
+    if spec.example and not side.source:
+        side = spec.cast([side], dtype)[1][0] if dtype else side
+        side = standing_alone(side, _example_in(spec, dtype).for_operator(side.op))
+    if isinstance(side, Local) and side.backend is None:
+        side = dataclasses.replace(side, backend="numpy", title=side.name)
     return side
 
 
-def _within_limit(op: Operator, cases: Iterator[tuple[Inputs, Any]], sides: int) -> Iterator[dict[str, Any]]:
-    total = 0.0
-    for inputs, cell in cases:
-        shapes = [x.shape for x in inputs.arrays]
-        check_work(op, shapes, [x.dtype for x in inputs.arrays])
-        results = math.prod(op.check(shapes, ())) * max(inputs.arrays[0].itemsize, 8) + 300
-        total += 1.4 * (sum(x.nbytes + 100 for x in inputs.arrays) + sides * results)
+def _example_in(spec: Spec, dtype: str) -> Inputs:
+    if not dtype:
+        return spec._example().inputs
+    cell = spec.cells(dtypes=dtype)[0]
+    return spec.forward_inputs(cell, cell.rng(0, 0), as_given=True)
+
+
+def _definition(spec: FunctionSpec, dtypes: Sequence[str]) -> dict[str, Any]:
+    """Its name, and its source as given and cast to each of `dtypes`. Raises if it cannot be recorded."""
+    assert spec.definition
+    if isinstance(spec, GradientSpec):
+        raise UlpscopeError(
+            "A function's gradients are not recorded. Record one that takes dy and returns a gradient."
+        )
+    prepared = Prepared.of(spec, [spec.definition], example := _example_in(spec, ""))
+    if list(results(by_definition(prepared.trial(example)).outcomes[0])) != [""]:
+        raise UlpscopeError(
+            f"A recording holds one array per case. Let {spec.name} and the sides return one."
+        )
+    casts = (spec.cast([spec.definition], dtype)[1][0] for dtype in dtypes)
+    sources = dict.fromkeys(map(definition_source, (spec.definition, *casts)))
+    return {"name": spec.name, "sources": [source.splitlines() for source in sources]}
+
+
+def _entry(spec: Spec, inputs: Inputs) -> tuple[dict[str, Any], int]:
+    """The case as the script holds it, and about how many elements its result has."""
+    shapes = [x.shape for x in inputs.arrays]
+    if isinstance(spec, OperatorSpec):
+        check_work(spec.op, shapes, [x.dtype for x in inputs.arrays])
+        return case_entry(spec.op, inputs.arrays), math.prod(spec.op.check(shapes, ()))
+    if keywords_of(inputs) != keywords_of(_example_in(spec, "")):
+        raise UlpscopeError("All cases of a recording need the same keywords, and may differ only in arrays.")
+    return function_entry(spec.name, inputs), max(map(math.prod, shapes))
+
+
+def _payload(spec: Spec, cases: Iterable[tuple[Inputs, dict[str, Any]]], sides: int) -> str:
+    total, entries = 0.0, []
+    for inputs, extra in cases:
+        entry, elements = _entry(spec, inputs)
+        # In base64, with room for each array's header.
+        result_bytes = elements * max(inputs.arrays[0].itemsize, 8) + 300
+        total += 1.4 * (sum(x.nbytes + 100 for x in inputs.arrays) + sides * result_bytes)
         if total > MAX_BYTES:
             raise UlpscopeError(
                 f"A recording holds up to {MAX_CASES:,} cases and {MAX_BYTES // 2**20} MiB. Use fewer draws."
             )
-        yield case_entry(op, inputs.arrays) | ({"cell": cell} if cell else {})
+        entries.append(entry | extra)
+    return base64.encodebytes(gzip.compress(json.dumps(entries).encode(), mtime=0)).decode()
+
+
+def _origin(spec: Spec, cell: Cell, seed: int, index: int) -> dict[str, Any]:
+    """Format version 1 has no place for an example, or for one shape per input."""
+    if isinstance(spec, OperatorSpec) and (spec.example or is_per_input(cell.shape)):
+        return {}
+    return {"cell": dataclasses.asdict(cell) | {"seed": seed, "draw": index}}
 
 
 def record(
-    op: str,
+    op: Any,
     sides: Sequence[Any],
     path: Any,
     shapes: Any = None,
-    dtypes: Any = "float64",
+    dtypes: Any = None,
     *,
-    distributions: Any = "uniform",
+    distributions: Any = None,
     scales: Any = 1.0,
     draw: Callable[[np.random.Generator], Any] | None = None,
     draws: int = 300,
     seed: int = 0,
-    inputs: Sequence[Any] = (),
+    inputs: Any = (),
     overwrite: bool = False,
     **params: Any,
 ) -> Path:
     """Write a script that runs `sides` on another machine and saves one file, which `load` opens.
 
-    The cases are those of `sweep` with the same arguments, or else come from `draw(rng)`. `inputs` is a
-    list of further cases, such as the one that fails. The script holds all of them as bits.
+    `op` is an operator's name, or a function or torch module that says what is meant. The cases are those
+    of `sweep` with the same arguments, or else come from `draw(rng)`. `inputs` is an example, a draw
+    function, or a list of further cases, such as the one that fails; for a function, the first of those is
+    the example. The script holds all cases, and a module's weights, as bits.
     """
-    operator, target = find(op, params), as_path(path)
-    running = [_portable(side, operator) for side in several("sides", sides)]
-    draws, seed = whole_number("draws", draws), whole_number("seed", seed)
-    if not isinstance(inputs, list | tuple) or (
-        isinstance(inputs, tuple) and inputs and not isinstance(inputs[0], tuple)
-    ):
-        raise UlpscopeError("inputs is a list of cases, such as [(x,), (y,)].")
-    if draw is not None and shapes is not None:
-        raise UlpscopeError("Give either shapes or draw.")
-    cells = [] if draw is not None else grid(operator, shapes, dtypes, distributions, scales)
-    if (total := (len(cells) or 1) * draws + len(inputs)) > MAX_CASES or not total:
+    example, further = _example_and_cases(op, inputs)
+    spec, target = (
+        defined_spec(op, params, draw if example is None and callable(op) else example),
+        as_path(path),
+    )
+    if isinstance(spec, OperatorSpec) and spec.example:
+        spec = spec.taking(spec.example.inputs)
+    draws, seed, sides = whole_number("draws", draws), whole_number("seed", seed), several("sides", sides)
+    if draw is not None and (shapes is not None or not callable(draw)):
+        raise UlpscopeError("Give either shapes, or as draw a function of a NumPy generator.")
+    cells = [] if draw is not None else spec.cells(shapes, dtypes, distributions, scales)
+    if (total := (len(cells) or 1) * draws + len(further)) > MAX_CASES or not total:
         raise UlpscopeError(f"A recording holds from 1 to {MAX_CASES:,} cases, not {total:,}.")
-    check_cells(operator, cells)
+    for cell in cells:
+        if isinstance(spec, OperatorSpec) and not spec.example:
+            check_work(spec.op, input_shapes(spec.op, cell.shape), [DTYPES[cell.dtype]])
     check_free(target, overwrite)
 
-    def cases() -> Iterator[tuple[Inputs, Any]]:
-        for given in inputs:
-            yield Inputs.of(given).completed(operator, np.random.default_rng(0)), None
+    def cases() -> Iterator[tuple[Inputs, dict[str, Any]]]:
+        for given in further:
+            yield spec.case(Inputs.of(given), np.random.default_rng(0)), {}
         for index in range(draws) if draw is not None else ():
-            yield drawn(draw, operator, np.random.default_rng([seed, 0, index])), None
+            rng = np.random.default_rng([seed, 0, index])
+            yield spec.case(Example(draw)._call(rng, {}), rng), {}
         for index, cell in itertools.product(range(draws), cells):
-            origin = dataclasses.asdict(cell) | {"seed": seed, "draw": index}
-            yield Inputs.of(cell.inputs(operator, cell.rng(seed, index))), origin
+            yield spec.draw(cell, cell.rng(seed, index)), _origin(spec, cell, seed, index)
 
-    payload = gzip.compress(
-        json.dumps(list(_within_limit(operator, cases(), len(running)))).encode(), mtime=0
-    )
-    table = {
-        name: {"backend": side.backend, "device": side.device, "function": side.title}
-        | {"source": standalone(side).splitlines()}
-        for name, side in zip(side_names(running), running, strict=True)
-    }
+    casts = list(dict.fromkeys(cell.dtype for cell in cells)) if isinstance(spec, FunctionSpec) else []
+    running, table = [_portable(side, spec) for side in sides], {}
+    for name, given, side in zip(side_names(running), sides, running, strict=True):
+        source = standalone(side).splitlines()
+        cast = {dtype: standalone(_portable(given, spec, dtype)).splitlines() for dtype in casts}
+        cast = {dtype: own for dtype, own in cast.items() if own != source}
+        table[name] = dict(
+            backend=side.backend, device=side.device, function=side.title, source=source, cast=cast
+        )
+    definition = _definition(spec, casts) if isinstance(spec, FunctionSpec) else None
     needs = " and ".join(dict.fromkeys(["numpy", *(str(side.backend) for side in running)]))
     header = [
-        f"Records {operator.name} on this machine for ulpscope, on {count(total, 'stored case')}.",
+        f"Records {spec.name} on this machine for ulpscope, on {count(total, 'stored case')}.",
         f"Run it with Python 3.8 or newer, with {needs} installed, and send back the file it writes.",
         "It uses no network. The file holds the results, library versions and the processor's name.",
         "The code under test is in SIDES, at the end.",
     ]
-    ending = [
+    parts = [
+        program("client", "recorder"),
         f"SIDES = {pprint.pformat(table, width=110, sort_dicts=False)}",
-        f'CASES = """\n{base64.encodebytes(payload).decode()}"""',
-        textwrap.dedent("""\
-            if __name__ == "__main__":
-                # The script's own folder goes last, so that a source checkout hides no installed build.
-                sys.path.append(sys.path.pop(0))
-                main(SIDES, CASES)
-            """),
+        f"DEFINITION = {pprint.pformat(definition, width=110)}",
+        f'CASES = """\n{_payload(spec, cases(), len(running))}"""',
+        _ENDING,
     ]
-    runner = program("client", "recorder")
-    write_text(target, "".join(map(comment, header)) + "\n\n".join([runner, *ending]), overwrite)
+    write_text(target, "".join(map(comment, header)) + "\n\n".join(parts), overwrite)
     return target

@@ -13,17 +13,16 @@ from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._common.files import write_text
 from ulpscope._common.result import Message, Result, count
 from ulpscope._operators.distributions import as_shapes, input_shapes, shape_text
-from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator, Shape
-from ulpscope._references.exact import OperatorTruth, check_work
-from ulpscope._sides.resolve import isolated, resolve
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._references.exact import check_work
+from ulpscope._sides.resolve import isolated
+from ulpscope._sides.side import Inputs
 from ulpscope._verdict.expectation import Expectation, expectation, keeps_integers, usual_cut
-from ulpscope._verdict.output import exact_outcome
+from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
 
-from .behaviour import array_text
+from .cases import Prepared, array_text, defined_spec
 from .export import codegen as code
-from .export.case_test import Example, meets, parametrized_test
+from .export.case_test import SideCase, meets, operator_results, parametrized_test
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -38,7 +37,7 @@ class SafeRange(Result):
     counterexamples: Mapping[str, str]
     convention: str
     probes: int
-    _examples: Sequence[Example]
+    _examples: Sequence[SideCase]
 
     def export(self, path: Any = None, *, overwrite: bool = False) -> str:
         """A pytest file that demands equality at the edge of the range."""
@@ -53,26 +52,23 @@ class SafeRange(Result):
     def _message(self) -> Message:
         rows = [("shape", "exact up to", "beyond that")]
         for shape, limit in self.limits.items():
-            power = f" = 2^{limit.bit_length() - 1}" * (limit > 1024 and limit.bit_count() == 1)
+            power = f" = 2^{limit.bit_length() - 1}" if limit > 1024 and limit.bit_count() == 1 else ""
             rows.append(
                 (shape, f"{limit:,}{power}", self.counterexamples[shape] or f"the end of {self.dtype}")
             )
-        broken, nowhere = any(self.counterexamples.values()), not any(self.limits.values())
-        extent = (
-            "not exact at any magnitude"
-            if nowhere
-            else "exact only within a range"
-            if broken
-            else "exact throughout"
-        )
-        advice = (
-            "No tolerance is right for integers. Keep the inputs in range and test for equality." * broken
-        )
+        if not any(self.limits.values()):
+            extent = "not exact at any magnitude"
+            advice = "diagnose() one of those inputs: the fault is not one of range."
+        elif any(self.counterexamples.values()):
+            extent = "exact only within a range"
+            advice = "No tolerance is right for integers. Keep the inputs in range and test for equality."
+        else:
+            extent, advice = "exact throughout", ""
         return Message(
             f"{self.side}, {self.op} of {self.dtype}: {extent}",
             rows,
             [f"exact means {self.convention}; measured on {count(self.probes, 'input')}, not proven"],
-            "diagnose() one of those inputs: the fault is not one of range." if nowhere else advice,
+            advice,
         )
 
 
@@ -93,25 +89,23 @@ def _probes(shapes: Sequence[Shape], dtype: np.dtype, bound: int, draws: int) ->
 
 
 class _Prober:
-    def __init__(self, op: Operator, side: Side, dtype: np.dtype) -> None:
-        self.op, self.side, self.dtype, self.tried = op, side, dtype, 0
-        self.rule = ""
+    def __init__(self, op: Operator, prepared: Prepared, dtype: np.dtype) -> None:
+        self.op, self.prepared, self.side, self.dtype = op, prepared, prepared.sides[0], dtype
+        self.tried, self.rule = 0, ""
 
-    def examples(self, shape: Shape, bound: int, draws: int) -> Iterator[Example]:
+    def examples(self, shape: Shape, bound: int, draws: int) -> Iterator[SideCase]:
         for n, arrays in enumerate(_probes(input_shapes(self.op, shape), self.dtype, bound, draws)):
-            inputs = Inputs.of(arrays)
-            truth = OperatorTruth(self.op, inputs.arrays)
-            outcome, self.tried = (
-                exact_outcome(truth) if self.side.is_exact else self.side.run(inputs),
-                self.tried + 1,
-            )
+            trial = self.prepared.trial(Inputs.of(arrays))
+            (outcome,) = trial.outcomes
+            self.tried += 1
             if outcome.status == "unrecorded" or (bound == 1 and outcome.value is None):
                 raise UlpscopeError(f"{self.side.label} gave no result; {outcome.status}: {outcome.reason}")
-            yield Example(f"{shape_text(shape)} up to {bound}, probe {n}", self.side, truth, outcome)
+            yield SideCase(f"{shape_text(shape)} up to {bound}, probe {n}", self.prepared, 0, trial)
 
     def counterexample(self, shape: Shape, bound: int, draws: int) -> str:
-        for _, _, truth, outcome in self.examples(shape, bound, draws):
-            assert truth
+        for *_, trial in self.examples(shape, bound, draws):
+            assert trial
+            truth, (outcome,) = truth_of(trial), trial.outcomes
             given = " and ".join(map(array_text, truth.inputs))
             if (value := outcome.value) is None:
                 return f"{given}: {outcome.status}"
@@ -146,7 +140,12 @@ def safe_range(op: str, side: Any, shapes: Any, dtype: Any, *, draws: int = 20, 
     At that limit it passes the edge cases and `draws` random ones. Other keywords are the operator's
     parameters.
     """
-    operator, kind, shapes = find(op, params), as_dtype(dtype), as_shapes(shapes)
+    if callable(op) or not isinstance(spec := defined_spec(op, params), OperatorSpec):
+        raise UlpscopeError(
+            "safe_range takes an operator's name, and define() makes one. For a function, use "
+            "search(definition, side, inputs=example) with an integer example."
+        )
+    operator, kind, shapes = spec.op, as_dtype(dtype), as_shapes(shapes)
     if kind.kind not in "iu":
         raise UlpscopeError(
             f"safe_range is for integer dtypes. For {kind}, calibrate() measures a tolerance."
@@ -155,28 +154,27 @@ def safe_range(op: str, side: Any, shapes: Any, dtype: Any, *, draws: int = 20, 
         check_work(operator, input_shapes(operator, shape), [kind])
         if 0 in shape:
             raise UlpscopeError("An empty input has no magnitude. behaviour() shows what sides do with one.")
-    prober, draws = (
-        _Prober(operator, resolve(isolated(side), operator), kind),
-        whole_number("draws", draws, 1),
+    draws = whole_number("draws", draws, 1)
+    example = Inputs.of(next(_probes(input_shapes(operator, shapes[0]), kind, 1, 0)))
+    prober = _Prober(operator, Prepared.of(spec, [isolated(side)], example), kind)
+    results = operator_results(
+        [e for shape in shapes for bound in (1, 7) for e in prober.examples(shape, bound, 4)]
     )
-    small = [e for shape in shapes for bound in (1, 7) for e in prober.examples(shape, bound, 4)]
-    results = [(e.truth, e.outcome.value) for e in small if e.truth and e.outcome.value is not None]
     prober.rule = usual_cut(results)
     found = {shape: prober.limit(shape, draws) for shape in shapes}
     edges = [e for shape, (limit, _) in found.items() if limit for e in prober.examples(shape, limit, 1)]
     returned = results[0][1].dtype
-    cuts = keeps_integers(results[0][0], returned) and operator.integer_result != "int"
+    if keeps_integers(results[0][0], returned) and operator.integer_result != "int":
+        convention = f"the exact value {prober.rule}"
+    else:
+        convention = "equal" if is_integer(returned) else f"the nearest {returned}"
     return SafeRange(
         operator.name,
         prober.side.label,
         kind.name,
         {shape_text(shape): limit for shape, (limit, _) in found.items()},
         {shape_text(shape): example for shape, (_, example) in found.items()},
-        f"the exact value {prober.rule}"
-        if cuts
-        else "equal"
-        if is_integer(returned)
-        else f"the nearest {returned}",
+        convention,
         prober.tried,
         edges,
     )

@@ -45,6 +45,13 @@ def trimmed(arrays: Sequence[Array]) -> Iterator[tuple[Array, ...]]:
             yield (*arrays[:i], x.reshape(x.shape[1:]), *arrays[i + 1 :])
 
 
+def emptied(shape: Shape) -> Iterator[Shape]:
+    """The shape with every choice of its axes made empty."""
+    for how_many in range(1, len(shape) + 1):
+        for empty in itertools.combinations(range(len(shape)), how_many):
+            yield tuple(0 if axis in empty else n for axis, n in enumerate(shape))
+
+
 def with_zeros(op: Operator) -> list[tuple[Shape, ...]]:
     """Every choice of axes to make empty, without and with a batch. The others have length 3, a batch 2."""
     names = letters(op)
@@ -53,10 +60,7 @@ def with_zeros(op: Operator) -> list[tuple[Shape, ...]]:
     )
     found = []
     for batch in batches:
-        full = (*batch, *[3] * len(names))
-        for how_many in range(1, len(full) + 1):
-            for empty in itertools.combinations(range(len(full)), how_many):
-                sizes = [0 if axis in empty else size for axis, size in enumerate(full)]
-                lengths = dict(zip(names, sizes[len(batch) :], strict=True))
-                found.append(laid_out(op, lengths, [tuple(sizes[: len(batch)])] * len(patterns(op))))
+        for sizes in emptied((*batch, *[3] * len(names))):
+            lengths = dict(zip(names, sizes[len(batch) :], strict=True))
+            found.append(laid_out(op, lengths, [sizes[: len(batch)]] * len(patterns(op))))
     return found

@@ -1,5 +1,6 @@
-"""Hypothesis strategies for an operator's parameters, shapes, dtypes and values."""
+"""Hypothesis strategies for parameters, shapes, dtypes and values: an operator's, or like an example."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -9,15 +10,22 @@ import numpy as np
 from hypothesis import strategies as st
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, format_of, is_integer, join_parts, round_to
+from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, join_parts, round_to
 from ulpscope._common.errors import UlpscopeError
 
+from .distributions import Cell
 from .lookup import find
 from .operator import Operator, Shape
 from .shapes import laid_out, letters, patterns
 
 _LONGEST = 5
 _VALUES = 16
+# Lengths like an example's: short ones, and those beside the widths of vectors and blocks.
+_LENGTHS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 129, 257)
+# Keeps a case quick to judge. An example with a longer axis gets two rows of that.
+_MOST_ELEMENTS = 2**12
+# Small inputs show an eps, and large ones an exponential that overflows.
+_SCALES = (1.0, 1.0, 1.0, 2.0**-10, 2.0**7, 2.0**-20)
 
 
 class Drawn(NamedTuple):
@@ -25,6 +33,22 @@ class Drawn(NamedTuple):
 
     op: Operator
     arrays: tuple[Array, ...] | None
+
+    @property
+    def layout(self) -> Any:
+        return self.op.params, [(x.shape, x.dtype) for x in self.arrays or ()]
+
+
+class Recipe(NamedTuple):
+    """How to draw a case like an example. `edges`, if given, replaces the input that the cell describes."""
+
+    cell: Cell
+    seed: int
+    edges: Array | None
+
+    @property
+    def layout(self) -> Any:
+        return self.cell, self.seed
 
 
 def _anchors(dtype: np.dtype) -> list[Any]:
@@ -122,3 +146,23 @@ def cases(draw: Any, op: Operator, dtypes: Sequence[np.dtype], pinned: Sequence[
         return Drawn(
             op, tuple(draw(_array(shape, dtype, anchor, aims.get(name, ()))) for name, shape in named)
         )
+
+
+@st.composite
+def recipes(draw: Any, cells: Sequence[Cell], reshape: bool, revalue: bool) -> Recipe:
+    """`cells` hold the example's shape in each dtype. The flags say whether shapes and values may change."""
+    cell, shape = draw(st.sampled_from(cells)), list[int]()
+    if reshape:
+        room = max(_MOST_ELEMENTS, 2 * max(cell.shape, default=0))
+        for own in reversed(cell.shape):
+            # A module's weights fix some lengths, so the example's own is drawn often.
+            shape.insert(0, draw(st.sampled_from([n for n in (*_LENGTHS, *[own] * 9) if 0 < n <= room])))
+            room //= shape[0]
+        cell = dataclasses.replace(cell, shape=tuple(shape))
+    dtype, edges = DTYPES[cell.dtype], None
+    if revalue and draw(st.integers(0, 2)):
+        cell = dataclasses.replace(cell, scale=draw(st.sampled_from(_SCALES)))
+    elif revalue:
+        with ieee():
+            edges = draw(_array(cell.shape, dtype, draw(st.sampled_from([None, *_anchors(dtype)])), ()))
+    return Recipe(cell, draw(st.integers(0, 2**20)), edges)

@@ -1,5 +1,6 @@
 """Results made elsewhere: their file, and the sides that replay them."""
 
+import dataclasses
 import gzip
 import hashlib
 import json
@@ -19,13 +20,14 @@ from ulpscope._common.errors import UlpscopeError, several, unknown, whole_numbe
 from ulpscope._common.files import as_path, check_version
 from ulpscope._common.result import Message, Result, count, plain, printable
 from ulpscope._common.text import decoded
-from ulpscope._operators.distributions import Cell, as_shapes
+from ulpscope._operators.distributions import Cell, as_input_shapes
 from ulpscope._operators.lookup import changed_params
 from ulpscope._operators.operator import Operator
 
 from .machine import platform_name, tags
 from .outcome import STATUSES, Outcome, read_array
-from .side import Computed, Inputs
+from .side import Computed, Inputs, Side
+from .source import definition_source
 from .worker.recorder import RECORDING_VERSION
 
 MAX_BYTES = 2**28
@@ -37,12 +39,20 @@ def _key(op: str, params: Mapping[str, Any], arrays: Sequence[Array]) -> bytes:
 
 
 def case_entry(op: Operator, arrays: Sequence[Any]) -> dict[str, Any]:
-    inputs = [encode(x.dtype.name, x) for x in arrays]
-    return {"op": op.name, "params": plain(changed_params(op)), "inputs": inputs}
+    return _entry(op.name, plain(changed_params(op)), arrays)
 
 
-def case_key(op: Operator, arrays: Sequence[Array]) -> bytes:
-    return _key(op.name, plain(changed_params(op)), arrays)
+def function_entry(name: str, inputs: Inputs) -> dict[str, Any]:
+    return _entry(name, keywords_of(inputs), inputs.arrays)
+
+
+def _entry(name: str, params: Mapping[str, Any], arrays: Sequence[Any]) -> dict[str, Any]:
+    return {"op": name, "params": params, "inputs": [encode(x.dtype.name, x) for x in arrays]}
+
+
+def keywords_of(inputs: Inputs) -> dict[str, Any]:
+    """What a function's case has in place of an operator's parameters."""
+    return {"names": list(inputs.names), "options": plain(dict(inputs.options))}
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,11 @@ class RecordedCase:
     results: Mapping[str, Outcome]
     origin: tuple[Cell, int, int] | None
 
+    def as_inputs(self) -> Inputs:
+        """For a function's case, with its keywords."""
+        names, options = tuple(self.params["names"]), self.params["options"]
+        return dataclasses.replace(Inputs.of(self.inputs), names=names, options=options)
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Recording(Result):
@@ -65,6 +80,10 @@ class Recording(Result):
     sides: Mapping[str, Mapping[str, str]]
     cases: int
     _cases: Mapping[bytes, RecordedCase]
+    # For a recording of a function, its source in each dtype. That is compared as text, and never run.
+    _sources: Sequence[str] = ()
+    # The name of that function; "" for operators.
+    _definition: str = ""
 
     def __getitem__(self, name: str) -> "Recorded":
         if not isinstance(name, str) or name not in self.sides:
@@ -112,9 +131,20 @@ class Recorded(Computed):
         where, *settings = tags(self.build.machine, native=True)
         return [f"recorded on {where}", *settings]
 
+    def check_definition(self, definition: Side | None) -> None:
+        """Results that were recorded for one function are never held against another."""
+        if definition and definition_source(definition) not in self.build._sources:
+            raise UlpscopeError(
+                f"{self.build.name} was recorded for {self.build._definition}, and this {definition.name} "
+                "differs from it in source or weights. Use that definition, or record again."
+            )
+
     def run(self, inputs: Inputs) -> Outcome:
-        assert self.op
-        case = self.build._cases.get(case_key(self.op, inputs.arrays))
+        if self.op:
+            key = _key(self.op.name, plain(changed_params(self.op)), inputs.arrays)
+        else:
+            key = _key(self.build._definition, keywords_of(inputs), inputs.arrays)
+        case = self.build._cases.get(key)
         if case is None or self.key not in case.results:
             return Outcome(None, "unrecorded", f"{self.build.name} does not hold this case")
         found = case.results[self.key]
@@ -130,7 +160,9 @@ def _texts(item: Any, required: Sequence[str]) -> dict[str, str]:
 def _case(item: Any, sides: Mapping[str, Any]) -> RecordedCase:
     origin = None
     if cell := item.get("cell"):
-        kind = Cell.of(as_shapes([cell["shape"]])[0], cell["dtype"], cell["distribution"], cell["scale"])
+        kind = Cell.of(
+            next(as_input_shapes([cell["shape"]])), cell["dtype"], cell["distribution"], cell["scale"]
+        )
         origin = kind, whole_number("seed", cell["seed"]), whole_number("draw", cell["draw"])
     replies = item["results"]
     if not (isinstance(item["op"], str) and isinstance(item["params"], dict) and item["inputs"]):
@@ -139,6 +171,13 @@ def _case(item: Any, sides: Mapping[str, Any]) -> RecordedCase:
         raise TypeError
     results = {name: Outcome.read(reply) for name, reply in replies.items()}
     return RecordedCase(item["op"], item["params"], tuple(map(read_array, item["inputs"])), results, origin)
+
+
+def _definition(item: Any, cases: Sequence[RecordedCase]) -> tuple[list[str], str]:
+    for each in map(RecordedCase.as_inputs, cases):
+        if len(each.names) not in (0, len(each.arrays)) or not isinstance(each.options, dict):
+            raise TypeError
+    return ["\n".join(lines) for lines in item["sources"]], printable(item["name"])
 
 
 def _document(path: Path) -> Any:
@@ -185,6 +224,7 @@ def read_recording(path: Path) -> Recording:
         cases = [_case(item, sides) for item in document["cases"]]
         if any(math.prod(n or 1 for n in x.shape) > MAX_BYTES for case in cases for x in case.inputs):
             raise UlpscopeError("an empty array in it claims an enormous shape")
+        definition = _definition(document["definition"], cases) if document["format_version"] > 1 else ()
         keyed = {_key(case.op, case.params, case.inputs): case for case in cases}
     except UlpscopeError as error:
         raise UlpscopeError(f"Cannot read {path}: {str(error).rstrip('.')}.") from error
@@ -195,7 +235,7 @@ def read_recording(path: Path) -> Recording:
     except (KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UlpscopeError(f"Cannot read {path}: a field of the recording is missing or damaged.") from error
     name = path.name.removesuffix(".gz").removesuffix(".json")
-    return Recording(name, host, sides, len(keyed), keyed)
+    return Recording(name, host, sides, len(keyed), keyed, *definition)
 
 
 def as_recordings(given: Any) -> list[Recording]:

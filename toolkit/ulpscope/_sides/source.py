@@ -1,14 +1,18 @@
 """A side as source text that runs without ulpscope."""
 
 import ast
+import base64
 import contextlib
 import copy
 import dis
 import functools
+import inspect
 import linecache
+import math
 import sys
 import sysconfig
 import types
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,24 +24,31 @@ from ulpscope._common.errors import UlpscopeError
 
 from .side import Runnable, Side, call_by_name
 
+# Weights are written out in base64, and a worker gets the whole text with every case.
+MAX_WEIGHT_BYTES = 2**25
+
 
 def _refusal(function: Any, why: str) -> UlpscopeError:
     name = getattr(function, "__name__", type(function).__name__)
     return UlpscopeError(
-        f"Cannot write {name} out as source: {why}. Use a plain function, defined in a file or a notebook, "
-        "that refers only to modules, literals and other such functions."
+        f"Cannot write {name} out as source: {why}. Use a plain function or a torch module, defined in a "
+        "file or a notebook, that refers only to imported modules, literals and others of its kind."
     )
 
 
 _parsed = functools.lru_cache(16)(ast.parse)
+_is_module = FRAMEWORKS["torch"].is_module
+
+
+def _file_of(function: types.FunctionType) -> ast.Module:
+    try:
+        return _parsed("".join(linecache.getlines(function.__code__.co_filename, function.__globals__)))
+    except SyntaxError:
+        raise _refusal(function, "its file or cell is not plain Python") from None
 
 
 def _node(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
-    code = function.__code__
-    try:
-        tree = _parsed("".join(linecache.getlines(code.co_filename, function.__globals__)))
-    except SyntaxError:
-        raise _refusal(function, "its file or cell is not plain Python") from None
+    code, tree = function.__code__, _file_of(function)
     nodes: Sequence[ast.FunctionDef | ast.Lambda] = [
         node
         for node in ast.walk(tree)
@@ -62,6 +73,38 @@ def _node(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
     if not nodes:
         raise _refusal(function, "its source is not available, or it is decorated")
     return copy.deepcopy(nodes[0])
+
+
+def _class_node(kind: type, methods: Sequence[types.FunctionType]) -> ast.ClassDef:
+    """Found through one of its methods, since a class does not know its notebook cell."""
+    for method in methods:
+        for node in ast.walk(_file_of(method)):
+            is_named = isinstance(node, ast.ClassDef) and node.name == kind.__name__
+            if is_named and node.lineno <= method.__code__.co_firstlineno <= node.end_lineno:  # type: ignore[attr-defined]
+                return copy.deepcopy(node)  # type: ignore[return-value]
+    raise _refusal(kind, "its source is not available")
+
+
+def stored_tensor(bits: str, dtype: Any, shape: Any, device: str) -> Any:
+    """Generated code holds a copy of this function, and of the next."""
+    import base64
+
+    import torch
+
+    data = bytearray(base64.b64decode(bits))
+    return (
+        (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).view(shape).to(device)
+    )
+
+
+def stored_module(kind: Any, attributes: Any) -> Any:
+    """A module with these attributes, since the arguments of its constructor are not known."""
+    import torch
+
+    module = kind.__new__(kind)
+    torch.nn.Module.__init__(module)
+    vars(module).update(attributes)
+    return module
 
 
 def _global_names(code: types.CodeType) -> Iterator[str]:
@@ -105,9 +148,14 @@ class Script:
         self.imports: list[str] = []
         self.statements: list[str] = []
         self.bound = dict(bound or {})
+        self._weight_bytes = 0
 
-    def add(self, name: str, side: Side) -> None:
-        """Define `name` as the side's function of its backend's tensors."""
+    def add(self, name: str, side: Side, output: str = "", parameter: str = "") -> None:
+        """Define `name` as the side's function of its backend's tensors.
+
+        `output` is the path of the one result to return. With `parameter`, the side is a torch module, and
+        `name` takes the inputs and then dy and returns that parameter's gradient.
+        """
         function, layers = side.function, []
         # Each layer is a suffix for the name of what it calls, and the code before and after that name.
         if isinstance(side, Runnable):
@@ -120,6 +168,11 @@ class Script:
                 layers.append(("function", "", f"(**dict(zip({side.names!r}, inputs)){keywords})"))
             elif keywords:
                 layers.append(("function", "", f"(*inputs{keywords})"))
+        if output:
+            layers.append(("outputs", "", f"(*inputs){output}"))
+        if parameter:
+            weight = f"{self._expression(name, function, function)}.get_parameter({parameter!r})"
+            layers.append(("forward", "torch.autograd.grad(", f"(*inputs[:-1]), {weight}, inputs[-1])[0]"))
         if side.wrt is not None:
             vjp = self._helper(FRAMEWORKS[side.backend or side.framework or "numpy"].vjp)
             layers.append(("forward", f"{self._helper(gradient)}({vjp}, ", f", {side.wrt}, *inputs)"))
@@ -137,12 +190,13 @@ class Script:
                 f"A recording does not hold the source of {side.title}. Use the function itself."
             )
         else:
-            raise _refusal(function, "it is a callable object")
+            moved = f".to({side.device!r})" if _is_module(function) and side.device != "cpu" else ""
+            self.statements.append(f"{names[0]} = {self._expression('an object', function, function)}{moved}")
         for (_, before, after), inner, outer in zip(layers, names, names[1:], strict=False):
             self.statements.append(f"def {outer}(*inputs):\n    return {before}{inner}{after}")
 
     def _helper(self, function: Any) -> str:
-        """Define one of an adapter's functions, once, and return its name here."""
+        """Define one of ulpscope's functions, once, and return its name here."""
         name = f"_{function.__name__}"
         if self.bound.get(name) is None:
             self.bound[name] = function
@@ -166,28 +220,122 @@ class Script:
             self.imports.append(f"from {path[0]} import {path[1]} as {name}")
         elif isinstance(value, types.FunctionType):
             self.define(name, value)
+        elif isinstance(value, type) and name == value.__name__:
+            self._define_class(value)
+        elif _is_module(value):
+            blank = vars(sys.modules["torch"].nn.Module())
+            changed = {key: own for key, own in vars(value).items() if key not in blank or own != blank[key]}
+            parts = (self._expression("an attribute", each, value) for each in (type(value), changed))
+            self.statements.append(f"{name} = {self._helper(stored_module)}({', '.join(parts)})")
+        elif FRAMEWORKS["torch"].owns(value) and _is_module(owner):
+            self.statements.append(f"{name} = {self._weight(value, owner)}")
+        elif isinstance(value, type | types.MethodType | functools.partial):
+            self.statements.append(f"{name} = {self._expression(name, value, owner)}")
         else:
             self.statements.append(f"{name} = {ast.unparse(_literal(name, value, owner))}")
 
-    def define(self, name: str, function: types.FunctionType) -> None:
-        node = _node(function)
-        for key, value in referenced(function).items():
-            self.bind(key, value, function)
+    def _expression(self, name: str, value: Any, owner: Any) -> str:
+        """Code for a value without a name. One that occurs twice, as tied weights do, is written once."""
+        code = functools.partial(self._expression, owner=owner)
+        if type(value) in (dict, OrderedDict):
+            return "{" + ", ".join(f"{key!r}: {code(str(key), own)}" for key, own in value.items()) + "}"
+        if type(value) in (list, tuple):
+            items = "".join(f"{code(name, own)}, " for own in value)
+            return f"[{items}]" if isinstance(value, list) else f"({items})"
+        if isinstance(value, functools.partial):
+            self.imports.append("import functools")
+            arguments = f"*{code('an argument', value.args)}, **{code(name, value.keywords)}"
+            return f"functools.partial({code(name, value.func)}, {arguments})"
+        if isinstance(value, types.MethodType):
+            return f"{code(name, value.__self__)}.{value.__name__}"
+        if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "Size"):
+            self.imports.append("import torch")
+            return repr(value)
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')"
+        is_weight = FRAMEWORKS["torch"].owns(value) and _is_module(owner)
+        if (
+            is_weight
+            or _is_module(value)
+            or isinstance(value, type | types.FunctionType)
+            or _library_path(value)
+        ):
+            fresh = value.__name__ if isinstance(value, type) else f"_stored_{len(self.bound)}"
+            known = (key for key, own in self.bound.items() if own is value and not isinstance(value, type))
+            self.bind(variable := next(known, fresh), value, owner)
+            return variable
+        if value is owner:
+            raise _refusal(owner, "it is a callable object")
+        return ast.unparse(_literal(name, value, owner))
+
+    def _weight(self, tensor: Any, owner: Any) -> str:
+        torch = sys.modules["torch"]
+        is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense:
+            raise _refusal(owner, "one of its weights is sparse, quantized, a subclass or without values")
+        self._weight_bytes += tensor.nbytes
+        if self._weight_bytes > MAX_WEIGHT_BYTES:
+            raise _refusal(owner, f"its weights take more than {MAX_WEIGHT_BYTES // 2**20} MiB")
+        self.imports.append("import torch")
+        bits = base64.b64encode(FRAMEWORKS["torch"].to_bits(tensor).tobytes()).decode()
+        layout = f"{tensor.dtype}, {tuple(tensor.shape)}, '{tensor.device}'"
+        text = f"{self._helper(stored_tensor)}({bits!r}, {layout})"
+        return text if type(tensor) is torch.Tensor else f"torch.nn.Parameter({text}, {tensor.requires_grad})"
+
+    def _define_class(self, kind: type) -> None:
+        members = {
+            key: getattr(own, "__func__", getattr(own, "fget", own)) for key, own in vars(kind).items()
+        }
+        methods = {key: inspect.unwrap(own) for key, own in members.items() if inspect.isfunction(own)}
+        node = _class_node(kind, list(methods.values()))
+        node.bases = [ast.Name(self._expression("its base", base, kind)) for base in kind.__bases__]
+        run_at_once: list[ast.AST] = [*node.decorator_list, *node.keywords]
+        for statement in node.body:
+            if isinstance(statement, ast.FunctionDef) and statement.name in methods:
+                self._fix_signature(statement, methods[statement.name])
+                run_at_once += statement.decorator_list
+            else:
+                run_at_once.append(statement)
+        scope = vars(sys.modules[kind.__module__])
+        for each in (each for part in run_at_once for each in ast.walk(part)):
+            if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load) and each.id in scope:
+                self.bind(each.id, scope[each.id], kind)
+        self.statements.append(ast.unparse(node))
+        # What the methods use comes after the class, since it may be a subclass.
+        for key, value in (item for method in methods.values() for item in referenced(method).items()):
+            if key != "__class__":
+                self.bind(key, value, kind)
+
+    def _fix_signature(self, node: ast.FunctionDef | ast.Lambda, function: types.FunctionType) -> None:
+        """Defaults become their values and annotations are dropped, so that neither needs another name."""
+
+        def written(name: str, value: Any) -> ast.expr:
+            return ast.parse(self._expression(name, value, function), mode="eval").body
+
         arguments, keywords = node.args, function.__kwdefaults__ or {}
-        arguments.defaults = [_literal("a default", value, function) for value in function.__defaults__ or ()]
+        arguments.defaults = [written("a default", value) for value in function.__defaults__ or ()]
         arguments.kw_defaults = [
-            _literal(each.arg, keywords[each.arg], function) if each.arg in keywords else None
+            written(each.arg, keywords[each.arg]) if each.arg in keywords else None
             for each in arguments.kwonlyargs
         ]
         for argument in ast.walk(arguments):
             if isinstance(argument, ast.arg):
                 argument.annotation = None
-        body = ast.unparse(node.body) if isinstance(node, ast.Lambda) else ""
         if isinstance(node, ast.FunctionDef):
-            node.name, node.returns = name, None
-        self.statements.append(
-            f"def {name}({ast.unparse(arguments)}):\n    return {body}" if body else ast.unparse(node)
-        )
+            node.returns = None
+
+    def define(self, name: str, function: types.FunctionType) -> None:
+        node = _node(function)
+        for key, value in referenced(function).items():
+            self.bind(key, value, function)
+        self._fix_signature(node, function)
+        if isinstance(node, ast.Lambda):
+            self.statements.append(
+                f"def {name}({ast.unparse(node.args)}):\n    return {ast.unparse(node.body)}"
+            )
+        else:
+            node.name = name
+            self.statements.append(ast.unparse(node))
 
 
 def standalone(side: Side) -> str:
@@ -195,6 +343,14 @@ def standalone(side: Side) -> str:
     script = Script()
     script.add("run", side)
     return "\n".join([*dict.fromkeys(script.imports), *script.statements])
+
+
+def definition_source(side: Side) -> str:
+    """The side's own function as text, without the keywords and the backend that a case binds to it."""
+    function = side.function
+    if isinstance(function, functools.partial) and function.func is call_by_name:
+        function = function.args[0]
+    return standalone(Runnable(side.name, function=function))
 
 
 def _literal(name: str, value: Any, owner: Any) -> ast.expr:

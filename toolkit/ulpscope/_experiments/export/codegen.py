@@ -85,9 +85,9 @@ def module(script: Script, side: Side, arrays: Sequence[Array], body: Sequence[s
             f"Generated code stores its inputs, up to {MAX_ELEMENTS:,} numbers. Use smaller cases."
         )
     narrow = any(is_storage_only(x.dtype) for x in arrays)
-    modules = ["numpy as np", *["pytest"] * pytest, *["ml_dtypes"] * narrow]
-    modules += [side.backend] if side.backend in ("torch", "paddle") else []
-    header = sorted({f"import {name}" for name in modules} | set(script.imports))
+    needed = {"numpy as np": True, "pytest": pytest, "ml_dtypes": narrow}
+    needed[str(side.backend)] = side.backend in ("torch", "paddle")
+    header = sorted({f"import {name}" for name, used in needed.items() if used} | set(script.imports))
     return "\n\n\n".join(["\n".join(header), *script.statements, _caller(side, narrow), _CHECK, *body]) + "\n"
 
 

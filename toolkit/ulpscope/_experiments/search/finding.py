@@ -1,7 +1,8 @@
 """Whether two sides disagree on one case, in which way, and a script that shows it."""
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,12 @@ import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import widen
-from ulpscope._common.errors import UlpscopeWarning
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._compare.compare import compare
-from ulpscope._experiments.export import codegen as code
-from ulpscope._experiments.export.case_test import meets
-from ulpscope._sides.side import Side
-from ulpscope._verdict.expectation import Expectation, expectation, usual_cut
-from ulpscope._verdict.operator_spec import truth_of
+from ulpscope._experiments.cases import Prepared, by_definition, is_misshapen, results
+from ulpscope._experiments.export.case_test import SideCase, demands, meets, operator_results, reproducer
+from ulpscope._experiments.export.codegen import comment
+from ulpscope._verdict.expectation import Expectation, usual_cut
 from ulpscope._verdict.trial import Trial
 
 # The kinds of disagreement, most serious first.
@@ -33,74 +33,68 @@ _SOUND_KINDS = {"non_unique": "tie", "ill_conditioned": "jump", "type_semantics"
 
 
 @dataclass(frozen=True)
-class Finding:
-    """`outcome` is one of `KINDS`, or "agreed", "undecided", "both raise", "unsupported" or "unrecorded"."""
+class Disagreement:
+    """A case whose outcome, `kind`, is one of `KINDS`."""
 
-    sides: Sequence[Side]
+    prepared: Prepared
     trial: Trial
-    outcome: str
+    kind: str
+    # An operator's parameters, or a function's keyword inputs that are not arrays.
+    params: Mapping[str, Any]
 
-    @classmethod
-    def of(cls, sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float] | None) -> "Finding":
-        return cls(sides, trial, _classify(sides, trial, tolerance))
-
-    @property
-    def bulk(self) -> tuple[int, int]:
-        """For choosing the simplest of several."""
-        arrays = self.trial.inputs.arrays
-        return sum(x.size + x.ndim for x in arrays), sum(len(str(x.tolist())) for x in arrays)
+    @functools.cached_property
+    def rank(self) -> tuple[int, ...]:
+        """The least is reported: the most serious, then one that shows in the values, then the simplest."""
+        arrays, accuracy = self.trial.inputs.arrays, self.trial.accuracies[self._suspect()]
+        is_subtle = accuracy._symptom is not None or accuracy._wide is not None
+        size, digits = sum(x.size + x.ndim for x in arrays), sum(len(str(x.tolist())) for x in arrays)
+        return list(KINDS).index(self.kind), is_subtle, size, digits
 
     def _suspect(self) -> int:
         """The side to run: one that fails or is blamed, or else the one further from exact."""
 
         def rank(i: int) -> tuple[bool, ...]:
             outcome, accuracy = self.trial.outcomes[i], self.trial.accuracies[i]
-            misshapen = outcome.value is not None and outcome.value.shape != truth_of(self.trial).shape
-            flaws = (outcome.status in ("crashed", "timed_out"), accuracy.grade == "faulty", misshapen)
-            return (not self.sides[i].is_exact, *flaws, outcome.value is None, bool(accuracy._cause), i == 0)
+            crashed = outcome.status in ("crashed", "timed_out")
+            flaws = (crashed, accuracy.grade == "faulty", is_misshapen(self.trial, i), outcome.value is None)
+            return (not self.trial.sides[i].is_exact, *flaws, bool(accuracy._cause), i == 0)
 
         return max((0, 1), key=rank)
 
     def script(self, tolerance: tuple[float, float] | None) -> str:
-        i, truth = self._suspect(), truth_of(self.trial)
-        side, value, other = self.sides[i], self.trial.outcomes[i].value, self.trial.outcomes[1 - i].value
-        rule = usual_cut([] if value is None else [(truth, value)])
-        expected, source = (
-            expectation(truth, None if value is None else value.dtype, rule),
-            "the exact result",
-        )
-        if other is not None and (
-            expected is None or self.outcome not in ("crash", "fault", "shape", "exception")
-        ):
-            with ieee():
-                limit = (
-                    None
-                    if tolerance is None
-                    else tolerance[1] + tolerance[0] * np.nan_to_num(np.abs(widen(other)))
-                )
-            expected, source = Expectation(other, limit), f"what {self.sides[1 - i].label} gave"
-        script = code.new_script()
-        script.add("run", side)
-        steps = [
-            f"inputs = {code.arguments(map(code.literal, truth.inputs), '[]')}",
-            "actual = call(run, inputs)",
-        ]
-        arrays = list(truth.inputs)
-        if expected:
-            names = zip(("expected", "limit"), code.expected_arguments(expected), strict=True)
-            steps += [code.comment(source).rstrip(), *(f"{name} = {text}" for name, text in names)]
-            steps.append("check(actual, expected, limit)")
-            arrays.append(expected.value)
-        steps.append('print("It does not reproduce here:", actual.tolist())')
-        against = self.sides[1 - i].label
-        header = f"ulpscope: {truth.op.name} on {side.label} against {against}; {KINDS[self.outcome]}"
-        return code.comment(header) + code.module(script, side, arrays, ["\n".join(steps)], pytest=False)
+        trial, i = self.trial, self._suspect()
+        case, value = SideCase("", self.prepared, i, trial), trial.outcomes[i].value
+        found = demands(case, usual_cut(operator_results([case])), None if value is None else value.dtype)
+        source, against = "the exact result", trial.sides[1 - i].label
+        is_flaw = self.kind in ("crash", "fault", "shape", "exception")
+        if not is_flaw or not any(each.expected for each in found):
+            source = f"what {against} gave"
+            for n, other in enumerate(list(results(trial.outcomes[1 - i]).values())[: len(found)]):
+                with ieee():
+                    size = np.nan_to_num(np.abs(widen(other)))
+                limit = None if tolerance is None else tolerance[1] + tolerance[0] * size
+                found[n] = found[n]._replace(expected=Expectation(other, limit))
+        failing = [each for each in found if value is None or (each.expected and not each.is_met)]
+        if not failing:
+            raise UlpscopeError(
+                "Each element is within the limit for rounding, so no script can show this fault by checking "
+                "values. Run assert_accurate() on .inputs, which also looks at the errors' direction."
+            )
+        name = f"{trial.spec.name} {failing[0].name}".rstrip()
+        header = f"ulpscope: {name} on {trial.sides[i].label} against {against}; {KINDS[self.kind]}"
+        return comment(header) + reproducer(failing[0], trial.inputs.arrays, source)
 
 
-def _classify(sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float] | None) -> str:
-    statuses = [
-        outcome.status for side, outcome in zip(sides, trial.outcomes, strict=True) if not side.is_exact
-    ]
+def strains_definition(trial: Trial) -> bool:
+    """Whether the function that says what is meant breaks down too, as when a square overflows."""
+    own = by_definition(trial)
+    has_nan = any(np.isnan(widen(x)).any() for x in results(own.outcomes[0]).values())
+    return has_nan or own.accuracies[0].grade != "sound"
+
+
+def classify(trial: Trial, tolerance: tuple[float, float] | None) -> str:
+    """One of `KINDS`, or "agreed", "undecided", "both raise", "unsupported" or "unrecorded"."""
+    statuses = [run.status for run in trial.runs if run]
     if {"crashed", "timed_out"} & {*statuses}:
         return "crash"
     for status in ("unrecorded", "unsupported"):
@@ -113,7 +107,7 @@ def _classify(sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float
         return "agreed"
     if "faulty" in grades:
         return "fault"
-    if any(value is not None and value.shape != truth_of(trial).shape for value in (a, e)):
+    if is_misshapen(trial, 0) or is_misshapen(trial, 1):
         return "shape"
     if a is None or e is None:
         if "raised" not in statuses:
@@ -123,7 +117,9 @@ def _classify(sides: Sequence[Side], trial: Trial, tolerance: tuple[float, float
         return "agreed"
     if grades == {"sound"} and (kinds := {each._cause for each in trial.accuracies if each._cause}):
         return _SOUND_KINDS[max(kinds)]
-    return "tolerance" if tolerance else "agreed" if grades == {"sound"} else "undecided"
+    if tolerance:
+        return "tolerance"
+    return "agreed" if grades == {"sound"} else "undecided"
 
 
 def _within(a: Any, e: Any, tolerance: tuple[float, float]) -> bool:

@@ -1,57 +1,87 @@
 """The running of a search: visiting cases, and driving Hypothesis to draw and shrink them."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._experiments.cases import Prepared
 from ulpscope._operators.distributions import shape_text
-from ulpscope._operators.lookup import find
-from ulpscope._operators.operator import Operator
 from ulpscope._operators.shapes import trimmed
-from ulpscope._sides.recording import Recorded, case_key
-from ulpscope._sides.resolve import lacks_spelling, resolve
-from ulpscope._sides.side import Inputs, Side
-from ulpscope._verdict.operator_spec import OperatorSpec, truth_of
-from ulpscope._verdict.trial import Trial
+from ulpscope._sides.resolve import lacks_spelling
+from ulpscope._sides.side import Inputs
+from ulpscope._verdict.function_spec import FunctionSpec, NoDefinedResult
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.trial import Spec
 
-from .finding import KINDS, Finding
+from .finding import KINDS, Disagreement, classify, strains_definition
 
 # New cases that each stage of shrinking may run.
 _SHRINK_RUNS = 200
 # A crash costs a restart and a hang far more, so the survey and the shrinking each stop after a few.
 _SETBACKS = {"crashed": 1, "timed_out": 4}
 MAX_SETBACKS = 8
+# A function's fault takes up to seconds to confirm by replay, so the survey ends once it has seen a few.
+_ENOUGH_FAULTS = 5
 
 Rule = Callable[[SimpleNamespace], Any]
 
 
+class Candidate(NamedTuple):
+    """A case to visit. `is_extreme` marks values that the user's example does not have."""
+
+    spec: Spec
+    inputs: Inputs
+    dtype: str
+    is_extreme: bool = False
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.spec.op.params if isinstance(self.spec, OperatorSpec) else self.inputs.options
+
+    @property
+    def key(self) -> bytes:
+        header = repr((self.params, [(x.dtype, x.shape) for x in self.inputs.arrays]))
+        return hashlib.sha256(header.encode() + b"".join(x.tobytes() for x in self.inputs.arrays)).digest()
+
+
+# Turns what Hypothesis drew into a case, or gives None if that is outside the domain.
+Builder = Callable[[Any], Candidate | None]
+
+
 @dataclass
-class Hunt:
+class Visits:
+    """The cases that one search has run, and what came of them."""
+
     given: Sequence[Any]
     tolerance: tuple[float, float] | None
     valid: Rule | None
     skip: Mapping[str, Rule]
     # By case: its outcome, "invalid", or the name of a skip rule in a tuple.
     seen: dict[bytes, str | tuple[str]] = field(default_factory=dict)
-    findings: dict[bytes, Finding] = field(default_factory=dict)
+    disagreements: list[Disagreement] = field(default_factory=list)
     rows: list[dict[str, Any]] = field(default_factory=list)
     setbacks: int = 0
-    _sides: dict[str, list[Side]] = field(default_factory=dict)
+    _prepared: dict[tuple[str, str], Prepared] = field(default_factory=dict)
 
-    def sides(self, op: Operator) -> list[Side]:
-        if (key := repr(op.params)) not in self._sides:
-            self._sides[key] = [resolve(side, op) for side in self.given]
-        return self._sides[key]
+    def prepared(self, case: Candidate) -> Prepared:
+        """For all cases of this dtype and these parameters."""
+        key = (repr(case.params) if isinstance(case.spec, OperatorSpec) else "", case.dtype)
+        if key not in self._prepared:
+            self._prepared[key] = Prepared.of(case.spec, self.given, case.inputs, case.dtype)
+        return self._prepared[key]
 
-    def _excluded(self, op: Operator, arrays: Sequence[Array]) -> str | tuple[str] | None:
-        named = dict(zip(op.inputs, (x.copy() for x in arrays), strict=True))
-        case = SimpleNamespace(**named, **op.params, dtype=arrays[0].dtype.name)
+    def _excluded(self, candidate: Candidate) -> str | tuple[str] | None:
+        spec, inputs = candidate.spec, candidate.inputs
+        if isinstance(spec, OperatorSpec) and any(lacks_spelling(side, spec.op) for side in self.given):
+            return "invalid"
+        named = dict(zip(self.prepared(candidate).names, (x.copy() for x in inputs.arrays), strict=False))
+        case = SimpleNamespace(**{**named, **candidate.params, "dtype": candidate.dtype})
 
         def holds(name: str, rule: Rule) -> bool:
             try:
@@ -63,41 +93,42 @@ class Hunt:
                     f"{', '.join(vars(case))}."
                 ) from error
 
-        if any(lacks_spelling(side, op) for side in self.given):
-            return "invalid"
         if self.valid and not holds("valid", self.valid):
             return "invalid"
         return next(
             ((name,) for name, rule in self.skip.items() if holds(f"The skip rule {name!r}", rule)), None
         )
 
-    def visit(self, op: Operator, arrays: Sequence[Array], key: bytes) -> str | tuple[str]:
-        if key not in self.seen:
-            if not (outcome := self._excluded(op, arrays)):
-                sides = self.sides(op)
-                finding = Finding.of(
-                    sides, Trial(OperatorSpec(op), sides, Inputs.of(tuple(arrays))), self.tolerance
-                )
-                self.setbacks += max(_SETBACKS.get(each.status, 0) for each in finding.trial.outcomes)
-                if (outcome := finding.outcome) in KINDS:
-                    self.findings[key] = finding
-                shapes = " and ".join(shape_text(x.shape) for x in arrays)
-                self.rows.append(
-                    {"dtype": arrays[0].dtype.name, "shapes": shapes, **op.params, "outcome": outcome}
-                )
-            self.seen[key] = outcome
+    def _run(self, case: Candidate) -> str:
+        try:
+            trial = self.prepared(case).trial(case.inputs)
+        except NoDefinedResult:
+            return "invalid"
+        outcome = classify(trial, self.tolerance)
+        self.setbacks += max(_SETBACKS.get(each.status, 0) for each in trial.outcomes)
+        may_be_excused = case.is_extreme and outcome in KINDS and outcome != "crash"
+        if may_be_excused and isinstance(case.spec, FunctionSpec) and strains_definition(trial):
+            outcome = "too extreme for the definition"
+        if outcome in KINDS:
+            self.disagreements.append(Disagreement(self.prepared(case), trial, outcome, case.params))
+        shapes = " and ".join(shape_text(x.shape) for x in case.inputs.arrays)
+        self.rows.append({**case.params, "dtype": case.dtype, "shapes": shapes, "outcome": outcome})
+        return outcome
+
+    def visit(self, case: Candidate) -> str | tuple[str]:
+        if (key := case.key) not in self.seen:
+            self.seen[key] = self._excluded(case) or self._run(case)
         return self.seen[key]
 
-    def worst(self) -> Finding | None:
-        order = list(KINDS)
-        return min(self.findings.values(), key=lambda f: (order.index(f.outcome), f.bulk), default=None)
+    def worst(self) -> Disagreement | None:
+        return min(self.disagreements, key=lambda each: each.rank, default=None)
 
 
-class _Found(Exception):
-    pass
+class _ShrinkThis(Exception):
+    """Tells Hypothesis that a case fails."""
 
 
-class _Stop(BaseException):
+class _EndSearch(BaseException):
     """No Exception, so that Hypothesis lets it through and does not shrink."""
 
 
@@ -122,89 +153,80 @@ def _drive(strategy: Any, examples: int, seed: int, test: Callable[[Any], None])
     def run(case: Any) -> None:
         nonlocal previous, shrinking
         # Hypothesis follows each example with variations of its values, which would crowd out other shapes.
-        layout = (case.op.params, [(x.shape, x.dtype) for x in case.arrays or ()])
-        repeated, previous = layout == previous, layout
+        repeated, previous = case.layout == previous, case.layout
         h.assume(shrinking or not repeated)
         try:
             test(case)
-        except _Found:
+        except _ShrinkThis:
             shrinking = True
             raise
         except UlpscopeError as error:
-            raise _Stop(error) from None
+            raise _EndSearch(error) from None
 
     try:
-        with contextlib.suppress(_Found, h.errors.Unsatisfiable, h.errors.Flaky):
+        with contextlib.suppress(_ShrinkThis, h.errors.Unsatisfiable, h.errors.Flaky):
             run()
-    except _Stop as stop:
+    except _EndSearch as stop:
         if stop.args:
             raise stop.args[0] from stop.args[0].__cause__
 
 
-def survey(hunt: Hunt, strategy: Any, examples: int, seed: int, ticks: Iterator[Any]) -> int:
-    """Run the drawn cases without stopping at a disagreement. Gives the number outside the domain."""
-    from hypothesis import assume
+def survey(
+    visits: Visits, strategy: Any, build: Builder, examples: int, seed: int, ticks: Iterator[Any]
+) -> int:
+    """Run the drawn cases without stopping at a disagreement. Gives the number that could not be built."""
+    from hypothesis import assume, reject
 
     outside = 0
 
-    def test(case: Any) -> None:
+    def test(drawn: Any) -> None:
         nonlocal outside
-        if hunt.setbacks >= MAX_SETBACKS:
-            raise _Stop
-        outside += case.arrays is None
-        assume(case.arrays is not None)
-        outcome = hunt.visit(case.op, case.arrays, case_key(case.op, case.arrays))
+        if visits.setbacks >= MAX_SETBACKS:
+            raise _EndSearch
+        if not (case := build(drawn)):
+            outside += 1
+            reject()
+        outcome = visits.visit(case)
         assume(isinstance(outcome, str) and outcome != "invalid")
         next(ticks, None)
+        faults = sum(each.kind == "fault" for each in visits.disagreements)
+        if isinstance(case.spec, FunctionSpec) and faults >= _ENOUGH_FAULTS:
+            raise _EndSearch
 
     _drive(strategy, examples, seed, test)
     return outside
 
 
-def shrink(hunt: Hunt, strategy: Any, examples: int, seed: int, kind: str) -> None:
+def shrink(visits: Visits, strategy: Any, build: Builder, examples: int, seed: int, kind: str) -> None:
     """Draw the same cases again, now failing at the first of this kind, so that Hypothesis shrinks it."""
-    from hypothesis import assume
+    from hypothesis import assume, reject
 
-    start, hunt.setbacks = len(hunt.rows), 0
+    start, visits.setbacks = len(visits.rows), 0
 
-    def test(case: Any) -> None:
-        assume(case.arrays is not None)
-        key = case_key(case.op, case.arrays)
-        assume(key in hunt.seen or (len(hunt.rows) - start < _SHRINK_RUNS and hunt.setbacks < MAX_SETBACKS))
-        outcome = hunt.visit(case.op, case.arrays, key)
+    def test(drawn: Any) -> None:
+        case = build(drawn) or reject()
+        may_run = len(visits.rows) - start < _SHRINK_RUNS and visits.setbacks < MAX_SETBACKS
+        assume(may_run or case.key in visits.seen)
+        outcome = visits.visit(case)
         assume(isinstance(outcome, str) and outcome != "invalid")
         if outcome == kind:
-            raise _Found
+            raise _ShrinkThis
 
     _drive(strategy, examples, seed, test)
 
 
-def trim(hunt: Hunt) -> None:
-    """Hypothesis shrinks a shape badly, since that moves every value. This cuts slices out instead."""
-    start, hunt.setbacks, before = len(hunt.rows), 0, None
-    while (finding := hunt.worst()) is not before and finding:
-        before, op = finding, truth_of(finding.trial).op
-        for arrays in trimmed(finding.trial.inputs.arrays):
-            if len(hunt.rows) - start >= _SHRINK_RUNS or hunt.setbacks >= MAX_SETBACKS:
+def trim(visits: Visits) -> None:
+    """Hypothesis shrinks an operator's shapes badly, since that moves every value. This cuts slices out."""
+    start, visits.setbacks, before = len(visits.rows), 0, None
+    while (found := visits.worst()) is not before and found:
+        before, spec = found, found.trial.spec
+        assert isinstance(spec, OperatorSpec)
+        for arrays in trimmed(found.trial.inputs.arrays):
+            if len(visits.rows) - start >= _SHRINK_RUNS or visits.setbacks >= MAX_SETBACKS:
                 return
             try:
-                op.check([x.shape for x in arrays], ())
+                spec.op.check([x.shape for x in arrays], ())
             except UlpscopeError:
                 continue
-            if hunt.visit(op, arrays, case_key(op, arrays)) == finding.outcome:
+            if visits.visit(Candidate(spec, Inputs.of(arrays), arrays[0].dtype.name)) == found.kind:
                 break
-
-
-def recorded_cases(side: Recorded, op: Operator, dtypes: Any, pinned: Sequence[str]) -> list[Any]:
-    found = []
-    for key, case in side.build._cases.items():
-        if (
-            case.op == op.name
-            and side.key in case.results
-            and (dtypes is None or case.inputs[0].dtype in dtypes)
-        ):
-            own = find(op.name, dict(case.params))
-            if all(own.params[name] == op.params[name] for name in pinned):
-                drawn = {name: value for name, value in own.params.items() if name not in pinned}
-                found.append((find(op, drawn), case.inputs, key))
-    return found

@@ -17,12 +17,15 @@ from .client import CASE_SECONDS, Worker
 from .host import machine
 from .server import serve
 
-RECORDING_VERSION = 1
+# Version 2 adds the definition. A recording of an operator has none, and stays readable as version 1.
+RECORDING_VERSION = 2
 
 
-def packed(host: Any, sides: Any, cases: Any) -> bytes:
+def packed(host: Any, sides: Any, cases: Any, definition: Any = None) -> bytes:
     """A recording's file. The same results give the same bytes."""
-    header = {"format": "recording", "format_version": RECORDING_VERSION}
+    header: dict[str, Any] = {"format": "recording", "format_version": 1}
+    if definition:
+        header.update(format_version=RECORDING_VERSION, definition=definition)
     text = json.dumps({**header, "machine": host, "sides": sides, "cases": cases}, separators=(",", ":"))
     return gzip.compress(text.encode(), mtime=0)
 
@@ -40,7 +43,7 @@ def _output(parser: Any, given: str | None, script: Path) -> Path:
     return path
 
 
-def main(sides: dict[str, Any], payload: str) -> None:
+def main(sides: dict[str, Any], payload: str, definition: Any = None) -> None:
     if sys.argv[1:] == ["--serve"]:
         serve()
     parser = argparse.ArgumentParser(
@@ -71,12 +74,10 @@ def main(sides: dict[str, Any], payload: str) -> None:
         for case in cases:
             # Stored as this machine read them, so that the other end can see that they are the same bits.
             inputs = [encode(item["dtype"], decode(item)) for item in case["inputs"]]
-            results = {
-                name: workers[name].run(
-                    "\n".join(side["source"]), inputs, not side["function"], options.timeout
-                )
-                for name, side in sides.items()
-            }
+            results, dtype = {}, case.get("cell", {}).get("dtype")
+            for name, side in sides.items():
+                source = "\n".join(side["cast"].get(dtype, side["source"]))
+                results[name] = workers[name].run(source, inputs, not side["function"], options.timeout)
             done.append({**case, "inputs": inputs, "results": results})
             failed += sum(result["status"] != "ok" for result in results.values())
             if sys.stdout.isatty():
@@ -86,6 +87,6 @@ def main(sides: dict[str, Any], payload: str) -> None:
     finally:
         for worker in workers.values():
             worker.stop()
-    path.write_bytes(packed(machine(), found, done))
+    path.write_bytes(packed(machine(), found, done, definition))
     failures = f", with {failed} failed runs and their reasons" if failed else ""
     print(f"Recorded {len(done)} of {len(cases)} cases{failures}. Send back {path}")
