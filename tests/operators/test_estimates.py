@@ -22,10 +22,11 @@ from ulpscope._operators.distributions import Cell
 from ulpscope._operators.estimates import sliced_product
 from ulpscope._operators.lookup import CATALOGUE, find
 from ulpscope._operators.operator import Estimate
-from ulpscope._operators.parts import part_of
+from ulpscope._operators.parts import divisible
 from ulpscope._references import slow_warning as pace
 from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.rounding import round_estimate
+from ulpscope._references.sample import part_of
 from ulpscope._ui.cli import main
 
 NAMED = "exp expm1 log log1p log10 sin cos tan atan sinh cosh tanh erf erfc sigmoid"
@@ -149,7 +150,8 @@ def test_a_part_of_the_inputs_gives_that_part_of_the_result(name):
                 whole = OperatorTruth(variant, inputs).rounded().value
             except us.UlpscopeError:
                 continue
-            part = part_of(variant, [x.shape for x in inputs], max(whole.size // 2, 1))
+            shapes = [x.shape for x in inputs]
+            part = part_of(shapes, whole.shape, divisible(variant, shapes), max(whole.size // 2, 1))
             found = OperatorTruth(variant, part.inputs(inputs)).rounded().value
             np.testing.assert_array_equal(found, whole[np.ix_(*part.of_result)])
             smaller += found.size < whole.size

@@ -1,8 +1,6 @@
 """Parts of a result that need only part of the inputs, and so make a smaller case of the same operator."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,8 +11,6 @@ from .operator import Operator, Shape
 
 # An input's position, and one of its axes.
 Spot = tuple[int, int]
-# No machine holds a result with more elements.
-_MOST_ELEMENTS = 2**36
 
 
 def _candidates(op: Operator, shapes: Sequence[Shape]) -> list[list[Spot]]:
@@ -48,21 +44,6 @@ def _candidates(op: Operator, shapes: Sequence[Shape]) -> list[list[Spot]]:
     return list(groups.values())
 
 
-@dataclass(frozen=True)
-class Part:
-    """For each input and for the result, the indices that are kept along each axis."""
-
-    of_inputs: list[list[Array]]
-    of_result: list[Array]
-
-    @property
-    def size(self) -> int:
-        return math.prod(map(len, self.of_result))
-
-    def inputs(self, arrays: Sequence[Array]) -> list[Array]:
-        return [np.asarray(x[np.ix_(*kept)]) for x, kept in zip(arrays, self.of_inputs, strict=True)]
-
-
 def divisible(op: Operator, shapes: Sequence[Shape]) -> dict[int, list[Spot]]:
     """The axes of the result that a part may thin out, each with the inputs' axes behind it."""
     result, axes = op.check(shapes, ()), dict[int, list[Spot]]()
@@ -78,29 +59,6 @@ def divisible(op: Operator, shapes: Sequence[Shape]) -> dict[int, list[Spot]]:
         if np.abs(grown).sum() == 1:
             axes[int(grown.argmax())] = group
     return axes
-
-
-def part_of(op: Operator, shapes: Sequence[Shape], size: int, wanted: Sequence[Shape] = ()) -> Part:
-    """About `size` results, among them those `wanted`. If there is room, each axis keeps its two ends."""
-    result, axes = op.check(shapes, ()), divisible(op, shapes)
-    if math.prod(result) > _MOST_ELEMENTS:
-        raise UlpscopeError(f"A {op.name} of shape {result} does not fit in memory.")
-    of_inputs, of_result = [[np.arange(n) for n in shape] for shape in shapes], list(map(np.arange, result))
-    room = size // max(math.prod(n for axis, n in enumerate(result) if axis not in axes), 1)
-    rng = np.random.default_rng(0)
-    for done, axis in enumerate(sorted(axes, key=result.__getitem__)):
-        length = result[axis]
-        count = min(max(int(room ** (1 / (len(axes) - done)) + 1e-9), 1), length)
-        if count < length:
-            needed = [index[axis] for index in wanted]
-            order = dict.fromkeys(
-                [*needed, length - 1, 0, *rng.choice(length, count, replace=False).tolist()]
-            )
-            of_result[axis] = np.sort(list(order)[: max(count, len(set(needed)))])
-            for i, n in axes[axis]:
-                of_inputs[i][n] = of_result[axis]
-        room //= max(count, 1)
-    return Part(of_inputs, of_result)
 
 
 def elements_of(op: Operator, inputs: Sequence[Array], shape: Shape, chosen: Array) -> list[Array]:
