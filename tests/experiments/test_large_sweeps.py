@@ -302,7 +302,7 @@ def test_a_finished_sweep_is_not_run_again(tmp_path):
     options = {"sides": [lambda x: seen.append(1) or x.sum()], "out": tmp_path / "s.parquet"}
     first, before = small(**options), contents(tmp_path)
     same(small(**options), first)
-    assert (len(seen), contents(tmp_path)) == (60, before)
+    assert (len(seen), contents(tmp_path)) == (61, before)  # one run shows which tensors it takes
     same(small(**options, overwrite=True), first)
     assert len(seen) == 120
 

@@ -5,32 +5,30 @@ from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.distributions import Cell
-from ulpscope._operators.operator import Operator
 from ulpscope._sides.recording import Recording
-from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.operator_spec import OperatorSpec
-from ulpscope._verdict.trial import Trial
+from ulpscope._verdict.trial import Spec, Trial
 
 from .sweep import trial_rows
 from .tolerance.evidence import Track
 
 
 def overlay(
-    recording: Recording, op: Operator, cells: Sequence[Cell], draws: int, track: Track
+    recording: Recording, spec: Spec, cells: Sequence[Cell], draws: int, track: Track
 ) -> list[dict[str, Any]]:
     """The first `draws` recorded cases of each cell, measured here against the exact result."""
     cases = [
         case
-        for case in recording._of(op)
+        for case in (recording._of(spec.op) if isinstance(spec, OperatorSpec) else ())
         if case.origin and case.origin[0] in cells and case.origin[2] < draws
     ]
-    sides = [resolve(recording[name], op) for name in recording.sides]
+    sides = [spec.side(recording[name]) for name in recording.sides] if cases else []
     rows = []
     for index in track(range(len(cases)), len(cases), recording.name):
         case = cases[index]
         assert case.origin
-        trial = Trial(OperatorSpec(op), sides, Inputs.of(case.inputs))
+        trial = Trial(spec, sides, Inputs.of(case.inputs))
         rows += trial_rows(trial, [side.name for side in sides], case.origin)
     return rows
 

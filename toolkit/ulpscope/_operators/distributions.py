@@ -140,14 +140,17 @@ class Cell:
             raise UlpscopeError(f"A scale must be a finite number above 0, not {scale!r:.60}.")
         return cls(shape, as_dtype(dtype).name, distribution, float(scale))
 
+    @property
+    def size(self) -> int:
+        """The number of elements of its largest shape."""
+        return max(map(math.prod, self.shape if is_per_input(self.shape) else [self.shape]))
+
     def rng(self, seed: int, draw: int) -> np.random.Generator:
         """A stream of its own per case, so that adding a shape or a draw changes no other row."""
         key = f"{shape_text(self.shape)} {self.distribution} {seed} {draw}"
         return np.random.default_rng(int.from_bytes(hashlib.sha256(key.encode()).digest()[:16], "big"))
 
     def inputs(self, op: Operator, rng: np.random.Generator) -> tuple[Array, ...]:
-        if op.sample:
-            return op.sample(self, rng)
         with ieee():
             shapes, dtype = input_shapes(op, self.shape), DTYPES[self.dtype]
             arrays = tuple(self.array(rng, shape) for shape in shapes)

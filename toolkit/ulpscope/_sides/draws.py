@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,8 @@ from .tensors import library
 
 # An additive attention mask holds zeros and a value at least this far below them.
 _MASKED = -1e4
-_USE_DRAW = "Give inputs= a function draw(rng, shape) that makes it."
+# A larger input would not fit in memory in float64, beside its reference.
+_MAX_ELEMENTS = 10**9
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +34,8 @@ class Example:
     given: Any
     # How to read raw bits.
     bits: Any = None
+    # The first shape and dtype that were asked for, for a draw function that has no default for them.
+    asked: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def takes(self) -> dict[str, inspect.Parameter]:
@@ -45,7 +49,10 @@ class Example:
         """The example, or the first draw."""
         if not callable(self.given):
             return Inputs.of(self.given, self.bits).copy()
-        return self._call(np.random.default_rng(0), {name: self.default(name) for name in self.takes})
+        return self._call(
+            np.random.default_rng(0),
+            {name: self.asked[name] if name in self.asked else self.default(name) for name in self.takes},
+        )
 
     def default(self, name: str) -> Any:
         """The "shape" or "dtype" where none is asked for."""
@@ -60,7 +67,7 @@ class Example:
 
     def has_dtype(self, dtype: str) -> bool:
         """Whether that is the dtype that the user's modules were given for."""
-        return not self.takes and self.default("dtype").name == dtype
+        return "dtype" not in self.takes and self.default("dtype").name == dtype
 
     def _call(self, rng: np.random.Generator, keywords: Mapping[str, Any]) -> Inputs:
         try:
@@ -82,6 +89,8 @@ class Example:
             given = dict(enumerate(wanted)) if is_per_input(wanted) else {_main(self.inputs): wanted}
             if is_per_input(wanted) and len(wanted) != len(arrays):
                 raise UlpscopeError(f"The example has {len(arrays)} inputs, unlike {shape_text(wanted)}.")
+        if max(map(math.prod, given.values()), default=0) > _MAX_ELEMENTS:
+            raise UlpscopeError(f"An input may have at most {_MAX_ELEMENTS:,} elements.")
         changes = [(arrays[i].shape, shape) for i, shape in given.items()]
         return tuple(given[i] if i in given else _following(x.shape, changes) for i, x in enumerate(arrays))
 
@@ -116,7 +125,7 @@ class Example:
                 return _in_range(_resized(x, shape), x, self.inputs.arrays, shapes)
             except ValueError as error:
                 problem = f"Input {name} cannot follow shape {shape_text(cell.shape)}: {error}."
-                raise UlpscopeError(f"{problem} {_USE_DRAW}") from None
+                raise UlpscopeError(f"{problem} Make it in a function draw(rng, shape).") from None
         if as_given and x.shape == shape:
             return x.copy()
         if not x.size:
@@ -184,8 +193,8 @@ def _resized(x: Array, shape: Shape) -> Array:
         return resized
     if x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1:
         below, above = x[..., -1:, :1].flat[0], x[..., :1, -1:].flat[0]
-        if below != above and (x == np.where(np.tri(x.shape[-1], dtype=bool), below, above)).all():
-            return np.broadcast_to(np.where(np.tri(*shape[-2:], dtype=bool), below, above), shape).copy()
+        if below != above and (x == np.where(np.tri(x.shape[-1]), below, above)).all():
+            return np.broadcast_to(np.where(np.tri(shape[-2], shape[-1]), below, above), shape).copy()
     for value in np.unique(x) if resized.size and shape[-1] > 1 else ():
         if (resized == value).all(-1).any() and not (x == value).all(-1).any():
             raise ValueError(f"a row of this mask would be all {value}, as none of the example's is")

@@ -4,21 +4,24 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ulpscope._arrays.formats import as_dtype
 from ulpscope._common.errors import UlpscopeError, as_limits, non_negative, several, whole_number
 from ulpscope._common.files import as_path
 from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
-from ulpscope._experiments.draws import stand_in
 from ulpscope._experiments.overlay import plan_of
 from ulpscope._experiments.sweep import Sweep, is_saved, read_saved
 from ulpscope._experiments.tolerance.calibrate import check_rate
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS
-from ulpscope._operators.distributions import Cell, as_shapes
 from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
 from ulpscope._sides.recording import Recording, as_recordings
-from ulpscope._sides.resolve import IN_PROCESS
+from ulpscope._sides.resolve import IN_PROCESS, resolve
+from ulpscope._sides.side import signature_of
 from ulpscope._trace import Trace
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.specs import as_spec
 
 
 def _names_a_sweep(given: Any) -> bool:
@@ -38,7 +41,7 @@ def _default_sides(operator: Operator, planned: Sequence[str]) -> list[str]:
     """An environment may be slow to start, so it is only chosen if a saved sweep had it."""
     from .widgets.explorer import usable_sides
 
-    usable = usable_sides(operator)
+    usable = usable_sides(OperatorSpec(operator))
     names = [name for name in planned if name in usable] + [name for name in usable if name in IN_PROCESS]
     if not names:
         able = ", ".join(name for name in IN_PROCESS if operator.spelling(name))
@@ -46,6 +49,16 @@ def _default_sides(operator: Operator, planned: Sequence[str]) -> list[str]:
             f"No installed library has {operator.name}. Install one of {able}, or give sides=."
         )
     return [*dict.fromkeys(names), "exact"][:2]
+
+
+def _default_example(sides: Sequence[Any]) -> tuple[Any, ...]:
+    """A normal 16x16 matrix for each argument that the functions require."""
+    counts = [1]
+    for function in filter(None, (resolve(side, None).function for side in sides)):
+        found = signature.parameters.values() if (signature := signature_of(function)) else ()
+        required = [p for p in found if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+        counts.append(getattr(function, "nin", len(required)))
+    return tuple(np.random.default_rng(0).standard_normal((max(counts), 16, 16), np.float32))
 
 
 def explore(
@@ -95,10 +108,8 @@ def explore(
                 "Give two functions as explore(actual, expected), or an operator with sides=."
             )
         sides = (op, "exact" if expected is None else expected) if callable(op) else op or sides
-        op, example, sides = stand_in(several("sides", sides), inputs)
-        shapes = example.shape if shapes is None else shapes
-        dtypes = example.dtype if dtypes is None else dtypes
-        distribution = distribution or example.distribution
+        if inputs is None:
+            inputs, distribution = _default_example(several("sides", sides)), distribution or "normal"
     elif expected is not None or inputs is not None:
         raise UlpscopeError(
             "explore(actual, expected, inputs) takes two functions. With an operator, give sides=(actual, "
@@ -109,23 +120,28 @@ def explore(
     overlaid = as_recordings(recordings)
     if isinstance(op, Recording):
         plan, overlaid = plan_of(op), [op, *overlaid]
-    operator = find(plan.get("op"), plan.get("params", {}) | params)
+    if "inputs" in plan:
+        raise UlpscopeError(
+            f"This sweep's inputs came from {plan['inputs']}. Draw its frame with ulpscope.plots, or call "
+            "explore(actual, expected, inputs)."
+        )
     load_sides = not saved or sides is not None
-    if sides is None:
-        sides = _default_sides(operator, plan.get("sides", ()))
+    if inputs is None:
+        operator = find(plan.get("op"), plan.get("params", {}) | params)
+        sides = _default_sides(operator, plan.get("sides", ())) if sides is None else sides
+    spec = OperatorSpec(operator) if inputs is None else as_spec(None, params, inputs)
     if len(sides := several("sides", sides)) != 2:
         raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
     current = as_limits("current", current)
-    distribution = plan.get("distributions", ["uniform"])[0] if distribution is None else distribution
-    scale = plan.get("scales", [1.0])[0] if scale is None else scale
-    cells = [
-        Cell.of(shape, dtype, distribution, scale)
-        for shape in as_shapes(plan.get("shapes", list(operator.shapes)) if shapes is None else shapes)
-        for dtype in several("dtypes", plan.get("dtypes", "float64") if dtypes is None else dtypes)
-    ]
+    cells = spec.cells(
+        plan.get("shapes") if shapes is None else shapes,
+        plan.get("dtypes") if dtypes is None else dtypes,
+        plan.get("distributions", [None])[0] if distribution is None else [distribution],
+        [plan.get("scales", [1.0])[0] if scale is None else scale],
+    )
     draws, seed = whole_number("draws", draws, MIN_DRAWS), whole_number("seed", seed)
     rate = check_rate(false_alarm)
-    panel = Explorer(operator, sides, cells, draws, rate, seed, current, overlaid, load_sides)
+    panel = Explorer(spec, sides, cells, draws, rate, seed, current, overlaid, load_sides)
     if saved:
         panel._show_saved(saved)
     else:

@@ -55,7 +55,7 @@ class FunctionSpec(Spec):
         return dataclasses.replace(self, definition=self.definition and in_dtype(self.definition, dtype))
 
     def prepared(self, sides: Sequence[Side], example: Inputs) -> tuple[Spec, list[Side]]:
-        if all(side.is_exact for side in sides):
+        if not self.definition and all(side.is_exact for side in sides):
             raise UlpscopeError(
                 "Without the name of an operator, 'exact' needs a function as the other side."
             )
@@ -89,6 +89,9 @@ class FunctionSpec(Spec):
             raise UlpscopeError(f"op gives {_layout(defined)}, but both sides give {_layout(given[0])}.")
         return self._paired(trial.sides, trial.runs, trial.inputs, meant)
 
+    def expected(self, trial: Trial) -> list[Array]:
+        return list(_values(self._meant(trial.inputs)).values())
+
     def accuracies(self, trial: Trial) -> list[Accuracy]:
         meant, given = self._meant(trial.inputs), [_results(run) for run in trial.runs if run]
         if len(trial.sides) == 2 and (not meant or all(_line_up(own, _values(meant)) for own in given)):
@@ -116,6 +119,11 @@ class FunctionSpec(Spec):
 
     def rough_result(self, inputs: Inputs) -> Array | None:
         return self.run(self.definition, inputs).value if self.definition else None
+
+    def check_defined(self, inputs: Inputs) -> None:
+        """Raise NoDefinedResult if the definition, before it is prepared, fails on these inputs."""
+        definition = self.definition and detect_framework(self.definition, inputs)
+        FunctionSpec(definition)._meant(inputs)
 
     def _meant(self, inputs: Inputs) -> dict[str, Candidates]:
         """By path, each output of the definition."""

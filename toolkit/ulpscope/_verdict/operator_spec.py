@@ -68,6 +68,13 @@ class OperatorSpec(Spec):
             return super().forward_inputs(cell, rng, as_given)
         return Inputs.of(cell.inputs(self.op, rng))
 
+    def ready(self, sides: Sequence[Side], cell: Cell) -> tuple[Spec, list[Side]]:
+        if self.example:
+            return super().ready(sides, cell)
+        # Its own draws need no variant, and their dy could be mistaken for a variant's input.
+        first = self.forward_inputs(cell, cell.rng(0, 0))
+        return self, [detect_framework(side, first) for side in sides]
+
     def taking(self, inputs: Inputs) -> "OperatorSpec":
         """With the variant of the operator that takes these inputs, such as one with a bias."""
         return dataclasses.replace(self, op=self.op.taking(len(inputs.for_operator(self.op).arrays)))
@@ -104,6 +111,10 @@ class OperatorSpec(Spec):
         output.gradient_for = name
         output.reshaped = any(x.shape != truth.shape for x in output.values)
         return {"": output}
+
+    def expected(self, trial: Trial) -> list[Array]:
+        truths = (output.references.truths[0] for output in trial.outputs.values())
+        return [truth.rounded(truth.float_dtype).value for truth in truths]
 
     def accuracies(self, trial: Trial) -> list[Accuracy]:
         # No rule changes a grade that an operator's exact result gave, so the search for causes is spared.

@@ -44,18 +44,23 @@ class Spec(ABC):
         self, shapes: Any = None, dtypes: Any = None, distributions: Any = None, scales: Any = None
     ) -> list[Cell]:
         """Every combination. None stands for the example's own, or else the operator's default."""
-        defaults = self._example()
-        if callable(defaults.given) and shapes is not None and "shape" not in defaults.takes:
+        example = self._example()
+        if callable(example.given) and shapes is not None and "shape" not in example.takes:
             raise UlpscopeError(
                 "The draw function decides the shapes. To choose them, write it as draw(rng, shape)."
             )
         distributions = several("distributions", LIKE_EXAMPLE if distributions is None else distributions)
-        if callable(defaults.given) and list(distributions) != [LIKE_EXAMPLE]:
+        if callable(example.given) and list(distributions) != [LIKE_EXAMPLE]:
             raise UlpscopeError("The draw function decides the values, so it takes no distribution.")
-        shapes = [defaults.default("shape")] if shapes is None else shapes
-        return self._grid(
-            shapes, defaults.default("dtype") if dtypes is None else dtypes, distributions, scales
+        shapes = list(as_input_shapes([example.default("shape")] if shapes is None else shapes))
+        if callable(example.given) and any(isinstance(each, dict) for each in shapes):
+            raise UlpscopeError("A draw function takes one shape, or a tuple of shapes, but not a dict.")
+        example.asked.setdefault("shape", shapes[0])
+        cells = self._grid(
+            shapes, example.default("dtype") if dtypes is None else dtypes, distributions, scales
         )
+        example.asked.setdefault("dtype", cells[0].dtype)
+        return cells
 
     def _grid(self, shapes: Any, dtypes: Any, distributions: Any, scales: Any) -> list[Cell]:
         axes = (
@@ -67,8 +72,6 @@ class Spec(ABC):
         return list(dict.fromkeys(itertools.starmap(Cell.of, itertools.product(*axes))))
 
     def _by_position(self, shapes: dict[str, Any]) -> Any:
-        if callable(self._example().given):
-            raise UlpscopeError("A draw function takes one shape, or a tuple of shapes, but not a dict.")
         return per_input(self._example().shapes(shapes))
 
     def _example(self) -> Example:
@@ -125,6 +128,10 @@ class Spec(ABC):
     @abstractmethod
     def outputs(self, trial: "Trial") -> dict[str, Output]:
         """The sides' results, paired by path, each with its references."""
+
+    @abstractmethod
+    def expected(self, trial: "Trial") -> list[Array]:
+        """Each output that is meant, for its shape and size. Empty if nothing says what is meant."""
 
     @abstractmethod
     def accuracies(self, trial: "Trial") -> list[Accuracy]:

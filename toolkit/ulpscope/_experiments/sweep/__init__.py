@@ -3,8 +3,8 @@
 from .executors import cluster, processes
 from .job import Job, check_cells, grid
 from .result import Sweep, is_saved, read_saved
-from .rows import as_frame, rows_of, side_names, trial_rows
-from .running import fitted_job, run_job, sweep
+from .rows import as_frame, side_names, trial_rows
+from .running import run_job, sweep
 
 __all__ = [
     "Job",
@@ -12,12 +12,10 @@ __all__ = [
     "as_frame",
     "check_cells",
     "cluster",
-    "fitted_job",
     "grid",
     "is_saved",
     "processes",
     "read_saved",
-    "rows_of",
     "run_job",
     "side_names",
     "sweep",

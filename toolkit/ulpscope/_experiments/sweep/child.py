@@ -13,6 +13,7 @@ from typing import Any
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.side import Outcome
 from ulpscope._sides.worker.client import Worker, _kill
+from ulpscope._verdict.function_spec import NoDefinedResult
 
 from .job import BATCH_SECONDS, Batch, Job, in_time
 from .parcel import Parcel
@@ -73,11 +74,13 @@ class Server:
     def batch(self, cases: range) -> Batch:
         return self.job.batch(cases)
 
-    def rows(self, index: int, known: dict[int, Outcome]) -> list[Row]:
-        return self.job.rows(index, known)
+    def rows(self, index: int, known: dict[int, Outcome], undefined: str = "") -> list[Row]:
+        return self.job.rows(index, known, undefined)
 
-    def fit(self, position: int, index: int) -> None:
-        self.job.fitted(position, index)
+    def run(self, index: int, known: dict[int, Outcome]) -> None:
+        """Run the sides on the case itself, without the further runs that grade them."""
+        with contextlib.suppress(NoDefinedResult):
+            _ = self.job.trial(index, known).runs
 
 
 class Died(Exception):
@@ -99,7 +102,9 @@ class _Child(Worker):
             return _unpacked(reply["value"])
         if reply["status"] == "crashed":
             raise Died(reply["reason"])
-        raise UlpscopeError("A worker failed: " * (reply["status"] != "refused") + reply["reason"])
+        raise UlpscopeError(
+            reply["reason"] if reply["status"] == "refused" else f"A worker failed: {reply['reason']}"
+        )
 
     def ready(self) -> None:
         """A process that dies while it starts says nothing about a case, and gets more tries."""
@@ -163,11 +168,20 @@ class Children:
         try:
             return child.call("rows", index, known)[position]
         except Died as death:
+            reason = f"the further runs that grade it, such as in float64, end its process: {death}"
+        try:
+            child.call("run", index, known)
+            known[position] = Outcome(None, "ok", reason)
+        except Died as death:
             known[position] = Outcome(None, "crashed", str(death))
         try:
             return child.call("rows", index, known)[position]
         except Died as death:
-            raise UlpscopeError(f"The exact result of case {index:,} ends its process: {death}.") from None
+            reason = f"the reference ends its process: {death}"
+        try:
+            return child.call("rows", index, known, reason)[position]
+        except Died as death:
+            raise UlpscopeError(f"Drawing case {index:,} ends its process: {death}.") from None
 
     def interrupt(self) -> None:
         """Ends the calls that other threads are waiting in."""

@@ -173,8 +173,9 @@ class Digest:
         elif isinstance(value, np.ndarray) and value.dtype != object and not np.ma.isMaskedArray(value):
             self._text(str(value.dtype), value.shape)
             self._hash.update(value.tobytes())
-        elif framework_of(value):
+        elif framework := framework_of(value):
             self._add(np.asarray(to_array(value)), str(getattr(value, "device", "")))
+            self._text(FRAMEWORKS[framework].requires_grad(value))
         elif isinstance(value, ctypes.CDLL):
             self._text(file_digest(value._name))
         elif not isinstance(value, _STATELESS):

@@ -15,6 +15,7 @@ from ulpscope._sides.machine import versions
 from ulpscope._sides.recording import Recorded
 from ulpscope._sides.remote import Remote
 from ulpscope._sides.side import Runnable, Side
+from ulpscope._verdict.function_spec import FunctionSpec
 
 from .digest import Digest
 from .job import Job
@@ -68,14 +69,26 @@ class Identity:
         self._job = job
         named = zip(side_names(job.sides), job.sides, strict=True)
         self._parts = {f"the side {name}": (id(side.function), _side(side)) for name, side in named}
-        if job.own_operator:
-            self._parts[f"the operator {job.op.name}"] = id(job.op.exact), Digest(job.op.exact)
+        if op := job.own_operator:
+            self._parts[f"the operator {op.name}"] = id(op.exact), Digest(op.exact)
+        if isinstance(job.spec, FunctionSpec) and (definition := job.spec.definition):
+            self._parts["the definition"] = id(definition.function), _side(definition)
+        if (example := job.spec.example) and callable(example.given):
+            self._parts["the draw function"] = id(example.given), Digest(example.given)
+        elif example:
+            inputs = example.inputs
+            self._parts["the example"] = id(example), Digest(inputs.given, inputs.names, dict(inputs.options))
         self.digests = {name: digest for name, (_, digest) in self._parts.items()}
         self.libraries = {
             key: value for each in self.digests.values() for key, value in each.libraries.items()
         }
         in_torch = any(side.backend == "torch" and not side.build for side in job.sides)
         self.torch: Any = sys.modules.get("torch") if in_torch or "torch" in self.libraries else None
+
+    def versions(self) -> dict[str, str]:
+        """Of the sides' backends, and of the frameworks that the user's functions refer to."""
+        used = {name: FRAMEWORKS[name].version() for name in self.libraries if name in FRAMEWORKS}
+        return versions(self._job.sides) | used
 
     def _settings(self) -> dict[str, str]:
         found = {"ulpscope's code": own_code(), "flush-to-zero mode": str(_flushing())}

@@ -27,7 +27,7 @@ _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 _CHOICE = "Choose another name, or ask to overwrite."
 
 
-class _Part(NamedTuple):
+class _SavedBatch(NamedTuple):
     start: int
     stop: int
     checksum: int
@@ -59,9 +59,9 @@ def _named(target: Path, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         return []
 
 
-def _parts(target: Path) -> Iterator[_Part]:
+def _parts(target: Path) -> Iterator[_SavedBatch]:
     for name in _named(target, _PART):
-        yield _Part(int(name[1]), int(name[2]), int(name[3], 16), _folder(target) / name[0])
+        yield _SavedBatch(int(name[1]), int(name[2]), int(name[3], 16), _folder(target) / name[0])
 
 
 def is_begun(target: Path) -> bool:
@@ -164,7 +164,7 @@ class Journal:
                 if not self.saved:
                     self._remove(list(_parts(self._target)))
 
-    def _survey(self) -> tuple[list[_Part], int]:
+    def _survey(self) -> tuple[list[_SavedBatch], int]:
         """Sets `todo`. Gives the parts that cannot be used, and how many of them are damaged."""
         useless, damaged, reached, self.todo = [], 0, 0, []
         for part in _parts(self._target):
@@ -179,13 +179,13 @@ class Journal:
             if file is None or why or part.start < reached:
                 useless.append(part)
             else:
-                self.todo += [range(reached, part.start)] * (reached < part.start)
+                self.todo.append(range(reached, part.start))
                 reached = part.stop
-        self.todo += [range(reached, self._header["cases"])] * (reached < self._header["cases"])
+        self.todo = [cases for cases in (*self.todo, range(reached, self._header["cases"])) if cases]
         self.saved = self._header["cases"] - sum(map(len, self.todo))
         return useless, damaged
 
-    def _remove(self, parts: Sequence[_Part]) -> None:
+    def _remove(self, parts: Sequence[_SavedBatch]) -> None:
         partial = [_folder(self._target) / name[0] for name in _named(self._target, _PARTIAL)]
         try:
             for path in (*partial, *(part.path for part in reversed(parts))):

@@ -10,15 +10,17 @@ import runpy
 import sys
 import types
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.lookup import CATALOGUE, find
+from ulpscope._operators.operator import Operator
 from ulpscope._sides.remote import Remote
-from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Computed, Runnable, Side
 from ulpscope._sides.source import standalone
 from ulpscope._sides.worker.failures import one_line
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.trial import Spec
 
 from .identity import Identity, own_code
 from .job import Job
@@ -74,6 +76,16 @@ def _unresolved(side: Side) -> Side:
     return dataclasses.replace(side, op=None) if isinstance(side, Computed) else side
 
 
+def _packed(job: Job) -> tuple[Spec, str, dict[str, Any]]:
+    """The spec, without an operator of the catalogue, and then the name and parameters to find that by."""
+    if not isinstance(spec := job.spec, OperatorSpec) or job.own_operator:
+        return spec, "", {}
+    op, absent = spec.op, cast(Operator, None)
+    params = {name: op.params[name] for name in op.given}
+    params |= {} if op.wrt is None else {"grad": op.inputs[op.wrt]}
+    return dataclasses.replace(spec, op=absent), (op.forward or op).name, params
+
+
 @dataclass(frozen=True)
 class Parcel:
     """`forms` are pickles of one job, of which the worker takes the first that gives it the same job."""
@@ -87,14 +99,11 @@ class Parcel:
     @classmethod
     def of(cls, job: Job, prepared: bool = False) -> "Parcel":
         """`prepared` workers have run an initializer, so their modules are meant to be in another state."""
-        identity, op = Identity(job), job.op
-        params = {name: op.params[name] for name in op.given}
-        params |= {} if op.wrt is None else {"grad": op.inputs[op.wrt]}
-        named = op if job.own_operator else (op.forward or op).name
-        contents = named, params, list(map(_unresolved, job.sides)), job.cells, job.seeds, job.draws
+        identity = Identity(job)
+        contents = *_packed(job), list(map(_unresolved, job.sides)), job.cells, job.seeds, job.draws
         modules = {name for digest in identity.digests.values() for name in digest.modules}
         forms, errors = [], []
-        for pack in [_by_name, *[lambda contents: _by_value(contents, modules)] * bool(modules)]:
+        for pack in [_by_name, lambda contents: _by_value(contents, modules)] if modules else [_by_name]:
             try:
                 forms.append(pack(contents))
             except Exception as error:
@@ -111,9 +120,10 @@ class Parcel:
     def _load(self, form: bytes) -> tuple[Job, bool]:
         """The job, and whether even the data that its functions refer to are the caller's."""
         try:
-            named, params, sides, *axes = pickle.loads(form)  # the caller's own objects, never a file's
-            op = find(CATALOGUE[named], params) if isinstance(named, str) else named
-            job = Job(op, [resolve(side, op) for side in sides], *axes)
+            spec, name, params, sides, *axes = pickle.loads(form)  # the caller's own objects, never a file's
+            if name:
+                spec = dataclasses.replace(spec, op=find(CATALOGUE[name], params))
+            job = Job(spec, list(map(spec.side, sides)), *axes)
         except Exception as error:
             cause = f"{type(error).__name__}: {one_line(str(error)).rstrip('.')}"
             raise UlpscopeError(f"A worker cannot load a side or the operator: {cause}.") from error

@@ -2,51 +2,30 @@
 
 import os
 import warnings
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
-from ulpscope._common.result import Message, Result, count, figure, plain
-from ulpscope._operators.distributions import Cell, as_shapes
-from ulpscope._operators.lookup import find
+from ulpscope._common.result import Message, Result, count, plain
+from ulpscope._operators.distributions import Cell, as_input_shapes
 from ulpscope._sides.machine import platform_name
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.specs import as_spec
+from ulpscope._verdict.trial import Spec
 
-from .job import check_cells
+from .job import check_cells, drawn_inputs
 from .journal import is_begun, read_begun
+from .summary import FAILURES, SUMMARY_COLUMNS, summarise
 from .table import SweepFile, sweep_file, write_sweep
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _CASE = ["shape", "dtype", "distribution", "scale", "seed", "draw"]
-
-
-@dataclass
-class _Tally:
-    """One side on one dtype."""
-
-    build: str = ""
-    states: Counter[str] = field(default_factory=Counter)
-    ulps: list[Array] = field(default_factory=list)
-
-    def add(self, rows: "pd.DataFrame") -> None:
-        self.build = self.build or rows["build"].iloc[0]
-        self.states.update(
-            rows["grade"].where(rows["status"] == "ok", rows["status"]).value_counts().to_dict()
-        )
-        self.ulps.append(rows["max_ulp"].dropna().to_numpy(copy=True))
-
-    def row(self) -> tuple[str, ...]:
-        ulps = np.concatenate(self.ulps)
-        with np.errstate(all="ignore"):
-            errors = (figure(np.median(ulps)), figure(ulps.max())) if ulps.size else ("-", "-")
-        return self.build, *errors, ", ".join(f"{n:,} {state}" for state, n in self.states.most_common())
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,12 +40,16 @@ class Sweep(Result):
     machine: dict[str, str]
     versions: dict[str, str]
     missing: int = 0
+    # What it was run with. A file holds neither functions nor their example.
+    _spec: Spec | None = None
 
     @classmethod
-    def _on_disk(cls, file: SweepFile) -> "Sweep":
+    def _on_disk(cls, file: SweepFile, spec: Spec) -> "Sweep":
         """A finished sweep whose `frame` is read when it is first used."""
         found = cls.__new__(cls)
-        vars(found).update({name: file.header[name] for name in ("plan", "machine", "versions")}, _file=file)
+        vars(found).update(
+            {name: file.header[name] for name in ("plan", "machine", "versions")}, _file=file, _spec=spec
+        )
         return found
 
     if not TYPE_CHECKING:
@@ -90,17 +73,28 @@ class Sweep(Result):
         table = pa.Table.from_pandas(self.frame, preserve_index=False)
         write_sweep(sweep_file(path), [table], header, overwrite)
 
-    def inputs(self, row: Any) -> tuple[Array, ...]:
-        """The inputs behind a row of `frame`, given the row or its index."""
+    def inputs(self, row: Any) -> Any:
+        """The inputs behind a row of `frame`, given the row or its index: a tuple, or a dict of keywords."""
         try:
             row = self.frame.loc[row] if isinstance(row, int | np.integer) else row
-            (shape,) = as_shapes(row["shape"])
+            (shape,) = as_input_shapes(row["shape"])
             cell = Cell.of(shape, row["dtype"], row["distribution"], row["scale"])
         except (KeyError, TypeError, IndexError):
             raise UlpscopeError(f"{row!r:.60} is not a row of this sweep, nor the index of one.") from None
-        op = find(row["op"], self.plan.get("params"))
-        check_cells(op, [cell])
-        return cell.inputs(op, cell.rng(int(row["seed"]), int(row["draw"])))
+        if self._spec is None and "inputs" in self.plan:
+            raise UlpscopeError(
+                f"These inputs came from {self.plan['inputs']}, which is not saved. Repeat the call to "
+                "sweep() and ask its result. With the same out=, it runs no case again."
+            )
+        spec = self._spec or as_spec(str(self.plan.get("op")), self.plan.get("params", {}))
+        if isinstance(spec, OperatorSpec) and not spec.example:
+            check_cells(spec.op, [cell])
+        found = drawn_inputs(spec, cell, int(row["seed"]), int(row["draw"])).copy()
+        return (
+            {**dict(zip(found.names, found.given, strict=True)), **found.options}
+            if found.names
+            else found.given
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"frame": plain(self.frame.to_dict("records"))}
@@ -113,28 +107,25 @@ class Sweep(Result):
             yield self.frame[list(columns)]
 
     def _failed(self) -> bool:
-        """Whether a side is faulty, or gave no result through its own fault, on some case."""
+        """Whether a side is faulty, or it or the definition gave no usable result, on some case."""
         return any(
-            ((rows["grade"] == "faulty") | rows["status"].isin(("raised", "crashed", "timed_out"))).any()
+            ((rows["grade"] == "faulty") | rows["status"].isin(FAILURES)).any()
             for rows in self._pieces("grade", "status")
         )
 
     def _message(self) -> Message:
-        tallies: dict[Any, _Tally] = defaultdict(_Tally)
-        for piece in self._pieces("dtype", "side", "build", "grade", "status", "max_ulp"):
-            for key, part in piece.groupby(["dtype", "side"], sort=False):
-                tallies[key].add(part)
-        rows = [("dtype", "side", "median ULP", "worst ULP", "cases")]
         file = vars(self).get("_file")
         cases = file.header["cases"] if file else int((~self.frame.duplicated(_CASE)).sum())
-        return Message(
-            f"{self.plan.get('op')}: largest error per case, over {count(cases, 'case')} on "
-            + platform_name(self.machine)
-            + f" (unfinished: {self.missing:,} more to run)" * bool(self.missing),
-            rows + [(str(dtype), *tally.row()) for (dtype, _), tally in tallies.items()],
-            advice="Run the same sweep again to finish it." * bool(self.missing),
-            header=True,
+        name, advice = str(self.plan.get("op")), ""
+        if isinstance(params := self.plan.get("params"), dict) and "grad" in params:
+            name += f" (grad={params['grad']})"
+        answer = (
+            f"{name}: largest error per case, over {count(cases, 'case')} on {platform_name(self.machine)}"
         )
+        if self.missing:
+            answer += f" (unfinished: {self.missing:,} more to run)"
+            advice = "Run the same sweep again to finish it."
+        return Message(answer, *summarise(self._pieces(*SUMMARY_COLUMNS)), advice, header=True)
 
 
 def is_saved(path: Path) -> bool:
@@ -156,7 +147,7 @@ def read_saved(path: Path) -> Sweep:
     if begun is None or os.path.exists(path):
         file = SweepFile(path)
         frame, header = file.frame(), file.header
-        note = "An unfinished sweep is to replace it. These are the earlier rows." * is_begun(path)
+        note = "An unfinished sweep is to replace it. These are the earlier rows." if is_begun(path) else ""
     else:
         (frame, header), note = begun, ""
     if missing := header.get("missing", 0):

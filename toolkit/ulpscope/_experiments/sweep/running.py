@@ -1,7 +1,6 @@
 """Runs the cases that are left, a batch at a time, and keeps their rows."""
 
 import contextlib
-import dataclasses
 import sys
 import time
 import warnings
@@ -11,15 +10,12 @@ from typing import Any
 
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._common.progress import bar
-from ulpscope._operators.lookup import find
-from ulpscope._sides.machine import versions
+from ulpscope._verdict.specs import as_spec
 
-from .child import Children, Died
 from .executors import Dispatcher
 from .identity import Identity
 from .job import BATCH_SECONDS, Job, in_time
 from .journal import Journal
-from .parcel import Parcel
 from .result import Sweep
 from .table import Row, SweepFile, as_table, frame_of, sweep_file
 
@@ -85,42 +81,19 @@ def _check_place(wanted: dict[str, Any], found: dict[str, Any]) -> None:
             )
 
 
-def fitted_job(job: Job, guarded: bool) -> Job:
-    """With each of the user's functions on the tensors that it takes, as a trial on the first case shows.
-
-    If `guarded`, the trial is on a case that a child process has survived.
-    """
-    sides = list(job.sides)
-    for position, side in enumerate(job.sides):
-        if side.function is None or side.source or side.build:
-            continue
-        if (index := _survived(job, position) if guarded else 0) is not None:
-            sides[position] = job.fitted(position, index)
-    return dataclasses.replace(job, sides=sides)
-
-
-def _survived(job: Job, position: int) -> int | None:
-    with contextlib.closing(Children(Parcel.of(job), len(job.sides))) as children, children.one() as child:
-        for index in dict.fromkeys((0, job.cases // 2, job.cases - 1)):
-            with contextlib.suppress(Died):
-                child.call("fit", position, index)
-                return index
-    return None
-
-
 def run_job(job: Job, executor: Any, out: Any, overwrite: bool, progress: bool | None) -> Sweep:
     target = None if out is None else sweep_file(out)
     with contextlib.nullcontext() if executor is None else Dispatcher(job, executor) as dispatcher:
-        place = dispatcher.place() if dispatcher else job.place()
+        place, identity = dispatcher.place() if dispatcher else job.place(), Identity(job)
         header: dict[str, Any] = {
             "plan": job.plan(),
             "machine": place["machine"],
-            "versions": versions(job.sides),
+            "versions": identity.versions(),
         }
 
         def run(todo: Sequence[range], store: Keep) -> None:
             queue = _Queue(todo)
-            with bar(job.cases, job.op.name, progress, initial=job.cases - queue.left) as counter:
+            with bar(job.cases, job.spec.name, progress, initial=job.cases - queue.left) as counter:
 
                 def keep(cases: range, rows: Sequence[Row]) -> None:
                     store(cases, rows)
@@ -134,16 +107,15 @@ def run_job(job: Job, executor: Any, out: Any, overwrite: bool, progress: bool |
         if target is None:
             tables: dict[int, Any] = {}
             run([range(job.cases)], lambda cases, rows: tables.update({cases.start: as_table(rows)}))
-            return Sweep(frame_of(tables.pop(start) for start in sorted(tables)), **header)
-        identity = Identity(job)
+            return Sweep(frame_of(tables.pop(start) for start in sorted(tables)), **header, _spec=job.spec)
         builds = {"the build of a side": ", ".join(place["builds"])}
         header |= {"cases": job.cases, "identity": identity.stored() | builds}
         journal = Journal(target, header, overwrite)
         if (file := journal.finished()) is None:
-            return Sweep._on_disk(_saved(journal, identity, run))
+            return Sweep._on_disk(_saved(journal, identity, run), job.spec)
         journal.tidy()
         print(f"This sweep is finished in {target}, so nothing was run.", file=sys.stderr)
-        return Sweep._on_disk(file)
+        return Sweep._on_disk(file, job.spec)
 
 
 def _saved(journal: Journal, identity: Identity, run: Callable[[Sequence[range], Keep], None]) -> SweepFile:
@@ -164,12 +136,13 @@ def _saved(journal: Journal, identity: Identity, run: Callable[[Sequence[range],
 
 
 def sweep(
-    op: str,
+    op: Any,
     sides: Sequence[Any],
     shapes: Any = None,
-    dtypes: Any = "float64",
+    dtypes: Any = None,
     *,
-    distributions: Any = "uniform",
+    inputs: Any = None,
+    distributions: Any = None,
     scales: Any = 1.0,
     draws: int = 200,
     seed: int | Sequence[int] = 0,
@@ -181,10 +154,16 @@ def sweep(
 ) -> Sweep:
     """Measure each side against the exact result, on `draws` inputs per combination of the other axes.
 
+    `op` is an operator, or a function or module that says what is meant. A function needs `inputs`: an
+    example (an array, a tuple or a dict of keywords), or `draw(rng)`, which may also take `shape` and
+    `dtype`. The shape, dtype and values default to the example's, or else to the operator's shapes, float64
+    and "uniform". An entry of `shapes` is that of the first float input, which the others follow, or a tuple
+    with one shape per input, or a dict by input name.
+
     `out` is a Parquet file or a folder, where rows are saved as they come. The same call resumes there, and
     another is refused unless `overwrite` is set. `executor` is a `concurrent.futures` executor or a Dask
-    `Client`. `grad=True`, or an input's name, sweeps the gradient. Other keywords are the operator's
-    parameters.
+    `Client`. `grad` is as in `diagnose`. Other keywords are the operator's parameters.
     """
-    job = Job.of(find(op, params), sides, shapes, dtypes, distributions, scales, draws, seed)
+    axes = {"shapes": shapes, "dtypes": dtypes, "distributions": distributions, "scales": scales}
+    job = Job.of(as_spec(op, params, inputs), sides, draws, seed, **axes)
     return run_job(job, executor, out, overwrite, progress)

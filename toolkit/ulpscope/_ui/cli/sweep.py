@@ -1,17 +1,21 @@
 """ulpscope sweep and ulpscope record."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.record import record as write_script
-from ulpscope._experiments.sweep import Job, cluster, fitted_job, processes, run_job
+from ulpscope._experiments.sweep import Job, cluster, processes, run_job
 from ulpscope._experiments.sweep.table import sweep_file
 from ulpscope._operators.lookup import find
+from ulpscope._readers.arrays import by_name
+from ulpscope._verdict.specs import as_spec
 
 from . import options, output, sides
 
@@ -29,9 +33,20 @@ def _executor(jobs: int | None, scheduler: str | None) -> Iterator[Any]:
         yield client
 
 
+def _inputs(names: tuple[str, ...]) -> Any:
+    """A draw function or an example from Python code, or else the arrays in these files."""
+    found = [sides.side(name) for name in names]
+    if len(found) == 1 and not isinstance(found[0], str) and not os.path.exists(names[0]):
+        return found[0]
+    return tuple(x for name in names for x in by_name(sides.arrays(name, None, None)).values()) or None
+
+
 @click.command()
 @click.argument("op")
 @options.grid(draws=200)
+@options.repeatable(
+    "--inputs", "--input", help="An example's files, or MODULE:NAME of an example or a draw function."
+)
 @click.option(
     "--out",
     metavar="PATH",
@@ -43,6 +58,9 @@ def _executor(jobs: int | None, scheduler: str | None) -> Iterator[Any]:
 def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **given: Any) -> None:
     """Measure each side against exact, over shapes and dtypes.
 
+    OP is an operator, or a function that says what is meant. With --inputs, shapes, dtypes and values
+    default to the example's.
+
     A side is a backend, an environment, a recording, or a function as MODULE:NAME or FILE.py:NAME. The exit
     status is 1 if a side is faulty, or fails to run, on some case.
 
@@ -52,20 +70,24 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     ulpscope sweep exp --sides numpy --shapes 16 --draws 100 --jobs 2 --out exp_rows
     """
     # A file's path may hold spaces, so a lone one is not split.
-    names = []
+    names: list[str] = []
     for item in given["sides"]:
         names += [item] if "." in item and "," not in item else options.listed((item,))
-    shown = output.Output(given, sides.paths(names), [] if out is None else [sweep_file(out)])
+    shown = output.Output(
+        given, sides.paths([*names, op, *given["inputs"]]), [] if out is None else [sweep_file(out)]
+    )
     if out is not None and given["overwrite"] and sweep_file(out).is_file():
         again = f"--overwrite runs the sweep again, and replaces {sweep_file(out)} at the end."
         click.echo(f"{again} For a new report alone, drop it and name another file.", err=True)
     try:
         with output.quiet(), _executor(jobs, scheduler) as executor:
-            job = Job.of(
-                find(op, options.keywords(given)), list(map(sides.side, names)), **options.axes(given)
-            )
-            # The shell has no on(), so a function is tried to see which tensors it takes.
-            job = fitted_job(job, guarded=executor is not None)
+            meant = sides.side(op) if ":" in op else op
+            spec = as_spec(meant, options.keywords(given), _inputs(given["inputs"]))
+            source = click.get_current_context().get_parameter_source
+            unset = {
+                name: None for name in ("dtypes", "distributions") if source(name) is ParameterSource.DEFAULT
+            }
+            job = Job.of(spec, list(map(sides.side, names)), **options.axes(given) | unset)
             result = run_job(job, executor, out, given["overwrite"], output.progress())
     except KeyboardInterrupt:
         click.echo("Stopped." if out is None else "Stopped. The same command resumes the sweep.", err=True)

@@ -13,12 +13,13 @@ from ulpscope._common.result import percent
 from ulpscope._experiments.exploration import Exploration
 from ulpscope._experiments.sweep import Sweep, as_frame, side_names
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Track
-from ulpscope._operators.distributions import DISTRIBUTIONS, Cell, as_shapes, shape_text
+from ulpscope._operators.distributions import DISTRIBUTIONS, LIKE_EXAMPLE, Cell, as_input_shapes, shape_text
 from ulpscope._operators.lookup import CATALOGUE, find
-from ulpscope._operators.operator import Operator
 from ulpscope._sides.recording import Recording, as_recordings
-from ulpscope._sides.resolve import IN_PROCESS, resolve, runnable
+from ulpscope._sides.resolve import IN_PROCESS, runnable
 from ulpscope._ui.plots.png import Overview
+from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.trial import Spec
 
 from .limits import LimitsPane
 from .panel import Jobs, Panel, notice, picture, wrapping_row
@@ -31,8 +32,12 @@ _RATES = (0.05, 0.01, 1e-3, 1e-4)
 _LABEL = {"description_width": "90px"}
 
 
-def usable_sides(op: Operator) -> list[str]:
-    return ["exact"] if op.inferred else [*runnable(op), "exact"]
+def usable_sides(spec: Spec) -> list[str]:
+    return [*runnable(spec.op), "exact"] if isinstance(spec, OperatorSpec) else ["exact"]
+
+
+def _forward_name(spec: Spec) -> str:
+    return (spec.op.forward or spec.op).name if isinstance(spec, OperatorSpec) else spec.name
 
 
 class Explorer(Panel):
@@ -40,7 +45,7 @@ class Explorer(Panel):
 
     def __init__(
         self,
-        op: Operator,
+        spec: Spec,
         sides: Sequence[Any],
         cells: Sequence[Cell],
         draws: int,
@@ -51,13 +56,13 @@ class Explorer(Panel):
         load_sides: bool = True,
     ) -> None:
         self._recordings = recordings
-        self._op, self._seed = op, seed
+        self._spec, self._seed = spec, seed
         self._results: dict[str, Exploration] = {}
         self._saved: Sweep | None = None
         self._summary = ""
         self._drawing, self._canvas = threading.Lock(), Overview()
         # Loading a framework takes seconds, which saved rows need not wait for.
-        names = side_names([resolve(side, op) for side in sides]) if load_sides else sides
+        names = side_names([spec.side(side) for side in sides]) if load_sides else sides
         self._own = {
             f"{name} (yours)": side
             for name, side in zip(names, sides, strict=True)
@@ -66,7 +71,7 @@ class Explorer(Panel):
         self._build(cells, draws, false_alarm, current)
         own = iter(self._own)
         # Names with a device or a backend, which no list would offer.
-        self._typed = [side for side in sides if isinstance(side, str) and side not in usable_sides(op)]
+        self._typed = [side for side in sides if isinstance(side, str) and side not in usable_sides(spec)]
         self._offer_sides([side if isinstance(side, str) else next(own) for side in sides])
         self._operator.observe(self._operator_changed, "value")
         self._pass.observe(self._pass_changed, "value")
@@ -87,21 +92,22 @@ class Explorer(Panel):
 
         shapes = ", ".join(dict.fromkeys(shape_text(cell.shape) for cell in cells))
         dtypes = tuple(dict.fromkeys(cell.dtype for cell in cells))
-        op_name = (self._op.forward or self._op).name
-        operators = [op_name] if self._op.inferred else dict.fromkeys([*CATALOGUE, op_name])
+        op_name, example = _forward_name(self._spec), self._spec.example
+        operators = [op_name] if example else dict.fromkeys([*CATALOGUE, op_name])
+        distributions = [LIKE_EXAMPLE, *DISTRIBUTIONS] if example else DISTRIBUTIONS
         rates = [(percent(rate), rate) for rate in sorted({*_RATES, false_alarm}, reverse=True)]
         self._operator = choice("Operator", "What both sides compute", operators, op_name)
         self._actual = choice("Actual", "The side under test")
         self._expected = choice("Expected", "What the test compares it with")
         self._shapes = field(w.Text, "Shapes", "Such as 5x5, 2x5x5. Press Enter.", shapes)
-        self._distribution = choice("Distribution", "Of the inputs", DISTRIBUTIONS, cells[0].distribution)
+        self._distribution = choice("Distribution", "Of the inputs", distributions, cells[0].distribution)
         self._scale = field(w.FloatText, "Scale", "Multiplies the input values", cells[0].scale, step=None)
         self._draws = field(w.IntText, "Draws", "Random inputs per shape and dtype", draws)
         self._rate = choice("False alarms", "The share of sound runs that may fail", rates, false_alarm)
         self._portable = field(w.Checkbox, "Portable", "Leave room for other sound evaluation orders", True)
         self._dtypes = field(w.SelectMultiple, "Dtypes", "Ctrl-click for several", dtypes, options=[*DTYPES])
         self._pass = choice("Pass", "The result, or its gradient for an input")
-        self._offer_passes(self._op)
+        self._offer_passes(self._spec)
         self._files = field(w.Text, "Overlay", "Recordings' paths, with ; between. Press Enter.", "")
         self._files.placeholder = "a recording's path"
         self._shapes.continuous_update = self._files.continuous_update = False
@@ -112,9 +118,9 @@ class Explorer(Panel):
             [self._draws, self._rate, self._portable],
         ]
         self._controls = [control for column in columns for control in column]
-        self._files.disabled = self._op.inferred
-        # A draw function sets these itself.
-        self._shapes.disabled = self._distribution.disabled = self._op.inferred and not self._op.axes
+        self._files.disabled = example is not None
+        if example and callable(example.given):
+            self._shapes.disabled, self._distribution.disabled = "shape" not in example.takes, True
         self._again = w.Button(description="Run", layout={"width": "80px", "flex": "none"})
         self._jobs, self._limits = Jobs(), LimitsPane(current)
         self._dtype = w.ToggleButtons(layout={"display": "none"})
@@ -135,13 +141,17 @@ class Explorer(Panel):
     def __repr__(self) -> str:
         return f"<ulpscope explorer: {self._operator.value}>"
 
-    def _chosen_operator(self) -> Operator:
-        same = self._operator.value == (self._op.forward or self._op).name
-        if self._op.inferred:
-            return self._op
-        return find(self._op if same else self._operator.value, {"grad": self._pass.value or False})
+    def _chosen_spec(self) -> Spec:
+        if not isinstance(self._spec, OperatorSpec):
+            return self._spec
+        op = self._spec.op if self._operator.value == _forward_name(self._spec) else self._operator.value
+        return OperatorSpec(find(op, {"grad": self._pass.value or False}))
 
-    def _offer_passes(self, op: Operator) -> None:
+    def _offer_passes(self, spec: Spec) -> None:
+        if not isinstance(spec, OperatorSpec):
+            self._pass.options, self._pass.value = [("as given", "")], ""
+            return
+        op = spec.op
         names = (op.forward or op).gradients
         self._pass.options = [("forward", ""), *((f"gradient for {name}", name) for name in names)]
         self._pass.value = "" if op.wrt is None else op.inputs[op.wrt]
@@ -154,9 +164,9 @@ class Explorer(Panel):
 
     def _offer_sides(self, wanted: Sequence[str]) -> None:
         """List the sides that can run the operator, and select the `wanted` ones if they are among them."""
-        op = self._chosen_operator()
-        same = (op.forward or op).name == (self._op.forward or self._op).name
-        options = list(dict.fromkeys([*((*self._own, *self._typed) if same else ()), *usable_sides(op)]))
+        spec = self._chosen_spec()
+        same = _forward_name(spec) == _forward_name(self._spec)
+        options = list(dict.fromkeys([*((*self._own, *self._typed) if same else ()), *usable_sides(spec)]))
         # Actual falls back on a framework, and Expected on a reference library.
         free = [name for name in options if name not in wanted and name in IN_PROCESS]
         for control, name in zip((self._actual, self._expected), wanted, strict=True):
@@ -168,9 +178,9 @@ class Explorer(Panel):
 
     def _operator_changed(self, _: Any) -> None:
         with self._setting_controls():
-            self._offer_passes(find(self._operator.value))
+            self._offer_passes(OperatorSpec(op := find(self._operator.value)))
             self._offer_sides([self._actual.value, self._expected.value])
-            self._shapes.value = ", ".join(map(shape_text, self._chosen_operator().shapes))
+            self._shapes.value = ", ".join(map(shape_text, op.shapes))
         self._run()
 
     def _run(self) -> None:
@@ -184,8 +194,8 @@ class Explorer(Panel):
         self._limits.show(None)
 
     def _measure(self, track: Track) -> None:
-        op, shapes = self._chosen_operator(), as_shapes(self._shapes.value)
-        sides = [resolve(self._own.get(box.value, box.value), op) for box in (self._actual, self._expected)]
+        spec, shapes = self._chosen_spec(), list(as_input_shapes(self._shapes.value))
+        sides = [spec.side(self._own.get(box.value, box.value)) for box in (self._actual, self._expected)]
         if (draws := whole_number("Draws", self._draws.value, MIN_DRAWS)) * len(shapes) > MAX_DRAWS:
             raise UlpscopeError(
                 f"The explorer takes up to {MAX_DRAWS:,} draws per dtype. Use sweep() for more."
@@ -194,8 +204,11 @@ class Explorer(Panel):
             raise UlpscopeError("Choose at least one dtype.")
         results = {}
         for dtype in self._dtypes.value:
-            cells = [Cell.of(shape, dtype, self._distribution.value, self._scale.value) for shape in shapes]
-            results[dtype] = Exploration(op, sides, cells, self._rate.value, self._portable.value, self._seed)
+            chosen = None if self._shapes.disabled else shapes
+            cells = spec.cells(chosen, dtype, self._distribution.value, self._scale.value)
+            results[dtype] = Exploration(
+                spec, sides, cells, self._rate.value, self._portable.value, self._seed
+            )
         paths = [path.strip().strip("\"'") for path in self._files.value.split(";") if path.strip()]
         recordings = [*self._recordings, *as_recordings(paths)]
         for result in results.values():
