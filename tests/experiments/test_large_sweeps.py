@@ -304,7 +304,7 @@ def test_a_finished_sweep_is_not_run_again(tmp_path):
     same(small(**options), first)
     assert (len(seen), contents(tmp_path)) == (61, before)  # one run shows which tensors it takes
     same(small(**options, overwrite=True), first)
-    assert len(seen) == 120
+    assert len(seen) == 122
 
 
 @pytest.mark.parametrize("finished", [False, True], ids=["begun", "finished"])

@@ -179,3 +179,15 @@ def test_a_faulty_integer_draw_is_the_one_shown():
     panel.wait()
     shown = panel._verdict.value
     assert "is at fault" in shown and "neither" not in shown and "sound on" in shown
+
+
+def test_functions_with_keyword_inputs():
+    def shifted(x, bias, gain):
+        return gain * x + bias
+
+    rng = np.random.default_rng(0)
+    inputs = {"x": rng.random((4, 8), "f4"), "bias": rng.random(8, "f4"), "gain": 2}
+    panel = us.explore(lambda x, bias, gain: gain * (x + bias), shifted, inputs, shapes="3x5+5", draws=10)
+    panel.wait()
+    (result,) = panel._results.values()
+    assert result.verdict.cause == "different_formula" and {row["shape"] for row in result.rows} == {"3x5+5"}
