@@ -29,7 +29,7 @@ from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.trial import Spec, Trial
 
-from .cases import Prepared, defined_spec, exact_text, is_misshapen, outcome_text, results
+from .cases import Prepared, defined_spec, exact_text, example_cells, is_misshapen, outcome_text, results
 from .export.case_test import SideCase, parametrized_test
 from .sweep import side_names
 
@@ -114,7 +114,7 @@ def _zero_size_cases(spec: Spec, dtypes: Any) -> list[tuple[Inputs, str]]:
         kinds = map(as_dtype, several("dtypes", list(spec.op.dtypes) if dtypes is None else dtypes))
         grid = itertools.product(kinds, with_zeros(spec.op))
         return [(Inputs.of(tuple(np.ones(shape, kind) for shape in shapes)), "") for kind, shapes in grid]
-    cells = spec.cells(list(emptied(spec.cells()[0].shape)), dtypes)
+    cells = spec.cells(list(emptied(example_cells(spec, dtypes)[0].shape)), dtypes)
     return [(spec.forward_inputs(cell, cell.rng(0, 0)), cell.dtype) for cell in cells]
 
 
@@ -283,7 +283,7 @@ def behaviour(
 
     rows, examples = [], defaultdict(list)
     others = [case for case, _ in labelled.values()]
-    if spec.example:
+    if spec.example and cases is not None:
         others.insert(0, spec.example.inputs)
     grid = itertools.product(labelled.items(), settings)
     for (label, (case, dtype)), setting in tracked(grid, total, spec.name, progress):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._operators.distributions import shape_text
+from ulpscope._operators.distributions import Cell, shape_text
 from ulpscope._sides.gradients import input_names
 from ulpscope._sides.side import Inputs, Outcome, Side
 from ulpscope._verdict.function_spec import FunctionSpec, NoDefinedResult
@@ -28,6 +28,14 @@ def defined_spec(op: Any, params: Mapping[str, Any], inputs: Any = None) -> Spec
         names = ", ".join((spec.op.forward or spec.op).gradients)
         raise UlpscopeError(f"Here an operator's gradients are taken one at a time. Name one of {names}.")
     return spec
+
+
+def example_cells(spec: Spec, dtypes: Any = None) -> list[Cell]:
+    """The example's own shape in each of `dtypes`."""
+    shape = spec.example.takes.get("shape") if spec.example else None
+    if shape and shape.default is shape.empty:
+        raise UlpscopeError("Give the draw function a shape to start from, as in draw(rng, shape=(4, 8)).")
+    return spec.cells(dtypes=dtypes)
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from ulpscope._common.files import as_path, check_free, write_text
 from ulpscope._common.result import count
 from ulpscope._operators.distributions import Cell, input_shapes, is_per_input
 from ulpscope._references.exact import check_work
+from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.draws import Example
-from ulpscope._sides.recording import MAX_BYTES, case_entry, function_entry, keywords_of
+from ulpscope._sides.recording import MAX_BYTES, case_entry, function_entry
 from ulpscope._sides.resolve import place, spelled
 from ulpscope._sides.side import Inputs, Local, Side
 from ulpscope._sides.source import definition_source, standalone
@@ -30,7 +31,7 @@ from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.trial import Spec
 
-from .cases import Prepared, by_definition, defined_spec, results
+from .cases import defined_spec, results
 from .export.case_test import standing_alone
 from .export.codegen import comment
 from .sweep import side_names
@@ -51,7 +52,7 @@ def _example_and_cases(op: Any, inputs: Any) -> tuple[Any, list[Any]]:
     return inputs, [] if inputs is None or callable(inputs) else [inputs]
 
 
-def _portable(given: Any, spec: Spec, dtype: str = "") -> Side:
+def _portable(given: Any, spec: Spec, example: Inputs | None, dtype: str = "") -> Side:
     """The framework need not be installed here. With `dtype`, a module is cast to that."""
     if isinstance(given, str) and given == "exact":
         raise UlpscopeError("The exact result is computed here when the recording is read. Leave it out.")
@@ -63,30 +64,21 @@ def _portable(given: Any, spec: Spec, dtype: str = "") -> Side:
         raise UlpscopeError(
             f"{side.name} exists only here. Name the backend, and run the script with that Python."
         )
-    if spec.example and not side.source:
+    if example and not side.source:
         side = spec.cast([side], dtype)[1][0] if dtype else side
-        side = standing_alone(side, _example_in(spec, dtype).for_operator(side.op))
+        side = standing_alone(side, example.for_operator(side.op))
     if isinstance(side, Local) and side.backend is None:
         side = dataclasses.replace(side, backend="numpy", title=side.name)
     return side
 
 
-def _example_in(spec: Spec, dtype: str) -> Inputs:
-    if not dtype:
-        return spec._example().inputs
-    cell = spec.cells(dtypes=dtype)[0]
-    return spec.forward_inputs(cell, cell.rng(0, 0), as_given=True)
-
-
-def _definition(spec: FunctionSpec, dtypes: Sequence[str]) -> dict[str, Any]:
-    """Its name, and its source as given and cast to each of `dtypes`. Raises if it cannot be recorded."""
+def _definition(spec: FunctionSpec, example: Inputs, dtypes: Sequence[str]) -> dict[str, Any]:
+    """Its name, and its source as given and cast to each of `dtypes`, the first of which is the example's."""
     assert spec.definition
-    if isinstance(spec, GradientSpec):
-        raise UlpscopeError(
-            "A function's gradients are not recorded. Record one that takes dy and returns a gradient."
-        )
-    prepared = Prepared.of(spec, [spec.definition], example := _example_in(spec, ""))
-    if list(results(by_definition(prepared.trial(example)).outcomes[0])) != [""]:
+    ready, (definition,) = spec.cast([spec.definition], dtypes[0]) if dtypes else (spec, [spec.definition])
+    if (outcome := ready.run(detect_framework(definition, example), example)).value is None:
+        raise UlpscopeError(f"{spec.name} fails on the first case: {outcome.reason}")
+    if list(results(outcome)) != [""]:
         raise UlpscopeError(
             f"A recording holds one array per case. Let {spec.name} and the sides return one."
         )
@@ -101,8 +93,6 @@ def _entry(spec: Spec, inputs: Inputs) -> tuple[dict[str, Any], int]:
     if isinstance(spec, OperatorSpec):
         check_work(spec.op, shapes, [x.dtype for x in inputs.arrays])
         return case_entry(spec.op, inputs.arrays), math.prod(spec.op.check(shapes, ()))
-    if keywords_of(inputs) != keywords_of(_example_in(spec, "")):
-        raise UlpscopeError("All cases of a recording need the same keywords, and may differ only in arrays.")
     return function_entry(spec.name, inputs), max(map(math.prod, shapes))
 
 
@@ -118,6 +108,10 @@ def _payload(spec: Spec, cases: Iterable[tuple[Inputs, dict[str, Any]]], sides: 
                 f"A recording holds up to {MAX_CASES:,} cases and {MAX_BYTES // 2**20} MiB. Use fewer draws."
             )
         entries.append(entry | extra)
+        if entry["params"] != entries[0]["params"]:
+            raise UlpscopeError(
+                "All cases of a recording need the same keywords, and may differ only in arrays."
+            )
     return base64.encodebytes(gzip.compress(json.dumps(entries).encode(), mtime=0)).decode()
 
 
@@ -156,6 +150,10 @@ def record(
         defined_spec(op, params, draw if example is None and callable(op) else example),
         as_path(path),
     )
+    if isinstance(spec, GradientSpec):
+        raise UlpscopeError(
+            "A function's gradients are not recorded. Record one that takes dy and returns a gradient."
+        )
     if isinstance(spec, OperatorSpec) and spec.example:
         spec = spec.taking(spec.example.inputs)
     draws, seed, sides = whole_number("draws", draws), whole_number("seed", seed), several("sides", sides)
@@ -179,15 +177,18 @@ def record(
             yield spec.draw(cell, cell.rng(seed, index)), _origin(spec, cell, seed, index)
 
     casts = list(dict.fromkeys(cell.dtype for cell in cells)) if isinstance(spec, FunctionSpec) else []
-    running, table = [_portable(side, spec) for side in sides], {}
+    first = None
+    if spec.example or isinstance(spec, FunctionSpec):
+        first = spec.forward_inputs(cells[0], cells[0].rng(seed, 0)) if cells else next(cases())[0]
+    running, table = [_portable(side, spec, first) for side in sides], {}
     for name, given, side in zip(side_names(running), sides, running, strict=True):
         source = standalone(side).splitlines()
-        cast = {dtype: standalone(_portable(given, spec, dtype)).splitlines() for dtype in casts}
+        cast = {dtype: standalone(_portable(given, spec, first, dtype)).splitlines() for dtype in casts}
         cast = {dtype: own for dtype, own in cast.items() if own != source}
         table[name] = dict(
             backend=side.backend, device=side.device, function=side.title, source=source, cast=cast
         )
-    definition = _definition(spec, casts) if isinstance(spec, FunctionSpec) else None
+    definition = _definition(spec, first, casts) if first and isinstance(spec, FunctionSpec) else None
     needs = " and ".join(dict.fromkeys(["numpy", *(str(side.backend) for side in running)]))
     header = [
         f"Records {spec.name} on this machine for ulpscope, on {count(total, 'stored case')}.",

@@ -100,20 +100,21 @@ def classify(trial: Trial, tolerance: tuple[float, float] | None) -> str:
     for status in ("unrecorded", "unsupported"):
         if status in statuses:
             return status
-    a, e = (outcome.value for outcome in trial.outcomes)
     grades = {accuracy.grade for accuracy in trial.accuracies}
-    comparable = a is not None and e is not None and a.shape == e.shape
-    if tolerance and comparable and _within(a, e, tolerance):
+    first, second = (list(results(outcome).values()) for outcome in trial.outcomes)
+    is_comparable = first and [x.shape for x in first] == [x.shape for x in second]
+    pairs = list(zip(first, second, strict=True)) if is_comparable else []
+    if tolerance and pairs and all(_within(a, e, tolerance) for a, e in pairs):
         return "agreed"
     if "faulty" in grades:
         return "fault"
     if is_misshapen(trial, 0) or is_misshapen(trial, 1):
         return "shape"
-    if a is None or e is None:
+    if not pairs:
         if "raised" not in statuses:
             return "undecided"
-        return "both raise" if a is None and e is None else "exception"
-    if meets(a, Expectation(e)):
+        return "exception" if first or second else "both raise"
+    if all(meets(a, Expectation(e)) for a, e in pairs):
         return "agreed"
     if grades == {"sound"} and (kinds := {each._cause for each in trial.accuracies if each._cause}):
         return _SOUND_KINDS[max(kinds)]

@@ -13,7 +13,7 @@ from ulpscope._common.errors import UlpscopeError, as_limits, several, whole_num
 from ulpscope._common.files import write_text
 from ulpscope._common.progress import tracked
 from ulpscope._common.result import Message, Result, count, plain
-from ulpscope._experiments.cases import array_text, defined_spec, exact_text, outcome_text
+from ulpscope._experiments.cases import array_text, defined_spec, exact_text, example_cells, outcome_text
 from ulpscope._operators.distributions import Cell, is_per_input
 from ulpscope._operators.lookup import find
 from ulpscope._sides.draws import _main
@@ -211,7 +211,7 @@ def search(
         build: Builder = _of_operator
     else:
         pinned = [name for name in params if name != "grad"]
-        strategy, build = _example_strategy(spec, spec.cells(dtypes=kinds), visits)
+        strategy, build = _example_strategy(spec, example_cells(spec, kinds), visits)
 
     if recorded := next((side for side in sides if isinstance(side, Recorded)), None):
         held = [

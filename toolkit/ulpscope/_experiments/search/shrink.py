@@ -70,9 +70,10 @@ class Visits:
     _prepared: dict[tuple[str, str], Prepared] = field(default_factory=dict)
 
     def prepared(self, case: Candidate) -> Prepared:
-        """For all cases of this dtype and these parameters."""
+        """For all cases of this dtype and these parameters or keywords."""
         key = (repr(case.params) if isinstance(case.spec, OperatorSpec) else "", case.dtype)
-        if key not in self._prepared:
+        known = self._prepared.get(key)
+        if not (known and known.example.has_options(case.inputs.options)):
             self._prepared[key] = Prepared.of(case.spec, self.given, case.inputs, case.dtype)
         return self._prepared[key]
 
