@@ -24,6 +24,12 @@ def my_softmax(x):
 
 def crude_exp(x):
     return torch.exp(x.half()).to(x.dtype)
+
+def product(x, y):
+    return torch.mul(x, y)
+
+def half_detached(x, y):
+    return torch.mul(x, (y + y.detach()) / 2)
 """
 
 
@@ -169,6 +175,15 @@ def test_diagnose_judges_files_and_functions(run):
     assert result.exit_code == 0 and "x = both.npz[x], y = both.npz[y]" in result.stdout
     result = run("diagnose numpy:exp kernels.py:crude_exp --inputs a.npy --json")
     assert json.loads(result.stdout)["culprit"] == "expected" and "importing" in result.stderr
+
+
+def test_diagnose_judges_all_gradients(run):
+    assert run("diagnose torch --op matmul --shape 3x4 --grad all").exit_code == 0
+    line = "diagnose kernels.py:half_detached --op kernels.py:product --inputs a.npy --inputs a.npy --json"
+    culprits = [json.loads(run(line + grad).stdout)["culprit"] for grad in ("", " --grad all")]
+    assert culprits == ["neither", "actual"]
+    alone = run("diagnose kernels.py:product --inputs a.npy --inputs a.npy --grad y")
+    assert alone.exit_code == 0 and "grad" in alone.stdout
 
 
 def test_a_saved_pair_stands_for_both_sides(run, tmp_path):

@@ -33,6 +33,9 @@ class ToleranceSlider(Controls, w.HBox):
         style = {"description_width": "40px"}
         # The range never changes: a browser would clamp a new value to the old range, and send that back.
         self.slider = w.FloatLogSlider(description=name, min=-19, max=2, step=0.1, readout=False, style=style)
+        # A browser sends back the value that it first draws, unless it holds that exactly, as at the end.
+        # Arriving after a proposal, that message would count as the user's move.
+        self.slider.value = 10.0**self.slider.max
         self.box = w.FloatText(step=None, layout={"width": "110px"})
         super().__init__([self.slider, self.box])
         self._changed = changed
