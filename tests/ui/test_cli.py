@@ -183,7 +183,7 @@ def test_diagnose_judges_all_gradients(run):
     culprits = [json.loads(run(line + grad).stdout)["culprit"] for grad in ("", " --grad all")]
     assert culprits == ["neither", "actual"]
     alone = run("diagnose kernels.py:product --inputs a.npy --inputs a.npy --grad y")
-    assert alone.exit_code == 0 and "grad" in alone.stdout
+    assert alone.exit_code == 0 and "gradient: y" in alone.stdout
 
 
 def test_a_saved_pair_stands_for_both_sides(run, tmp_path):

@@ -142,6 +142,7 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         if isinstance(meant, Operator):
             op = ", ".join([meant.name, *(f"{name}={value!r}" for name, value in meant.params.items())])
         assumed = [("inputs", described), ("operator", op)] if op else [("inputs", described)]
+        assumed += [("gradient", params["grad"])] if "grad" in params else []
         sample = {} if given["sample"] is None else {"sample": given["sample"]}
         verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample)
         results: list[Result] = [verdict]
