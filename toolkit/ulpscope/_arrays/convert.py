@@ -111,13 +111,15 @@ def _read_as(array: Array, dtype: np.dtype, literal: bool) -> Array:
     return array.view(dtype)
 
 
+def _no_bits(dtype: np.dtype, found: str) -> UlpscopeError:
+    text = f"says how to read raw bits, but {found}. Drop it, or cast the arrays first."
+    return UlpscopeError(f"dtype={dtype.name!r} {text}", shell=f"--dtype {dtype.name} {text}")
+
+
 def to_pair(actual: Any, expected: Any, dtype: np.dtype | None) -> tuple[Array, Array]:
     a, e = to_array(actual, dtype), to_array(expected, dtype)
     if dtype is not None and dtype not in (a.dtype, e.dtype):
-        raise UlpscopeError(
-            f"dtype={dtype.name!r} says how to read raw bits, but the sides are {a.dtype} and {e.dtype}. "
-            "Drop dtype=, or cast them first."
-        )
+        raise _no_bits(dtype, f"the sides are {a.dtype} and {e.dtype}")
     return a, e
 
 
@@ -128,10 +130,7 @@ def to_inputs(inputs: Any, dtype: np.dtype | None = None) -> tuple[Array, ...]:
         raise UlpscopeError("Masked arrays cannot be inputs: the frameworks would ignore the mask.")
     arrays = tuple(to_array(item, dtype) for item in items)
     if dtype is not None and all(x.dtype != dtype for x in arrays):
-        raise UlpscopeError(
-            f"dtype={dtype.name!r} says how to read raw bits, but no input holds any. Drop dtype=, or cast "
-            "the inputs first."
-        )
+        raise _no_bits(dtype, "no input holds any")
     return arrays
 
 

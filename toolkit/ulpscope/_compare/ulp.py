@@ -28,7 +28,7 @@ def _integer_parts(x: Array) -> tuple[Array, Array]:
 
 def _float_parts(x: Array) -> tuple[Array, Array]:
     bits = x.view(f"u{x.dtype.itemsize}").astype(np.uint64)
-    sign = np.uint64(1 << (8 * x.dtype.itemsize - 1))
+    sign = np.uint64(1 << (format_of(x.dtype).bits - 1))
     return bits >= sign, bits & ~sign
 
 

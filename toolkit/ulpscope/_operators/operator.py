@@ -272,9 +272,10 @@ class Operator:
     def check(self, shapes: Sequence[Shape], dtypes: Sequence[np.dtype]) -> Shape:
         """Refuse inputs outside the domain, and give the result's shape."""
         if len(shapes) != len(self.inputs):
+            names = ", ".join(self.inputs)
+            text = f"{self.name} takes {len(self.inputs)} input(s), ({names}), but got {len(shapes)}."
             raise UlpscopeError(
-                f"{self.name} takes {len(self.inputs)} input(s), ({', '.join(self.inputs)}), but got "
-                f"{len(shapes)}. Give several inputs as a tuple."
+                f"{text} Give several inputs as a tuple.", shell=f"{text} Give --inputs once for each."
             )
         if self.forward and self.forward.complex_result:
             dtypes = dtypes[:-1]

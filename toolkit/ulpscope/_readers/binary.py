@@ -13,7 +13,8 @@ import numpy as np
 import safetensors
 
 from ulpscope._arrays.convert import to_array
-from ulpscope._arrays.formats import DTYPES, Array, little_endian
+from ulpscope._arrays.formats import DTYPES, FLOATS, Array, little_endian
+from ulpscope._arrays.frameworks.bits import is_held_as_bits
 from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import PICKLE
 
@@ -21,12 +22,12 @@ from .limits import MAX_UNPACKED, check_shape, collected, named
 
 Arrays = Array | dict[str, Array]
 Shape = tuple[int, ...] | None
-_KINDS = {"I": "int", "U": "uint", "F": "float", "BF": "bfloat", "C": "complex"}
+_KINDS = {"I": "int", "U": "uint", "C": "complex"}
 _SAFETENSORS = {f"{code}{n}": f"{kind}{n}" for code, kind in _KINDS.items() for n in (8, 16, 32, 64)}
-_SAFETENSORS |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "BOOL": "bool"}
-_ONNX_NARROW = {"BFLOAT16": "bfloat16", "FLOAT8E4M3FN": "float8_e4m3fn", "FLOAT8E5M2": "float8_e5m2"}
-_ONNX = {"FLOAT", "DOUBLE", "FLOAT16", *_ONNX_NARROW}
-_ONNX |= {name.upper() for name in DTYPES if "float" not in name}
+_SAFETENSORS |= {"BOOL": "bool"} | {
+    form.aliases.get("safetensors", ""): name for name, form in FLOATS.items()
+}
+_ONNX = {FLOATS[name].aliases.get("onnx") if name in FLOATS else name.upper(): name for name in DTYPES}
 
 
 @contextmanager
@@ -183,7 +184,7 @@ def tensor_proto(stream: IO[bytes]) -> Array:
             raise asking_for("its data lies in another file. Read that one as raw, with", "dtype", "shape")
         check_shape(tensor.dims, 1)
         array = np.array(onnx.numpy_helper.to_array(tensor))
-    if (narrow := _ONNX_NARROW.get(kind)) is None:
+    if not is_held_as_bits(narrow := _ONNX[kind]):
         return array
     # Older releases of onnx give these as bits, or widened.
     return array.view(DTYPES[narrow]) if array.itemsize < 4 else array.astype(DTYPES[narrow])

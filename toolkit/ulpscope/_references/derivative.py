@@ -7,13 +7,13 @@ from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.errors import NoReference
 from ulpscope._interpreters.promotion import promote
 from ulpscope._interpreters.watch import Watch
-from ulpscope._sides.gradients import Backward
+from ulpscope._sides.gradients import BackwardSide
 from ulpscope._sides.side import Inputs
 
 from . import thresholds
 
 
-def derivative_error(side: Backward, inputs: Inputs, name: str, gradient: Array) -> float | None:
+def derivative_error(side: BackwardSide, inputs: Inputs, name: str, gradient: Array) -> float | None:
     """How far `gradient` is from the slopes along random directions, relative to them.
 
     It is 0 if they agree, and None if the slopes cannot tell, as at a kink or behind a raw pointer.

@@ -187,7 +187,7 @@ def _shifted(side: Local, inputs: Sequence[str], name: str, function: Any, *valu
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Backward(Local):
+class BackwardSide(Local):
     """It takes the forward inputs and then the dys, and returns the gradients by name."""
 
     forward: Local
@@ -252,6 +252,6 @@ def backward(side: Side, inputs: Inputs, wrt: Sequence[str], lead: Side) -> Side
         "title": side.title,
         "framework": side.framework,
     }
-    return Backward(
+    return BackwardSide(
         side.name, function=function, notes=notes, forward=side, inputs=names, own_names=own_names, **fields
     )

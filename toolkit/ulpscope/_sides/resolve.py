@@ -217,7 +217,10 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
     if not isinstance(side, Computed):
         return side
     if op is None:
-        raise UlpscopeError(f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.")
+        raise UlpscopeError(
+            f"The side {side.name!r} needs op= to say what to run, as in op='matrix_exp'.",
+            shell=f"The side {side.name!r} needs --op to say what to run, as in --op matrix_exp.",
+        )
     if side.title:
         return dataclasses.replace(side, op=op)
     side = spelled(side, op)

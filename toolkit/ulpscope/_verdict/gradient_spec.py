@@ -40,5 +40,7 @@ class GradientSpec(FunctionSpec):
         names = {f"[{name!r}]": name for name in self.wrt}
         outputs = super().outputs(trial)
         for path, output in outputs.items():
-            output.gradient_for = names.get(path, "")
+            output.gradient_for = names.get(path, ", ".join(self.wrt))
+            if len(outputs) == 1:
+                output.note(f"this is the gradient for {output.gradient_for}")
         return {output.gradient_for: output for output in outputs.values()}

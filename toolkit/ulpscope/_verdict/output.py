@@ -15,7 +15,7 @@ from ulpscope._references.derivative import derivative_error
 from ulpscope._references.inferred import Candidates, Inferred, Promoted, traits_of_all
 from ulpscope._references.sample import Part
 from ulpscope._references.truth import Truth
-from ulpscope._sides.gradients import Backward
+from ulpscope._sides.gradients import BackwardSide
 from ulpscope._sides.side import Inputs, Outcome, Side
 
 from . import thresholds
@@ -96,7 +96,7 @@ class Output:
         """For a gradient, how far each side's own formula is from the derivative of its forward pass."""
         return [
             derivative_error(side, self.inputs, self.gradient_for, truth.values())
-            if isinstance(side, Backward)
+            if isinstance(side, BackwardSide)
             else 0.0
             for side, truth in zip(self.sides, self.references.truths, strict=True)
         ]

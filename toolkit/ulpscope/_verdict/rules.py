@@ -193,10 +193,8 @@ def backward_misses_the_derivative(output: Output, decision: Decision) -> Decisi
     for index, error in enumerate(output.derivative_errors if is_lone or differ else ()):
         if not error:
             continue
-        role, finding = (
-            ROLES[index],
-            f"{percent(error)} off the derivative of its own forward pass, in float64",
-        )
+        role = ROLES[index]
+        finding = f"{percent(error)} off the derivative of its own forward pass, in float64"
         if not is_lone and (role == "expected" or output.derivative_errors[1] != 0):
             return decision.but(f"{role}: it is {finding}")
         accuracies = list(decision.accuracies)

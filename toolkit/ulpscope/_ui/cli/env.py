@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from ulpscope._arrays.frameworks.client import CASE_SECONDS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import Message
 from ulpscope._sides import environments
+from ulpscope._sides.worker.client import CASE_SECONDS
 
 from .options import pairs, repeatable
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ulpscope._arrays.frameworks.adapters import IMPORTS
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.text import Source
 from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
@@ -59,7 +59,7 @@ def side(text: str, dtype: str | None = None) -> Any:
     first, _, rest = text.partition(":")
     if first in (environments.LOCAL, *environments.names()):
         return text
-    if text == "exact" or (first in IMPORTS and re.fullmatch(r"|cpu|cuda.*|gpu.*", rest)):
+    if text == "exact" or (first in FRAMEWORKS and re.fullmatch(r"|cpu|cuda.*|gpu.*", rest)):
         return text
     if (match := _FUNCTION.fullmatch(text)) and not os.path.exists(text):
         return _function(*match.groups())

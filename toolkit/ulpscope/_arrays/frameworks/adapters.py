@@ -1,1 +1,0 @@
-from .base import ADAPTERS as IMPORTS  # noqa: F401

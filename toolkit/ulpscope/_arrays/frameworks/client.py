@@ -1,1 +1,0 @@
-CASE_SECONDS = 60.0
