@@ -49,8 +49,19 @@ def test_the_summary_names_the_shapes(saved, tmp_path):
 def test_a_shape_that_the_definition_refuses_does_not_pass():
     found = us.sweep(np.matmul, [np.dot], [(4, 4), (2, 3), ((2, 3), (3, 5))], inputs=(X[:, :3],) * 2, draws=1)
     assert found.frame["status"].tolist() == ["ok", "undefined", "ok"] and found._failed()
-    assert "as the reference fails, on shape 2x3 (1 of 1)" in str(found)
+    assert "as the reference fails on shape 2x3 (1 of 1)" in str(found)
     assert [x.shape for x in found.inputs(2)] == [(2, 3), (3, 5)]
+
+
+def test_a_dtype_that_nothing_would_have_is_refused():
+    with pytest.raises(us.UlpscopeError, match="no float input and no module"):
+        us.sweep(total, [total], dtypes="float16", inputs=np.array([3, 1, 2]))
+
+
+def test_an_example_chooses_an_operators_variant():
+    inputs = {"x": X, "weight": X.T, "bias": X[0, :3]}
+    found = us.sweep("linear", [lambda x, w, b: x @ w + b], "2x5", inputs=inputs, draws=1)
+    assert found.frame["grade"].tolist() == ["sound"] and found.inputs(0)["weight"].shape == (5, 2)
 
 
 def truncating_exp(x):

@@ -94,7 +94,11 @@ class Spec(ABC):
         """With copies of the user's modules in `dtype`, unless the example has that dtype."""
         if self.example is None or is_integer(DTYPES[dtype]) or self.example.has_dtype(dtype):
             return self, list(sides)
-        return self._with_definition_in(dtype), [in_dtype(side, dtype) for side in sides]
+        spec, cast = self._with_definition_in(dtype), [in_dtype(side, dtype) for side in sides]
+        has_module = spec != self or any(new is not old for new, old in zip(cast, sides, strict=True))
+        if not has_module and all(is_integer(x.dtype) for x in self.example.inputs.arrays):
+            raise UlpscopeError(f"There is no float input and no module to cast to {dtype}.")
+        return spec, cast
 
     def _with_definition_in(self, dtype: str) -> "Spec":
         return self

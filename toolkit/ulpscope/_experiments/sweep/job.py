@@ -96,13 +96,14 @@ class Job:
     def plan(self) -> dict[str, Any]:
         spec = self.spec
         params = dict(spec.op.params) if isinstance(spec, OperatorSpec) else {}
-        plan = {"op": spec.name, "params": params, "sides": side_names(self.sides)}
+        plan: dict[str, Any] = {"op": spec.name, "params": params, "sides": side_names(self.sides)}
         if isinstance(spec, AllGradients) and spec.op.forward:
             plan |= {"op": spec.op.forward.name, "params": params | {"grad": "all"}}
         if isinstance(spec, GradientSpec) and spec.wrt:
             params["grad"] = spec.wrt[0]
         if spec.example:
             plan["inputs"] = "a draw function" if callable(spec.example.given) else "an example"
+            plan["shapes_may_vary"] = callable(spec.example.given) and "shape" not in spec.example.takes
         plan |= {
             name: list(dict.fromkeys(getattr(cell, name[:-1]) for cell in self.cells))
             for name in ("shapes", "dtypes", "distributions", "scales")

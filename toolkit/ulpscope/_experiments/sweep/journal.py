@@ -175,7 +175,8 @@ class Journal:
                     f"{self._target} is taken by a different sweep, which is unfinished and was left alone: "
                     f"{why}. {_CHOICE}"
                 )
-            damaged += file is None
+            if file is None:
+                damaged += 1
             if file is None or why or part.start < reached:
                 useless.append(part)
             else:

@@ -125,7 +125,10 @@ class Sweep(Result):
         if self.missing:
             answer += f" (unfinished: {self.missing:,} more to run)"
             advice = "Run the same sweep again to finish it."
-        return Message(answer, *summarise(self._pieces(*SUMMARY_COLUMNS)), advice, header=True)
+        table, remarks = summarise(self._pieces(*SUMMARY_COLUMNS))
+        if remarks and self.plan.get("shapes_may_vary"):
+            remarks.append("this is the first draw's shape; to tell shapes apart, write draw(rng, shape)")
+        return Message(answer, table, remarks, advice, header=True)
 
 
 def is_saved(path: Path) -> bool:

@@ -20,7 +20,7 @@ _PHRASES = {
     "raised": "raised an error",
     "timed_out": "timed out",
     WRONG_SHAPE: "wrong result shape",
-    UNDEFINED: "not tested, as the reference fails,",
+    UNDEFINED: "untested, as the reference fails",
 }
 _MOST_SHAPES = 20
 
