@@ -1,4 +1,4 @@
-"""Writes docs/operators.md from the catalogue."""
+"""Writes docs/tables/operators.md from the catalogue."""
 
 import sys
 from pathlib import Path
@@ -6,19 +6,13 @@ from pathlib import Path
 from ulpscope._operators.lookup import FAMILIES
 from ulpscope._operators.operator import Operator
 
-PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+PAGE = Path(__file__).parents[1] / "docs" / "tables" / "operators.md"
 BACKENDS = ("numpy", "scipy", "torch", "paddle", "jax", "onnxruntime")
-INTRODUCTION = """# Operators
+INTRODUCTION = """# Operator catalogue
 
-These {count} names are what `op=`, `us.exact` and `us.sweep` take. Parameters are keywords, shown with their
-defaults. The backends are those that can be named as a side at these defaults; a backend may still lack
-a dtype, and any function of your own can be a side. "Gradients" lists the inputs that `grad=` takes.
-
-At poles, infinities and signed zeros, elementwise operators follow IEEE 754 and C. Where those are silent,
-the exact result is the limit: `silu(-inf)` and `sinc(inf)` are 0, so a NaN there is a fault. A complex
-element is not certified at a pole, or if an input is infinite or NaN.
-
-`python benchmarks/support.py` writes this page from the catalogue.
+Written by `benchmarks/support.py`. These {count} names are what [`op=`](../operators.md) takes.
+Parameters are shown with their defaults. The backends can be named as a side at those defaults, though one
+may lack a dtype. "Gradients" lists the inputs that `grad=` takes.
 """
 
 

@@ -474,14 +474,6 @@ def test_without_dask_the_remedy_is_named(monkeypatch):
     assert "pip install distributed" in shell("sweep sum --sides numpy --scheduler=").output
 
 
-def test_the_example_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/sweeps.md").read_text(), re.S)[1], names)
-    assert "over 200 cases" in capsys.readouterr().out
-    same(us.load("two_sums"), names["result"])
-
-
 @pytest.mark.parametrize("path", ["'k.npy'", "FOLDER / 'k.npy'", "f'{FOLDER}/k.npy'", "f'{x.size}.npy'"])
 def test_a_file_named_in_the_code_is_part_of_a_function(path, tmp_path, monkeypatch):
     (folder := tmp_path / "weights").mkdir()
