@@ -17,9 +17,10 @@ from scorecard_bugs import BUGS
 from scorecard_cells import CELLS, LIBRARIES, Cell, Kernel, cast, computed_in, on_tensors
 
 import ulpscope as us
+from ulpscope._experiments.tolerance.planted_bugs import CAUGHT
 
 PAGE = Path(__file__).parents[1] / "docs" / "tables" / "scorecard.md"
-SEED, DRAWS, BUG_DRAWS, JUDGED, CAUGHT = 7, 2000, 40, 5, 0.95
+SEED, DRAWS, BUG_DRAWS, JUDGED = 7, 2000, 40, 5
 FRESH_TARGET, OTHER_TARGET = 0.005, 0.01
 OURS = ("ulpscope, portable", "ulpscope, not portable")
 RIVALS = ("torch's defaults", "rtol = atol = 1e-2", "twice the baseline's error", "twice the largest of ten")
@@ -249,7 +250,7 @@ def head_to_head(rows: Sequence[Row]) -> str:
 def cells(rows: Sequence[Row]) -> str:
     lines = [
         [
-            row.cell.name + " †" * row.cell.plain + " ‡" * row.tolerances[0].stopgap,
+            row.cell.name + (" †" if row.cell.plain else "") + (" ‡" if row.tolerances[0].stopgap else ""),
             "; ".join(f"{t.rtol:g}, {t.atol:g}" for t in row.tolerances),
             len(row.scores[OURS[0]].others),
             len(row.scores[OURS[0]].bugs),

@@ -269,7 +269,9 @@ def on_tensors(kernel: Kernel, backend: str = "torch") -> Kernel:
 
 
 def cast(x: Any, dtype: torch.dtype) -> Any:
-    return x.to(dtype.to_complex()) if x.is_complex() else x.to(dtype) if x.is_floating_point() else x
+    if x.is_complex():
+        return x.to(dtype.to_complex())
+    return x.to(dtype) if x.is_floating_point() else x
 
 
 def computed_in(dtype: torch.dtype, kernel: Kernel) -> Kernel:
@@ -277,22 +279,6 @@ def computed_in(dtype: torch.dtype, kernel: Kernel) -> Kernel:
         return cast(kernel(*(cast(x, dtype) for x in tensors)), tensors[0].dtype)
 
     return rounded
-
-
-def _session(nodes: str, names: Sequence[str], sample: Sequence[np.ndarray]) -> Kernel:
-    import onnx
-    import onnxruntime
-
-    graph = onnx.parser.parse_graph(f"side () => () {{ {nodes} }}")
-    for name, x in zip(names, sample, strict=True):
-        kind = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-        graph.input.append(onnx.helper.make_tensor_value_info(name, kind, x.shape))
-    graph.output.append(onnx.helper.make_empty_tensor_value_info("out"))
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return lambda *arrays: session.run(None, dict(zip(names, arrays, strict=True)))[0]
 
 
 @dataclass(frozen=True)
@@ -313,15 +299,16 @@ class Cell:
         """That library's call on arrays like `sample`, or None if it has none for them."""
         op = find(self.family.op, dict(self.family.params)).taking(len(sample))
         op = dataclasses.replace(op, spellings={**op.spellings, **self.family.spellings})
-        if not (text := op.spelling(backend)):
+        if not op.spelling(backend):
             return None
-        if (function := resolve(backend, op).function) and backend == "paddle":
-            function = on_tensors(function, backend)
+        side: Any = resolve(backend, op)
+        run = side if backend == "onnxruntime" else side.function
+        if backend == "paddle":
+            run = on_tensors(run, backend)
         elif backend == "jax":
             library("jax").config.update("jax_enable_x64", True)
-            function = library("jax").jit(function)
+            run = library("jax").jit(run)
         try:
-            run: Any = _session(text, op.inputs, sample) if backend == "onnxruntime" else function
             result = np.asarray(run(*sample))
         except Exception:
             return None

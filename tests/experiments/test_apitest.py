@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ulpscope as us
 from ulpscope._common.text import Source
-from ulpscope._experiments.paddleapitest import Call, case_lines, diagnose_cases, parse, run_case, running
+from ulpscope._experiments.paddleapitest import ApiCall, case_lines, diagnose_cases, parse, run_case, running
 from ulpscope._experiments.paddleapitest.apis import APIS, translate
 from ulpscope._experiments.paddleapitest.grammar import MAX_DEPTH, MAX_DIGITS, MAX_LINE, Symbol, Tensor
 from ulpscope._experiments.paddleapitest.inputs import draw
@@ -64,7 +64,7 @@ def case(short, **options):
 )
 def test_every_form_is_read(text, value):
     assert repr(parse(f" paddle.f({text}, key = {text}, ) ")) == repr(
-        Call("paddle.f", (value,), {"key": value})
+        ApiCall("paddle.f", (value,), {"key": value})
     )
 
 
@@ -110,7 +110,7 @@ VALUES = st.recursive(
 
 @given(st.lists(VALUES, max_size=3), st.dictionaries(NAMES, VALUES, max_size=2))
 def test_a_printed_call_parses_back(args, kwargs):
-    call = Call("paddle.Tensor.__f__", tuple(args), kwargs)
+    call = ApiCall("paddle.Tensor.__f__", tuple(args), kwargs)
     assert repr(parse(str(call))) == repr(call)
 
 

@@ -203,3 +203,27 @@ def test_planted_ulps_are_real_steps(dtype):
     assert "off by 1 ULP" in planted
     for name, y in planted.items():
         assert set(us.ulp_distance(x, y).tolist()) == {int(name.split()[2].replace(",", ""))}
+
+
+def scaled_sum(x, scale):
+    return x.sum() * scale
+
+
+def running_sum(x, scale):
+    return x.cumsum(0)[-1] * scale
+
+
+def test_a_recording_of_a_function_gets_a_tolerance(tmp_path, python):
+    def draw(rng, scale=0.5):
+        return {"x": rng.random(40, "f4"), "scale": scale}
+
+    python(us.record(scaled_sum, [running_sum], tmp_path / "r.py", draw=draw, draws=30), "-o", "r.json.gz")
+    options = {"recordings": tmp_path / "r.json.gz", "draws": 10, "fresh_draws": 0, "false_alarm": 0.01}
+    t = us.calibrate(running_sum, scaled_sum, None, scaled_sum, **options)
+    assert (t.draws, t.fresh_draws, t.culprit) == (20, 10, "neither") and "recorded" in t.actual
+    us.assert_close(running_sum(**(inputs := draw(np.random.default_rng(7)))), scaled_sum(**inputs), t)
+    assert us.calibrate(running_sum, "exact", draw, scaled_sum, **options).draws >= 30
+    with pytest.raises(us.UlpscopeError, match="recorded for scaled_sum"):
+        us.calibrate(running_sum, "exact", None, running_sum, **options)
+    with pytest.raises(us.UlpscopeError, match="with these parameters"):
+        us.calibrate(running_sum, "exact", lambda rng: draw(rng, 2), scaled_sum, **options)

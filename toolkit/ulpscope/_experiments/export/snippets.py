@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -37,24 +38,19 @@ def markdown_text(text: str) -> str:
     )
 
 
-def csv_text(value: Any) -> Any:
+def _csv_text(value: Any) -> Any:
     """A cell that no spreadsheet runs as a formula."""
-    return (
-        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-    )
+    text = "; ".join(value) if isinstance(value, list) else value
+    return f"'{text}" if isinstance(text, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def _comment(tolerances: Tolerances, extra: str = "", check: str = "") -> str:
     parts = []
     for t in tolerances:
         label = f"STOP-GAP, {t._blame()}; " if t.stopgap else ""
-        parts.append(f"{label}{t._subject()} on {t._where()}; {t._origin()}; {check or t._check()}")
-        parts[-1] += "".join(f"; {note}" for note in t.notes)
+        facts = [f"{t._subject()} on {t._where()}", t._origin(), check or t._check(), *t.notes]
+        parts.append(label + "; ".join(facts))
     return comment(f"ulpscope: {' | '.join(parts)}{extra}")
-
-
-def _limits(t: Tolerance) -> str:
-    return f"rtol={t.rtol!r}, atol={t.atol!r}"
 
 
 def _narrow(t: Tolerance) -> bool:
@@ -62,46 +58,61 @@ def _narrow(t: Tolerance) -> bool:
     return any(dtype.itemsize < 4 and not is_integer(dtype) for dtype in t._result_dtypes)
 
 
-def _snippet(t: Tolerance, imports: Sequence[str], body: Sequence[str]) -> str:
-    if any(t._samples[0].outcomes[0].outputs):
-        body = [
-            "for actual, expected in zip(actual, expected, strict=True):",
-            *(f"    {line}" for line in body),
-        ]
-    return _comment([t]) + "".join(f"{line}\n" for line in (*imports, *body))
+def _snippet(t: Tolerance, imports: Sequence[str], assertion: Callable[[str, str], str]) -> str:
+    """One assertion for each output. `assertion` gets the code for both sides' arrays."""
+    paths = [
+        [path for path, x in outcome.outputs.items() if x.dtype in t._result_dtypes] or [""]
+        for outcome in t._samples[0].outcomes
+    ]
+    extra = ""
+    if len(t._gradients) == 1:
+        paths = [[""], [""]]
+    elif t._gradients:
+        extra = "; actual and expected are dicts of the gradients by name"
+    if len(paths[0]) != len(paths[1]):
+        raise UlpscopeError("The sides return different numbers of arrays. Return the same from both.")
+    body = [assertion(f"actual{a}", f"expected{e}") for a, e in zip(*paths, strict=True)]
+    return _comment([t], extra) + "\n".join([*imports, *body, ""])
 
 
 def _numpy(t: Tolerance) -> str:
     name, arguments = numpy_assertion(t)
-    lines, sides = [f"from numpy.testing import {name}"], "actual, expected"
+    imports, read = [f"from numpy.testing import {name}"], "{0}"
     if stored := next(filter(is_storage_only, t._result_dtypes), None):
         # Paddle and many dumps hold these formats as integers.
-        read = f'(x.view("{stored}") if x.dtype.kind in "iu" else x).astype("float64")'
-        lines, sides = (
-            ["import ml_dtypes", *lines, f"values = [{read} for x in (actual, expected)]"],
-            "*values",
-        )
+        imports.insert(0, "import ml_dtypes")
+        read = f'({{0}}.view("{stored}") if {{0}}.dtype.kind in "iu" else {{0}}).astype("float64")'
     elif _narrow(t):
-        sides = 'actual.astype("float64"), expected.astype("float64")'
-    imports = [line for line in lines if "import " in line]
-    return _snippet(t, imports, [*lines[len(imports) :], f"{name}({sides}{arguments})"])
+        read = '{0}.astype("float64")'
+    return _snippet(t, imports, lambda a, e: f"{name}({read.format(a)}, {read.format(e)}{arguments})")
 
 
 def _torch(t: Tolerance) -> str:
-    actual, expected = "actual", "expected"
-    if _narrow(t) or (len(t._result_dtypes) > 1 and not all(map(is_integer, t._result_dtypes))):
-        cast = ".cdouble()" if any(dtype.kind == "c" for dtype in t._result_dtypes) else ".double()"
-        actual, expected = actual + cast, expected + cast
-    elif len(t._result_dtypes) > 1:
-        actual, expected = "actual.long()", "expected.long()"
-    if "torch" not in (t._sides[1].backend, t._sides[1].framework):
+    cast, dtypes = "", t._result_dtypes
+    if len(dtypes) > 1 and all(map(is_integer, dtypes)):
+        cast = ".long()"
+    elif len(dtypes) > 1 or _narrow(t):
+        cast = ".cdouble()" if any(dtype.kind == "c" for dtype in dtypes) else ".double()"
+    options = f"{t._limits()}, equal_nan=True" if t._has_nan else t._limits()
+
+    def assertion(actual: str, expected: str) -> str:
+        if "torch" in (t._sides[1].backend, t._sides[1].framework):
+            return f"assert_close({actual}{cast}, {expected}{cast}, {options})"
         # Takes a tensor or an array, in formats that torch cannot read from NumPy too.
-        expected = f"{actual}.new_tensor(expected.tolist())"
-    call = f"assert_close({actual}, {expected}, {_limits(t)}{', equal_nan=True' * t._has_nan})"
-    return _snippet(t, ["from torch.testing import assert_close"], [call])
+        return f"assert_close({actual}{cast}, {actual}{cast}.new_tensor({expected}.tolist()), {options})"
+
+    return _snippet(t, ["from torch.testing import assert_close"], assertion)
 
 
-def _paddle_gradient(t: Tolerance, name: str) -> str:
+def _paddle(t: Tolerance) -> str:
+    if not t._gradients:
+        extra = "; some OpTest versions replace rtol with their own"
+        return f"{_comment([t], extra)}self.check_output({t._limits()})\n"
+    if t.op is None:
+        raise UlpscopeError(
+            "OpTest checks the gradient of an operator, not of a function. Use the numpy export, or name the "
+            "operator with op=."
+        )
     if t.max_relative_error is None:
         raise UlpscopeError(
             "OpTest's max_relative_error is fitted, not set by hand. Use the proposed tolerance."
@@ -111,65 +122,43 @@ def _paddle_gradient(t: Tolerance, name: str) -> str:
         limits, check = f"{limits}, atol={t.atol!r}", ""
     extra = "; it holds for the reference gradient and dy that were measured, not for finite differences"
     grads = "user_defined_grads=[expected], user_defined_grad_outputs=[dy]"
-    return (
-        _comment([t], extra + _OPTEST_FLOORS.get(t.dtype, ""), check)
-        + f"self.check_grad([{name.capitalize()!r}], list(self.outputs), {limits}, {grads})\n"
-    )
-
-
-def _paddle(t: Tolerance) -> str:
-    if (op := next((side.op for side in t._sides if side.op), None)) and op.wrt is not None:
-        return _paddle_gradient(t, op.inputs[op.wrt])
-    return (
-        _comment([t], "; some OpTest versions replace rtol with their own")
-        + f"self.check_output({_limits(t)})\n"
-    )
-
-
-def _by_dtype(tolerances: Tolerances) -> dict[str, Tolerance]:
-    table = {t.dtype: t for t in tolerances}
-    if len(table) < len(tolerances):
-        raise UlpscopeError("This format holds one tolerance per dtype, but a dtype is given twice.")
-    return dict(sorted(table.items()))
+    call = f"self.check_grad([{t._gradients[0].capitalize()!r}], list(self.outputs), {limits}, {grads})\n"
+    return _comment([t], extra + _OPTEST_FLOORS.get(t.dtype, ""), check) + call
 
 
 def _opinfo(tolerances: Tolerances) -> str:
-    entries = (
-        f"torch.{dtype}: tol(atol={t.atol!r}, rtol={t.rtol!r})" for dtype, t in _by_dtype(tolerances).items()
-    )
-    return f"{_comment(tolerances)}toleranceOverride({{{', '.join(entries)}}})\n"
+    table = {t.dtype: f"tol(atol={t.atol!r}, rtol={t.rtol!r})" for t in tolerances}
+    if len(table) < len(tolerances):
+        raise UlpscopeError("This format holds one tolerance per dtype, but a dtype is given twice.")
+    entries = ", ".join(f"torch.{dtype}: {table[dtype]}" for dtype in sorted(table))
+    return f"{_comment(tolerances)}toleranceOverride({{{entries}}})\n"
 
 
-def _paddle_dicts(tolerances: Tolerances) -> str:
-    tolerances = [own for t in tolerances for own in t.platforms.values() or [t]]
-    places = sorted({(t.machine["platform"], t.machine["architecture"]) for t in tolerances})
+def _per_platform(tolerances: Tolerances) -> Tolerances:
+    return [own for t in tolerances for own in t.platforms.values() or [t]]
+
+
+def _paddle_dicts(given: Tolerances) -> str:
+    tolerances, places = _per_platform(given), defaultdict(list)
+    for t in tolerances:
+        places[t.machine["platform"], t.machine["architecture"]].append(t)
     # Processors are told apart only where one system was measured on several.
     by_processor = len(places) > len({system for system, _ in places})
 
-    def branch(chosen: Tolerances) -> str:
-        lines = []
-        for name in ("rtol", "atol"):
-            table = {}
-            for dtype in sorted({t.dtype for t in tolerances}):
-                own = [t for t in chosen if t.dtype == dtype] or [t for t in tolerances if t.dtype == dtype]
-                table[dtype] = max(getattr(t, name) for t in own)
-            lines.append(f"    {name.upper()} = {table!r}\n")
-        return "".join(lines)
+    def tables(chosen: Tolerances) -> str:
+        rtol, atol = {}, {}
+        for dtype in sorted({t.dtype for t in tolerances}):
+            own = [t for t in chosen if t.dtype == dtype] or [t for t in tolerances if t.dtype == dtype]
+            rtol[dtype], atol[dtype] = max(t.rtol for t in own), max(t.atol for t in own)
+        return f"    RTOL = {rtol!r}\n    ATOL = {atol!r}\n"
 
-    branches = [
-        f"if sys.platform == {system!r}{f' and platform.machine() == {processor!r}' * by_processor}:\n"
-        + branch(
-            [
-                t
-                for t in tolerances
-                if (t.machine["platform"], t.machine["architecture"]) == (system, processor)
-            ]
-        )
-        for system, processor in places
-    ]
+    branches = []
+    for system, processor in sorted(places):
+        also = f" and platform.machine() == {processor!r}" if by_processor else ""
+        branches.append(f"if sys.platform == {system!r}{also}:\n{tables(places[system, processor])}")
     header = _comment(tolerances, "; other platforms were not measured and get the widest values")
-    imports = "import platform\n" * by_processor + "import sys\n"
-    return f"{header}{imports}\n{'el'.join(branches)}else:\n{branch(tolerances)}"
+    imports = "import platform\nimport sys" if by_processor else "import sys"
+    return f"{header}{imports}\n\n{'el'.join(branches)}else:\n{tables(tolerances)}"
 
 
 def _json(tolerances: Tolerances) -> str:
@@ -179,10 +168,9 @@ def _json(tolerances: Tolerances) -> str:
 
 def _csv(tolerances: Tolerances) -> str:
     rows = []
-    for t in (own for each in tolerances for own in each.platforms.values() or [each]):
-        row = {name: value for name, value in t.to_dict().items() if not isinstance(value, dict)}
-        row = {name: "; ".join(value) if isinstance(value, list) else value for name, value in row.items()}
-        rows.append({name: csv_text(value) for name, value in (row | {"measured_on": t._where()}).items()})
+    for t in _per_platform(tolerances):
+        cells = t.to_dict() | {"measured_on": t._where()}
+        rows.append({name: _csv_text(value) for name, value in cells.items() if not isinstance(value, dict)})
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
@@ -195,13 +183,13 @@ def _paragraph(t: Tolerance) -> str:
         f"Measured with ulpscope for {t._subject()} on {t._where()}: {t._origin()}; {t._check()}.",
         f"Against the exact result, {t._blame()}." if t.judged else "",
         t._fix() if t.stopgap else "",
-        *(f"On {name} alone: {_limits(own)}." for name, own in t.platforms.items()),
+        *(f"On {name} alone: {own._limits()}." for name, own in t.platforms.items()),
         f"Of the planted bugs it catches: {'; '.join(t.caught) or 'none'}.",
         f"It hides: {'; '.join(t._hides()) or 'none'}.",
         *(f"Note: {note}." for note in t.notes),
     ]
     lead = "**Stop-gap:**" if t.stopgap else "**Tolerance:**"
-    return f"{lead} `{_limits(t)}`. {markdown_text(' '.join(filter(None, sentences)))}\n"
+    return f"{lead} `{t._limits()}`. {markdown_text(' '.join(filter(None, sentences)))}\n"
 
 
 _SINGLE: dict[str, Callable[[Tolerance], str]] = {

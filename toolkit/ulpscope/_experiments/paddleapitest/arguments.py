@@ -8,7 +8,7 @@ from typing import Any
 from ulpscope._arrays.formats import DTYPES
 from ulpscope._common.errors import UlpscopeError
 
-from .grammar import Call, Tensor, dtype_name, written
+from .grammar import ApiCall, Tensor, dtype_name, written
 
 _MOST_AXES = 9
 
@@ -34,21 +34,20 @@ def _parameters(signature: str) -> tuple[list[str], dict[str, Any]]:
 class Arguments:
     """`signature` is Paddle's, as in "x axis=None * dtype=None"."""
 
-    def __init__(self, call: Call, signature: str, changes: Mapping[str, Any]) -> None:
+    def __init__(self, call: ApiCall, signature: str, changes: Mapping[str, Any]) -> None:
         positional, self.defaults = _parameters(signature)
         # Paddle's functions end with `name`, which only labels the result.
-        positional = [*positional, *["name"] * ("name" not in positional)]
+        positional = list(dict.fromkeys([*positional, "name"]))
         if len(call.args) > len(positional):
-            raise UlpscopeError(
-                f"it has {len(call.args)} positional arguments, and {len(positional)} are known"
-            )
+            known = len(positional)
+            raise UlpscopeError(f"it has {len(call.args)} positional arguments, and {known} are known")
         self.api, self.positional, self.read = call.api, positional[: len(call.args)], {"name"}
         self.given = dict(zip(positional, call.args, strict=False))
         for name, value in call.kwargs.items():
-            if name in self.given or name not in (*positional, *self.defaults):
-                raise UlpscopeError(
-                    f"{name:.40}= is {'given twice' if name in self.given else 'not understood'}"
-                )
+            if name in self.given:
+                raise UlpscopeError(f"{name:.40}= is given twice")
+            if name not in (*positional, *self.defaults):
+                raise UlpscopeError(f"{name:.40}= is not understood")
             self.given[name] = value
         if missing := [name for name in positional if name not in self.given | self.defaults]:
             raise UlpscopeError(f"the argument {missing[0]} is missing")
@@ -57,7 +56,8 @@ class Arguments:
             raise self.refusal("name")
 
     def refusal(self, name: str, why: str = "") -> UlpscopeError:
-        return UlpscopeError(f"{name}={written(self.raw(name)):.60} is not covered" + f": {why}" * bool(why))
+        text = f"{name}={written(self.raw(name)):.60} is not covered"
+        return UlpscopeError(f"{text}: {why}" if why else text)
 
     def raw(self, name: str) -> Any:
         return self.given.get(name, self.defaults.get(name))
@@ -103,6 +103,7 @@ class Arguments:
 
     def finish(self) -> None:
         for name, value in self.given.items():
-            unchanged = name == "dtype" and {dtype_name(value)} == {x.dtype for x in self.tensors.values()}
-            if not (name in self.read or unchanged or _plain(value) == self.defaults.get(name, ...) != ...):
+            is_default = name in self.defaults and _plain(value) == self.defaults[name]
+            keeps_dtype = name == "dtype" and {dtype_name(value)} == {x.dtype for x in self.tensors.values()}
+            if not (name in self.read or is_default or keeps_dtype):
                 raise self.refusal(name)

@@ -1,4 +1,4 @@
-"""From one line to a Call, in one pass. Nothing in the line is evaluated or looked up."""
+"""From one line to an ApiCall, in one pass. Nothing in the line is evaluated or looked up."""
 
 import math
 import re
@@ -47,7 +47,7 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Call:
+class ApiCall:
     """A parsed line. It prints in the format's own spelling."""
 
     api: str
@@ -79,9 +79,15 @@ def written(value: Any) -> str:
 
 
 def dtype_name(value: Any) -> str | None:
-    return (
-        value.name.rpartition(".")[2] if isinstance(value, Symbol) else value if type(value) is str else None
-    )
+    if isinstance(value, Symbol):
+        return value.name.rpartition(".")[2]
+    return value if isinstance(value, str) else None
+
+
+class Unparsed(UlpscopeError):
+    def __init__(self, column: int, cause: str) -> None:
+        super().__init__(f"Column {column}: {cause}.")
+        self.reason = f"column {column}: {cause}"
 
 
 def _is_number(value: Any) -> bool:
@@ -93,7 +99,7 @@ class _Reader:
         self.text, self.at = text, 0
 
     def error(self, cause: str, at: int | None = None) -> UlpscopeError:
-        return UlpscopeError(f"Column {(self.at if at is None else at) + 1}: {cause}.")
+        return Unparsed((self.at if at is None else at) + 1, cause)
 
     def expected(self, what: str) -> UlpscopeError:
         found = self.text[self.at : self.at + 12]
@@ -122,11 +128,8 @@ class _Reader:
             if not (keywords and (key := self.match(_KEYWORD))):
                 args.append(self.value(depth))
                 # The tool writes a NumPy array as numbers between spaces, and reads each as an argument.
-                if (
-                    _is_number(args[-1])
-                    and self.text[self.at - 1] == " "
-                    and _NUMBER.match(self.text, self.at)
-                ):
+                after_space = self.text[self.at - 1] == " "
+                if _is_number(args[-1]) and after_space and _NUMBER.match(self.text, self.at):
                     continue
             elif key[1] in kwargs:
                 raise self.error(f"{key[1]:.40} is given twice", key.start())
@@ -139,8 +142,10 @@ class _Reader:
     def value(self, depth: int) -> Any:
         start = self.at
         if found := self.match(_NUMBER):
-            if found[3]:
-                return math.nan if found[3] == "nan" else -math.inf if found[0][0] == "-" else math.inf
+            if found[3] == "nan":
+                return math.nan
+            if found[3] == "inf":
+                return -math.inf if found[0].startswith("-") else math.inf
             if found[2] or "." in found[1]:
                 return float(found[0])
             if len(found[1]) > MAX_DIGITS:
@@ -207,8 +212,8 @@ class _Reader:
         return Tensor(tuple(shape), dtype, **fields)
 
 
-def parse(text: str) -> Call:
-    """The call on one line. UlpscopeError names the column and the cause."""
+def parse(text: str) -> ApiCall:
+    """The call on one line. Unparsed names the column and the cause."""
     reader = _Reader(text)
     if len(text) > MAX_LINE:
         raise reader.error(f"the line is longer than {MAX_LINE:,} characters", MAX_LINE)
@@ -220,7 +225,7 @@ def parse(text: str) -> Call:
     args, kwargs = reader.items(")", 1, keywords=True)
     if reader.at < len(text):
         raise reader.expected("the end of the line")
-    return Call(api[0], tuple(args), kwargs)
+    return ApiCall(api[0], tuple(args), kwargs)
 
 
 def case_lines(source: text.Source) -> Iterator[tuple[int, str]]:

@@ -23,7 +23,7 @@ _POWERS = ("pow", "__pow__", "__rpow__")
 
 def _largest(dtype: np.dtype) -> float:
     """The tool draws bfloat16 as float32, and 8-bit floats as float16."""
-    name = "float32" if dtype.name == "bfloat16" else "float16" if dtype.itemsize == 1 else dtype.name
+    name = "float16" if dtype.itemsize == 1 else dtype.name.replace("bfloat16", "float32")
     return _WHOLE if is_integer(dtype) else format_of(DTYPES[name]).largest
 
 
@@ -52,16 +52,16 @@ def _range(a: Arguments, name: str, dtype: np.dtype) -> Range:
     if api in _NOT_ZERO:
         return (1, 256 if dtype.itemsize == 1 else _WHOLE) if whole else (0.5, 1.5)
     if short in _POWERS:
-        other = None if is_integer(dtype) else a.raw("xy"[name == "x"])
+        other = None if is_integer(dtype) else a.raw("y" if name == "x" else "x")
         return _power_range((name == "x") != (short == "__rpow__"), other, _largest(dtype))
     if short in ("sqrt", "rsqrt"):
-        return 1e-7 * (short == "rsqrt"), 1000
+        return (1e-7 if short == "rsqrt" else 0), 1000
     if short == "cross_entropy" and name == "label":
         return (0, 1) if a.raw("soft_label") else (0, a.tensors["input"].shape[-1])
     if whole:
         if short == "remainder" and name == "y" and dtype.itemsize >= 4:
             return 1, _WHOLE
-        top = 127 if api == "dot" else 10 if short == "topk" else _WHOLE
+        top = {"dot": 127, "topk": 10, "Tensor.topk": 10}.get(api, _WHOLE)
         return -top, top
     if fills_format(a.api, name):
         return -_largest(dtype) / 2, _largest(dtype) / 2
@@ -78,7 +78,7 @@ def _shaped(a: Arguments, name: str, x: Array, rng: np.random.Generator) -> Arra
     diagonal = {"linalg.cholesky": 1e4, "linalg.eigvalsh": 1e-6, "linalg.det": 1, "linalg.slogdet": 1}
     if api in diagonal:
         adjoint = x.conj().swapaxes(-1, -2)
-        hermitian = x + adjoint if api.endswith("sh") and x.dtype.kind == "c" else x @ adjoint
+        hermitian = x + adjoint if api == "linalg.eigvalsh" and x.dtype.kind == "c" else x @ adjoint
         return (hermitian + hermitian.conj().swapaxes(-1, -2)) / 2 + diagonal[api] * np.eye(x.shape[-1])
     if api.endswith("cholesky_solve") and name == "y":
         return np.triu(x) if a.raw("upper") else np.tril(x)

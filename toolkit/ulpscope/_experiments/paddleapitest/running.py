@@ -1,33 +1,33 @@
 """From a line to a verdict and a tolerance."""
 
 import dataclasses
+import functools
 import importlib.util
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 
 from ulpscope._arrays.formats import DTYPES, is_integer
 from ulpscope._common.errors import UlpscopeError, whole_number
+from ulpscope._common.progress import tracked
 from ulpscope._common.result import figure
 from ulpscope._experiments.tolerance.calibrate import ROUNDS
-from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, NoTolerance, Study
+from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Drawer, NoTolerance, Study
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._references.exact import OperatorTruth
-from ulpscope._sides.resolve import place
+from ulpscope._sides.resolve import isolated, place
 from ulpscope._sides.side import Exact, Inputs, Outcome, Side
 from ulpscope._sides.tensors import library
 from ulpscope._sides.worker.failures import one_line
 from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.decision import Culprit
 from ulpscope._verdict.grade import measure
 from ulpscope._verdict.operator_spec import OperatorSpec
-from ulpscope._verdict.output import exact_outcome
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
 from .apis import translate
-from .grammar import MAX_LINE, Call, parse, written
+from .grammar import MAX_LINE, ApiCall, Unparsed, parse, written
 from .inputs import cotangent, draw, fills_format
 from .plan import View, held, operator_of
 from .results import Case
@@ -40,68 +40,51 @@ FALSE_ALARM = 1e-2
 _BUG_DRAWS = 5
 # The ball operations that one line may spend where each draw needs an exact result.
 _EXACT_WORK = 1e6
-_RANKS = ("neither", "undecided", "expected", "actual", "both")
-
-Draw = Callable[[int, int], Inputs]
-
-
-def _untracked(items: Iterable[int], total: int, label: str) -> Iterable[int]:
-    return items
+# The lines are tracked, and not each one's draws.
+_untracked = functools.partial(tracked, show=False)
 
 
-def _fitted(study: Study, case: Draw, draws: int) -> Tolerance:
-    for index in range(draws):
-        study.draw(case(0, index), with_bugs=index < _BUG_DRAWS)
-    limits = study.check(case, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, _untracked)
-    return study.tolerance(*limits, FALSE_ALARM)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Judged:
-    verdict: Verdict
-    tolerance: Tolerance | None
-    reason: str
-    notes: list[str]
+def _fitted(study: Study, case: Drawer, draws: int) -> Tolerance:
+    study.run(case, draws, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, _untracked, _BUG_DRAWS)
+    return study.tolerance(*study.limits, FALSE_ALARM)
 
 
 def _badness(verdict: Verdict) -> tuple[int, float]:
-    return _RANKS.index(verdict.culprit), float(np.nan_to_num(verdict.actual.score))
+    return list(Culprit).index(Culprit(verdict.culprit)), float(np.nan_to_num(verdict.actual.score))
 
 
 def _refusal(outcome: Outcome, torch: Accuracy, inputs: Inputs, device: str) -> str:
     """Why Paddle gives nothing to judge, and what is known without it."""
-    if "no CUDA device" in outcome.reason:
-        return outcome.reason.partition(": ")[2]
     why, dtypes = f"Paddle refuses it ({outcome.reason[:160]})", sorted({x.dtype.name for x in inputs.arrays})
     if outcome.status == "unsupported" and "kernel" in outcome.reason and device == "cpu":
-        narrow = any(name.endswith("float16") for name in dtypes)
-        why = (
-            f"Paddle has no CPU kernel for it in {' and '.join(dtypes)}"
-            + ", so it needs a CUDA device" * narrow
-        )
+        why = f"Paddle has no CPU kernel for it in {' and '.join(dtypes)}"
+        if {"float16", "bfloat16"} & {*dtypes}:
+            why += ", so it needs a CUDA device"
     if torch.status != "ok":
         return f"{why}; torch gives no result either"
     return f"{why}; torch alone is {torch.grade}, {torch._evidence()}"
 
 
-def _stored_numbers(call: Call, shrunk: Shrunk, wrt: str | None, paddle: Side, inputs: Inputs) -> list[str]:
+def _stored_numbers(
+    call: ApiCall, shrunk: Shrunk, wrt: str | None, paddle: Side, inputs: Inputs
+) -> list[str]:
     """A note if Paddle's fault goes once the line's numbers are rounded, as its kernel may hold them."""
     a = shrunk.arguments
-    numbers = {name: a.raw(name) for name in a.read if type(a.raw(name)) in (int, float)}
+    numbers = {name: x for name in a.read if type(x := a.raw(name)) in (int, float) and not math.isnan(x)}
     for dtype in dict.fromkeys([DTYPES["float32"], inputs.arrays[0].dtype]):
-        changed = {name: held(x, dtype) for name, x in numbers.items() if held(x, dtype) != x == x}
+        changed = {name: held(x, dtype) for name, x in numbers.items() if held(x, dtype) != x}
         if changed and not is_integer(dtype):
             plan, rounded = translate(call, shrunk.changes | changed)
             truth = OperatorTruth(operator_of(plan, rounded, wrt), inputs.arrays)
-            if measure("", paddle.run(inputs), truth).grade == "sound" or math.inf in map(
-                abs, changed.values()
-            ):
+            overflows = any(map(math.isinf, changed.values()))
+            if overflows or measure("", paddle.run(inputs), truth).grade == "sound":
                 pairs = ", ".join(f"{numbers[name]!r} is {x!r}" for name, x in changed.items())
                 return [f"Paddle's result fits the numbers as {dtype} holds them: {pairs}"]
     return []
 
 
-def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, device: str) -> _Judged:
+def _judged(line: Case, call: ApiCall, shrunk: Shrunk, wrt: str | None, seed: int, draws: int) -> Case:
+    """`line` with the verdict and the tolerance for its result, or for its gradient for `wrt`."""
     plan, a, notes = shrunk.plan, shrunk.arguments, []
     op, shapes = operator_of(plan, a, wrt), [x.shape for x in a.tensors.values()]
 
@@ -112,17 +95,25 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
         return Inputs(arrays, arrays)
 
     spec = OperatorSpec(op, checks_drift=all(isinstance(x, View) for x in plan.operands))
-    sides = [side_of(backend, device, plan, a, op) for backend in ("paddle", "torch")]
+    sides = [side_of(backend, line.device, plan, a, op) for backend in ("paddle", "torch")]
     # The fitting draws are stream 0, and the fresh ones follow it.
-    truth = OperatorTruth(op, (first := case(ROUNDS + 1, 0)).arrays)
+    first = case(ROUNDS + 1, 0)
     if (outcome := sides[0].run(first)).status in ("unsupported", "raised"):
-        raise UlpscopeError(_refusal(outcome, Trial(spec, sides[1:], first).accuracies[0], first, device))
+        raise UlpscopeError(
+            _refusal(outcome, Trial(spec, sides[1:], first).accuracies[0], first, line.device)
+        )
     if (other := sides[1].run(first)).value is None:
         notes.append(
             f"Paddle is compared with exact alone, as torch gave no result; {other.status}: {other.reason}"
         )
-        other, sides[1] = exact_outcome(truth), Exact("exact")
-        draws = max(min(draws, int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (truth.cost + 1))), MIN_DRAWS)
+        sides[1] = Exact("exact")
+        draws = max(
+            min(
+                draws,
+                int(_EXACT_WORK / (1 + FRESH_PER_DRAW) / (op.cost([x.shape for x in first.arrays]) + 1)),
+            ),
+            MIN_DRAWS,
+        )
     # Only this draw and the one with the largest gap are judged.
     study, tolerance, reason = Study(spec, sides, True, seed, most_judged=1), None, ""
     if shrunk.share < 1 and not shrunk.shortened:
@@ -145,13 +136,15 @@ def _judged(call: Call, shrunk: Shrunk, wrt: str | None, seed: int, draws: int, 
     if tolerance and (tolerance.rtol or tolerance.atol) and any(map(is_integer, study.result_dtypes)):
         tolerance, reason = None, "the sides give different integers, which no tolerance should pass"
     worst = max([trial, *study.worst], key=lambda each: _badness(each.verdict))
-    verdict, inputs = worst.verdict, worst.inputs
-    if verdict.actual.grade == "faulty":
-        notes += _stored_numbers(call, shrunk, wrt, sides[0], inputs)
-    return _Judged(verdict, tolerance, reason, notes)
+    if worst.verdict.actual.grade == "faulty":
+        notes += _stored_numbers(call, shrunk, wrt, sides[0], worst.inputs)
+    notes += _notes(call, shrunk, line.device)
+    return dataclasses.replace(
+        line, reason=reason, verdict=worst.verdict, tolerance=tolerance, notes=tuple(notes)
+    )
 
 
-def _notes(call: Call, shrunk: Shrunk, device: str) -> list[str]:
+def _notes(call: ApiCall, shrunk: Shrunk, device: str) -> list[str]:
     plan, a, notes = shrunk.plan, shrunk.arguments, []
     original = translate(call, {})[1]
     if shrunk.shortened:
@@ -174,42 +167,35 @@ def _notes(call: Call, shrunk: Shrunk, device: str) -> list[str]:
     return [*notes, plan.pick[1]] if plan.pick else notes
 
 
-def _ran(call: Call, backward: bool, seed: int, draws: int, device: str) -> dict[str, Any]:
-    shrunk = shrink(call, backward)
-    tensors, wanted = shrunk.arguments.tensors, list[str | None]([None])
-    if backward:
-        wanted = [name for name, x in tensors.items() if not is_integer(DTYPES[x.dtype])]
-        if not wanted or not shrunk.plan.op.gradients:
-            raise UlpscopeError(
-                f"the catalogue has no exact gradient of {shrunk.plan.op.name} for these inputs"
-            )
+def _ran(line: Case, call: ApiCall, seed: int, draws: int) -> Case:
+    shrunk = shrink(call, line.backward)
+    tensors, op = shrunk.arguments.tensors, shrunk.plan.op
+    floats = [name for name, x in tensors.items() if not is_integer(DTYPES[x.dtype])]
+    if line.backward and not (floats and op.gradients):
+        raise UlpscopeError(f"the catalogue has no exact gradient of {op.name} for these inputs")
     for backend in ("paddle", "torch"):
         if importlib.util.find_spec(backend) is None:
             library(backend)  # it raises, and says how to install it
-    results = {wrt: _judged(call, shrunk, wrt, seed, draws, device) for wrt in wanted}
-    wrt, worst = max(results.items(), key=lambda item: _badness(item[1].verdict))
-    notes = [*worst.notes, *_notes(call, shrunk, device)]
+    isolated(f"paddle:{line.device}").about()  # raises if there is no such device
+    shapes, changed = tuple(x.shape for x in tensors.values()), bool(shrunk.changes)
+    line = dataclasses.replace(line, status="ran", shrunk=changed, shortened=shrunk.shortened, shapes=shapes)
+    if not line.backward:
+        return _judged(line, call, shrunk, None, seed, draws)
+    results = {name: _judged(line, call, shrunk, name, seed, draws) for name in floats}
+    verdicts = {name: each.verdict for name, each in results.items() if each.verdict}
+    wrt = max(verdicts, key=lambda name: _badness(verdicts[name]))
+    worst, notes = results.pop(wrt), []
     for name, other in results.items():
-        if name != wrt:
-            limit = (
-                f"needs rtol={t.rtol!r}, atol={t.atol!r}" if (t := other.tolerance) else "has no tolerance"
-            )
-            notes.append(
-                f"this is the gradient for {wrt}; that for {name} {limit}, and {other.verdict._headline()}"
-            )
-    return {
-        "reason": worst.reason,
-        "shrunk": bool(shrunk.changes),
-        "shortened": shrunk.shortened,
-        "shapes": tuple(x.shape for x in tensors.values()),
-        "verdict": worst.verdict,
-        "tolerance": worst.tolerance,
-        "notes": tuple(notes),
-    }
+        limit = f"needs {other.tolerance._limits()}" if other.tolerance else "has no tolerance"
+        notes.append(
+            f"this is the gradient for {wrt}; that for {name} {limit}, and {verdicts[name]._headline()}"
+        )
+    return dataclasses.replace(worst, notes=(*worst.notes, *notes))
 
 
 def check_options(seed: int, draws: int, device: str) -> None:
-    whole_number("seed", seed), whole_number("draws", draws, MIN_DRAWS)
+    whole_number("seed", seed)
+    whole_number("draws", draws, MIN_DRAWS)
     place(f"paddle:{device}", None)
     if not device:
         raise UlpscopeError('device is "cpu", "cuda" or "cuda:1".')
@@ -222,14 +208,14 @@ def run_case(
     check_options(seed, draws, device)
     try:
         call = parse(text)
-    except UlpscopeError as error:
+    except Unparsed as error:
         text = text if len(text) <= MAX_LINE else f"{text[:300]}..."
-        return Case(line, text, "unparsed", f"c{str(error)[1:-1]}", backward=backward)
+        return Case(line, text, "unparsed", error.reason, backward=backward)
+    skipped = Case(line, text, "skipped", api=call.api, backward=backward, device=device)
     try:
-        found = _ran(call, backward, seed, draws, device)
-        return Case(line, text, "ran", api=call.api, backward=backward, device=device, **found)
+        return _ran(skipped, call, seed, draws)
     except UlpscopeError as error:
         reason = str(error).rstrip(".")
     except Exception as error:  # one odd line must not end a file of thousands
         reason = f"ulpscope failed on it ({type(error).__name__}: {error})"
-    return Case(line, text, "skipped", one_line(reason), call.api, backward, device=device)
+    return dataclasses.replace(skipped, reason=one_line(reason))

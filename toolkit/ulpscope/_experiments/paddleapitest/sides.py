@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
@@ -21,8 +20,8 @@ _MARKS |= {"floor_divide": "//", "greater_than": ">", "greater_equal": ">=", "eq
 
 def _literal(value: Any) -> str:
     if isinstance(value, list | tuple):
-        items = ", ".join(map(_literal, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        items = "".join(f"{_literal(item)}, " for item in value)
+        return f"[{items}]" if isinstance(value, list) else f"({items})"
     if isinstance(value, complex):
         return f"complex({_literal(value.real)}, {_literal(value.imag)})"
     if isinstance(value, float) and not math.isfinite(value):
@@ -31,10 +30,10 @@ def _literal(value: Any) -> str:
 
 
 def _paddle(plan: Plan, a: Arguments) -> str:
-    parts = (
-        f"{name}=" * (name not in a.positional) + (name if isinstance(value, Tensor) else _literal(value))
-        for name, value in a.given.items()
-    )
+    parts = []
+    for name, value in a.given.items():
+        code = name if isinstance(value, Tensor) else _literal(value)
+        parts.append(code if name in a.positional else f"{name}={code}")
     return f"return {a.api}({', '.join(parts)})" + (f"[{plan.pick[0]}]" if plan.pick else "")
 
 
@@ -54,9 +53,7 @@ def _torch(plan: Plan) -> str:
         raise UlpscopeError(f"torch has no {op.name} with these arguments")
     values = (_viewed(x.name, x) if isinstance(x, View) else _literal(x) for x in plan.operands)
     bound = dict(zip(op.inputs, values, strict=True))
-    bound |= {
-        name: _literal(value) for name, value in op.params.items() if re.search(rf"\b{name}\b", spelling)
-    }
+    bound |= {name: _literal(value) for name, value in op.params.items()}
     return f"{', '.join(bound)} = {', '.join(bound.values())}\n    return {_viewed(spelling, plan.result)}"
 
 

@@ -26,10 +26,10 @@ from .fit import Gaps, GapTable, fit, fit_relative, rate_bound
 from .planted_bugs import ZEROS, plant
 from .portability import OtherImplementations
 from .spec_facts import facts_of
-from .tolerance import Tolerance, check_text, split_bugs
+from .tolerance import Tolerance, check_text, notes_on_outputs, split_bugs
 
 MIN_DRAWS = 10
-BUG_DRAWS = 20
+_BUG_DRAWS = 20
 # The draws that the exported test stores: the first few, and then some more of other shapes.
 _SAMPLES = 3
 _MOST_SAMPLES = 12
@@ -40,6 +40,8 @@ _SUSPECTS = 10
 _LOOSE = 30
 
 Track = Callable[[Iterable[int], int, str], Iterable[int]]
+# From the number of a random stream and an index to a draw.
+Drawer = Callable[[int, int], Inputs]
 
 
 class NoTolerance(UlpscopeError):
@@ -85,10 +87,8 @@ class Study:
         self.others = OtherImplementations(spec, sides)
         # The sides compute different formulas.
         self.unaligned = False
-        # Set for a recording, even if one side ran here.
-        self.machine: dict[str, str] | None = None
-        # Its limits come from other builds too, so they may be far wider than it needs.
-        self.pooled = False
+        # For a recording it is replaced by that one's, even if one side ran here.
+        self.machine = machine_of(self.sides)
         # A recording that lacks some of the drawn shapes.
         self.partial = False
         self.seen: list[Gaps] = []
@@ -107,6 +107,8 @@ class Study:
         self.result_dtypes: set[np.dtype] = set()
         self.notes = list(self.facts.notes)
         self.has_nan = False
+        # The rtol and atol that `check` arrived at.
+        self.limits = (0.0, 0.0)
 
     def fork(self) -> "Study":
         """A copy to add draws to, so that work cancelled halfway changes nothing."""
@@ -118,6 +120,22 @@ class Study:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def run(
+        self,
+        case: Drawer,
+        draws: int,
+        rounds: Sequence[int],
+        false_alarm: float,
+        track: Track,
+        bug_draws: int = _BUG_DRAWS,
+    ) -> None:
+        """Fit on `draws` cases of stream 0, and check on the streams after it."""
+        for index in track(range(draws), draws, "fitting"):
+            self.draw(case(0, index), with_bugs=index < bug_draws)
+        if len({tuple(x.tobytes() for x in trial.inputs.arrays) for trial in self.samples}) == 1:
+            self.note("the first draws were all the same input, so the rate may hold for that input only")
+        self.check(case, rounds, false_alarm, track)
 
     def draw(self, inputs: Inputs, with_bugs: bool) -> None:
         """Run one fitting draw. The first ones are judged at once; of the rest, only the worst will be."""
@@ -138,17 +156,19 @@ class Study:
             self.samples.append(_snapshot(trial))
         dtype = working_dtype(inputs.arrays)
         self.shapes[shape] = self.dtypes[dtype.name] = None
-        self.result_dtypes |= {actual.dtype, expected.dtype}
+        # Those of the outputs that were joined, which leaves out integers beside floats.
+        outputs = (x for outcome in trial.outcomes for x in outcome.outputs.values())
+        dtypes = {actual.dtype, expected.dtype}
+        dtypes |= {x.dtype for x in outputs if is_integer(x.dtype) == is_integer(actual.dtype)}
+        self.result_dtypes |= dtypes
         self.has_nan |= bool(np.isnan(widen(expected)).any())
-        if len(outputs := trial.outcomes[0].outputs) > 1:
-            self.note(f"one tolerance covers {len(outputs)} outputs")
-            if len({is_integer(x.dtype) for x in outputs.values()}) > 1:
-                self.note("the integer outputs are left out; test those for equality")
         for role, value in zip(ROLES, (actual, expected), strict=True):
-            if is_surprising(value.dtype, dtype, self.facts.result):
+            if is_surprising(value.dtype, dtype, self.facts.op and self.facts.op.result):
                 self.note(f"{role} returns {value.dtype} for {dtype} inputs")
         self.seen.append(gaps := self._gaps(actual, expected))
-        self.envelope.append(self.others.widened(gaps, inputs, (actual, expected)) if self.portable else gaps)
+        if self.portable:
+            gaps = self.others.widened(gaps, inputs, (actual, expected), dtypes)
+        self.envelope.append(gaps)
         if with_bugs:
             # A gradient's last input is dy.
             main = -1 if self.facts.gradients else 0
@@ -215,11 +235,8 @@ class Study:
             return None
         return fit_relative(self.envelope, false_alarm / self.kinds)
 
-    def host(self) -> dict[str, str]:
-        return self.machine or machine_of(self.sides)
-
     def check(
-        self, case: Callable[[int, int], Inputs], rounds: Sequence[int], false_alarm: float, track: Track
+        self, case: Drawer, rounds: Sequence[int], false_alarm: float, track: Track
     ) -> tuple[float, float]:
         """Fit, and try the fit on fresh draws. Draws that refute it join the fit for the next of `rounds`."""
         for stream, fresh in enumerate(rounds, 1):
@@ -235,13 +252,16 @@ class Study:
             self.seen += self.fresh
             self.envelope += self.fresh
         self.judge_suspects(track)
-        return rtol, atol
+        self.limits = rtol, atol
+        return self.limits
 
-    def _remarks(self, rtol: float, atol: float, false_alarm: float | None, culprit: str) -> list[str]:
+    def _remarks(
+        self, rtol: float, atol: float, false_alarm: float | None, culprit: str, pooled: bool
+    ) -> list[str]:
         notes, fresh = [*self.notes, *self.others.notes()], GapTable(self.fresh)
-        unrounded = any(map(is_integer, self.result_dtypes)) or self.facts.is_unrounded(
-            self.samples[0].inputs
-        )
+        first = self.samples[0]
+        notes += notes_on_outputs(first.outcomes[1].outputs, self.facts.gradients, rtol, atol)
+        unrounded = any(map(is_integer, self.result_dtypes)) or self.facts.is_unrounded(first.inputs)
         if unrounded and (rtol or atol):
             notes.append(
                 "these results involve no rounding, so no tolerance is right; test for equality on inputs "
@@ -256,7 +276,7 @@ class Study:
         if hopeless := int(fresh.hopeless.sum()):
             notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
         used = float(GapTable([*self.seen, *self.fresh]).needed(rtol, atol).max(initial=0))
-        if false_alarm and 0 < used < 1 / _LOOSE and not self.pooled:
+        if false_alarm and 0 < used < 1 / _LOOSE and not pooled:
             notes.append(
                 f"it is {figure(1 / used)} times the largest gap measured; more draws or portable=False "
                 "may tighten it"
@@ -277,9 +297,17 @@ class Study:
         return f"{check_text(failures, len(self.fresh))}{missed}; max_relative_error hides {hides}"
 
     def tolerance(
-        self, rtol: float, atol: float, false_alarm: float | None, relative: float | None = None
+        self,
+        rtol: float,
+        atol: float,
+        false_alarm: float | None,
+        relative: float | None = None,
+        pooled: bool = False,
     ) -> Tolerance:
-        """Report on any rtol and atol. `false_alarm` is their target, or None if they were not fitted."""
+        """Report on any rtol and atol. `false_alarm` is their target, or None if they were not fitted.
+
+        `pooled` limits come from other builds too, so they may be far wider than these sides need.
+        """
         bugs = {
             name: GapTable(draws).failures(rtol, atol) / len(draws) for name, draws in self.planted.items()
         }
@@ -316,13 +344,14 @@ class Study:
             faults=faults,
             stopgap=any(faults.values()) or self.unaligned,
             _unaligned=self.unaligned,
-            notes=(*self._remarks(rtol, atol, false_alarm, culprit), *zeros),
+            notes=(*self._remarks(rtol, atol, false_alarm, culprit, pooled), *zeros),
             seed=self.seed,
-            machine=self.host(),
+            machine=self.machine,
             versions=versions(self.sides),
             _evidence=seen,
             _sides=self.sides,
             _samples=tuple(self.samples),
+            _gradients=self.facts.gradients,
             _result_dtypes=frozenset(self.result_dtypes),
             _has_nan=self.has_nan,
             max_relative_error=relative,

@@ -15,6 +15,12 @@ from ulpscope._compare.ulp import nonfinite_mismatch
 _SIZE_SAMPLE = 64
 # Float64 evaluates the tolerance with a rounding or two, here and in whatever runs the pasted test.
 _SLACK = 1 + 2.0**-40
+# The tail's slope is estimated from at least this many of the largest needs, if there are so many.
+_TAIL = 8
+# Fewer than these give no slope, and the largest need is doubled instead.
+_LEAST_TAIL = 3
+# In log width: a later shape of tolerance must win by more than sampling noise.
+_CLEAR_WIN = 0.05
 
 
 def _optest_divisor(sizes: Array, dtype: np.dtype) -> Array:
@@ -36,36 +42,36 @@ class Gaps:
     # A NaN or an infinity is unmatched, which no tolerance passes.
     hopeless: bool
     # For a gradient, the largest relative error as Paddle's OpTest defines it.
-    relative: float = 0.0
-
-    @property
-    def severity(self) -> float:
-        """The largest gap, relative to its element or a typical one. It ranks draws before any fit."""
-        if self.hopeless or not self.gaps.size:
-            return math.inf if self.hopeless else 0.0
-        with ieee():
-            return float((self.gaps / (self.sizes + self.sample[self.sample.size // 2])).max())
+    relative: float
+    # The largest gap, relative to its element or a typical one. It ranks draws before any fit.
+    severity: float
 
     @classmethod
-    def between(cls, actual: Array, expected: Array, gradient: bool = False) -> "Gaps":
+    def between(cls, actual: Array, expected: Array, optest: bool = False) -> "Gaps":
         with ieee():
             a, e = actual.ravel(), expected.ravel()
-            unmatched = nonfinite_mismatch(widen(a), widen(e))
-            return cls.of(gap(a, e), np.abs(widen(e)), bool(unmatched.any()), e.dtype if gradient else None)
+            gaps, wide = gap(a, e), widen(e)
+            # Only a gap that is not finite can come from an unmatched NaN or infinity.
+            hopeless = not np.isfinite(gaps).all() and bool(nonfinite_mismatch(widen(a), wide).any())
+            return cls.of(gaps, np.abs(wide), hopeless, e.dtype if optest else None)
 
     @classmethod
-    def of(cls, gaps: Array, sizes: Array, hopeless: bool, gradient: np.dtype | None = None) -> "Gaps":
-        finite = np.isfinite(gaps) & np.isfinite(sizes)
-        hopeless = hopeless or bool((np.isinf(gaps) & np.isfinite(sizes)).any())
-        order = np.argsort(sizes[finite], kind="stable")
-        gaps, sizes = gaps[finite][order], sizes[finite][order]
-        record = gaps > np.concatenate([[0.0], np.maximum.accumulate(gaps)])[:-1]
-        step = -(-sizes.size // _SIZE_SAMPLE) or 1
-        relative = (
-            0.0 if gradient is None else float((gaps / _optest_divisor(sizes, gradient)).max(initial=0))
-        )
+    def of(cls, gaps: Array, sizes: Array, hopeless: bool, optest: np.dtype | None) -> "Gaps":
+        """Call it within `ieee()`. `optest` is a gradient's dtype, if its relative error is wanted."""
+        if not (finite := np.isfinite(gaps) & np.isfinite(sizes)).all():
+            hopeless = hopeless or bool((np.isinf(gaps) & np.isfinite(sizes)).any())
+            gaps, sizes = gaps[finite], sizes[finite]
+        order = np.argsort(sizes, kind="stable")
+        gaps, sizes = gaps[order], sizes[order]
+        relative = 0.0 if optest is None else float((gaps / _optest_divisor(sizes, optest)).max(initial=0))
+        step = math.ceil(sizes.size / _SIZE_SAMPLE) or 1
         sample = sizes[step // 2 :: step].copy()
-        return cls(gaps[record], sizes[record], sample, hopeless, math.inf if hopeless else relative)
+        is_record = gaps > np.concatenate([[0.0], np.maximum.accumulate(gaps)])[:-1]
+        gaps, sizes = gaps[is_record], sizes[is_record]
+        if hopeless:
+            return cls(gaps, sizes, sample, hopeless, math.inf, math.inf)
+        severity = float((gaps / (sizes + sample[sample.size // 2])).max()) if gaps.size else 0.0
+        return cls(gaps, sizes, sample, hopeless, relative, severity)
 
 
 class GapTable:
@@ -101,15 +107,15 @@ def _extrapolate(needs: Array, rate: float) -> float:
     positive = np.sort(np.log(needs[needs > 0]))[::-1]
     if not positive.size:
         return 0.0
-    tail = min(max(8, round(math.sqrt(needs.size)), math.ceil(2 * rate * needs.size)), positive.size - 1)
-    if tail < 3:
+    tail = min(max(_TAIL, round(math.sqrt(needs.size)), math.ceil(2 * rate * needs.size)), positive.size - 1)
+    if tail < _LEAST_TAIL:
         return 2 * math.exp(positive[0])
     # The slope comes from few points, so take it one standard error high.
     slope = float(np.mean(positive[:tail] - positive[tail])) * (1 + 1 / math.sqrt(tail))
     fitted = positive[tail] + slope * max(math.log(tail / (needs.size * rate)), 0)
     # Never below the draws themselves, beyond the share that the rate lets fail.
     seen = positive[min(int(rate * needs.size / 2), positive.size - 1)]
-    return math.exp(min(max(fitted, seen), 709))
+    return math.exp(min(max(fitted, seen), math.log(np.finfo(float).max) - 1))
 
 
 def fit(table: GapTable, rate: float) -> tuple[float, float]:
@@ -132,9 +138,9 @@ def fit(table: GapTable, rate: float) -> tuple[float, float]:
                 continue
             if (k := _extrapolate(needs, rate) * _SLACK) == 0:
                 return 0.0, 0.0
-            # The geometric mean of the limit. A later shape must win by more than sampling noise.
+            # The geometric mean of the limit.
             width = math.log(k) + float(np.mean(np.log(atol + rtol * sample)))
-            if width < best - 0.05:
+            if width < best - _CLEAR_WIN:
                 best, result = width, (k * rtol, k * atol)
         return round_up(result[0]), round_up(result[1])
 

@@ -11,6 +11,8 @@ from ulpscope._sides.side import Inputs
 # A bug counts as caught if the test fails on at least this share of the draws it changes.
 CAUGHT = 0.95
 ZEROS = "all zeros"
+# A planted error in ULPs stays below this share of the value; a larger one would show nothing.
+_MOST_MOVED = 0.2
 _NARROWER = {
     "float64": "float32",
     "float32": "float16",
@@ -59,12 +61,14 @@ def plant(
         changed = {"last input element ignored": tuple(damaged)}
         if not is_integer(value.dtype):
             form = format_of(value.dtype)
-            errors = {"off by 1%": 0.01, "off by 0.1%": 0.001} if form.precision > 11 else {"off by 5%": 0.05}
+            errors = {"off by 1%": 0.01, "off by 0.1%": 0.001} if form.bits > 16 else {"off by 5%": 0.05}
             results |= {
                 name: round_to(widen(value) * (1 - error), value.dtype) for name, error in errors.items()
             }
             results |= {
-                f"off by {n:,} ULP": _moved(value, n) for n in (1000, 100, 10, 1) if n * form.eps < 0.2
+                f"off by {n:,} ULP": _moved(value, n)
+                for n in (1000, 100, 10, 1)
+                if n * form.eps < _MOST_MOVED
             }
             if form.name in _NARROWER:
                 narrower = DTYPES[_NARROWER[form.name]]

@@ -1,7 +1,6 @@
 """Tolerances from recordings, pooled by platform."""
 
 import dataclasses
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,52 +8,51 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, widen
+from ulpscope._arrays.formats import Array, as_dtype, widen
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import count
 from ulpscope._operators.distributions import shape_text
-from ulpscope._operators.operator import Operator
 from ulpscope._sides.machine import platform_name
-from ulpscope._sides.recording import RecordedCase, Recording
-from ulpscope._sides.resolve import place, resolve
+from ulpscope._sides.recording import RecordedCase, Recording, keywords_of
+from ulpscope._sides.resolve import place
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.terms import ROLES
+from ulpscope._verdict.trial import Spec
 
-from .evidence import BUG_DRAWS, MIN_DRAWS, Study, Track, culprit_by
+from .evidence import MIN_DRAWS, Study, Track, culprit_by
 from .fit import rate_bound
+from .spec_facts import facts_of
 from .tolerance import Tolerance, split_bugs
 
 # Recorded inputs count as unlike the draws below this p-value of a Kolmogorov-Smirnov test.
 _UNLIKE = 1e-5
 
-Run = tuple[Study, tuple[float, float]]
 
-
-def _matches(given: Any, recording: Recording, op: Operator) -> list[str]:
+def _matches(given: Any, recording: Recording, spec: Spec) -> list[str]:
     """The recorded sides that run the same code, on any device; the one of the same name first."""
     if isinstance(given, str) and given == "exact":
         return []
-    side = place(given, op) if isinstance(given, str) else resolve(given, op)
-    wanted = (side.backend or "numpy", side.title if side.backend else side.name)
+    # A backend is only named, since it need not be installed here.
+    side = place(given, facts_of(spec).op) if isinstance(given, str) else spec.side(given)
+    # A plain function is recorded on the framework of its inputs.
+    function, backends = (side.title, [side.backend]) if side.backend else (side.name, list(FRAMEWORKS))
     same = [
-        name for name, about in recording.sides.items() if (about["backend"], about["function"]) == wanted
+        name
+        for name, about in recording.sides.items()
+        if about["function"] == function and about["backend"] in backends
     ]
     return sorted(same, key=lambda name: (recording.sides[name]["device"] != side.device, name != side.name))
 
 
-def _pairs(given: Sequence[Any], recording: Recording, op: Operator) -> Iterator[list[str | None]]:
+def _pairs(given: Sequence[Any], recording: Recording, spec: Spec) -> list[list[str | None]]:
     """Per recorded device of actual, the names of both sides. None is a side that runs here."""
-    actuals, expecteds = (_matches(side, recording, op) for side in given)
+    actuals, expecteds = (_matches(side, recording, spec) for side in given)
     if not actuals and not expecteds:
         raise UlpscopeError(f"{recording.name} holds neither side, only {', '.join(recording.sides)}.")
-    if expecteds and actuals[:1] == expecteds[:1]:
-        # A recorded side that fits both roles is the one under test.
-        expecteds = expecteds[1:]
-    expected = expecteds[0] if expecteds else None
-    others = [name for name in actuals if name != expected]
-    yield from ([actual, expected] for actual in others)
-    if not others:
-        yield [None, expected]
+    # A recorded side that fits both roles is the one under test.
+    expected = next((name for name in expecteds if name not in actuals[:1]), None)
+    return [[actual, expected] for actual in actuals if actual != expected] or [[None, expected]]
 
 
 def _layout(arrays: Sequence[Array]) -> str:
@@ -70,13 +68,13 @@ def _profiles(cases: Sequence[Sequence[Array]]) -> Array:
         )
 
 
-def _alike(cases: Sequence[RecordedCase], draws: Sequence[Sequence[Array]]) -> list[RecordedCase]:
+def _alike(cases: Sequence[RecordedCase], draws: Sequence[Inputs]) -> list[RecordedCase]:
     """The recorded cases that `draw` could have given."""
     from scipy.stats import ks_2samp
 
     drawn, groups, kept = defaultdict(list), defaultdict(list), []
-    for arrays in draws:
-        drawn[_layout(arrays)].append(arrays)
+    for inputs in draws:
+        drawn[_layout(inputs.arrays)].append(inputs.arrays)
     for case in cases:
         groups[_layout(case.inputs), case.origin[0] if case.origin else None].append(case)
     for (layout, _), group in groups.items():
@@ -84,7 +82,8 @@ def _alike(cases: Sequence[RecordedCase], draws: Sequence[Sequence[Array]]) -> l
             ours, theirs = _profiles(drawn[layout]), _profiles([case.inputs for case in group])
             tests = (ks_2samp(a, b, method="asymp") for a, b in zip(ours.T, theirs.T, strict=True))
             with np.errstate(all="ignore"):
-                kept += [] if any(test.pvalue < _UNLIKE for test in tests) else group
+                if not any(test.pvalue < _UNLIKE for test in tests):
+                    kept += group
     return kept
 
 
@@ -93,91 +92,103 @@ def _kind(case: RecordedCase) -> str:
     return _layout(case.inputs) + (f" {cell.distribution} at scale {cell.scale:g}" if cell else "")
 
 
-def _usable(recording: Recording, op: Operator, draws: Any, dtype: np.dtype | None) -> list[RecordedCase]:
-    cases = recording._of(op)
+def _usable(recording: Recording, spec: Spec, draws: Sequence[Inputs], dtype: Any) -> list[RecordedCase]:
+    """The recorded cases of `spec` that are like the draws, or without draws those of `dtype`."""
+    facts = facts_of(spec)
+    cases = facts.recorded_cases(recording)
+    if draws:
+        cases = [case for case in cases if keywords_of(facts.recorded_inputs(case)) == keywords_of(draws[0])]
     if not cases:
-        held = {
-            f"{c.op}{f' with {dict(c.params)}' * bool(c.params)}": None for c in recording._cases.values()
-        }
+        held = {f"{c.op} with {c.params}" if c.params else c.op: None for c in recording._cases.values()}
         raise UlpscopeError(
-            f"{recording.name} has no {op.name} with these parameters, only {'; '.join(held):.300}."
+            f"{recording.name} has no {spec.name} with these parameters, only {'; '.join(held):.300}."
         )
-    kept = (
-        _alike(cases, draws) if draws else [c for c in cases if dtype is None or c.inputs[0].dtype == dtype]
-    )
+    kept = cases
+    if draws:
+        kept = _alike(cases, draws)
+    elif dtype is not None:
+        kept = [case for case in cases if case.inputs[0].dtype == as_dtype(dtype)]
     if len(kept) < MIN_DRAWS:
-        kinds = dict.fromkeys(map(_kind, cases))
+        kinds = "; ".join(dict.fromkeys(map(_kind, cases)))
         raise UlpscopeError(
             f"{recording.name} has {count(len(kept), 'case')} like the draws, and {MIN_DRAWS} are needed. "
-            "It holds "
-            f"{'; '.join(kinds):.300}. Draw such inputs, or pass draw=None to use the recorded ones alone."
+            f"It holds {kinds:.300}. Draw such inputs, or pass draw=None to use the recorded ones alone."
         )
     if len(dtypes := {c.inputs[0].dtype.name: None for c in kept}) > 1:
         raise UlpscopeError(f"{recording.name} holds {' and '.join(dtypes)}. Choose one with dtype=.")
     return kept
 
 
-def recorded_runs(
+def _with_results(
+    study: Study, recording: Recording, names: Sequence[str], cases: Sequence[RecordedCase]
+) -> list[RecordedCase]:
+    """The cases on which the recorded sides gave results. The others get a note."""
+    kept, failed = [], []
+    for case in cases:
+        if all(name in case.results for name in names):
+            outcomes = [case.results[name] for name in names if case.results[name].value is None]
+            failed += outcomes[:1]
+            if not outcomes:
+                kept.append(case)
+    for status, n in Counter(each.status for each in failed).items():
+        study.note(f"{count(n, 'recorded case')} gave no result ({status}), which no tolerance passes")
+    if len(kept) < MIN_DRAWS:
+        why = f"; {failed[0].status}: {failed[0].reason}" if failed else ""
+        raise UlpscopeError(f"{recording.name} has results for only {count(len(kept), 'such case')}{why}")
+    return kept
+
+
+def recorded_studies(
     given: Sequence[Any],
     recording: Recording,
-    op: Operator,
-    draws: Sequence[Sequence[Array]],
-    dtype: np.dtype | None,
-    new_study: Callable[[Sequence[Side]], Study],
-    rate: float,
-    track: Track,
-) -> Iterator[Run]:
-    """Two thirds of the cases fit the tolerance, and the rest check it."""
-    usable = _usable(recording, op, draws, dtype)
-    for names in _pairs(given, recording, op):
-        study = new_study(
-            [resolve(recording[n] if n else side, op) for n, side in zip(names, given, strict=True)]
-        )
+    spec: Spec,
+    draws: Sequence[Inputs],
+    dtype: Any,
+    new_study: Callable[[Spec, Sequence[Side]], Study],
+) -> Iterator[tuple[Study, list[Inputs]]]:
+    """For each pair of recorded sides, an empty study and its cases in random order."""
+    usable, inputs_of = _usable(recording, spec, draws, dtype), facts_of(spec).recorded_inputs
+    for names in _pairs(given, recording, spec):
+        sides = [spec.side(recording[n] if n else side) for n, side in zip(names, given, strict=True)]
+        study = new_study(*spec.prepared(sides, inputs_of(usable[0])))
         study.machine = dict(recording.machine)
-        if missing := sorted({*map(_layout, draws)} - {_layout(case.inputs) for case in usable}):
+        if missing := sorted({_layout(x.arrays) for x in draws} - {_layout(c.inputs) for c in usable}):
             study.partial = True
-            lacks = ", ".join(missing[:4]) + ", ..." * (len(missing) > 4)
+            lacks = ", ".join(missing[:4]) + (", ..." if missing[4:] else "")
             widened = "so its platform also gets the limits measured here, unchecked"
             study.note(f"{recording.name} has no {lacks} like the draws, {widened}")
-        for role, name, side in zip(ROLES, names, study.sides, strict=True):
+        for role, name, side in zip(ROLES, names, sides, strict=True):
             if name is None and not side.is_exact:
                 study.note(f"{role} is not in {recording.name}, so it ran here on the recorded inputs")
-        held = [case for case in usable if all(name in case.results for name in names if name)]
-        failed = [next((c.results[n] for n in names if n and c.results[n].value is None), None) for c in held]
-        for status, n in Counter(each.status for each in failed if each).items():
-            study.note(f"{count(n, 'recorded case')} gave no result ({status}), which no tolerance passes")
-        cases = [case for case, failure in zip(held, failed, strict=True) if not failure]
-        if len(cases) < MIN_DRAWS:
-            why = next((f"; {each.status}: {each.reason}" for each in failed if each), "")
-            raise UlpscopeError(
-                f"{recording.name} has results for only {count(len(cases), 'such case')}{why}"
-            )
-        order = np.random.default_rng(study.seed).permutation(len(cases))
-        inputs, fitted = [Inputs.of(cases[i].inputs) for i in order], max(MIN_DRAWS, 2 * len(cases) // 3)
-        for index in track(range(fitted), fitted, recording.name):
-            study.draw(inputs[index], with_bugs=index < BUG_DRAWS)
-        rest = inputs[fitted:]
-        yield study, study.check(lambda _, index, rest=rest: rest[index], [len(rest), 0], rate, track)  # type: ignore[misc]
+        cases = _with_results(study, recording, [name for name in names if name], usable)
+        yield study, [inputs_of(cases[i]) for i in np.random.default_rng(study.seed).permutation(len(cases))]
 
 
-def _widest(runs: Sequence[Run], rate: float) -> Tolerance:
-    """One limit that passes what each run needs. Its check is the weakest among theirs."""
-    rtol, atol = (max(values) for values in zip(*(limits for _, limits in runs), strict=True))
-    relative = max((study.fit_relative(rate) for study, _ in runs), key=lambda value: value or 0)
-    for study, _ in runs:
-        study.pooled = len(runs) > 1
-    reports = [study.tolerance(rtol, atol, rate, relative) for study, _ in runs]
-    if len(reports) == 1:
-        return reports[0]
+def run_recorded(study: Study, cases: Sequence[Inputs], rate: float, track: Track) -> Study:
+    """Two thirds of the cases fit the tolerance. The rest check it, as stream 1."""
+    fitted = max(MIN_DRAWS, 2 * len(cases) // 3)
+    study.run(
+        lambda stream, index: cases[stream * fitted + index], fitted, [len(cases) - fitted, 0], rate, track
+    )
+    return study
+
+
+def _widest(studies: Sequence[Study], rate: float) -> Tolerance:
+    """One limit that passes what each study needs. Its check is the weakest among theirs."""
+    rtol, atol = map(max, zip(*(study.limits for study in studies), strict=True))
+    relative = max((study.fit_relative(rate) for study in studies), key=lambda value: value or 0)
+    reports = [study.tolerance(rtol, atol, rate, relative, pooled=len(studies) > 1) for study in studies]
+    first, *others = reports
+    if not others:
+        return first
     weakest = max(reports, key=lambda report: report.false_alarm_bound)
     faults = {role: sum(report.faults[role] for report in reports) for role in ROLES}
     check = ("fresh_draws", "fresh_failures", "false_alarm_rate", "false_alarm_bound")
-    bounds = [rate_bound(study.relative_failures(relative or 0), len(study.fresh)) for study, _ in runs]
+    bounds = [rate_bound(study.relative_failures(relative or 0), len(study.fresh)) for study in studies]
     bugs = {name: min(r.bugs.get(name, 1.0) for r in reports) for report in reports for name in report.bugs}
     caught, hidden = split_bugs(bugs)
-    notes = (f"{r.actual}: {note}" for r in reports[1:] for note in r.notes if note not in reports[0].notes)
     return dataclasses.replace(
-        reports[0],
+        first,
         **{name: getattr(weakest, name) for name in check},
         draws=sum(report.draws for report in reports),
         judged=sum(report.judged for report in reports),
@@ -186,22 +197,23 @@ def _widest(runs: Sequence[Run], rate: float) -> Tolerance:
         caught=caught,
         hidden=hidden,
         faults=faults,
-        stopgap=any(faults.values()),
+        stopgap=any(report.stopgap for report in reports),
+        _unaligned=any(study.unaligned for study in studies),
         culprit=culprit_by(faults, all(report.culprit == "neither" for report in reports)),
-        notes=tuple(itertools.chain(reports[0].notes, notes)),
+        notes=(*first.notes, *(f"{r.actual}: {n}" for r in others for n in r.notes if n not in first.notes)),
         versions={key: value for report in reversed(reports) for key, value in report.versions.items()},
         _runs=tuple(reports),
     )
 
 
-def pooled(runs: Sequence[Run], rate: float) -> Tolerance:
+def pooled(studies: Sequence[Study], rate: float) -> Tolerance:
     groups = defaultdict(list)
-    for run in runs:
-        side = run[0].sides[0]
-        groups[platform_name(run[0].host()) + " cuda" * (side.device != "cpu")].append(run)
+    for study in studies:
+        name = platform_name(study.machine)
+        groups[name if study.sides[0].device == "cpu" else f"{name} cuda"].append(study)
     for group in groups.values():
         # Only a study of live draws, which comes first, can have made a recording partial.
-        if any(study.partial for study, _ in group) and group[0] is not runs[0]:
-            group.append(runs[0])
+        if any(study.partial for study in group) and group[0] is not studies[0]:
+            group.append(studies[0])
     platforms = {name: _widest(group, rate) for name, group in groups.items()}
-    return dataclasses.replace(_widest(runs, rate), platforms=platforms)
+    return dataclasses.replace(_widest(studies, rate), platforms=platforms)

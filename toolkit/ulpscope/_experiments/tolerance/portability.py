@@ -56,9 +56,11 @@ class OtherImplementations:
             notes.append("other implementations are emulated, by rounding inputs and result again")
         return notes
 
-    def widened(self, measured: Gaps, inputs: Inputs, results: Sequence[Array]) -> Gaps:
-        actual, expected = results
-        if (dtype := coarsest(actual.dtype, expected.dtype)) is None or self.facts.is_unrounded(inputs):
+    def widened(
+        self, measured: Gaps, inputs: Inputs, results: Sequence[Array], dtypes: set[np.dtype]
+    ) -> Gaps:
+        expected = results[1]
+        if (dtype := coarsest(*dtypes)) is None or self.facts.is_unrounded(inputs):
             return measured
         orders = enumerate(self.facts.orders(inputs.arrays))
         others = [y for i, y in orders if y.shape == expected.shape and i not in self.faulty_orders]

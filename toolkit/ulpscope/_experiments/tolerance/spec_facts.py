@@ -8,7 +8,9 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.operator import Operator
 from ulpscope._references.enclosed import MAX_WORK
 from ulpscope._references.exact import other_orders
+from ulpscope._sides.recording import RecordedCase, Recording
 from ulpscope._sides.side import Inputs, Outcome
+from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.grade import measure
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import AllGradients, OperatorSpec, truth_of
@@ -30,8 +32,9 @@ class SpecFacts:
     notes: tuple[str, ...] = ()
     # Whether Paddle's OpTest can check it, by its max_relative_error.
     has_relative_limit: bool = False
-    # The operator's `result`, if that is not of the inputs' dtype.
-    result: str | None = None
+    op: Operator | None = None
+    # Whether a function says what is meant.
+    is_defined: bool = False
 
     def affordable_references(self, inputs: Inputs) -> int:
         """How many draws of this size can be judged in reasonable time."""
@@ -52,10 +55,20 @@ class SpecFacts:
         """Whether sound implementations may differ by more than their order of evaluation."""
         return True
 
+    def recorded_cases(self, recording: Recording) -> list[RecordedCase]:
+        if self.gradients:
+            raise UlpscopeError("Recordings hold no gradients of a function, so recordings= excludes grad=.")
+        if not self.is_defined:
+            raise UlpscopeError("recordings= needs op= to say which recorded cases to use.")
+        return list(recording._cases.values()) if recording._definition else []
+
+    def recorded_inputs(self, case: RecordedCase) -> Inputs:
+        return case.as_inputs()
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OperatorFacts(SpecFacts):
-    op: Operator
+    op: Operator = dataclasses.field()
 
     def affordable_references(self, inputs: Inputs) -> int:
         work = self.op.cost([x.shape for x in inputs.arrays])
@@ -76,13 +89,22 @@ class OperatorFacts(SpecFacts):
     def varies_by_library(self, result: Array) -> bool:
         return not (self.op.excuse or (self.op.correctly_rounded and result.dtype.kind != "c"))
 
+    def recorded_cases(self, recording: Recording) -> list[RecordedCase]:
+        return recording._of(self.op)
+
+    def recorded_inputs(self, case: RecordedCase) -> Inputs:
+        return Inputs.of(case.inputs)
+
 
 def facts_of(spec: Spec) -> SpecFacts:
+    if isinstance(spec, GradientSpec):
+        note = f"it holds for the gradients for {', '.join(spec.wrt)} under a standard normal dy"
+        return SpecFacts(spec.wrt, (f"{note}, and not for the forward pass",))
     if not isinstance(spec, OperatorSpec):
-        return SpecFacts(spec.wrt if isinstance(spec, GradientSpec) else ())
+        return SpecFacts(is_defined=isinstance(spec, FunctionSpec) and spec.definition is not None)
     op, forward = spec.op, spec.op.forward
     if forward is None or op.wrt is None:
-        return OperatorFacts(op=op, result=op.result)
+        return OperatorFacts(op=op)
     if isinstance(spec, AllGradients):
         names = list(forward.gradients)
         why = f"Each gradient of {forward.name} needs a tolerance of its own. Give"
@@ -93,4 +115,4 @@ def facts_of(spec: Spec) -> SpecFacts:
     name = forward.inputs[op.wrt]
     others = " and ".join(other for other in forward.gradients if other != name)
     notes = (f"it holds only for the gradient for {name}, not for {others}",) if others else ()
-    return OperatorFacts((name,), notes, has_relative_limit=True, result=op.result, op=op)
+    return OperatorFacts((name,), notes, has_relative_limit=True, op=op)

@@ -6,13 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._common.result import Message, Result, count, percent
+from ulpscope._arrays.formats import Array, is_integer, widen
+from ulpscope._common.result import Message, Result, count, figure, percent
 from ulpscope._sides.machine import platform_name
 from ulpscope._sides.side import Side
 from ulpscope._verdict.trial import Trial
 
 from .fit import GapTable, rate_bound, round_up
 from .planted_bugs import CAUGHT
+
+# One atol is set by the largest output, so outputs whose sizes differ by this factor get a note.
+_UNLIKE_SIZES = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -50,6 +54,7 @@ class Tolerance(Result):
     # For the runnable test: both sides, and a few draws.
     _sides: tuple[Side, Side]
     _samples: Sequence[Trial]
+    _gradients: tuple[str, ...]
     _result_dtypes: frozenset[np.dtype]
     _has_nan: bool
     # For a gradient, the limit as Paddle's OpTest defines it.
@@ -72,10 +77,14 @@ class Tolerance(Result):
 
         return export(self, format, path, also, overwrite)
 
+    def _limits(self) -> str:
+        return f"rtol={self.rtol!r}, atol={self.atol!r}"
+
     def _subject(self) -> str:
         shapes = ", ".join(self.shapes[:6]) + (", ..." if len(self.shapes) > 6 else "")
         pairs = dict.fromkeys(f"{run.actual} against {run.expected}" for run in self._runs or [self])
-        return f"{' and '.join(pairs)}, {self.op + ' ' if self.op else ''}{self.dtype} {shapes}"
+        what = self.op or ("gradients in" if self._gradients else "")
+        return f"{' and '.join(pairs)}, " + f"{what} {self.dtype} {shapes}".lstrip()
 
     def _where(self) -> str:
         return " and ".join(dict.fromkeys(platform_name(run.machine) for run in self._runs or [self]))
@@ -129,12 +138,35 @@ class Tolerance(Result):
             ("hides", "; ".join(self._hides()) or "none of the planted bugs"),
         ]
         for name, own in self.platforms.items():
-            rows.append(
-                (name, f"rtol={own.rtol!r}, atol={own.atol!r}{', a stop-gap' * own.stopgap}; {own._check()}")
-            )
-        answer = f"rtol={self.rtol!r}, atol={self.atol!r}" + (" is only a stop-gap" if self.stopgap else "")
+            rows.append((name, f"{own._limits()}{', a stop-gap' if own.stopgap else ''}; {own._check()}"))
+        answer = f"{self._limits()} is only a stop-gap" if self.stopgap else self._limits()
         advice = self._fix() if self.stopgap else ""
         return Message(answer, rows, [f"note: {note}" for note in self.notes], advice)
+
+
+def notes_on_outputs(
+    outputs: Mapping[str, Array], gradients: Sequence[str], rtol: float, atol: float
+) -> list[str]:
+    """What one tolerance over several outputs or gradients leaves unchecked."""
+    if len(outputs) < 2:
+        return []
+    noun = "gradient" if gradients else "output"
+    notes = [f"one tolerance covers {count(len(outputs), noun)}"]
+    floats = {path: widen(x) for path, x in outputs.items() if not is_integer(x.dtype)}
+    if 0 < len(floats) < len(outputs):
+        notes.append("the integer outputs are left out; test those for equality")
+    sizes = {path: np.abs(x[np.isfinite(x)]) for path, x in floats.items()}
+    means = sorted((float(x.mean()), path) for path, x in sizes.items() if x.any())
+    if means and means[-1][0] > _UNLIKE_SIZES * means[0][0]:
+        scales = " and ".join(f"{path} about {figure(mean)}" for mean, path in (means[0], means[-1]))
+        how = f"by name, as in grad={gradients[0]!r}" if gradients else "on its own"
+        notes.append(
+            f"the {noun}s differ in scale, with {scales}, so it may be loose for the smaller ones; "
+            f"calibrate each {how}"
+        )
+    if blind := [path for _, path in means if (sizes[path] <= atol + rtol * sizes[path]).all()]:
+        notes.append(f"it would pass all zeros in {', '.join(blind)}")
+    return notes
 
 
 def check_text(failures: int, draws: int) -> str:

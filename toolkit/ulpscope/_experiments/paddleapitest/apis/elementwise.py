@@ -1,7 +1,6 @@
 """Elementwise APIs, with numbers as operands."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,33 +16,40 @@ from .table import add
 def _elementwise(op: str, names: str, a: Arguments, **params: Any) -> Plan:
     operands: list[View | Number] = []
     for name in names.split():
-        if " " not in names or not isinstance(value := a.raw(name), int | float | complex):
-            operands.append(View(name))
+        if len(names.split()) > 1 and isinstance(a.raw(name), int | float | complex):
+            operands.append(int(a[name]) if isinstance(a[name], bool) else a[name])
         else:
-            operands.append(int(a[name]) if isinstance(value, bool) else a[name])
+            operands.append(View(name))
     axes = {x.name: labels_of("...", len(a.tensor(x.name).shape)) for x in operands if isinstance(x, View)}
     if not axes:
         raise UlpscopeError("it has no tensor")
     return Plan(find(CATALOGUE[op], params), operands, axes)
 
 
-def _unary(
-    homes: str, names: str, op: str = "", more: str = "", **params: Callable[[Arguments], Any]
-) -> None:
-    def translation(op: str, a: Arguments) -> Plan:
-        return _elementwise(op, "x", a, **{key: read(a) for key, read in params.items()})
-
+def _unary(homes: str, names: str, op: str = "", more: str = "") -> None:
+    """APIs whose other arguments, `more`, are covered only at their defaults."""
     for name in names.split():
-        add(homes, name, f"x {more}", partial(translation, op or name))
+        add(homes, name, f"x {more}", partial(_elementwise, op or name, "x"))
 
 
-def _bound(a: Arguments, name: str, open_end: float) -> Any:
-    return None if a[name] == open_end else a[name]
+def _clip(a: Arguments) -> Plan:
+    low, high = None if a["min"] == -math.inf else a["min"], None if a["max"] == math.inf else a["max"]
+    return _elementwise("clip", "x", a, min=low, max=high)
 
 
-def _softplus_beta(a: Arguments) -> float:
+def _gelu(a: Arguments) -> Plan:
+    by_tanh = a.among("approximate", False, True, "none", "tanh") in (True, "tanh")
+    return _elementwise("gelu", "x", a, approximate="tanh" if by_tanh else "none")
+
+
+def _nan_to_num(a: Arguments) -> Plan:
+    return _elementwise("nan_to_num", "x", a, nan=a["nan"], posinf=a["posinf"], neginf=a["neginf"])
+
+
+def _softplus(a: Arguments) -> Plan:
     # Past the threshold the result is x itself. The inputs stay within 0.6.
-    return a.number("beta", 1e-3, a.number("threshold", 0, math.inf) / 0.61)
+    largest = a.number("threshold", 0, math.inf) / 0.61
+    return _elementwise("softplus", "x", a, beta=a.number("beta", 1e-3, largest))
 
 
 def _scale(a: Arguments) -> Plan:
@@ -66,32 +72,12 @@ _unary("t", "__abs__", "abs")
 _unary("pt", "gammaln", "lgamma")
 _unary("pt", "round", more="decimals=0")
 _unary("pt", "logit", more="eps=None")
-_unary("pt", "polygamma", more="n", n=lambda a: a.number("n", 0, 30))
-_unary("f", "elu", more="alpha=1.0", alpha=lambda a: a["alpha"])
-_unary("f", "softplus", more="beta=1 threshold=20", beta=_softplus_beta)
-_unary(
-    "f",
-    "gelu",
-    more="approximate=False",
-    approximate=lambda a: (
-        "tanh" if a.among("approximate", False, True, "none", "tanh") in (True, "tanh") else "none"
-    ),
-)
-_unary(
-    "pt",
-    "clip",
-    more="min=None max=None",
-    min=lambda a: _bound(a, "min", -math.inf),
-    max=lambda a: _bound(a, "max", math.inf),
-)
-_unary(
-    "pt",
-    "nan_to_num",
-    more="nan=0.0 posinf=None neginf=None",
-    nan=lambda a: a["nan"],
-    posinf=lambda a: a["posinf"],
-    neginf=lambda a: a["neginf"],
-)
+add("pt", "polygamma", "x n", lambda a: _elementwise("polygamma", "x", a, n=a.number("n", 0, 30)))
+add("f", "elu", "x alpha=1.0", lambda a: _elementwise("elu", "x", a, alpha=a["alpha"]))
+add("f", "softplus", "x beta=1 threshold=20", _softplus)
+add("f", "gelu", "x approximate=False", _gelu)
+add("pt", "clip", "x min=None max=None", _clip)
+add("pt", "nan_to_num", "x nan=0.0 posinf=None neginf=None", _nan_to_num)
 add("pt", "trunc", "input", partial(_elementwise, "trunc", "input"))
 add("pt", "scale", "x scale=1.0 bias=0.0 bias_after_scale=True act=None", _scale)
 for _op, _names, _marks, _more in (

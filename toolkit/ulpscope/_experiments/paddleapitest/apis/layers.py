@@ -13,9 +13,8 @@ _MOST_PADDING = 64
 
 
 def _linear(a: Arguments) -> Plan:
-    return planned(
-        a, "linear", {}, ("x", "...K"), ("weight", "Kn"), *((name, "n") for name in a.present("bias"))
-    )
+    bias = [(name, "n") for name in a.present("bias")]
+    return planned(a, "linear", {}, ("x", "...K"), ("weight", "Kn"), *bias)
 
 
 def _each(value: Any, rank: int) -> tuple[int, ...]:
@@ -54,8 +53,9 @@ def _spans(kernel: Any, stride: Any, dilation: Any, rank: int) -> dict[str, int]
 
 def _conv(rank: int, a: Arguments) -> Plan:
     groups, (outputs, inner, *kernel) = a["groups"], a.tensor("weight").shape
-    depthwise = groups == outputs != 1 == inner
-    channel, out = ("K", "o") if groups == 1 else ("c", "c") if depthwise else (FIXED, FIXED)
+    depthwise = groups != 1 and groups == outputs and inner == 1
+    grouped = "c" if depthwise else FIXED
+    channel, out = ("K", "o") if groups == 1 else (grouped, grouped)
     x, result, last = _image(a, rank, channel)
     params = {name: a[name] for name in ("stride", "dilation", "groups")}
     return planned(
@@ -84,9 +84,8 @@ def _avg_pool(a: Arguments) -> Plan:
 def _unfold(a: Arguments) -> Plan:
     params = {"kernel_size": a["kernel_sizes"], "stride": a["strides"], "dilation": a["dilations"]}
     least = _spans(a["kernel_sizes"], a["strides"], a["dilations"], 2)
-    return planned(
-        a, "unfold", params | {"padding": _padding(a, "paddings", 2)}, ("x", "...cuv"), least=least
-    )
+    params["padding"] = _padding(a, "paddings", 2)
+    return planned(a, "unfold", params, ("x", "...cuv"), least=least)
 
 
 def _grid_sample(a: Arguments) -> Plan:
@@ -106,20 +105,15 @@ def _layer_norm(a: Arguments) -> Plan:
     # A flat weight ties the normalised axes to one length, which halving them would not keep.
     if any(a.tensor(name).shape != inner for name in a.present("weight", "bias")):
         letters = FIXED * rank
-    return planned(
-        a,
-        "layer_norm",
-        {"eps": a["epsilon"]},
-        (View("x", shape=(*shape[:-rank], size)), f"...{letters}"),
-        *(
-            (View(name, shape=(size,)), letters[: len(a.tensor(name).shape)])
-            for name in a.present("weight", "bias")
-        ),
-        result=View(shape=shape),
-        named=lambda tensors: (
-            {} if tensors["x"].shape[-rank:] == inner else {"normalized_shape": [*tensors["x"].shape[-rank:]]}
-        ),
-    )
+    inputs = [(View("x", shape=(*shape[:-rank], size)), f"...{letters}")]
+    for name in a.present("weight", "bias"):
+        inputs.append((View(name, shape=(size,)), letters[: len(a.tensor(name).shape)]))
+
+    def named(tensors: Any) -> dict[str, Any]:
+        shrunk = tensors["x"].shape[-rank:]
+        return {} if shrunk == inner else {"normalized_shape": list(shrunk)}
+
+    return planned(a, "layer_norm", {"eps": a["epsilon"]}, *inputs, result=View(shape=shape), named=named)
 
 
 def _group_norm(a: Arguments) -> Plan:
@@ -131,7 +125,9 @@ def _group_norm(a: Arguments) -> Plan:
 def _batch_norm(a: Arguments) -> Plan:
     """In training, the running statistics are only written."""
     a.among("data_format", "NCHW", "NC", "NCL", "NCDHW")
-    a.among("training", True), a.among("use_global_stats", None, False), a["momentum"]
+    a.among("training", True)
+    a.among("use_global_stats", None, False)
+    a.number("momentum", -math.inf, math.inf)
     unused = {"running_mean": ("c",), "running_var": ("c",)}
     for name in unused:
         if a.tensor(name).shape != a.tensor("x").shape[1:2]:
@@ -157,9 +153,8 @@ def _attention(a: Arguments) -> Plan:
 def _loss(op: str, x: str, a: Arguments) -> Plan:
     reduction = a.among("reduction", "mean", "sum", "none")
     labels = long_axes(len(a.tensor(x).shape), () if reduction == "none" else None)
-    return planned(
-        a, op, {"reduction": reduction}, (x, labels), ("label", labels[: len(a.tensor("label").shape)])
-    )
+    label = ("label", labels[: len(a.tensor("label").shape)])
+    return planned(a, op, {"reduction": reduction}, (x, labels), label)
 
 
 def _cross_entropy(a: Arguments) -> Plan:

@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.paddleapitest.arguments import Arguments
@@ -10,7 +9,7 @@ from ulpscope._experiments.paddleapitest.grammar import Tensor
 from ulpscope._experiments.paddleapitest.plan import Plan, View
 from ulpscope._operators.catalogue.contractions import labels_of, subscripts
 
-from .table import add, long_axes, planned, swapped
+from .table import add, direct, long_axes, planned, swapped
 
 
 def _matmul(names: str, a: Arguments) -> Plan:
@@ -45,8 +44,8 @@ def _einsum(a: Arguments) -> Plan:
     return planned(a, "einsum", {"equation": a["equation"]}, *zip(names, axes, strict=True))
 
 
-def _square(op: str, a: Arguments, **params: Any) -> Plan:
-    return planned(a, op, params, ("x", "...NN"))
+def _matrix_power(a: Arguments) -> Plan:
+    return planned(a, "matrix_power", {"n": a.number("n", -64, 64)}, ("x", "...NN"))
 
 
 def _logdet(a: Arguments) -> Plan:
@@ -57,13 +56,16 @@ def _triangular(op: str, a: Arguments) -> Plan:
     """The upper triangle of a matrix is the lower one of its transpose."""
     upper = a.flag("upper") if op == "cholesky" else a.among("UPLO", "L", "U") == "U"
     order = swapped(len(a.tensor("x").shape)) if upper else None
-    return planned(
-        a, op, {}, (View("x", order), "...NN"), result=View("", order if op == "cholesky" else None)
-    )
+    result = View("", order if op == "cholesky" else None)
+    return planned(a, op, {}, (View("x", order), "...NN"), result=result)
 
 
 def _solve(a: Arguments) -> Plan:
     return planned(a, "solve", {}, ("x", "...NN"), ("y", "N" if len(a.tensor("y").shape) == 1 else "...Nk"))
+
+
+def _cholesky_solve(a: Arguments) -> Plan:
+    return planned(a, "cholesky_solve", {"upper": a.flag("upper")}, ("x", "...Nk"), ("y", "...NN"))
 
 
 def _matrix_rank(a: Arguments) -> Plan:
@@ -78,7 +80,7 @@ def _matrix_rank(a: Arguments) -> Plan:
 
 
 def _cdist(a: Arguments) -> Plan:
-    a["compute_mode"]
+    a.read.add("compute_mode")  # every mode means the same distances
     p = a.number("p", 0, math.inf)
     # From 26 rows on, both libraries change to a matrix product.
     params, least = {"p": "inf" if math.isinf(p) else p}, {"m": 26, "n": 26}
@@ -103,30 +105,18 @@ add("pt", "mv", "x vec", partial(_matmul, "x vec"))
 add("pt", "dot", "x y", _dot)
 add("pt", "outer", "x y", _outer)
 add("p", "einsum", "equation x y=None z=None w=None", _einsum)
-add("l", "inv", "x", partial(_square, "inv"))
-add("pt", "inverse", "x", partial(_square, "inv"))
-add("l", "det", "x", partial(_square, "det"))
+add("l", "inv", "x", direct("inv", "...NN"))
+add("pt", "inverse", "x", direct("inv", "...NN"))
+add("l", "det", "x", direct("det", "...NN"))
 add("lt", "slogdet", "x", _logdet)
-add(
-    "l", "matrix_exp", "x", lambda a: planned(a, "matrix_exp", {}, ("x", "...NN" * bool(a.tensor("x").shape)))
-)
-add("lt", "matrix_power", "x n", lambda a: _square("matrix_power", a, n=a.number("n", -64, 64)))
+add("l", "matrix_exp", "x", lambda a: direct("matrix_exp", "...NN" if a.tensor("x").shape else "")(a))
+add("lt", "matrix_power", "x n", _matrix_power)
 add("ptl", "cholesky", "x upper=False", partial(_triangular, "cholesky"))
 add("ptl", "eigvalsh", "x UPLO='L'", partial(_triangular, "eigvalsh"))
-add("l", "svdvals", "x", lambda a: planned(a, "svdvals", {}, ("x", "...MN")))
-add(
-    "lt",
-    "pinv",
-    "x rcond=1e-15 hermitian=False",
-    lambda a: planned(a, "pinv", {"rcond": a["rcond"]}, ("x", "...MN")),
-)
+add("l", "svdvals", "x", direct("svdvals", "...MN"))
+add("lt", "pinv", "x rcond=1e-15 hermitian=False", direct("pinv", "...MN", "rcond"))
 add("lt", "solve", "x y left=True", _solve)
-add(
-    "lt",
-    "cholesky_solve",
-    "x y upper=False",
-    lambda a: planned(a, "cholesky_solve", {"upper": a.flag("upper")}, ("x", "...Nk"), ("y", "...NN")),
-)
+add("lt", "cholesky_solve", "x y upper=False", _cholesky_solve)
 add("l", "matrix_rank", "x tol=None hermitian=False atol=None rtol=None", _matrix_rank)
 add("pt", "cdist", "x y p=2.0 compute_mode=None", _cdist)
 add("f", "cosine_similarity", "x1 x2 axis=1 eps=1e-8", _cosine)

@@ -40,17 +40,15 @@ def _median(a: Arguments) -> Plan:
     shape, axis = a.tensor("x").shape, a["axis"]
     labels = long_axes(len(shape), axis)
     kept = tuple(1 if isinstance(label, str) else n for label, n in zip(labels, shape, strict=True))
-    return planned(
-        a, "median", {"axis": axis}, ("x", labels), result=View(shape=kept if a.flag("keepdim") else None)
-    )
+    result = View(shape=kept if a.flag("keepdim") else None)
+    return planned(a, "median", {"axis": axis}, ("x", labels), result=result)
 
 
 def _along(op: str, a: Arguments, x: str = "x", axis: str = "axis", **params: Any) -> Plan:
     shape, along = a.tensor(x).shape, a[axis]
-    flat = not shape or (along is None and "cum" in op)
-    view, result = View(x, shape=(math.prod(shape),) if flat else None), View()
-    if flat and along is not None:
-        result = View(shape=())
+    flat = not shape or (along is None and op in ("cumsum", "cumprod", "logcumsumexp"))
+    view = View(x, shape=(math.prod(shape),) if flat else None)
+    result = View(shape=() if flat and along is not None else None)
     params["axis"] = -1 if flat and along is None else along
     return planned(a, op, params, (view, long_axes(len(shape), along)), result=result)
 
@@ -58,10 +56,6 @@ def _along(op: str, a: Arguments, x: str = "x", axis: str = "axis", **params: An
 def _sort(a: Arguments) -> Plan:
     a.flag("stable")
     return _along("sort", a)
-
-
-def _normalize(a: Arguments) -> Plan:
-    return _along("normalize", a, eps=a["epsilon"])
 
 
 def _topk(a: Arguments) -> Plan:
@@ -111,7 +105,12 @@ add("pt", "topk", "x k axis=None largest=True sorted=True", _topk)
 add("pt", "diff", "x n=1 axis=-1 prepend=None append=None", _diff)
 add("pt", "unfold", "x axis size step", _unfold_axis)
 add("pt", "softmax", "input dim dtype=None", partial(_along, "softmax", x="input", axis="dim"))
-add("f", "normalize", "x p=2 axis=1 epsilon=1e-12 out=None", _normalize)
+add(
+    "f",
+    "normalize",
+    "x p=2 axis=1 epsilon=1e-12 out=None",
+    lambda a: _along("normalize", a, eps=a["epsilon"]),
+)
 for _op in ("cumsum", "logcumsumexp"):
     add("pt", _op, "x axis=None dtype=None", partial(_along, _op))
 for _op in ("softmax", "log_softmax"):

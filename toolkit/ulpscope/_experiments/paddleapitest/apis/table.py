@@ -5,7 +5,7 @@ from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.paddleapitest.arguments import Arguments
-from ulpscope._experiments.paddleapitest.grammar import Call
+from ulpscope._experiments.paddleapitest.grammar import ApiCall
 from ulpscope._experiments.paddleapitest.plan import Plan, View
 from ulpscope._operators.catalogue.contractions import Labels, labels_of
 from ulpscope._operators.lookup import CATALOGUE, find
@@ -21,7 +21,7 @@ def add(homes: str, names: str, signature: str, translation: Translation) -> Non
         APIS.update({f"paddle.{_HOMES[home]}{name}": (signature, translation) for home in homes})
 
 
-def translate(call: Call, changes: Mapping[str, Any]) -> tuple[Plan, Arguments]:
+def translate(call: ApiCall, changes: Mapping[str, Any]) -> tuple[Plan, Arguments]:
     """The call's meaning once `changes` replace some arguments, or UlpscopeError with why there is none."""
     if call.api not in APIS:
         raise UlpscopeError("the catalogue has no operator for it")
@@ -47,6 +47,11 @@ def planned(
         rank = len(a.tensor(view.name).shape)
         axes[view.name] = labels_of(labels, rank) if isinstance(labels, str) else labels
     return Plan(find(CATALOGUE[op], dict(params)).taking(len(views)), views, axes, **fields)
+
+
+def direct(op: str, axes: str, *params: str) -> Translation:
+    """The translation of an API of one tensor x, whose `params` the operator takes by the same names."""
+    return lambda a: planned(a, op, {name: a[name] for name in params}, ("x", axes))
 
 
 def swapped(rank: int) -> tuple[int, ...]:
