@@ -15,7 +15,7 @@ from ulpscope._experiments.tolerance.calibrate import ROUNDS
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Drawer, NoTolerance, Study
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._references.exact import OperatorTruth
-from ulpscope._sides.resolve import isolated, place
+from ulpscope._sides.resolve import place
 from ulpscope._sides.side import Exact, Inputs, Outcome, Side
 from ulpscope._sides.tensors import library
 from ulpscope._sides.worker.failures import one_line
@@ -176,7 +176,6 @@ def _ran(line: Case, call: ApiCall, seed: int, draws: int) -> Case:
     for backend in ("paddle", "torch"):
         if importlib.util.find_spec(backend) is None:
             library(backend)  # it raises, and says how to install it
-    isolated(f"paddle:{line.device}").about()  # raises if there is no such device
     shapes, changed = tuple(x.shape for x in tensors.values()), bool(shrunk.changes)
     line = dataclasses.replace(line, status="ran", shrunk=changed, shortened=shrunk.shortened, shapes=shapes)
     if not line.backward:

@@ -35,15 +35,6 @@ def check_rate(false_alarm: Any) -> float:
     return float(false_alarm)
 
 
-def drawn(draw: Any, op: None, rng: np.random.Generator, dtype: Any = None) -> Inputs:
-    """One case from the user's function."""
-    if not callable(draw):
-        raise UlpscopeError(
-            "draw must be a function of a NumPy generator, such as lambda rng: (rng.random((5, 5)),)."
-        )
-    return Example(draw, dtype)._call(rng, {})
-
-
 def calibrate(
     actual: Any,
     expected: Any,
@@ -77,7 +68,7 @@ def calibrate(
 
     def case(stream: int, index: int) -> Inputs:
         rng = np.random.default_rng([seed, stream, index])
-        inputs = drawn(draw, None, rng, dtype)
+        inputs = Example(draw, dtype)._call(rng, {})
         # A function's backward pass is built once, around the keywords of the first draw.
         if is_backward and not inputs.has_options(example.options):
             raise UlpscopeError(
@@ -91,7 +82,11 @@ def calibrate(
 
     studies, samples = [], []
     if draw is not None or not recorded:
-        example = drawn(draw, None, np.random.default_rng([seed, 0, 0]), dtype)
+        if not callable(draw):
+            raise UlpscopeError(
+                "draw must be a function of a NumPy generator, such as lambda rng: (rng.random((5, 5)),)."
+            )
+        example = Example(draw, dtype)._call(np.random.default_rng([seed, 0, 0]), {})
         ready, sides = spec.prepared([spec.side(actual), spec.side(expected)], example)
         if not all(side.reruns for side in sides):
             raise UlpscopeError(

@@ -5,7 +5,6 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from ulpscope._sides.machine import machine_of, versions
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.decision import Culprit
 from ulpscope._verdict.grade import is_surprising
-from ulpscope._verdict.specs import as_spec
 from ulpscope._verdict.terms import ROLES, Cause
 from ulpscope._verdict.trial import Spec, Trial
 
@@ -73,15 +71,13 @@ class Study:
 
     def __init__(
         self,
-        spec: Any,
+        spec: Spec,
         sides: Sequence[Side],
         portable: bool,
         seed: int,
         kinds: int = 1,
         most_judged: int = _JUDGED_DRAWS,
     ) -> None:
-        if not isinstance(spec, Spec):
-            self.__class__, spec = _OfOperator, as_spec(spec, {})
         self.spec, self.facts, self.sides = spec, facts_of(spec), (sides[0], sides[1])
         self.portable, self.seed, self.kinds, self.most_judged = portable, seed, kinds, most_judged
         self.others = OtherImplementations(spec, sides)
@@ -163,7 +159,7 @@ class Study:
         self.result_dtypes |= dtypes
         self.has_nan |= bool(np.isnan(widen(expected)).any())
         for role, value in zip(ROLES, (actual, expected), strict=True):
-            if is_surprising(value.dtype, dtype, self.facts.op and self.facts.op.result):
+            if is_surprising(value.dtype, dtype, self.facts.op.result if self.facts.op else None):
                 self.note(f"{role} returns {value.dtype} for {dtype} inputs")
         self.seen.append(gaps := self._gaps(actual, expected))
         if self.portable:
@@ -375,30 +371,3 @@ def _results(trial: Trial) -> tuple[Array, Array]:
 def _snapshot(trial: Trial) -> Trial:
     """The trial with a copy of its inputs, since a draw function may refill one buffer."""
     return dataclasses.replace(trial, inputs=trial.inputs.copy(), known=dict(enumerate(trial.outcomes)))
-
-
-class _OfOperator(Study):
-    """The explorer's older calls."""
-
-    def outcomes(self, inputs: Inputs) -> Any:
-        return Trial(self.spec, self.sides, inputs).outcomes
-
-    def values(self, outcomes: Any) -> Any:
-        return outcomes
-
-    def add(self, inputs: Inputs, a: Any, e: Any, with_bugs: bool) -> None:
-        trial = Trial(self.spec, self.sides, inputs)
-        vars(trial)["outcomes"] = [a, e]
-        self.measure(trial, with_bugs)
-
-    def record_verdict(self, verdict: Any) -> None:
-        blamed = Culprit(verdict.culprit).roles
-        rest = "sound" if verdict.culprit == "neither" else "unclear"
-        self.grades.append(tuple("faulty" if role in blamed else rest for role in ROLES))
-        self.unaligned |= verdict.culprit == "undecided" and verdict.cause == "different_formula"
-
-    def record(self, accuracies: Any, truth: Any) -> None:
-        if self.portable and not self.grades:
-            trial = Trial(self.spec, self.sides, Inputs.of(tuple(truth.inputs)))
-            self.others.faulty_orders = self.facts.faulty_orders(trial)
-        self.grades.append(tuple(accuracy.grade for accuracy in accuracies))

@@ -147,10 +147,13 @@ def recorded_studies(
     new_study: Callable[[Spec, Sequence[Side]], Study],
 ) -> Iterator[tuple[Study, list[Inputs]]]:
     """For each pair of recorded sides, an empty study and its cases in random order."""
-    usable, inputs_of = _usable(recording, spec, draws, dtype), facts_of(spec).recorded_inputs
+    usable, facts = _usable(recording, spec, draws, dtype), facts_of(spec)
     for names in _pairs(given, recording, spec):
-        sides = [spec.side(recording[n] if n else side) for n, side in zip(names, given, strict=True)]
-        study = new_study(*spec.prepared(sides, inputs_of(usable[0])))
+        sides = [
+            facts.recorded_side(recording[n]) if n else spec.side(side)
+            for n, side in zip(names, given, strict=True)
+        ]
+        study = new_study(*spec.prepared(sides, facts.recorded_inputs(usable[0])))
         study.machine = dict(recording.machine)
         if missing := sorted({_layout(x.arrays) for x in draws} - {_layout(c.inputs) for c in usable}):
             study.partial = True
@@ -161,7 +164,8 @@ def recorded_studies(
             if name is None and not side.is_exact:
                 study.note(f"{role} is not in {recording.name}, so it ran here on the recorded inputs")
         cases = _with_results(study, recording, [name for name in names if name], usable)
-        yield study, [inputs_of(cases[i]) for i in np.random.default_rng(study.seed).permutation(len(cases))]
+        order = np.random.default_rng(study.seed).permutation(len(cases))
+        yield study, [facts.recorded_inputs(cases[i]) for i in order]
 
 
 def run_recorded(study: Study, cases: Sequence[Inputs], rate: float, track: Track) -> Study:

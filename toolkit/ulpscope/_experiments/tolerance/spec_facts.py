@@ -8,8 +8,9 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.operator import Operator
 from ulpscope._references.enclosed import MAX_WORK
 from ulpscope._references.exact import other_orders
-from ulpscope._sides.recording import RecordedCase, Recording
-from ulpscope._sides.side import Inputs, Outcome
+from ulpscope._sides.recording import Recorded, RecordedCase, Recording
+from ulpscope._sides.resolve import resolve
+from ulpscope._sides.side import Inputs, Outcome, Side
 from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.grade import measure
 from ulpscope._verdict.gradient_spec import GradientSpec
@@ -33,8 +34,8 @@ class SpecFacts:
     # Whether Paddle's OpTest can check it, by its max_relative_error.
     has_relative_limit: bool = False
     op: Operator | None = None
-    # Whether a function says what is meant.
-    is_defined: bool = False
+    # The function that says what is meant, if there is one.
+    definition: Side | None = None
 
     def affordable_references(self, inputs: Inputs) -> int:
         """How many draws of this size can be judged in reasonable time."""
@@ -58,12 +59,16 @@ class SpecFacts:
     def recorded_cases(self, recording: Recording) -> list[RecordedCase]:
         if self.gradients:
             raise UlpscopeError("Recordings hold no gradients of a function, so recordings= excludes grad=.")
-        if not self.is_defined:
+        if not self.definition:
             raise UlpscopeError("recordings= needs op= to say which recorded cases to use.")
         return list(recording._cases.values()) if recording._definition else []
 
     def recorded_inputs(self, case: RecordedCase) -> Inputs:
         return case.as_inputs()
+
+    def recorded_side(self, side: Recorded) -> Side:
+        side.check_definition(self.definition)
+        return side
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,13 +100,16 @@ class OperatorFacts(SpecFacts):
     def recorded_inputs(self, case: RecordedCase) -> Inputs:
         return Inputs.of(case.inputs)
 
+    def recorded_side(self, side: Recorded) -> Side:
+        return resolve(side, self.op)
+
 
 def facts_of(spec: Spec) -> SpecFacts:
     if isinstance(spec, GradientSpec):
         note = f"it holds for the gradients for {', '.join(spec.wrt)} under a standard normal dy"
         return SpecFacts(spec.wrt, (f"{note}, and not for the forward pass",))
     if not isinstance(spec, OperatorSpec):
-        return SpecFacts(is_defined=isinstance(spec, FunctionSpec) and spec.definition is not None)
+        return SpecFacts(definition=spec.definition if isinstance(spec, FunctionSpec) else None)
     op, forward = spec.op, spec.op.forward
     if forward is None or op.wrt is None:
         return OperatorFacts(op=op)
