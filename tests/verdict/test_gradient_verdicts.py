@@ -152,3 +152,10 @@ def test_outputs_share_their_promoted_runs():
         return len(calls)
 
     assert calls_for(12) == calls_for(2)
+
+
+def test_all_gradients_cover_a_variant_and_leave_out_labels():
+    x, weight, bias = draw((4, 8), (8,), (8,))
+    verdict = us.diagnose("torch", "exact", (x, weight, bias), "layer_norm", grad="all")
+    assert verdict.culprit == "neither" and len(verdict.outputs) == 3
+    us.assert_accurate("torch", (x, torch.tensor([0, 3, 7, 1])), "cross_entropy", grad="all")

@@ -154,6 +154,9 @@ class Cell:
         with ieee():
             shapes, dtype = input_shapes(op, self.shape), DTYPES[self.dtype]
             arrays = tuple(self.array(rng, shape) for shape in shapes)
+            if op.forward and (op.forward.complex_result or op.forward.real_result):
+                # Unlike the inputs, dy is complex or real as the result is.
+                arrays = (*arrays[:-1], op.cotangent(arrays[:-1], rng))
             if not op.prepare or is_integer(dtype):
                 return arrays
             op.check(shapes, [dtype])

@@ -144,10 +144,6 @@ class Operator:
     aims: Callable[..., Mapping[str, Sequence[float]]] | None = None
 
     # --- Set while it is in use, never in a declaration.
-    # Whether it stands for a user's function.
-    inferred: bool = False
-    # For such a one, its inputs from a kind of case and a generator. With no generator, the user's example.
-    sample: Callable[..., tuple[Array, ...]] | None = None
     # The parameters that the caller set.
     given: frozenset[str] = frozenset()
     # For a gradient: its operator, and the position of the input that it is for.

@@ -200,7 +200,7 @@ def exact(op: str, *inputs: Any, dtype: Any = None, **params: Any) -> Reference:
         inputs = inputs[0]
     with ieee():
         arrays = to_inputs(inputs, None if dtype is None else as_dtype(dtype))
-    operator = find(op, params).taking(len(arrays))
+    operator = find(op, params).taking(len(arrays), dy=True)
     if operator.forward and len(arrays) == len(operator.forward.inputs):
         raise UlpscopeError("An exact gradient needs dy, the gradient of the result, after the inputs.")
     return OperatorTruth(operator, arrays).rounded()

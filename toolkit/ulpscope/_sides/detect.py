@@ -9,9 +9,7 @@ from typing import Any
 
 from ulpscope._arrays.convert import framework_of, outputs_of, to_array
 from ulpscope._arrays.frameworks import FRAMEWORKS
-from ulpscope._common.errors import UlpscopeError
 
-from .outcome import JOINED
 from .side import Inputs, Local, Runnable, Side
 
 # The frameworks with tensors of their own, in the order they are tried: those with modules come first.
@@ -76,11 +74,6 @@ def _after_trial(side: Local, inputs: Inputs) -> Local | None:
     return side
 
 
-def check_some_function(sides: Sequence[Side]) -> None:
-    if all(side.is_exact for side in sides):
-        raise UlpscopeError("Without the name of an operator, 'exact' needs a function as the other side.")
-
-
 def detect_framework(side: Side, inputs: Inputs) -> Side:
     """The side ready for `inputs`, with their keywords bound and its framework known.
 
@@ -103,20 +96,6 @@ def detect_framework(side: Side, inputs: Inputs) -> Side:
                     return _after_trial(other, inputs) or side
     # A framework's own function gives a clearer error on its own tensors.
     return _on(side, home) if home in _TENSORS and not side.backend and home != given else side
-
-
-def joining(side: Side, inputs: Inputs) -> Side:
-    """With several outputs, the side gives them as one array, so that one tolerance covers all."""
-    if not isinstance(side, Local):
-        return side
-    try:
-        result = side.call(inputs)
-    except Exception:
-        return side
-    paths = [path for path, _ in outputs_of(result)]
-    # A list of one array is read as that array, stacked.
-    is_nested = len(paths) > 1 if isinstance(result, list) else any(paths)
-    return dataclasses.replace(side, pick=JOINED) if is_nested else side
 
 
 def bound_to(side: Side, example: Inputs) -> Side:

@@ -206,12 +206,11 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
             raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
         if callable(side):
             side = Local(_name(side), function=side)
-        elif op is None or op.inferred:
+        elif op is None:
             first = next((value for _, value in outputs_of(side)), side)
             side = Stored(GIVEN, result=read_result(first, bits), nested=side)
         else:
             side = Stored(GIVEN, result=read_result(side, bits))
-    op = None if op and op.inferred else op
     if isinstance(side, Runnable) and side.function is not None and side.source is None:
         return _with_operator(side, op) if op else side
     if not isinstance(side, Computed):

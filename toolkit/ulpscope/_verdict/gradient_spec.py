@@ -1,5 +1,6 @@
 """The gradients of functions as the spec. Each side becomes its backward pass, with one output each."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,7 +31,9 @@ class GradientSpec(FunctionSpec):
         lead = spec.definition or next(side for side in reversed(sides) if not side.is_exact)
         wrt = self.wrt or tuple(differentiable(lead, example))
         definition = spec.definition and backward(spec.definition, example, wrt, lead)
-        return GradientSpec(definition, wrt, lead), [backward(side, example, wrt, lead) for side in sides]
+        return dataclasses.replace(self, definition=definition, wrt=wrt, forward=lead), [
+            backward(side, example, wrt, lead) for side in sides
+        ]
 
     def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         assert self.forward

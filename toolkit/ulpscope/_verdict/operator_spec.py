@@ -12,7 +12,6 @@ import numpy as np
 from ulpscope._arrays.formats import Array, is_integer
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.distributions import Cell, per_input
-from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
 from ulpscope._operators.parts import divisible
 from ulpscope._references.exact import OperatorTruth
@@ -77,7 +76,8 @@ class OperatorSpec(Spec):
 
     def taking(self, inputs: Inputs) -> "OperatorSpec":
         """With the variant of the operator that takes these inputs, such as one with a bias."""
-        return dataclasses.replace(self, op=self.op.taking(len(inputs.for_operator(self.op).arrays)))
+        shapes = [x.shape for x in inputs.for_operator(self.op).arrays]
+        return dataclasses.replace(self, op=self.op.taking(len(shapes), shapes))
 
     def prepared(self, sides: Sequence[Side], example: Inputs) -> tuple[Spec, list[Side]]:
         spec = self.taking(example)
@@ -142,9 +142,15 @@ class AllGradients(OperatorSpec):
     def name(self) -> str:
         return f"{(self.op.forward or self.op).name}_grad"
 
-    def _each(self) -> dict[str, OperatorSpec]:
-        assert self.op.forward
-        return {name: OperatorSpec(find(self.op, {"grad": name})) for name in self.op.forward.gradients}
+    def _each(self, inputs: Inputs) -> dict[str, OperatorSpec]:
+        """Beside floats, an integer input such as a label has no gradient."""
+        forward = self.op.forward
+        assert forward
+        floats = [
+            name for name, x in zip(forward.inputs, inputs.arrays, strict=False) if not is_integer(x.dtype)
+        ]
+        names = [name for name in forward.gradients if name in floats] or forward.gradients
+        return {name: OperatorSpec(forward.gradient(name)) for name in names}
 
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:
         side = super().side(given, bits, results)
@@ -156,7 +162,7 @@ class AllGradients(OperatorSpec):
         return side
 
     def run(self, side: Side, inputs: Inputs) -> Outcome:
-        return _joined({name: spec.side(side).run(inputs) for name, spec in self._each().items()})
+        return _joined({name: spec.side(side).run(inputs) for name, spec in self._each(inputs).items()})
 
     def exact(self, trial: Trial) -> Outcome:
         return _joined(
@@ -165,15 +171,14 @@ class AllGradients(OperatorSpec):
 
     def outputs(self, trial: Trial) -> dict[str, Output]:
         outputs = {}
-        for name, spec in self._each().items():
+        for name, spec in self._each(trial.inputs).items():
             known = {
                 i: run if run.value is None else Outcome(run.outputs[name])
                 for i, run in enumerate(trial.runs)
                 if run
             }
-            outputs[name] = output = Trial(
-                spec, list(map(spec.side, trial.sides)), trial.inputs, known
-            ).outputs[""]
+            sides = list(map(spec.side, trial.sides))
+            outputs[name] = output = Trial(spec, sides, trial.inputs, known).outputs[""]
             output.references = References(output.references.truths)
         return outputs
 

@@ -1,6 +1,5 @@
 """A spec says what is meant. A trial runs sides on one case of it, and every feature consumes trials."""
 
-import dataclasses
 import functools
 import itertools
 from abc import ABC, abstractmethod
@@ -106,8 +105,7 @@ class Spec(ABC):
     def ready(self, sides: Sequence[Side], cell: Cell) -> tuple["Spec", list[Side]]:
         """The spec and the sides, cast and prepared for draws in the dtype of `cell`."""
         spec, sides = self.cast(sides, cell.dtype)
-        spec, sides = spec.prepared(sides, self.forward_inputs(cell, cell.rng(0, 0), as_given=True))
-        return dataclasses.replace(spec, example=self.example), sides
+        return spec.prepared(sides, self.forward_inputs(cell, cell.rng(0, 0), as_given=True))
 
     @abstractmethod
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:

@@ -36,7 +36,7 @@ def compare(actual: str, expected: str | None, dtypes: tuple[str, ...], **given:
     ulpscope compare out.bin reference.npy --dtype bfloat16 --shape 8x128
     ulpscope compare "tensor([0.1235, 0.6789])" "array([0.12345678, 0.67])" --atol 1e-3
     """
-    out = output.Output(given, [actual, expected or ""])
+    out = output.Destinations(given, [actual, expected or ""])
     limits = {name: given[name] for name in ("rtol", "atol", "max_ulp")}
     if pair := sides.pair(actual, expected is not None):
         if dtypes or given["shape"]:

@@ -53,7 +53,7 @@ def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
 
 def _cases(given: dict[str, Any]) -> int:
     """Run PaddleAPITest's cases, and return the exit status."""
-    shown = output.Output(given, [given["cases"]])
+    shown = output.Destinations(given, [given["cases"]])
     with output.quiet():
         found = diagnose_cases(given["cases"], seed=given["seed"], device=given["device"], **_effort(given))
     facts = [("cases", given["cases"][:200]), ("seed", str(given["seed"]))]
@@ -119,7 +119,7 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         raise UlpscopeError("Name a side, as in: ulpscope diagnose torch scipy --op matrix_exp")
     if given["export"] and given["grad"] == "all":
         raise UlpscopeError("A tolerance is for one gradient. With --export, give --grad an input's name.")
-    shown = output.Output(given, sides.paths([actual, expected, op or "", *given["inputs"]]))
+    shown = output.Destinations(given, sides.paths([actual, expected, op or "", *given["inputs"]]))
     with output.quiet():
         meant, params = _definition(op, given)
         if saved := sides.pair(actual, "expected" in named):

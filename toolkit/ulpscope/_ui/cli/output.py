@@ -46,7 +46,7 @@ def quiet() -> contextlib.AbstractContextManager[Any]:
     return contextlib.redirect_stdout(sys.stderr)
 
 
-class Output:
+class Destinations:
     """A command's outputs. They are checked on creation, so that a bad path fails before the work starts."""
 
     def __init__(self, given: dict[str, Any], inputs: Iterable[str], also: Sequence[Path] = ()) -> None:

@@ -73,7 +73,7 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     names: list[str] = []
     for item in given["sides"]:
         names += [item] if "." in item and "," not in item else options.listed((item,))
-    shown = output.Output(
+    shown = output.Destinations(
         given, sides.paths([*names, op, *given["inputs"]]), [] if out is None else [sweep_file(out)]
     )
     if out is not None and given["overwrite"] and sweep_file(out).is_file():

@@ -28,7 +28,7 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
     ulpscope triage ci.log --rerun --markdown review.md
     gh run view --log | ulpscope triage - --json
     """
-    out, source = output.Output(given, [log]), Source.of(log)
+    out, source = output.Destinations(given, [log]), Source.of(log)
     kept: list[Failure] = []
     cut: list[int] = []
     reruns: dict[tuple[str | None, bool], Case] = {}
