@@ -145,7 +145,7 @@ class FunctionSpec(Spec):
         results, notes = list(map(_results, outcomes)), []
         if len(results[0]) > MAX_OUTPUTS:
             raise UlpscopeError(
-                f"A side returns {len(results[0]):,} arrays, and up to {MAX_OUTPUTS:,} are judged. Stack them."
+                f"A side returns {len(results[0]):,} arrays, but only {MAX_OUTPUTS:,} are judged. Stack them."
             )
         changes = [_variation(self, side, own, inputs) for side, own in zip(sides, results, strict=True)]
         for role, side, change in zip(ROLES, sides, changes, strict=True):
