@@ -301,7 +301,7 @@ def test_backward_judges_each_gradient_or_nothing(paddle, monkeypatch):
         found = case(short, backward=True)
         assert found.verdict.culprit == "neither" and "_grad_" in found.verdict.op
         assert re.match("this is the gradient for [xy]; that for [xy] .* neither", found.notes[-1])
-    assert case("tanh(T[3])", backward=True).verdict.culprit == "neither"
+    assert case("F.avg_pool2d(T[1,4,6,2], 2, data_format='NHWC')", backward=True).verdict.culprit == "neither"
     assert "no exact gradient of equal" in case("equal(T[3], T[3])", backward=True).reason
 
 

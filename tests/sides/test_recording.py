@@ -279,6 +279,17 @@ def test_format_version_2_opens():
         recording["drops_last"].check_definition(us.on("numpy", matrices))
 
 
+def test_a_recorded_function_is_a_side_only_for_its_own_definition():
+    recording = us.load(STORED.with_name("recording_v2.json.gz"))
+    inputs = {"x": np.array([1, 2, 4], "float32"), "scale": 0.5}
+    assert us.diagnose(recording, scaled_sum, inputs, op=scaled_sum).culprit == "actual"
+    assert us.diagnose(recording, "exact", inputs | {"scale": 2}, op=scaled_sum).actual.status == "unrecorded"
+    found = us.search(scaled_sum, recording, inputs=inputs)
+    assert (found.replayed, found.outcomes) == (True, {"fault": 3})
+    with pytest.raises(us.UlpscopeError, match="recorded for scaled_sum"):
+        us.diagnose(recording, "exact", inputs, op=lambda x, scale: x[:-1].sum() * scale)
+
+
 def test_a_recording_of_an_operator_stays_version_1(sums):
     assert json.loads(gzip.decompress(sums.read_bytes()))["format_version"] == 1
 

@@ -17,7 +17,7 @@ from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._operators.operator import Operator
 
 from . import environments
-from .recording import Recording
+from .recording import Recorded, Recording
 from .remote import Remote
 from .side import Computed, Exact, Local, Runnable, Side, Stored
 from .source import standalone
@@ -214,6 +214,8 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
     if isinstance(side, Runnable) and side.function is not None and side.source is None:
         return _with_operator(side, op) if op else side
     if not isinstance(side, Computed):
+        return side
+    if op is None and isinstance(side, Recorded) and side.build._definition:
         return side
     if op is None:
         raise UlpscopeError(

@@ -17,6 +17,7 @@ from ulpscope._references.inferred import Candidates
 from ulpscope._references.sample import Axes, repeating_axes
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.draws import in_dtype
+from ulpscope._sides.recording import Recorded
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import JOINED, Inputs, Outcome, Side
 
@@ -49,7 +50,9 @@ class FunctionSpec(Spec):
         return self.definition.name if self.definition else "your functions"
 
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:
-        return resolve(given, None, bits, results)
+        if isinstance(side := resolve(given, None, bits, results), Recorded):
+            side.check_definition(self.definition)
+        return side
 
     def _with_definition_in(self, dtype: str) -> Spec:
         return dataclasses.replace(self, definition=self.definition and in_dtype(self.definition, dtype))

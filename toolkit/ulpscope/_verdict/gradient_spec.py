@@ -1,11 +1,13 @@
 """The gradients of functions as the spec. Each side becomes its backward pass, with one output each."""
 
 import dataclasses
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.gradients import backward, cotangents, differentiable
 from ulpscope._sides.side import Inputs, Side
 
@@ -20,6 +22,8 @@ class GradientSpec(FunctionSpec):
     wrt: tuple[str, ...] = ()
     # Set by `prepared`: the forward pass that gives the names, and the shapes of dy.
     forward: Side | None = None
+    # Set by `prepared`: the keyword inputs that are not arrays, around which each backward pass is built.
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def name(self) -> str:
@@ -31,12 +35,18 @@ class GradientSpec(FunctionSpec):
         lead = spec.definition or next(side for side in reversed(sides) if not side.is_exact)
         wrt = self.wrt or tuple(differentiable(lead, example))
         definition = spec.definition and backward(spec.definition, example, wrt, lead)
-        return dataclasses.replace(self, definition=definition, wrt=wrt, forward=lead), [
-            backward(side, example, wrt, lead) for side in sides
-        ]
+        spec = dataclasses.replace(
+            self, definition=definition, wrt=wrt, forward=lead, options=example.options
+        )
+        return spec, [backward(side, example, wrt, lead) for side in sides]
 
     def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         assert self.forward
+        if not inputs.has_options(self.options):
+            raise UlpscopeError(
+                "With grad=, the keyword inputs that are not arrays must be the same in every draw. "
+                "Measure each setting on its own."
+            )
         return inputs.followed_by(cotangents(self.forward, inputs, rng))
 
     def outputs(self, trial: Trial) -> dict[str, Output]:

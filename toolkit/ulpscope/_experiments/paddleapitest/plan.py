@@ -139,7 +139,8 @@ def operator_of(plan: Plan, a: Arguments, wrt: str | None = None) -> Operator:
         # Operators with gradients are given views that transpose or reshape, never both.
         result = View("", view.order and tuple(np.argsort(view.order).tolist()), a.tensors[wrt].shape)
         op, extra = op.gradient(op.inputs[index]), {"forward": forward, "wrt": names.index(wrt)}
-        operands, names = [*operands, View("dy", shape=own)], [*names, "dy"]
+        back = plan.result.order and tuple(np.argsort(plan.result.order).tolist())
+        operands, names = [*operands, View("dy", back, own)], [*names, "dy"]
     found = _adapted(op, operands, result, names)
     stored = [x if isinstance(x, View) else held(x, dtype) for x in operands]
     # A number that the dtype turns into zero or infinity has been lost, not rounded.

@@ -170,7 +170,9 @@ def _notes(call: ApiCall, shrunk: Shrunk, device: str) -> list[str]:
 def _ran(line: Case, call: ApiCall, seed: int, draws: int) -> Case:
     shrunk = shrink(call, line.backward)
     tensors, op = shrunk.arguments.tensors, shrunk.plan.op
-    floats = [name for name, x in tensors.items() if not is_integer(DTYPES[x.dtype])]
+    # A tensor that is no operand, such as a running mean, has no gradient.
+    operands = {x.name for x in shrunk.plan.operands if isinstance(x, View)}
+    floats = [name for name, x in tensors.items() if name in operands and not is_integer(DTYPES[x.dtype])]
     if line.backward and not (floats and op.gradients):
         raise UlpscopeError(f"the catalogue has no exact gradient of {op.name} for these inputs")
     for backend in ("paddle", "torch"):

@@ -1,7 +1,7 @@
 """Every side against the exact result, over a grid of cases."""
 
 from .executors import cluster, processes
-from .job import Job, check_cells, grid
+from .job import Job, check_cells
 from .result import Sweep, is_saved, read_saved
 from .rows import as_frame, side_names, trial_rows
 from .running import run_job, sweep
@@ -12,7 +12,6 @@ __all__ = [
     "as_frame",
     "check_cells",
     "cluster",
-    "grid",
     "is_saved",
     "processes",
     "read_saved",

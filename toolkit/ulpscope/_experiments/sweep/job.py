@@ -35,10 +35,6 @@ def check_cells(op: Operator, cells: Iterable[Cell], limit: float = MAX_WORK) ->
         check_work(op, input_shapes(op, cell.shape), [DTYPES[cell.dtype]], limit)
 
 
-def grid(op: Operator, shapes: Any, dtypes: Any, distributions: Any, scales: Any) -> list[Cell]:
-    return OperatorSpec(op).cells(shapes, dtypes, distributions, scales)
-
-
 def drawn_inputs(spec: Spec, cell: Cell, seed: int, draw: int) -> Inputs:
     """The first draw of an example's own shape is the example."""
     return spec.forward_inputs(cell, cell.rng(seed, draw), draw == 0 and cell.distribution == LIKE_EXAMPLE)

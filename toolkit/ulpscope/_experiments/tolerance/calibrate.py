@@ -12,7 +12,6 @@ from ulpscope._sides.draws import Example
 from ulpscope._sides.gradients import wants_gradients
 from ulpscope._sides.recording import as_recordings
 from ulpscope._sides.side import Inputs, Side
-from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.specs import as_spec
 from ulpscope._verdict.trial import Spec
 
@@ -64,17 +63,11 @@ def calibrate(
     spec, rate = as_spec(op, params), check_rate(false_alarm)
     draws, fresh = whole_number("draws", draws, MIN_DRAWS), whole_number("fresh_draws", fresh_draws)
     seed, recorded = whole_number("seed", seed), as_recordings(recordings)
-    track, is_backward = functools.partial(tracked, show=progress), isinstance(spec, GradientSpec)
+    track = functools.partial(tracked, show=progress)
 
     def case(stream: int, index: int) -> Inputs:
         rng = np.random.default_rng([seed, stream, index])
         inputs = Example(draw, dtype)._call(rng, {})
-        # A function's backward pass is built once, around the keywords of the first draw.
-        if is_backward and not inputs.has_options(example.options):
-            raise UlpscopeError(
-                "With grad=, the keyword inputs that are not arrays must be the same in every draw. "
-                "Calibrate each setting on its own."
-            )
         return ready.case(inputs, rng)
 
     def new_study(spec: Spec, sides: Sequence[Side]) -> Study:

@@ -12,7 +12,7 @@ from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._common.result import Result, printable
 from ulpscope._experiments.export.snippets import FORMATS
 from ulpscope._experiments.paddleapitest import diagnose_cases
-from ulpscope._experiments.sweep import check_cells, grid
+from ulpscope._experiments.sweep import check_cells
 from ulpscope._experiments.tolerance.calibrate import calibrate
 from ulpscope._operators.distributions import Cell, shape_text
 from ulpscope._operators.lookup import find
@@ -20,6 +20,7 @@ from ulpscope._operators.operator import Operator
 from ulpscope._readers.arrays import by_name
 from ulpscope._references.enclosed import MAX_WORK
 from ulpscope._verdict.diagnose import diagnose as judge
+from ulpscope._verdict.operator_spec import OperatorSpec
 
 from . import options, output, sides
 
@@ -41,8 +42,8 @@ def _from_files(op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
 
 
 def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
-    cell, *others = grid(
-        op, given["shape"], given["dtype"] or "float64", given["distribution"], given["scale"]
+    cell, *others = OperatorSpec(op).cells(
+        given["shape"], given["dtype"], given["distribution"], given["scale"]
     )
     if others and given["shape"]:
         raise UlpscopeError("Give one shape, such as 5x5. `ulpscope sweep` takes several.")
