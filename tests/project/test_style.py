@@ -20,6 +20,11 @@ def is_truth_value(node):
     return is_call or is_negation or isinstance(node, ast.Compare)
 
 
+def is_sequence(node):
+    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return is_text or isinstance(node, ast.JoinedStr | ast.List | ast.Tuple)
+
+
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
     for path, node in NODES:
@@ -30,10 +35,5 @@ def test_no_two_classes_share_a_name():
 
 def test_no_text_or_list_is_multiplied_by_a_truth_value():
     products = [(path, n) for path, n in NODES if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult)]
-    found = [
-        f"{path}:{node.lineno}"
-        for path, node in products
-        if is_truth_value(node.right)
-        and isinstance(node.left, ast.Constant | ast.JoinedStr | ast.List | ast.Tuple)
-    ]
+    found = [f"{path}:{n.lineno}" for path, n in products if is_sequence(n.left) and is_truth_value(n.right)]
     assert products and not found
