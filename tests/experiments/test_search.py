@@ -222,6 +222,18 @@ def test_a_sound_kernel_is_not_blamed():
     assert found.outcomes["agreed"] > 10
 
 
+def test_a_saturated_softmax_gradient_is_not_blamed():
+    def plain(x):
+        powers = (x - x.amax(-1, keepdim=True)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    def saturated(rng):
+        return torch.tensor([[20.0, 0, 1]]) + torch.tensor(rng.random(3, "float32"))
+
+    found = us.search(plain, lambda x: x.softmax(-1), inputs=saturated, grad=True, examples=2)
+    assert (found.found, list(found.outcomes)) == (None, ["lost digits where the gradient cancels"])
+
+
 def test_indices_stay_valid_and_a_case_that_the_definition_refuses_is_not_run():
     def pick(x, index):
         assert len(x) > 1
