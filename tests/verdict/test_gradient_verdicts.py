@@ -159,3 +159,48 @@ def test_all_gradients_cover_a_variant_and_leave_out_labels():
     verdict = us.diagnose("torch", "exact", (x, weight, bias), "layer_norm", grad="all")
     assert verdict.culprit == "neither" and len(verdict.outputs) == 3
     us.assert_accurate("torch", (x, torch.tensor([0, 3, 7, 1])), "cross_entropy", grad="all")
+
+
+def test_a_dict_and_a_tuple_are_not_paired_by_the_alphabet():
+    def named(x):
+        return {"sine": x.sin(), "cosine": x.cos()}
+
+    for kernel in (lambda x: (x.sin(), x.cos()), lambda x: (x.cos(), x.sin())):
+        assert us.diagnose(kernel, "exact", draw((8,)), named).culprit == "undecided"
+        with pytest.raises(us.UlpscopeError, match="same kind of container"):
+            us.diagnose(kernel, "exact", draw((8,)), named, grad=True)
+
+
+def test_a_hook_on_a_parameter_is_not_passed_over():
+    layer = torch.nn.Linear(4, 4)
+    layer.weight.register_hook(lambda gradient: 2 * gradient)
+    with pytest.raises(us.UlpscopeError, match=r"weight .* has a gradient hook"):
+        us.diagnose(layer, "exact", draw((2, 4)), grad=True)
+
+
+def test_the_usual_backward_of_a_confident_loss_is_not_blamed():
+    def loss(x, labels):
+        return F.cross_entropy(x, labels)
+
+    labels = torch.arange(8) % 4
+    inputs = draw((8, 4))[0] + 10 * F.one_hot(labels), labels
+    assert us.diagnose(loss, "exact", inputs, loss, grad=True).culprit == "undecided"
+    assert us.diagnose(loss, F.cross_entropy, inputs, grad=True).culprit == "undecided"
+    rough = us.diagnose(
+        lambda x, labels: loss(x.bfloat16(), labels).float(), "exact", inputs, loss, grad=True
+    )
+    assert rough.culprit == "actual"
+
+
+def test_gradients_under_autocast_are_not_blamed():
+    def mixed(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ w
+
+    verdict = us.diagnose(mixed, "exact", draw((8, 16), (16, 4)), lambda x, w: x @ w, grad=True)
+    assert verdict.culprit == "undecided" and "autocast" in str(verdict)
+
+
+def test_a_result_narrower_than_the_definition_gives_is_about_types():
+    verdict = us.diagnose(lambda x: x.exp().bfloat16(), "exact", draw((64,)), torch.exp)
+    assert verdict.cause == "type_semantics"

@@ -221,6 +221,11 @@ def _unreached(side: Local, adapter: Framework, inputs: Inputs, names: Sequence[
                 lambda: _float_outputs(side.call(inputs.replaced(inputs.arrays)), adapter)
             )
     for name, parameter in parameters.items():
+        if getattr(parameter, "_backward_hooks", None):
+            raise UlpscopeError(
+                f"The parameter {name} of {side.name} has a gradient hook, which would not run on the copy "
+                "that is differentiated. Remove it, or register it on a tensor inside the forward pass."
+            )
         if any(parameter is leaf for leaf in leaves):
             raise UlpscopeError(
                 f"{side.name} holds the parameter {name} apart from its module, so its gradient would be "

@@ -194,7 +194,7 @@ def _on_whole(
         reasons = [
             "" if meant and _line_up(own, defined) else f"gives {_layout(own)}{wanted}" for own in results
         ]
-        step = Advice("Both sides have to give the same outputs, in the same shapes.")
+        step = Advice("Both sides have to give the same outputs, in the same shapes and containers.")
         return _unmeasured(sides, reasons, step)
     return None
 
@@ -240,11 +240,17 @@ def _candidates(side: Side, inputs: Inputs, results: Results) -> dict[str, Candi
     }
 
 
+def names_pair_up(first: Results, second: Results) -> bool:
+    """Tuples pair up by position and dicts by key. A dict and a tuple do only if their shapes tell how."""
+    keyed = [any("['" in path for path in own) for own in (first, second)]
+    if all(keyed):
+        return list(first) == list(second)
+    return not any(keyed) or len({x.squeeze().shape for x in first.values()}) == len(first)
+
+
 def _line_up(first: Results, second: Results) -> bool:
-    """Tuples pair up by position, and dictionaries by key."""
-    keyed = all(any("['" in path for path in own) for own in (first, second))
     shapes = [[x.squeeze().shape for x in own.values()] for own in (first, second)]
-    return shapes[0] == shapes[1] and (not keyed or list(first) == list(second))
+    return shapes[0] == shapes[1] and names_pair_up(first, second)
 
 
 def _layout(results: Results) -> str:

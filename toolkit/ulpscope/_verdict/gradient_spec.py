@@ -11,7 +11,7 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.gradients import backward, cotangents, differentiable
 from ulpscope._sides.side import Inputs, Side
 
-from .function_spec import FunctionSpec
+from .function_spec import FunctionSpec, names_pair_up
 from .output import Output
 from .trial import Spec, Trial
 
@@ -33,6 +33,13 @@ class GradientSpec(FunctionSpec):
         spec, sides = super().prepared(sides, example)
         assert isinstance(spec, GradientSpec)
         lead = spec.definition or next(side for side in reversed(sides) if not side.is_exact)
+        meant = self.run(lead, example).outputs
+        for side in sides:
+            if (own := self.run(side, example).outputs) and meant and not names_pair_up(own, meant):
+                raise UlpscopeError(
+                    f"{side.name} gives {', '.join(own)}, but {lead.name} gives {', '.join(meant)}. "
+                    "Return the same kind of container, so that each output gets the same dy."
+                )
         wrt = self.wrt or tuple(differentiable(lead, example))
         definition = spec.definition and backward(spec.definition, example, wrt, lead)
         spec = dataclasses.replace(
@@ -56,4 +63,5 @@ class GradientSpec(FunctionSpec):
             output.gradient_for = names.get(path, ", ".join(self.wrt))
             if len(outputs) == 1:
                 output.note(f"this is the gradient for {output.gradient_for}")
+            output.note("the forward pass was not judged; leave out grad= for that")
         return {output.gradient_for: output for output in outputs.values()}

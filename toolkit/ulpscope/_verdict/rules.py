@@ -11,10 +11,12 @@ from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Inferred, Promoted, traits_of_all
 from ulpscope._references.invariants import is_reordered
+from ulpscope._sides.outcome import Outcome
 
 from . import advice, thresholds
 from .accuracy import Accuracy
 from .decision import Advice, Culprit, Decision, doubted
+from .grade import measure
 from .output import Output
 from .symptoms import constant_scale, tail
 from .terms import ROLES, Cause
@@ -36,6 +38,11 @@ def _inferred(output: Output) -> Iterator[tuple[str, Inferred, bool]]:
 
 def _uses(output: Output, trait: Trait) -> bool:
     return output.by_own_formulas and trait in traits_of_all(output.candidates)
+
+
+def _traits_of_blamed(output: Output, decision: Decision) -> Trait:
+    blamed = [output.candidates[ROLES.index(role)] for role in decision.culprit.roles]
+    return traits_of_all(blamed) if blamed and output.references.truths[0].is_inferred else Trait.NONE
 
 
 def one_side_cuts_to_integers(output: Output, decision: Decision) -> Decision | None:
@@ -128,9 +135,38 @@ def interpolation_rounds_positions(output: Output, decision: Decision) -> Decisi
 
 
 def autocast_narrows_on_purpose(output: Output, decision: Decision) -> Decision | None:
-    if decision.cause is not Cause.PRECISION_LOSS or not _uses(output, Trait.AUTOCAST):
+    if decision.cause is not Cause.PRECISION_LOSS:
+        return None
+    if (
+        output.gradient_for
+        and output.references.truths
+        and Trait.AUTOCAST in _traits_of_blamed(output, decision)
+    ):
+        note = "autocast narrows on purpose, but a gradient has the format of its input, which is wider"
+        return decision.withdrawn(
+            note, Advice("Cast the inputs and weights to autocast's format, and judge that.")
+        )
+    if not _uses(output, Trait.AUTOCAST):
         return None
     return decision.but("autocast narrows on purpose; return its format to have the result judged in that")
+
+
+def plain_backward_loses_as_much(output: Output, decision: Decision) -> Decision | None:
+    """A backward pass works from rounded results, as in softmax - 1, and no probe moves those."""
+    truth = next((truth for _, truth, _ in _inferred(output)), None)
+    if not truth or not output.gradient_for or decision.cause is not Cause.PRECISION_LOSS:
+        return None
+    plain = measure("", Outcome(truth.formula.value), truth) if output.definition else decision.accuracies[1]
+    errors = [decision.accuracies[ROLES.index(role)].max_abs for role in decision.culprit.roles]
+    is_other_side = output.definition or decision.culprit is Culprit.BOTH
+    if not is_other_side or plain.grade == "sound" or max(errors) > thresholds.FAULT_FACTOR * plain.max_abs:
+        return None
+    note = (
+        f"the backward pass of {'op' if output.definition else 'each side'} loses about as much in this dtype"
+    )
+    return decision.withdrawn(
+        note, Advice("Try inputs on which the gradient cancels less, or a wider dtype.")
+    )
 
 
 def both_may_mean_it(output: Output, decision: Decision) -> Decision | None:
@@ -241,18 +277,18 @@ def inputs_are_promoted_differently(output: Output, decision: Decision) -> Decis
 
 
 def result_dtypes_differ(output: Output, decision: Decision) -> Decision | None:
-    """For an operator, that is more than rounding unless the narrower one is the inputs' format."""
-    declared = [truth for truth in output.references.truths if not (truth.is_inferred or truth.fixed_dtype)]
-    if decision.cause is not Cause.ROUNDING or not declared:
+    """Where op= says what is meant, that is more than rounding unless the narrower is the inputs' format."""
+    truths, working = output.references.truths, working_dtype(output.inputs.arrays)
+    if decision.cause is not Cause.ROUNDING or not truths or output.by_own_formulas or truths[0].fixed_dtype:
         return None
-    dtypes, working = (
-        {DTYPES[each.dtype] for each in decision.accuracies},
-        working_dtype(output.inputs.arrays),
-    )
+    dtypes = {DTYPES[each.dtype] for each in decision.accuracies}
     narrowest = coarsest(*dtypes)
-    if len(dtypes) == 1 or (
-        narrowest and not is_integer(working) and format_of(narrowest) is format_of(working)
-    ):
+    if narrowest and not is_integer(working):
+        is_usual = format_of(narrowest) is format_of(working)
+    else:
+        # A function's integers may be indices, into weights of any format.
+        is_usual = truths[0].is_inferred
+    if len(dtypes) == 1 or is_usual:
         return None
     return decision.but(cause=Cause.TYPE_SEMANTICS, advice=advice.FOR_CAUSE[Cause.TYPE_SEMANTICS])
 
