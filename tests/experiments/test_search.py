@@ -231,7 +231,7 @@ def test_a_saturated_softmax_gradient_is_not_blamed():
         return torch.tensor([[20.0, 0, 1]]) + torch.tensor(rng.random(3, "float32"))
 
     found = us.search(plain, lambda x: x.softmax(-1), inputs=saturated, grad=True, examples=2)
-    assert (found.found, list(found.outcomes)) == (None, ["lost digits where the gradient cancels"])
+    assert (found.found, list(found.outcomes)) == (None, ["undecided"])
 
 
 def test_indices_stay_valid_and_a_case_that_the_definition_refuses_is_not_run():

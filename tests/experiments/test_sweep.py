@@ -141,3 +141,10 @@ def test_shapes_as_people_type_them(text):
 def test_bad_arguments_are_refused(options):
     with pytest.raises(us.UlpscopeError):
         small(**options)
+
+
+def test_the_summary_names_a_narrower_result():
+    sweep = us.sweep(
+        np.exp, [lambda x: np.exp(x).astype("f2")], inputs=np.linspace(0, 1, 8, dtype="f4"), draws=2
+    )
+    assert "returns float16 for float32 inputs" in str(sweep)

@@ -29,7 +29,7 @@ from ulpscope._sides.worker import program
 from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import OperatorSpec
-from ulpscope._verdict.trial import Spec
+from ulpscope._verdict.trial import FLOAT64, UNIFORM, Spec
 
 from .cases import defined_spec, results
 from .export.case_test import standing_alone
@@ -127,9 +127,9 @@ def record(
     sides: Sequence[Any],
     path: Any,
     shapes: Any = None,
-    dtypes: Any = None,
+    dtypes: Any = FLOAT64,
     *,
-    distributions: Any = None,
+    distributions: Any = UNIFORM,
     scales: Any = 1.0,
     draw: Callable[[np.random.Generator], Any] | None = None,
     draws: int = 300,
@@ -172,7 +172,7 @@ def record(
             yield spec.case(Inputs.of(given), np.random.default_rng(0)), {}
         for index in range(draws) if draw is not None else ():
             rng = np.random.default_rng([seed, 0, index])
-            yield spec.case(Example(draw)._call(rng, {}), rng), {}
+            yield spec.case(Example(draw).call(rng, {}), rng), {}
         for index, cell in itertools.product(range(draws), cells):
             yield spec.draw(cell, cell.rng(seed, index)), _origin(spec, cell, seed, index)
 

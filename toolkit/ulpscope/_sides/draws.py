@@ -49,7 +49,7 @@ class Example:
         """The example, or the first draw."""
         if not callable(self.given):
             return Inputs.of(self.given, self.bits).copy()
-        return self._call(
+        return self.call(
             np.random.default_rng(0),
             {name: self.asked[name] if name in self.asked else self.default(name) for name in self.takes},
         )
@@ -57,7 +57,7 @@ class Example:
     def default(self, name: str) -> Any:
         """The "shape" or "dtype" where none is asked for."""
         if name not in self.takes:
-            return getattr(self.inputs.arrays[_main(self.inputs)], name)
+            return getattr(self.inputs.arrays[main_input(self.inputs)], name)
         if (parameter := self.takes[name]).default is parameter.empty:
             raise UlpscopeError(
                 f"The draw function takes {name}, so give {name}s= too.",
@@ -69,7 +69,7 @@ class Example:
         """Whether that is the dtype that the user's modules were given for."""
         return "dtype" not in self.takes and self.default("dtype").name == dtype
 
-    def _call(self, rng: np.random.Generator, keywords: Mapping[str, Any]) -> Inputs:
+    def call(self, rng: np.random.Generator, keywords: Mapping[str, Any]) -> Inputs:
         try:
             given = self.given(rng, **keywords)
         except Exception as error:
@@ -86,7 +86,7 @@ class Example:
                 raise UlpscopeError(f"shapes names the input {strange[0]!r}, which is unknown. {known}")
             given = {names.index(name): shape for name, shape in wanted.items()}
         else:
-            given = dict(enumerate(wanted)) if is_per_input(wanted) else {_main(self.inputs): wanted}
+            given = dict(enumerate(wanted)) if is_per_input(wanted) else {main_input(self.inputs): wanted}
             if is_per_input(wanted) and len(wanted) != len(arrays):
                 raise UlpscopeError(f"The example has {len(arrays)} inputs, unlike {shape_text(wanted)}.")
         if max(map(math.prod, given.values()), default=0) > _MAX_ELEMENTS:
@@ -97,13 +97,13 @@ class Example:
     def draw(self, cell: Cell, rng: np.random.Generator, as_given: bool = False) -> Inputs:
         """With `as_given`, an input that has the example's shape keeps the example's values."""
         if callable(self.given):
-            inputs = self._call(rng, {name: getattr(cell, name) for name in self.takes})
+            inputs = self.call(rng, {name: getattr(cell, name) for name in self.takes})
             values = list(inputs.arrays)
         else:
             inputs, shapes = self.inputs, self.shapes(cell.shape)
             with ieee():
                 values = [self._values(i, shapes, cell, rng, as_given) for i in range(len(shapes))]
-        main, dtype = inputs.arrays[_main(inputs)].dtype, DTYPES[cell.dtype]
+        main, dtype = inputs.arrays[main_input(inputs)].dtype, DTYPES[cell.dtype]
         if is_integer(dtype) and dtype != main:
             raise UlpscopeError(f"The inputs are {main}, which cannot be rounded to {dtype}.")
         if "dtype" in self.takes and any(x.dtype == dtype for x in inputs.arrays):
@@ -118,7 +118,7 @@ class Example:
     def _values(
         self, index: int, shapes: tuple[Shape, ...], cell: Cell, rng: np.random.Generator, as_given: bool
     ) -> Array:
-        x, shape, is_main = self.inputs.arrays[index], shapes[index], index == _main(self.inputs)
+        x, shape, is_main = self.inputs.arrays[index], shapes[index], index == main_input(self.inputs)
         if _is_constant(x) and not is_main:
             name = self.inputs.names[index] if self.inputs.names else index
             try:
@@ -142,7 +142,7 @@ class Example:
         return np.where(np.isfinite(between), between, values[np.rint(places).astype(int)])
 
 
-def _main(inputs: Inputs) -> int:
+def main_input(inputs: Inputs) -> int:
     """The position of the input that a cell's shape and dtype describe."""
     ranks = [(_is_constant(x), not x.ndim, is_integer(x.dtype)) for x in inputs.arrays]
     return ranks.index(min(ranks))

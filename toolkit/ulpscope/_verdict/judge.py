@@ -18,7 +18,7 @@ RULES: tuple[rules.Rule, ...] = (
     rules.threshold_follows_dtype,
     rules.interpolation_rounds_positions,
     rules.autocast_narrows_on_purpose,
-    rules.plain_backward_loses_as_much,
+    rules.gradient_cancels,
     rules.both_may_mean_it,
     rules.borrower_loses_far_more,
     rules.borrower_computes_something_else,

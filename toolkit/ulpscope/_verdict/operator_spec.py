@@ -22,7 +22,7 @@ from ulpscope._sides.side import JOINED, Inputs, Outcome, Side
 
 from .accuracy import Accuracy, worst_of
 from .output import Output, References, exact_outcome
-from .trial import Spec, Trial
+from .trial import FLOAT64, UNIFORM, Spec, Trial
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class OperatorSpec(Spec):
             return super().cells(shapes, dtypes, distributions, scales)
         return self._grid(
             list(self.op.shapes) if shapes is None else shapes,
-            "float64" if dtypes is None else dtypes,
-            "uniform" if distributions is None else distributions,
+            FLOAT64 if dtypes is None else dtypes,
+            UNIFORM if distributions is None else distributions,
             scales,
         )
 

@@ -6,11 +6,12 @@ import numpy as np
 
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import DTYPES, FLOATS, coarsest, format_of, is_integer
+from ulpscope._arrays.formats import DTYPES, FLOATS, coarsest, format_of, is_integer, widen
 from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Inferred, Promoted, traits_of_all
 from ulpscope._references.invariants import is_reordered
+from ulpscope._sides.gradients import BackwardSide
 from ulpscope._sides.outcome import Outcome
 
 from . import advice, thresholds
@@ -151,22 +152,23 @@ def autocast_narrows_on_purpose(output: Output, decision: Decision) -> Decision 
     return decision.but("autocast narrows on purpose; return its format to have the result judged in that")
 
 
-def plain_backward_loses_as_much(output: Output, decision: Decision) -> Decision | None:
+def gradient_cancels(output: Output, decision: Decision) -> Decision | None:
     """A backward pass works from rounded results, as in softmax - 1, and no probe moves those."""
-    truth = next((truth for _, truth, _ in _inferred(output)), None)
-    if not truth or not output.gradient_for or decision.cause is not Cause.PRECISION_LOSS:
+    if decision.cause is not Cause.PRECISION_LOSS or decision.symptom:
         return None
-    plain = measure("", Outcome(truth.formula.value), truth) if output.definition else decision.accuracies[1]
-    errors = [decision.accuracies[ROLES.index(role)].max_abs for role in decision.culprit.roles]
-    is_other_side = output.definition or decision.culprit is Culprit.BOTH
-    if not is_other_side or plain.grade == "sound" or max(errors) > thresholds.FAULT_FACTOR * plain.max_abs:
+    if not (side := next((each for each in output.sides if isinstance(each, BackwardSide)), None)):
         return None
-    note = (
-        f"the backward pass of {'op' if output.definition else 'each side'} loses about as much in this dtype"
+    dys = output.inputs.arrays[len(side.inputs) :]
+    usual = thresholds.DY_ROUNDINGS * max(
+        format_of(x.dtype).eps * np.abs(widen(x)).max(initial=0) for x in dys
     )
-    return decision.withdrawn(
-        note, Advice("Try inputs on which the gradient cancels less, or a wider dtype.")
-    )
+    if output.definition and output.references.truths:
+        plain = measure("", Outcome(output.definition.formula.value), output.references.truths[0])
+        usual = max(usual, thresholds.FAULT_FACTOR * plain.max_abs)
+    if any(decision.accuracies[ROLES.index(role)].max_abs > usual for role in decision.culprit.roles):
+        return None
+    note = "the gradient cancels here, and a plain backward pass may lose as many digits"
+    return decision.withdrawn(note, Advice("Try inputs with a larger gradient, or a wider dtype."))
 
 
 def both_may_mean_it(output: Output, decision: Decision) -> Decision | None:

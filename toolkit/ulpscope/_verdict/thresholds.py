@@ -88,6 +88,8 @@ ROTATION_NOISE = 0.25
 SAME_VALUES = 1e-6
 # A side that borrows its reference is not cleared if it is this far off, and this many times its partner.
 BORROWER_ERROR, BORROWER_MARGIN = 0.25, 32
+# A gradient is a difference of terms about as large as dy, which the usual steps round this many times.
+DY_ROUNDINGS = 4
 # With fewer independent parts in a sample, the plain evaluation orders can all be lucky.
 LEAST_SAMPLED_PARTS = 64
 

@@ -23,6 +23,13 @@ from .output import Output
 from .verdict import Verdict, verdict_of
 
 
+class Default(str):
+    """An argument's default for an operator. With an example, it stands for the example's own."""
+
+
+FLOAT64, UNIFORM = Default("float64"), Default("uniform")
+
+
 @dataclass(frozen=True)
 class Spec(ABC):
     """An operator of the catalogue, a function that serves as the definition, or the sides' own formulas."""
@@ -44,6 +51,7 @@ class Spec(ABC):
     ) -> list[Cell]:
         """Every combination. None stands for the example's own, or else the operator's default."""
         example = self._example()
+        dtypes, distributions = (None if isinstance(x, Default) else x for x in (dtypes, distributions))
         if callable(example.given) and shapes is not None and "shape" not in example.takes:
             raise UlpscopeError(
                 "The draw function decides the shapes. To choose them, write it as draw(rng, shape)."

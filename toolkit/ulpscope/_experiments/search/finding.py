@@ -2,21 +2,20 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, format_of, widen
+from ulpscope._arrays.formats import widen
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._compare.compare import compare
 from ulpscope._experiments.cases import Prepared, by_definition, is_misshapen, results
 from ulpscope._experiments.export.case_test import SideCase, demands, meets, operator_results, reproducer
 from ulpscope._experiments.export.codegen import comment
 from ulpscope._verdict.expectation import Expectation, usual_cut
-from ulpscope._verdict.terms import Cause
 from ulpscope._verdict.trial import Trial
 
 # The kinds of disagreement, most serious first.
@@ -30,8 +29,6 @@ KINDS = {
     "convention": "they follow different integer conventions",
     "tolerance": "they differ by more than the tolerance",
 }
-# A gradient is a difference of terms about as large as dy, and each step on the way rounds them.
-_DY_ROUNDINGS = 4
 _SOUND_KINDS = {"non_unique": "tie", "ill_conditioned": "jump", "type_semantics": "convention"}
 
 
@@ -93,15 +90,6 @@ def strains_definition(trial: Trial) -> bool:
     own = by_definition(trial)
     has_nan = any(np.isnan(widen(x)).any() for x in results(own.outcomes[0]).values())
     return has_nan or own.accuracies[0].grade != "sound"
-
-
-def gradient_cancels(trial: Trial, dys: Sequence[Array]) -> bool:
-    """Whether a gradient has only lost digits that usual backward passes lose, as in a saturated softmax."""
-    if trial.verdict.cause != Cause.PRECISION_LOSS or trial.verdict.detail:
-        return False
-    rounding = max(format_of(dy.dtype).eps * np.abs(widen(dy)).max(initial=0) for dy in dys)
-    errors = [each.max_abs for each in trial.accuracies if each.grade == "faulty"]
-    return max(errors) <= _DY_ROUNDINGS * rounding or strains_definition(trial)
 
 
 def classify(trial: Trial, tolerance: tuple[float, float] | None) -> str:

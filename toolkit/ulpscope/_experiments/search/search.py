@@ -16,7 +16,7 @@ from ulpscope._common.result import Message, Result, count, plain
 from ulpscope._experiments.cases import array_text, defined_spec, exact_text, example_cells, outcome_text
 from ulpscope._operators.distributions import Cell, is_per_input
 from ulpscope._operators.lookup import find
-from ulpscope._sides.draws import _main
+from ulpscope._sides.draws import main_input
 from ulpscope._sides.recording import Recorded, keywords_of
 from ulpscope._sides.resolve import isolated, receivable
 from ulpscope._sides.side import Inputs
@@ -122,7 +122,7 @@ def _like_example(spec: Spec, recipe: "Recipe") -> Candidate | None:
     except UlpscopeError:  # a mask, an index or the draw function cannot follow this shape
         return None
     if edges is not None:
-        main = _main(spec.example.inputs)
+        main = main_input(spec.example.inputs)
         inputs = inputs.replaced([edges if i == main else x for i, x in enumerate(inputs.arrays)])
     return _candidate(spec, inputs, cell.dtype, is_extreme=edges is not None or cell.scale != 1)
 
@@ -163,7 +163,7 @@ def _recorded_cases(side: Recorded, spec: Spec, pinned: Sequence[str]) -> Iterat
                     yield Candidate(OperatorSpec(drawn), Inputs.of(case.inputs), case.inputs[0].dtype.name)
         elif spec.example and case.params == keywords_of(spec.example.inputs):
             inputs = spec.example.inputs.replaced(case.inputs)
-            yield Candidate(spec, inputs, inputs.arrays[_main(inputs)].dtype.name)
+            yield Candidate(spec, inputs, inputs.arrays[main_input(inputs)].dtype.name)
 
 
 def search(

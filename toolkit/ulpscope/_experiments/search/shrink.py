@@ -16,11 +16,10 @@ from ulpscope._operators.shapes import trimmed
 from ulpscope._sides.resolve import lacks_spelling
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.function_spec import FunctionSpec, NoDefinedResult
-from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.trial import Spec
 
-from .finding import KINDS, Disagreement, classify, gradient_cancels, strains_definition
+from .finding import KINDS, Disagreement, classify, strains_definition
 
 # New cases that each stage of shrinking may run.
 _SHRINK_RUNS = 200
@@ -111,9 +110,6 @@ class Visits:
         may_be_excused = case.is_extreme and outcome in KINDS and outcome != "crash"
         if may_be_excused and isinstance(case.spec, FunctionSpec) and strains_definition(trial):
             outcome = "too extreme for the definition"
-        dys = trial.inputs.arrays[len(case.inputs.arrays) :]
-        if outcome == "fault" and isinstance(case.spec, GradientSpec) and gradient_cancels(trial, dys):
-            outcome = "lost digits where the gradient cancels"
         if outcome in KINDS:
             self.disagreements.append(Disagreement(self.prepared(case), trial, outcome, case.params))
         shapes = " and ".join(shape_text(x.shape) for x in case.inputs.arrays)

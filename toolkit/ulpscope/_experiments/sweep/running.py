@@ -11,6 +11,7 @@ from typing import Any
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._common.progress import bar
 from ulpscope._verdict.specs import as_spec
+from ulpscope._verdict.trial import FLOAT64, UNIFORM
 
 from .executors import Dispatcher
 from .identity import Identity
@@ -139,10 +140,10 @@ def sweep(
     op: Any,
     sides: Sequence[Any],
     shapes: Any = None,
-    dtypes: Any = None,
+    dtypes: Any = FLOAT64,
     *,
     inputs: Any = None,
-    distributions: Any = None,
+    distributions: Any = UNIFORM,
     scales: Any = 1.0,
     draws: int = 200,
     seed: int | Sequence[int] = 0,

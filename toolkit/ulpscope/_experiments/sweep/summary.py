@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import FLOATS, Array
 from ulpscope._common.result import figure
 
 from .rows import UNDEFINED, WRONG_SHAPE
@@ -14,7 +14,7 @@ from .rows import UNDEFINED, WRONG_SHAPE
 if TYPE_CHECKING:
     import pandas as pd
 
-SUMMARY_COLUMNS = ("dtype", "side", "build", "shape", "grade", "status", "reason", "max_ulp")
+SUMMARY_COLUMNS = ("dtype", "side", "build", "shape", "grade", "status", "reason", "max_ulp", "result_dtype")
 FAILURES = ("raised", "crashed", "timed_out", WRONG_SHAPE, UNDEFINED)
 _PHRASES = {
     "raised": "raised an error",
@@ -30,6 +30,7 @@ class _SideSummary:
 
     def __init__(self) -> None:
         self.build = ""
+        self.result_dtypes: set[str] = set()
         self.ulps: list[Array] = []
         # By state, the number of cases of each shape, and the reason of the first case.
         self.states: dict[str, Counter[str]] = defaultdict(Counter)
@@ -37,6 +38,7 @@ class _SideSummary:
 
     def add(self, rows: "pd.DataFrame") -> None:
         self.build = self.build or rows["build"].iloc[0]
+        self.result_dtypes.update(rows["result_dtype"])
         self.ulps.append(rows["max_ulp"].dropna().to_numpy(copy=True))
         for state, part in rows.groupby(
             rows["grade"].where(rows["status"] == "ok", rows["status"]), sort=False
@@ -83,4 +85,7 @@ def summarise(pieces: Iterable["pd.DataFrame"]) -> tuple[list[tuple[str, ...]], 
         if side == suspect
         for line in each.by_shape()
     ]
+    for (dtype, side), each in found.items():
+        if dtype in FLOATS and (others := sorted((each.result_dtypes & FLOATS.keys()) - {dtype})):
+            lines.append(f"{side} returns {' and '.join(others)} for {dtype} inputs; ULPs are of the coarser")
     return [("dtype", "side", "median ULP", "worst ULP", "cases"), *table], lines

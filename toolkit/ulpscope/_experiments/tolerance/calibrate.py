@@ -67,7 +67,7 @@ def calibrate(
 
     def case(stream: int, index: int) -> Inputs:
         rng = np.random.default_rng([seed, stream, index])
-        inputs = Example(draw, dtype)._call(rng, {})
+        inputs = Example(draw, dtype).call(rng, {})
         return ready.case(inputs, rng)
 
     def new_study(spec: Spec, sides: Sequence[Side]) -> Study:
@@ -79,7 +79,7 @@ def calibrate(
             raise UlpscopeError(
                 "draw must be a function of a NumPy generator, such as lambda rng: (rng.random((5, 5)),)."
             )
-        example = Example(draw, dtype)._call(np.random.default_rng([seed, 0, 0]), {})
+        example = Example(draw, dtype).call(np.random.default_rng([seed, 0, 0]), {})
         ready, sides = spec.prepared([spec.side(actual), spec.side(expected)], example)
         if not all(side.reruns for side in sides):
             raise UlpscopeError(
