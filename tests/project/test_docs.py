@@ -33,9 +33,10 @@ def anchors(page):
 
 
 def findings(output):
-    """The unindented lines, without their figures, which depend on the machine and the versions."""
-    lines = [line for line in output.splitlines() if line[:1].strip()]
-    return [re.sub(r"\d[\d.,]*(e[-+]\d+)?", "N", line) for line in lines]
+    """The headlines without their figures, which depend on the machine, and the shapes that a sweep names."""
+    lines = output.splitlines()
+    headlines = [re.sub(r"\d[\d.,]*(e[-+]\d+)?", "N", line) for line in lines if line[:1].strip()]
+    return headlines, [line for line in lines if " on shape" in line]
 
 
 @each_of([*PAGES, ROOT / "data" / "README.md", *sorted(ROOT.glob("notebooks/0*.ipynb"))])
