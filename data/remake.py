@@ -44,7 +44,7 @@ def notebooks() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command = [
             sys.executable,
-            HERE.parent / "tests/execution.py",
+            HERE.parent / "tests/helpers/execution.py",
             *sorted(HERE.parent.glob("notebooks/0[2-5]*")),
         ]
         subprocess.run(command, env=os.environ | {JOURNAL: folder}, check=True)

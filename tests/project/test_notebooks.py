@@ -42,7 +42,7 @@ def test_runs_cleanly(path, tmp_path):
 @each([path for path in NOTEBOOKS if path.name[:2] in (*PLAIN, "05")])
 def test_runs_without_a_framework(path, python, core_python, tmp_path):
     python("-m", "ulpscope", "lab", ".", "--no-open", interpreter=core_python)
-    done = python(ROOT / "tests/execution.py", f"notebooks/{path.name}", interpreter=core_python)
+    done = python(ROOT / "tests/helpers/execution.py", f"notebooks/{path.name}", interpreter=core_python)
     assert done.returncode == 0, done.stderr
     assert "torch 2" not in (tmp_path / "notebooks" / path.name).read_text()
 

@@ -81,7 +81,7 @@ print(metadata.distribution("ulpscope").entry_points.select(group="pytest11")["u
         True
     ] * 2
     run(command, "lab", "lab", "--no-open", cwd=tmp_path)
-    copied = {path.relative_to(tmp_path / "lab").as_posix(): path for path in tmp_path.glob("lab/*/*")}
+    copied = {path.relative_to(tmp_path / "lab").as_posix(): path for path in tmp_path.glob("lab/*/**/*.*")}
     assert sorted(copied) == SHIPPED
     assert [name for name in SHIPPED if copied[name].read_bytes() != (ROOT / name).read_bytes()] == []
 
