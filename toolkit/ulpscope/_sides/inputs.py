@@ -81,7 +81,10 @@ class Inputs:
             return self
         entries = dict(zip(self.names, self.given, strict=True))
         entries |= {name: value for name, value in self.options.items() if value is not None}
-        forms = [each.inputs for each in ((op, op.forward) if op.forward else (op, *op.variants))]
+        forward = op.forward or op
+        forms = [each.inputs for each in (forward, *forward.variants)]
+        if op.forward:
+            forms += [(*form, "dy") for form in forms]
         for form in forms:
             if entries.keys() == set(form):
                 return Inputs.of(tuple(entries[name] for name in form), self.bits)

@@ -38,7 +38,8 @@ FOR_STATUS = {
 }
 UNALIGNED = Advice(
     "This is no rounding, so no tolerance should cover it. If expected is the definition, actual has a bug: "
-    "pass that function as op= to say so."
+    "give that function to diagnose() as op= to say so.",
+    "This is no rounding, so no tolerance should cover it. If expected is the definition, actual has a bug.",
 )
 SAY_WHAT_IS_MEANT = Advice(
     "Say what is computed: op= takes a catalogue name, a function that can be replayed, or us.define(...).",

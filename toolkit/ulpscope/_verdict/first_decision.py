@@ -57,11 +57,21 @@ def with_cause(output: Output, decision: Decision) -> Decision:
     return dataclasses.replace(decision, cause=cause, symptom=symptom, advice=step, notes=tuple(notes))
 
 
+def _takes_indices(output: Output) -> bool:
+    """Whether all inputs are integers that a function only uses as indices, such as token ids."""
+    truth, working = output.references.truths[-1], working_dtype(output.inputs.arrays)
+    return isinstance(truth, Inferred) and is_integer(working) and not truth.formula.all_integers
+
+
 def _why_sound_sides_differ(output: Output, accuracies: Sequence[Accuracy]) -> Cause:
     if causes := [each._cause for each in accuracies if each._cause]:
         return max(causes)
     dtypes = [DTYPES[each.dtype] for each in accuracies]
-    if dtypes[0] != dtypes[1] and is_integer(working_dtype(output.inputs.arrays)):
+    if (
+        dtypes[0] != dtypes[1]
+        and is_integer(working_dtype(output.inputs.arrays))
+        and not _takes_indices(output)
+    ):
         return Cause.TYPE_SEMANTICS
     if (dtype := coarsest(*dtypes)) is None:
         return Cause.ROUNDING
@@ -100,8 +110,11 @@ def _advice_for_undecided(output: Output, accuracies: Sequence[Accuracy]) -> Adv
 def _advice_for_fault(output: Output, culprit: Culprit, cause: Cause) -> Advice:
     if cause is Cause.PRECISION_LOSS and culprit is Culprit.EXPECTED:
         return Advice("Compare against the exact values instead of loosening the tolerance.")
+    who = "both sides" if culprit is Culprit.BOTH else culprit
+    if cause is Cause.DIFFERENT_FORMULA and output.definition:
+        part = "backward pass" if output.gradient_for else "result"
+        return Advice(f"Fix {who}: no rounding explains the gap to the {part} of the definition.")
     if cause is Cause.PRECISION_LOSS:
-        who = "both sides" if culprit is Culprit.BOTH else "actual"
         return Advice(f"Fix {who}; a wider tolerance would only hide the lost digits.")
     if cause is not Cause.UNDECIDED:
         return advice.FOR_CAUSE[cause]
@@ -119,7 +132,6 @@ def _advice_for_fault(output: Output, culprit: Culprit, cause: Cause) -> Advice:
 
 def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> tuple[str, ...]:
     notes, working, truth = [], working_dtype(output.inputs.arrays), output.references.truths[-1]
-    takes_indices = isinstance(truth, Inferred) and is_integer(working) and not truth.formula.all_integers
     declared = None if truth.is_inferred else truth.fixed_dtype
     for role, accuracy in zip(ROLES, accuracies, strict=True):
         notes += [f"{role}: {note}" for note in accuracy.notes]
@@ -127,6 +139,10 @@ def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> 
             notes.append(f"{role} is further from exact than rounding explains")
         if accuracy.grade == "unclear" and culprit.roles:
             notes.append(f"{role} is not cleared either")
-        if accuracy.dtype and not takes_indices and is_surprising(DTYPES[accuracy.dtype], working, declared):
+        if (
+            accuracy.dtype
+            and not _takes_indices(output)
+            and is_surprising(DTYPES[accuracy.dtype], working, declared)
+        ):
             notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
     return tuple(notes)

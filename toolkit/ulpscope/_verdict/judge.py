@@ -12,7 +12,9 @@ RULES: tuple[rules.Rule, ...] = (
     rules.order_is_left_open,
     rules.basis_is_left_open,
     rules.formulas_differ,
+    rules.weights_differ,
     # A reference that was inferred from a function may not deserve the trust that a blame needs.
+    # A borrower is a side that has no reference of its own, and is measured against the other side's.
     rules.reference_shares_the_fault,
     rules.replay_may_misread,
     rules.threshold_follows_dtype,
@@ -37,7 +39,7 @@ RULES: tuple[rules.Rule, ...] = (
 
 def decide(output: Output) -> Decision:
     references = output.references
-    if references.decided:
+    if references.decided:  # no result, a 0-size input, or more than one right answer
         decision = references.decided
     else:
         accuracies = output.accuracies(references.truths)

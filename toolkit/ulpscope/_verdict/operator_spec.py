@@ -77,7 +77,7 @@ class OperatorSpec(Spec):
     def taking(self, inputs: Inputs) -> "OperatorSpec":
         """With the variant of the operator that takes these inputs, such as one with a bias."""
         shapes = [x.shape for x in inputs.for_operator(self.op).arrays]
-        return dataclasses.replace(self, op=self.op.taking(len(shapes), shapes))
+        return dataclasses.replace(self, op=self.op.taking(len(shapes), shapes, dy="dy" in inputs.names))
 
     def prepared(self, sides: Sequence[Side], example: Inputs) -> tuple[Spec, list[Side]]:
         spec = self.taking(example)

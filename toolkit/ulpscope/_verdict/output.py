@@ -21,7 +21,7 @@ from ulpscope._sides.side import Inputs, Outcome, Side
 from . import thresholds
 from .accuracy import Accuracy
 from .decision import Decision
-from .grade import grade
+from .grade import grade, measure
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,9 @@ class Output:
     def _tempered(self, index: int, strict: Sequence[Accuracy], loose: Accuracy, truth: Inferred) -> Accuracy:
         """Errors that are rounding at the output's scale are a fault only if they spoil many elements."""
         own, avoidable = strict[index], strict[1 - index].grade == "sound"
+        if self.definition and self.sides[1 - index].is_exact:
+            # The exact result does not show what an algorithm can do in this dtype. The definition does.
+            avoidable = measure("", Outcome(self.definition.formula.value), truth).grade == "sound"
         other_does_better = avoidable and not self.sides[1 - index].is_exact
         sizes = np.nan_to_num(np.abs(truth.values()), posinf=0)
         if own.grade != "sound" and loose.grade == "sound" and own._suspect is not None:

@@ -94,6 +94,19 @@ def formulas_differ(output: Output, decision: Decision) -> Decision | None:
     return decision.withdrawn(split.describe(output.dtype), advice.UNALIGNED, Cause.DIFFERENT_FORMULA)
 
 
+def weights_differ(output: Output, decision: Decision) -> Decision | None:
+    """Two modules that were built apart compute different functions, whatever their code."""
+    if decision.cause is not Cause.DIFFERENT_FORMULA or not any(_inferred(output)):
+        return None
+    functions = [output.definition, *output.candidates] if output.definition else output.candidates
+    first, *others = [own for each in functions if (own := each.formula.observed.weights)] or [set()]
+    if not any(first.isdisjoint(own) and dict(first).keys() == dict(own).keys() for own in others):
+        return None
+    return decision.but(
+        "the functions hold different weights; if that is not meant, load one state into both"
+    )
+
+
 def reference_shares_the_fault(output: Output, decision: Decision) -> Decision | None:
     """A formula that loses its digits in a narrow format loses many in float64 too."""
     for index in output.references.borrowers if decision.culprit is Culprit.BOTH else ():

@@ -110,9 +110,10 @@ def _usable(recording: Recording, spec: Spec, draws: Sequence[Inputs], dtype: An
         kept = [case for case in cases if case.inputs[0].dtype == as_dtype(dtype)]
     if len(kept) < MIN_DRAWS:
         kinds = "; ".join(dict.fromkeys(map(_kind, cases)))
+        step = "Draw such inputs, or pass draw=None to use the recorded ones alone."
         raise UlpscopeError(
             f"{recording.name} has {count(len(kept), 'case')} like the draws, and {MIN_DRAWS} are needed. "
-            f"It holds {kinds:.300}. Draw such inputs, or pass draw=None to use the recorded ones alone."
+            f"It holds {kinds:.300}. {step if draws and len(cases) >= MIN_DRAWS else 'Record more draws.'}"
         )
     if len(dtypes := {c.inputs[0].dtype.name: None for c in kept}) > 1:
         raise UlpscopeError(f"{recording.name} holds {' and '.join(dtypes)}. Choose one with dtype=.")

@@ -1,4 +1,4 @@
-"""Gradients of functions and modules, and samples of a function's result."""
+"""Functions and modules as definitions: their gradients, samples and outputs."""
 
 import copy
 
@@ -204,3 +204,25 @@ def test_gradients_under_autocast_are_not_blamed():
 def test_a_result_narrower_than_the_definition_gives_is_about_types():
     verdict = us.diagnose(lambda x: x.exp().bfloat16(), "exact", draw((64,)), torch.exp)
     assert verdict.cause == "type_semantics"
+
+
+def test_what_the_definition_loses_too_is_no_fault_against_exact():
+    def reference(x):
+        return torch.log_softmax(x, -1)
+
+    x = torch.tensor([[-1.9277415, 4.1047158], [-1.8839892, 2.610941], [-1.869728, 3.0772340]])
+    us.assert_accurate(reference, x, reference)
+
+
+def test_a_dict_names_the_inputs_of_a_variant():
+    x, weight, dy = draw((8,), (8,), (8,))
+    with_weight = us.diagnose("torch", "exact", {"weight": weight, "x": x}, "layer_norm", grad="all")
+    assert (with_weight.culprit, list(with_weight.outputs)) == ("neither", ["x", "weight"])
+    assert not us.diagnose("torch", "exact", {"x": x, "dy": dy}, "layer_norm", grad="all").outputs
+
+
+def test_modules_with_other_weights_or_another_dtype_are_told_apart():
+    torch.manual_seed(0)
+    first, second, ids = torch.nn.Embedding(8, 4), torch.nn.Embedding(8, 4), torch.arange(8)
+    assert "different weights" in str(us.diagnose(first, second, ids))
+    assert us.diagnose(copy.deepcopy(first).bfloat16(), first, ids).cause == "rounding"
