@@ -226,3 +226,8 @@ def test_modules_with_other_weights_or_another_dtype_are_told_apart():
     first, second, ids = torch.nn.Embedding(8, 4), torch.nn.Embedding(8, 4), torch.arange(8)
     assert "different weights" in str(us.diagnose(first, second, ids))
     assert us.diagnose(copy.deepcopy(first).bfloat16(), first, ids).cause == "rounding"
+
+
+def test_an_operators_gradient_loses_digits_against_exact():
+    verdict = us.diagnose(lambda x: x.half().exp().float(), "exact", draw((64,)), "exp", grad=True)
+    assert (verdict.culprit, verdict.cause) == ("actual", "precision_loss")

@@ -42,8 +42,9 @@ def _uses(output: Output, trait: Trait) -> bool:
 
 
 def _traits_of_blamed(output: Output, decision: Decision) -> Trait:
-    blamed = [output.candidates[ROLES.index(role)] for role in decision.culprit.roles]
-    return traits_of_all(blamed) if blamed and output.references.truths[0].is_inferred else Trait.NONE
+    if not decision.culprit.roles or not any(_inferred(output)):
+        return Trait.NONE
+    return traits_of_all([output.candidates[ROLES.index(role)] for role in decision.culprit.roles])
 
 
 def one_side_cuts_to_integers(output: Output, decision: Decision) -> Decision | None:
@@ -151,11 +152,7 @@ def interpolation_rounds_positions(output: Output, decision: Decision) -> Decisi
 def autocast_narrows_on_purpose(output: Output, decision: Decision) -> Decision | None:
     if decision.cause is not Cause.PRECISION_LOSS:
         return None
-    if (
-        output.gradient_for
-        and output.references.truths
-        and Trait.AUTOCAST in _traits_of_blamed(output, decision)
-    ):
+    if output.gradient_for and Trait.AUTOCAST in _traits_of_blamed(output, decision):
         note = "autocast narrows on purpose, but a gradient has the format of its input, which is wider"
         return decision.withdrawn(
             note, Advice("Cast the inputs and weights to autocast's format, and judge that.")
