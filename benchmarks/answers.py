@@ -34,7 +34,8 @@ def of_tolerance(tolerance: Any) -> str:
 
 
 def of_search(search: Any) -> str:
-    return f"{search.found} {dict(search.outcomes)}"
+    """Its tally is left out, as that varies between runs of the suite."""
+    return f"found {search.found}"
 
 
 def counts_of(column: str) -> Callable[[Any], str]:
@@ -93,6 +94,8 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if hasattr(config, "workerinput"):  # with xdist, only the controller has all answers
+        return
     pinned = json.loads(PINS.read_text()) if PINS.exists() else {}
     compared = moved = 0
     for name in sorted(found.keys() & pinned.keys()):
