@@ -29,7 +29,7 @@ from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.trial import Spec, Trial
 
-from .cases import Prepared, defined_spec, exact_text, example_cells, is_misshapen, outcome_text, results
+from .cases import Prepared, defined_spec, exact_text, example_cells, is_misshapen, outcome_text
 from .export.case_test import SideCase, parametrized_test
 from .sweep import side_names
 
@@ -234,7 +234,7 @@ def _columns(prepared: Prepared, case: Inputs, trial: Trial | None, index: int) 
         state = "undecided"
     else:
         state = "convention" if accuracy._cause else "right"
-    values = results(outcome).values()
+    values = outcome.by_path().values()
     return {
         "build": side.label,
         "status": outcome.status,

@@ -83,7 +83,8 @@ class Prepared:
             trial = Trial(spec, self.sides, spec.case(inputs, np.random.default_rng(0)))
         except UlpscopeError as error:
             raise NoDefinedResult(str(error).rstrip(".")) from None
-        if isinstance(spec, GradientSpec) and (outcome := by_definition(trial).outcomes[0]).value is None:
+        backward = spec.definition if isinstance(spec, GradientSpec) else None
+        if backward and (outcome := spec.run(backward, trial.inputs)).value is None:
             raise NoDefinedResult(outcome.reason)
         return trial
 
@@ -96,19 +97,14 @@ def by_definition(trial: Trial) -> Trial:
     return Trial(spec, [spec.definition, spec.side("exact")], trial.inputs)
 
 
-def results(outcome: Outcome) -> Mapping[str, Array]:
-    """Each output by its path."""
-    return outcome.outputs or ({} if outcome.value is None else {"": outcome.value})
-
-
 def is_misshapen(trial: Trial, index: int) -> bool:
     """Whether that side gives a result, but not in the shapes that are meant."""
-    if trial.sides[index].is_exact or not (given := results(trial.outcomes[index])):
+    if trial.sides[index].is_exact or not (given := trial.outcomes[index].by_path()):
         return False
     if isinstance(trial.spec, OperatorSpec):
         meant = [truth_of(trial).shape]
     else:
-        meant = [x.shape for x in results(by_definition(trial).outcomes[0]).values()]
+        meant = [x.shape for x in trial.spec.expected(trial)]
     return [x.shape for x in given.values()] != meant
 
 
@@ -128,7 +124,7 @@ def array_text(x: Array) -> str:
 
 
 def outcome_text(outcome: Outcome) -> str:
-    return "; ".join(f"{path} {array_text(x)}".lstrip() for path, x in results(outcome).items())
+    return "; ".join(f"{path} {array_text(x)}".lstrip() for path, x in outcome.by_path().items())
 
 
 def exact_text(trial: Trial) -> str:

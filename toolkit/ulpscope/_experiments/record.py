@@ -31,7 +31,7 @@ from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.trial import FLOAT64, UNIFORM, Spec
 
-from .cases import defined_spec, results
+from .cases import defined_spec
 from .export.case_test import standing_alone
 from .export.codegen import comment
 from .sweep import side_names
@@ -78,7 +78,7 @@ def _definition(spec: FunctionSpec, example: Inputs, dtypes: Sequence[str]) -> d
     ready, (definition,) = spec.cast([spec.definition], dtypes[0]) if dtypes else (spec, [spec.definition])
     if (outcome := ready.run(detect_framework(definition, example), example)).value is None:
         raise UlpscopeError(f"{spec.name} fails on the first case: {outcome.reason}")
-    if list(results(outcome)) != [""]:
+    if list(outcome.by_path()) != [""]:
         raise UlpscopeError(
             f"A recording holds one array per case. Let {spec.name} and the sides return one."
         )

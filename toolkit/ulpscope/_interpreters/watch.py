@@ -8,7 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, keep_bits, round_to, widen
+from ulpscope._arrays.formats import (
+    DTYPES,
+    Array,
+    format_of,
+    is_integer,
+    is_supported,
+    keep_bits,
+    round_to,
+    widen,
+)
 
 from .traits import Trait, traits_of
 
@@ -20,7 +29,7 @@ _CUT_RTOL, _CUT_ATOL = 2.0**-6, 1e-37  # Cutting a value to 16 bits moves it by 
 
 
 def is_narrow(dtype: np.dtype) -> bool:
-    return dtype in DTYPES.values() and not is_integer(dtype) and dtype not in (np.float64, np.complex128)
+    return is_supported(dtype) and not is_integer(dtype) and dtype not in (np.float64, np.complex128)
 
 
 def compared(name: str, value: Any, dtype: np.dtype) -> Any:

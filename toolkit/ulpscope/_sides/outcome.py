@@ -45,6 +45,10 @@ class Outcome:
     # For a side with a `pick`, every output by its path.
     outputs: Mapping[str, Array] = field(default_factory=dict)
 
+    def by_path(self) -> Mapping[str, Array]:
+        """Each output, also of a side without a `pick`."""
+        return self.outputs or ({} if self.value is None else {"": self.value})
+
     @classmethod
     def picked(cls, outputs: Mapping[str, Array], pick: int) -> "Outcome":
         values = list(outputs.values())

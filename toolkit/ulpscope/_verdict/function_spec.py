@@ -76,7 +76,7 @@ class FunctionSpec(Spec):
     def exact(self, trial: Trial) -> Outcome:
         source, values = self.definition or next(side for side in trial.sides if not side.is_exact), {}
         outcome = self.run(source, trial.inputs)
-        for path, own in _candidates(source, trial.inputs, _results(outcome)).items():
+        for path, own in _candidates(source, trial.inputs, outcome.by_path()).items():
             truth = None if own.formula.all_integers else own.promoted
             if (truth := truth if truth and known(truth).all() else own.certified) is None:
                 return Outcome(None, "unsupported", "; ".join(own.lacks.values()) or "it has no reference")
@@ -86,7 +86,7 @@ class FunctionSpec(Spec):
         return Outcome.picked(values, JOINED) if values else outcome
 
     def outputs(self, trial: Trial) -> dict[str, Output]:
-        meant, given = self._meant(trial.inputs), [_results(run) for run in trial.runs if run]
+        meant, given = self._meant(trial.inputs), [run.by_path() for run in trial.runs if run]
         sides_agree = len(given) == 2 and given[0] and _line_up(*given)
         if meant and sides_agree and not _line_up(given[0], defined := _values(meant)):
             raise UlpscopeError(f"op gives {_layout(defined)}, but both sides give {_layout(given[0])}.")
@@ -96,7 +96,7 @@ class FunctionSpec(Spec):
         return list(_values(self._meant(trial.inputs)).values())
 
     def accuracies(self, trial: Trial) -> list[Accuracy]:
-        meant, given = self._meant(trial.inputs), [_results(run) for run in trial.runs if run]
+        meant, given = self._meant(trial.inputs), [run.by_path() for run in trial.runs if run]
         if len(trial.sides) == 2 and (not meant or all(_line_up(own, _values(meant)) for own in given)):
             return _worst_accuracies(trial.decisions.values())
         # Each side is judged alone, so that one without a result leaves the others their grades.
@@ -134,7 +134,7 @@ class FunctionSpec(Spec):
             return {}
         if (outcome := self.run(self.definition, inputs)).value is None:
             raise NoDefinedResult(f"op gave no result; {outcome.status}: {outcome.reason}")
-        return _candidates(self.definition, inputs, _results(outcome))
+        return _candidates(self.definition, inputs, outcome.by_path())
 
     def _paired(
         self,
@@ -145,7 +145,7 @@ class FunctionSpec(Spec):
     ) -> dict[str, Output]:
         stand_in = Outcome.picked(_values(meant), 0) if meant else next(filter(None, runs))
         outcomes = [run or stand_in for run in runs]
-        results, notes = list(map(_results, outcomes)), []
+        results, notes = [each.by_path() for each in outcomes], []
         if len(results[0]) > MAX_OUTPUTS:
             raise UlpscopeError(
                 f"A side returns {len(results[0]):,} arrays, but only {MAX_OUTPUTS:,} are judged. Stack them."
@@ -176,7 +176,7 @@ def _on_whole(
     sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs, meant: dict[str, Candidates]
 ) -> Decision | None:
     """The decision where the outputs cannot be judged one by one."""
-    results = list(map(_results, outcomes))
+    results = [each.by_path() for each in outcomes]
     if len(results[0]) <= 1 and not meant and (decision := on_empty(sides, outcomes, inputs)):
         return decision
     if failed := [each.status for each in outcomes if each.value is None]:
@@ -223,10 +223,6 @@ def _output(
         output.reshaped = True
         output.note(f"the shapes differ, {others.pop()} against {shape}")
     return output
-
-
-def _results(outcome: Outcome) -> Results:
-    return outcome.outputs or ({} if outcome.value is None else {"": outcome.value})
 
 
 def _values(outputs: Mapping[str, Candidates]) -> Results:
@@ -276,7 +272,7 @@ def _variation(spec: Spec, side: Side, results: Results, inputs: Inputs) -> floa
     """The largest change of a result between runs."""
     largest = 0.0
     for _ in range(thresholds.RUNS - 1) if results and side.reruns and not side.is_exact else ():
-        again = _results(spec.run(side, inputs))
+        again = spec.run(side, inputs).by_path()
         for path, x in results.items():
             if path not in again or again[path].shape != x.shape:
                 return np.inf

@@ -114,6 +114,11 @@ class Output:
             self._graded[key] = found
         return self._graded[key]
 
+    def definition_accuracy(self, truth: Truth) -> Accuracy:
+        """Of the definition's own result, in the dtype that it was given."""
+        assert self.definition
+        return measure("", Outcome(self.definition.formula.value), truth)
+
     def clears(self, truths: Sequence[Truth]) -> bool:
         return all(each.grade == "sound" for each in self.accuracies(truths))
 
@@ -130,7 +135,7 @@ class Output:
         own, avoidable = strict[index], strict[1 - index].grade == "sound"
         if self.definition and self.sides[1 - index].is_exact:
             # The exact result does not show what an algorithm can do in this dtype. The definition does.
-            avoidable = measure("", Outcome(self.definition.formula.value), truth).grade == "sound"
+            avoidable = self.definition_accuracy(truth).grade == "sound"
         other_does_better = avoidable and not self.sides[1 - index].is_exact
         sizes = np.nan_to_num(np.abs(truth.values()), posinf=0)
         if own.grade != "sound" and loose.grade == "sound" and own._suspect is not None:

@@ -12,12 +12,10 @@ from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Inferred, Promoted, traits_of_all
 from ulpscope._references.invariants import is_reordered
 from ulpscope._sides.gradients import BackwardSide
-from ulpscope._sides.outcome import Outcome
 
 from . import advice, thresholds
 from .accuracy import Accuracy
 from .decision import Advice, Culprit, Decision, doubted
-from .grade import measure
 from .output import Output
 from .symptoms import constant_scale, tail
 from .terms import ROLES, Cause
@@ -173,7 +171,7 @@ def gradient_cancels(output: Output, decision: Decision) -> Decision | None:
         format_of(x.dtype).eps * np.abs(widen(x)).max(initial=0) for x in dys
     )
     if output.definition and output.references.truths:
-        plain = measure("", Outcome(output.definition.formula.value), output.references.truths[0])
+        plain = output.definition_accuracy(output.references.truths[0])
         usual = max(usual, thresholds.FAULT_FACTOR * plain.max_abs)
     if any(decision.accuracies[ROLES.index(role)].max_abs > usual for role in decision.culprit.roles):
         return None

@@ -14,7 +14,7 @@ from ulpscope._arrays.formats import Array, coarsest, is_integer, widen
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import count
-from ulpscope._experiments.cases import Prepared, by_definition, results
+from ulpscope._experiments.cases import Prepared, by_definition
 from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.inferred import Inferred
 from ulpscope._references.noise import Noise
@@ -92,7 +92,7 @@ def _function_demands(case: SideCase, trial: Trial) -> Iterator[Demand]:
     spec, meant = trial.spec, by_definition(trial)
     example = case.prepared.example if isinstance(spec, GradientSpec) else trial.inputs
     forward = standing_alone(case.prepared.forward[case.position], example)
-    given, paths = results(trial.outcomes[case.position]), list(results(meant.outcomes[0]))
+    given, paths = trial.outcomes[case.position].by_path(), list(meant.outcomes[0].by_path())
     is_right = trial.accuracies[case.position].grade != "faulty"
     for index, (name, output) in enumerate(meant.outputs.items()):
         # A side that lacks the output is asked for it under the definition's path.

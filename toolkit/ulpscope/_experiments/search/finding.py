@@ -12,7 +12,7 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import widen
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._compare.compare import compare
-from ulpscope._experiments.cases import Prepared, by_definition, is_misshapen, results
+from ulpscope._experiments.cases import Prepared, by_definition, is_misshapen
 from ulpscope._experiments.export.case_test import SideCase, demands, meets, operator_results, reproducer
 from ulpscope._experiments.export.codegen import comment
 from ulpscope._verdict.expectation import Expectation, usual_cut
@@ -69,7 +69,7 @@ class Disagreement:
         is_flaw = self.kind in ("crash", "fault", "shape", "exception")
         if not is_flaw or not any(each.expected for each in found):
             source = f"what {against} gave"
-            for n, other in enumerate(list(results(trial.outcomes[1 - i]).values())[: len(found)]):
+            for n, other in enumerate(list(trial.outcomes[1 - i].by_path().values())[: len(found)]):
                 with ieee():
                     size = np.nan_to_num(np.abs(widen(other)))
                 limit = None if tolerance is None else tolerance[1] + tolerance[0] * size
@@ -88,7 +88,7 @@ class Disagreement:
 def strains_definition(trial: Trial) -> bool:
     """Whether the function that says what is meant breaks down too, as when a square overflows."""
     own = by_definition(trial)
-    has_nan = any(np.isnan(widen(x)).any() for x in results(own.outcomes[0]).values())
+    has_nan = any(np.isnan(widen(x)).any() for x in own.outcomes[0].by_path().values())
     return has_nan or own.accuracies[0].grade != "sound"
 
 
@@ -101,7 +101,7 @@ def classify(trial: Trial, tolerance: tuple[float, float] | None) -> str:
         if status in statuses:
             return status
     grades = {accuracy.grade for accuracy in trial.accuracies}
-    first, second = (list(results(outcome).values()) for outcome in trial.outcomes)
+    first, second = (list(outcome.by_path().values()) for outcome in trial.outcomes)
     is_comparable = first and [x.shape for x in first] == [x.shape for x in second]
     pairs = list(zip(first, second, strict=True)) if is_comparable else []
     if tolerance and pairs and all(_within(a, e, tolerance) for a, e in pairs):
