@@ -104,7 +104,7 @@ def test_paddle_and_jax():
     assert us.diagnose(us.on("jax", square), "exact", x, grad=True).culprit != "neither"
 
 
-def test_all_gradients_of_an_operator():
+def test_all_gradients_of_an_operator_are_judged():
     def product(x, y):
         return x @ (y / 2 + y.detach() / 2)
 
