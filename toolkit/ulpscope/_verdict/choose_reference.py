@@ -9,13 +9,12 @@ from ulpscope._arrays.formats import format_of
 from ulpscope._references.agreement import Divergence, Split, known, split_of
 from ulpscope._references.inferred import Candidates, Inferred, Promoted, Replayed
 
-from . import advice, thresholds
-from .accuracy import Accuracy
-from .decision import Culprit, Decision
+from . import thresholds
 from .grade import measure
 from .output import Output, References
+from .stability import without_reference
 from .symptoms import depends_on_place, tail
-from .terms import ROLES, Cause
+from .terms import ROLES
 
 
 def by_definition(output: Output, definition: Candidates) -> References:
@@ -28,7 +27,7 @@ def by_definition(output: Output, definition: Candidates) -> References:
             return References([promoted] * 2)
     if truth := definition.certified or promoted:
         return References([truth] * 2)
-    return _none(output, {"op": definition})
+    return without_reference(output, {"op": definition})
 
 
 def by_own_formulas(output: Output) -> References:
@@ -55,7 +54,7 @@ def by_own_formulas(output: Output) -> References:
             truths = [first, None]
     lender = truths[1] or truths[0]
     if not lender or (isinstance(lender, Promoted) and None in truths and not _all_promotable(output)):
-        return _none(output, dict(zip(ROLES, output.candidates, strict=True)))
+        return without_reference(output, dict(zip(ROLES, output.candidates, strict=True)))
     return _shared(output, truths, lender)
 
 
@@ -113,18 +112,6 @@ def _shared(output: Output, truths: Sequence[Inferred | None], lender: Inferred)
         why = next(reversed(output.candidates[i].lacks.values()), "its own is incomplete")
         notes.append(f"{ROLES[i]} is measured against the formula of {ROLES[1 - i]}, since {why}")
     return References([truth or lender for truth in truths], borrowers=borrowers, notes=tuple(notes))
-
-
-def _none(output: Output, tried: dict[str, Candidates]) -> References:
-    notes = [
-        f"{role}: {why}"
-        for role, each in tried.items()
-        if not each.formula.side.is_exact
-        for why in each.lacks.values()
-    ]
-    unmeasured = [Accuracy(side.label) for side in output.sides]
-    decision = Decision(Culprit.UNDECIDED, Cause.UNDECIDED, unmeasured, advice.SAY_WHAT_IS_MEANT)
-    return References(decided=decision, notes=tuple(notes))
 
 
 def _fuller(replayed: Inferred | None, promoted: Inferred | None) -> Inferred | None:

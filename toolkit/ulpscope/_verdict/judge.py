@@ -1,6 +1,6 @@
 """The whole decision on one output. The spec has run the sides and chosen the references."""
 
-from . import rules
+from . import conventions, rules
 from .decision import Decision
 from .first_decision import from_grades, with_cause
 from .output import Output
@@ -8,9 +8,7 @@ from .output import Output
 # Each rule gets the decision so far, and returns a new one if it applies.
 RULES: tuple[rules.Rule, ...] = (
     # The sides' own formulas differ in high precision: by a convention, or in earnest.
-    rules.one_side_cuts_to_integers,
-    rules.order_is_left_open,
-    rules.basis_is_left_open,
+    *conventions.RULES,
     rules.formulas_differ,
     rules.weights_differ,
     # A reference that was inferred from a function may not deserve the trust that a blame needs.

@@ -10,7 +10,6 @@ from ulpscope._arrays.formats import DTYPES, FLOATS, coarsest, format_of, is_int
 from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Inferred, Promoted, traits_of_all
-from ulpscope._references.invariants import is_reordered
 from ulpscope._sides.gradients import BackwardSide
 
 from . import advice, thresholds
@@ -21,11 +20,6 @@ from .symptoms import constant_scale, tail
 from .terms import ROLES, Cause
 
 Rule = Callable[[Output, Decision], Decision | None]
-
-
-def _by_convention(decision: Decision, cause: Cause, note: str, step: Advice) -> Decision:
-    culprit = Culprit.NEITHER if decision.culprit is Culprit.NEITHER else Culprit.UNDECIDED
-    return decision.but(note, culprit=culprit, cause=cause, advice=step, split=None)
 
 
 def _inferred(output: Output) -> Iterator[tuple[str, Inferred, bool]]:
@@ -43,44 +37,6 @@ def _traits_of_blamed(output: Output, decision: Decision) -> Trait:
     if not decision.culprit.roles or not any(_inferred(output)):
         return Trait.NONE
     return traits_of_all([output.candidates[ROLES.index(role)] for role in decision.culprit.roles])
-
-
-def one_side_cuts_to_integers(output: Output, decision: Decision) -> Decision | None:
-    if not (split := decision.split):
-        return None
-    is_bool, is_whole = [x.dtype == bool for x in output.values], [is_integer(x.dtype) for x in output.values]
-    if is_bool[0] != is_bool[1] and np.array_equal(split.values[0] != 0, split.values[1] != 0):
-        index = is_bool.index(True)
-    elif is_whole[0] != is_whole[1] and split.largest < 1:
-        index = is_whole.index(True)
-    else:
-        return None
-    note = f"{ROLES[index]} cuts the result to {output.values[index].dtype}"
-    return _by_convention(decision, Cause.TYPE_SEMANTICS, note, advice.FOR_CAUSE[Cause.TYPE_SEMANTICS])
-
-
-def order_is_left_open(output: Output, decision: Decision) -> Decision | None:
-    if not decision.split or not _uses(output, Trait.UNORDERED):
-        return None
-    if any(is_integer(x.dtype) for x in output.values) or not is_reordered(*decision.split.values):
-        return None
-    note = "they hold the same values, in an order that the operation leaves open"
-    return _by_convention(
-        decision, Cause.NON_UNIQUE, note, Advice("Sort both results before comparing them.")
-    )
-
-
-def basis_is_left_open(output: Output, decision: Decision) -> Decision | None:
-    if not decision.split or not all(Trait.DECOMPOSES in traits_of_all([each]) for each in output.candidates):
-        return None
-    with ieee():
-        a, e = map(np.abs, decision.split.values)
-        if a.size > 1 and np.allclose(a, e, 0, thresholds.SAME_VALUES * e.max()):
-            note = "they differ only by signs, which a decomposition leaves open"
-            step = Advice("Fix the signs on both sides, or compare an invariant.")
-            return _by_convention(decision, Cause.NON_UNIQUE, note, step)
-    note = "they differ in high precision, but may only use different bases"
-    return decision.withdrawn(note, Advice("Diagnose the decomposition on its own.")).but(split=None)
 
 
 def formulas_differ(output: Output, decision: Decision) -> Decision | None:
