@@ -1,8 +1,108 @@
-"""Whether a side is a black box, which must never be given another dtype or shape in this process."""
+"""Whether a side is a black box, which must never be given another dtype or shape in this process.
 
+One run on the given inputs finds out. It is repeated only for other dtypes or shapes.
+"""
+
+import contextlib
+import dataclasses
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ulpscope._arrays.convert import framework_of
+from ulpscope._common.errors import NoReference
 from ulpscope._sides.side import Inputs, Local, Side
+
+from .foreign_calls import ForeignCalls
+
+_RUNTIMES = {"onnxruntime": "it runs in ONNX Runtime", "paddlelite": "it runs in Paddle-Lite"}
+_JAX_KERNEL = re.compile(r"\b(pure_callback|io_callback|pallas_call|ffi_call)\[")
+
+
+@dataclasses.dataclass(frozen=True)
+class Opacity:
+    reason: str = ""
+    # Only torch.compile hides it, so its Python source can still be interpreted.
+    has_eager_source: bool = False
 
 
 def why_opaque(side: Side, inputs: Inputs) -> str:
-    """What hides some of the side's operations, as a clause for a message. It is "" if all are seen."""
-    return "" if isinstance(side, Local) else "it does not run in this process"
+    """What hides some of the side's operations, as a clause for a message. It is "" if all are seen.
+
+    The side may be run on `inputs`, so they must have dtypes and shapes that the user gave.
+    """
+    side, inputs = side.underlying(inputs)
+    return _opacity(side, inputs).reason if isinstance(side, Local) else "it does not run in this process"
+
+
+def refuse_black_box(side: Side, inputs: Inputs) -> None:
+    """Raise NoReference if interpreting the side would give another dtype to a kernel in this process."""
+    inner, given = side.underlying(inputs)
+    found = _opacity(inner, given) if isinstance(inner, Local) else Opacity()
+    # Only a function that is interpreted here has its compiled code switched off.
+    if found.reason and not (found.has_eager_source and isinstance(side, Local)):
+        raise NoReference(f"it is a black box ({found.reason})")
+
+
+def _opacity(side: Local, inputs: Inputs) -> Opacity:
+    if side.backend in _RUNTIMES:
+        return Opacity(_RUNTIMES[side.backend])
+    if side.source:
+        return Opacity()
+    # These are kept with the answer, so that their ids stay their own.
+    parts = side.function, side.keywords, inputs.options or side.options
+    forms = [(type(given), x.dtype, x.shape) for given, x in zip(inputs.given, inputs.arrays, strict=True)]
+    key = (*map(id, parts), side.backend, side.device, side.wrt, *forms)
+    if key not in side.opacities:
+        side.opacities[key] = _observe(side, inputs), parts
+    return side.opacities[key][0]
+
+
+def _observe(side: Local, inputs: Inputs) -> Opacity:
+    try:
+        side = side.prepared(inputs)
+        arguments = side.arguments(inputs)
+        if side.framework == "jax":
+            with contextlib.suppress(Exception):  # it branches on values, or takes them out of JAX
+                return _observe_jaxpr(side, arguments)
+        return _observe_run(side, arguments)
+    except Exception as error:
+        return Opacity(f"it raises {type(error).__name__} when its operations are followed")
+
+
+def _observe_jaxpr(side: Local, arguments: Sequence[Any]) -> Opacity:
+    jax, function = sys.modules["jax"], side.function
+    assert function
+
+    def traced(*values: Any, **keywords: Any) -> str:
+        return str(jax.make_jaxpr(lambda *x: function(*x, **keywords))(*values))
+
+    found = _JAX_KERNEL.search(dataclasses.replace(side, function=traced, wrt=None).apply(arguments))
+    return Opacity(f"it uses JAX's {found[1]}" if found else "")
+
+
+def _observe_run(side: Local, arguments: list[Any]) -> Opacity:
+    owners = set(map(framework_of, arguments))
+    calls = ForeignCalls(side.function, not owners & {"torch", "paddle"}, "paddle" in owners)
+    reason = ""
+    with contextlib.ExitStack() as stack:
+        if "jax" in sys.modules:
+            stack.enter_context(sys.modules["jax"].disable_jit())
+
+        def apply(values: Sequence[Any]) -> Any:
+            with calls.following():
+                return side.apply(values)
+
+        if "torch" in sys.modules:
+            from .torch.escapes import Escapes
+
+            (escapes := Escapes()).follow(apply, arguments)
+            reason = escapes.reason
+        else:
+            apply(arguments)
+    if reason := calls.reason or reason:
+        return Opacity(reason)
+    if calls.uses_torch_compile:
+        return Opacity("it runs code compiled by torch.compile", has_eager_source=side.framework == "torch")
+    return Opacity()

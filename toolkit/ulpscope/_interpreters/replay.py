@@ -12,6 +12,7 @@ from ulpscope._sides.side import Inputs, Local, Side
 
 from .exact_arithmetic import Budget, Unsettled
 from .lookup import entry_point
+from .opacity import refuse_black_box
 
 
 def replay(
@@ -20,6 +21,7 @@ def replay(
     """The side's picked output for the inputs `balls`. None if they are too wide to decide a comparison."""
     if not isinstance(side, Local):
         raise NoReference("a side in another process cannot be replayed exactly")
+    refuse_black_box(side, inputs)
     if not (call_exact := entry_point(framework, "call_exact")):
         raise NoReference(f"a {framework} function cannot be replayed exactly")
 

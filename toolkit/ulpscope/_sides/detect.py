@@ -62,7 +62,7 @@ def _after_trial(side: Local, inputs: Inputs) -> Local | None:
         return None
     changed = tuple(i for i, x in enumerate(inputs.arrays) if x.tobytes() != after[i].tobytes())
     own = _owner([*arguments, *outputs]) if side.backend in (None, "numpy", "scipy") else str(side.backend)
-    side = dataclasses.replace(side, framework=own)
+    side = dataclasses.replace(side, framework=own, opacities={})
     if changed and side.function and result is None and not side.keywords:
         note = "it returns nothing, so the inputs that it changes count as its result"
         return dataclasses.replace(side, function=_returning(side.function, changed), notes=(note,))

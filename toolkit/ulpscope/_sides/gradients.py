@@ -187,6 +187,17 @@ def _shifted(side: Local, inputs: Sequence[str], name: str, function: Any, *valu
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class ShiftedSide(Local):
+    """`forward` on the first `count` inputs, after a step in float64. It is only ever run promoted."""
+
+    forward: Local
+    count: int
+
+    def underlying(self, inputs: Inputs) -> tuple[Side, Inputs]:
+        return self.forward, Inputs(inputs.given[: self.count], inputs.arrays[: self.count], inputs.bits)
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class BackwardSide(Local):
     """It takes the forward inputs and then the dys, and returns the gradients by name."""
 
@@ -204,7 +215,10 @@ class BackwardSide(Local):
         """The forward pass, with its outputs joined. After the dys it takes a step for `name`."""
         wrapper = functools.partial(_shifted, self.forward, self.inputs, self.own_names[name])
         function = FRAMEWORKS[self.framework].around(self.forward.function, wrapper)
-        return dataclasses.replace(self, function=function, pick=JOINED)
+        fields: dict[str, Any] = {"backend": self.backend, "device": self.device, "framework": self.framework}
+        return ShiftedSide(
+            self.name, JOINED, function=function, forward=self.forward, count=len(self.inputs), **fields
+        )
 
 
 def _values(side: Local, inputs: Sequence[str]) -> dict[str, Array]:

@@ -76,6 +76,10 @@ class Side(_Absent):
         """Whatever the side raises becomes the outcome."""
         return Outcome(None)
 
+    def underlying(self, inputs: Inputs) -> tuple["Side", Inputs]:
+        """For a wrapper, the side that it runs and the inputs that the user gave for that."""
+        return self, inputs
+
     def arguments(self, inputs: Inputs) -> list[Any]:
         """Copies of the inputs, as `apply` takes them."""
         raise UlpscopeError(f"{self.label} does not run in this process.")
@@ -220,6 +224,8 @@ class Local(Runnable):
     # Set by `detect_framework`: whose operations the function is made of, and what else a trial showed.
     framework: str = ""
     notes: tuple[str, ...] = ()
+    # What `why_opaque` has found. Copies of the side share it.
+    opacities: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     def __call__(self, *inputs: Any) -> Any:
         return self.call(Inputs(inputs, to_inputs(inputs)))

@@ -31,6 +31,9 @@ class _Cropped(Side):
     reruns: bool = True
     source: str | None = None
 
+    def underlying(self, inputs: Inputs) -> tuple[Side, Inputs]:
+        return self.side, self.case
+
     def run(self, inputs: Inputs) -> Outcome:
         side, case, sampling = self.side, self.case, self.sampling
         arrays = []
