@@ -3,13 +3,13 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import FLOATS, Array, Format, is_integer
+from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer
 from ulpscope._arrays.perturb import nudge
 from ulpscope._common.errors import NoReference
 from ulpscope._operators.balls import balls_of
@@ -27,7 +27,7 @@ class Unsettled(Exception):
 
 @dataclass
 class Budget:
-    """The work done in one replay. With a generator, weights are moved by one rounding to `form`."""
+    """The work done in one replay. With a generator, constants are moved by one rounding."""
 
     rng: np.random.Generator | None = None
     form: Format | None = None
@@ -44,10 +44,14 @@ class Budget:
         return self.perturbed(balls, x, weight=True) if weight and x.size > 1 else balls
 
     def perturbed(self, balls: Array, x: Array, weight: bool = False) -> Array:
-        """Whole numbers are exact, and a table that the function builds is at least as good as float32."""
+        """Whole numbers are exact.
+
+        A weight is at least as good as its own format, and a table that the function builds as float32.
+        """
         if not (self.rng and self.form) or is_integer(x.dtype) or (x == np.rint(x)).all():
             return balls
-        form = self.form if weight or self.form.precision > 24 else FLOATS["float32"]
+        own = format_of(x.dtype) if weight else FLOATS["float32"]
+        form = max(self.form, own, key=lambda each: each.precision)
         return np.asarray(
             balls + balls_of([np.where(x == np.rint(x), 0, nudge(x, form, self.rng))])[0], object
         )
@@ -236,16 +240,59 @@ def ranked(x: Array, axis: int, descending: bool = False) -> Array:
     return np.moveaxis(order, -1, axis)
 
 
+def transposed(x: Array) -> Array:
+    return x.swapaxes(-1, -2)
+
+
+def adjoint(x: Array) -> Array:
+    return as_balls(apply("conjugate", transposed(x)))
+
+
+def triangle(x: Array, upper: bool, unit_diagonal: bool) -> Array:
+    """The matrices that a triangular solver reads."""
+    x = np.triu(x) if upper else np.tril(x)
+    return np.where(np.eye(*x.shape[-2:], dtype=bool), 1, x) if unit_diagonal else x
+
+
+def solve(a: Array, b: Array, left: bool = True) -> Array:
+    """The X of A X = B, or else of X A = B."""
+    return exact("solve", a, b) if left else transposed(exact("solve", transposed(a), transposed(b)))
+
+
+def lu(x: Array) -> tuple[Array, Array, Array]:
+    """As LAPACK: both factors in one matrix, the row swapped in at each step, and the final order of rows."""
+    factors, steps = as_balls(x).copy(), min(x.shape[-2:])
+    swaps, order = np.zeros((*x.shape[:-2], steps), int), np.indices(x.shape[:-1])[-1]
+    for index in np.ndindex(x.shape[:-2]):
+        a, rows = factors[index], order[index]
+        for k in range(steps):
+            sizes = each(lambda z: abs(z.real) + abs(z.imag), a[k:, k])
+            swaps[index][k] = pivot = k + ranked(sizes, 0, descending=True)[0]
+            a[[k, pivot]], rows[[k, pivot]] = a[[pivot, k]], rows[[pivot, k]]
+            a[k + 1 :, k] /= a[k, k]
+            a[k + 1 :, k + 1 :] -= np.outer(a[k + 1 :, k], a[k, k + 1 :])
+    return factors, swaps, order
+
+
+def real_inverse_fourier(x: Array, axes: Sequence[int], size: int) -> Array:
+    """irfftn, where the last of the axes has `size` results. Each inner term stands for its conjugate too."""
+    for axis in axes[:-1]:
+        x = exact("ifft", x, axis=axis)
+    half = np.moveaxis(x, axes[-1], -1)[..., : size // 2 + 1]
+    whole = as_balls(np.zeros((*half.shape[:-1], size)))
+    whole[..., : half.shape[-1]] = half * [1 if 2 * k % size == 0 else 2 for k in range(half.shape[-1])]
+    return np.moveaxis(stored(exact("ifft", stored(whole, True)), False), -1, axes[-1])
+
+
 def pseudoinverse(x: Array, rcond: Any = None) -> Array:
     """Only of full rank, and so far from any default threshold that none could drop a singular value."""
     values = exact("svdvals", x).astype(float)
     cutoff = _FULL_RANK * max(x.shape[-2:]) * values[..., 0]
     if rcond not in (None, -1) or not (values[..., -1] > cutoff).all():
         raise TypeError("a threshold may matter")
-    adjoint = as_balls(apply("conjugate", x.swapaxes(-1, -2)))
     if x.shape[-2] >= x.shape[-1]:
-        return exact("solve", exact("matmul", adjoint, x), adjoint)
-    return exact("matmul", adjoint, exact("inv", exact("matmul", x, adjoint)))
+        return exact("solve", exact("matmul", adjoint(x), x), adjoint(x))
+    return exact("matmul", adjoint(x), exact("inv", exact("matmul", x, adjoint(x))))
 
 
 def least_squares(x: Array, b: Array, rcond: Any = None) -> Array:

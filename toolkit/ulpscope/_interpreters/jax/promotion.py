@@ -1,0 +1,64 @@
+"""Promotes a JAX function: its equations are run with every float widened."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr
+
+from ulpscope._interpreters.watch import Watch
+
+from .equations import bind, evaluate, wide_dtype
+
+# In operations of other frameworks: the time to run one equation, and to compile one loop or branch.
+_EQUATION_STEPS, _BODY_STEPS = 3, 500
+
+
+def _run(traced: Any, inputs: Sequence[Any], watch: Watch) -> list[Any]:
+    def constant(value: Any, dtype: Any) -> Any:
+        return jax.numpy.asarray(value, wide_dtype(dtype))
+
+    def widened(body: Any) -> Any:
+        """The body of a loop, a branch or a reduction, traced again in float64."""
+        if not isinstance(body, ClosedJaxpr | Jaxpr):
+            return body
+        watch.steps += _BODY_STEPS
+        avals = [x.aval for x in getattr(body, "jaxpr", body).invars]
+        shapes = [jax.ShapeDtypeStruct(x.shape, wide_dtype(x.dtype)) for x in avals]
+        wide = jax.make_jaxpr(lambda *x: _run(body, x, watch))(*shapes)
+        return wide if isinstance(body, ClosedJaxpr) else wide.jaxpr
+
+    def step(equation: Any, values: list[Any]) -> list[Any]:
+        watch.names.add(equation.primitive.name)
+        watch.steps += _EQUATION_STEPS
+        if equation.primitive.name == "reduce_precision":
+            return values
+        changed = {}
+        for key, value in equation.params.items():
+            if key in ("dtype", "new_dtype", "out_dtype", "preferred_element_type") and value is not None:
+                changed[key] = wide_dtype(value)
+            elif "jaxpr" in key or key == "branches":
+                changed[key] = jax.tree_util.tree_map(widened, value)
+        results = bind(equation, values, **changed)
+        watch.thorough &= all(x.dtype == wide_dtype(x.dtype) for x in results)
+        return [constant(x, x.dtype) for x in results]
+
+    return evaluate(traced, [constant(x, jax.numpy.result_type(x)) for x in inputs], constant, step)
+
+
+def call_wide(
+    function: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], watch: Watch
+) -> Any:
+    try:
+        traced, layout = jax.make_jaxpr(lambda *x: function(*x, **keywords), return_shape=True)(*inputs)
+        if "bitcast" not in str(traced):
+            for x in traced.consts:
+                if wide_dtype(x.dtype) != x.dtype:
+                    watch.add_weight(jax.numpy.finfo(x.dtype).eps, abs(np.asarray(x).astype(complex)).sum())
+            watch.thorough = True
+            results = _run(traced, inputs, watch)
+            return jax.tree_util.tree_unflatten(jax.tree_util.tree_structure(layout), results)
+    except Exception:  # it branches on values, or an equation does not take float64
+        watch.thorough = False
+    return function(*inputs, **keywords)
