@@ -1,0 +1,116 @@
+"""One run of a kernel, and how closely an edited reference reproduces it."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, widen
+from ulpscope._interpreters.edits import Change, terms_in
+from ulpscope._interpreters.tape import Step, Tape, rounded
+from ulpscope._references.sample import Part
+from ulpscope._sides.side import Inputs
+
+UNEDITED = Change("")
+# Runs with random roundings per estimate of the noise. Floors from the other elements make up for so few.
+_NOISY_RUNS = 3
+# In units of noise, the error of a NaN or an infinity on one side only.
+_NO_MATCH = 1e30
+# A float input with at most this many distinct values is a mask or a constant.
+_MASK_VALUES = 2
+
+
+def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Generator) -> Inputs:
+    """The first float input shuffled and times `scale`, and the later ones times `others`.
+
+    Signs, zeros and each later input's structure stay. So do masks, indices and scalars.
+    """
+    arrays, is_first = list(inputs.arrays), True
+    for i, x in enumerate(arrays):
+        if is_integer(x.dtype) or (not is_first and others == 1):
+            continue
+        wide = x.astype(np.result_type(x.dtype, np.float32))
+        if np.isneginf(wide).any() or len(np.unique(wide.flat[:: x.size // 997 + 1])) <= _MASK_VALUES:
+            continue
+        largest = format_of(x.dtype).largest
+        wide = rng.permuted(wide) * scale if is_first else wide * others
+        arrays[i], is_first = wide.clip(-largest, largest).astype(x.dtype), False
+    return inputs.replaced(arrays)
+
+
+def errors(value: Array, predicted: Array, noise: Any) -> Array:
+    """Signed, in units of `noise`. A kernel may give 0 where a row without terms makes the reference NaN."""
+    found = np.asarray((value - predicted) / noise)
+    if np.isfinite(found).all():
+        return found.clip(-_NO_MATCH, _NO_MATCH)
+    is_same = (value == predicted) | (np.isnan(predicted) & (np.isnan(value) | (value == 0)))
+    return np.where(is_same, 0, np.nan_to_num(found, nan=_NO_MATCH).clip(-_NO_MATCH, _NO_MATCH))
+
+
+class Evidence:
+    """The kernel's result on `inputs`, or a part of it, computed with the roundings of `form`."""
+
+    def __init__(self, tape: Tape, inputs: Inputs, value: Array, form: Format, part: Part | None) -> None:
+        self.tape, self.inputs, self.form, self.part = tape, inputs, form, part
+        self.arrays = part.inputs(inputs.arrays) if part else inputs.arrays
+        self.value = widen(part.result(value) if part else value)
+        self.known = tape.run(self.arrays, {})
+
+    def predicted(self, change: Change, after: Any = None) -> Array:
+        arrays, known = self.arrays, () if after else self.known
+        try:
+            if change.read:
+                arrays, known = change.read(self.inputs), ()
+                arrays = self.part.inputs(arrays) if self.part else arrays
+            result = self.tape.run(arrays, change.steps, known, after)[self.tape.result]
+        except Exception:  # the edit does not suit these shapes or values
+            result = None
+        if np.shape(result) != self.value.shape or result is None:
+            return np.full(self.value.shape, _NO_MATCH)
+        if change.unwritten:
+            where, fill = change.unwritten
+            result = np.where(self.part.result(where) if self.part else where, fill, result)
+        return np.where(np.abs(result) > self.tape.form.largest, result * np.inf, result)
+
+    def noise(self, change: Change) -> Array:
+        """Each element's typical error in a sound kernel that rounds every step of the edited reference."""
+        exact = self.predicted(change)
+        after = functools.partial(self._jittered, np.random.default_rng(0))
+        squares = sum(np.square(self.predicted(change, after) - exact) for _ in range(_NOISY_RUNS))
+        own, size = (np.nan_to_num(x, posinf=0) for x in (np.sqrt(squares / _NOISY_RUNS), np.abs(exact)))
+        relative = np.median(own[size > 0] / size[size > 0]) if size.any() else 0
+        in_row = np.median(own, axis=-1, keepdims=True) if own.ndim else own
+        return functools.reduce(np.maximum, (own, relative * size, in_row, self.form.ulp(size) / 3, 1e-300))
+
+    def _jittered(self, rng: np.random.Generator, step: Step, args: list[Any], x: Any) -> Any:
+        if step.moves or step.name == "cast" or getattr(x, "dtype", None) != np.float64:
+            return x
+        form = self.form if step.varies or not step.operands else FLOATS["float64"]
+        if self.form is self.tape.form or not step.varies:
+            form = min(form, step.form, key=lambda each: each.precision)
+        size = np.nan_to_num(np.abs(x), posinf=0)
+        spread = form.ulp(size)
+        if step.name in ("sum", "matmul"):  # added in order, in float32 at least
+            eps = min(form.eps, FLOATS["float32"].eps)
+            spread = spread + eps * math.sqrt(terms_in(step, args[0])) * (size + size.mean()) / 2
+        is_exact = x == (0 if step.varies and step.operands else np.rint(x))
+        return x + np.where(is_exact, 0, spread * (rng.random(x.shape) - 0.5))
+
+    @functools.cached_property
+    def unedited_noise(self) -> Array:
+        return self.noise(UNEDITED)
+
+    @functools.cached_property
+    def _unit(self) -> Array:
+        return np.maximum(
+            self.unedited_noise, self.form.ulp(np.nan_to_num(self.value, posinf=0, neginf=0)) / 3
+        )
+
+    def residual(self, change: Change) -> Array:
+        """In a unit that is the same for all edits, so that they can be ranked."""
+        return errors(self.value, self.predicted(change), self._unit).ravel()
+
+    def mismatches(self, change: Change) -> int:
+        """How many elements differ from the edited reference, rounded once."""
+        return int(np.count_nonzero(errors(self.value, rounded(self.predicted(change), self.form), 1)))
