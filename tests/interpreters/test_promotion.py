@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ulpscope as us
+from ulpscope._common.errors import NoReference
 from ulpscope._interpreters.promotion import promote
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import Watch
@@ -71,7 +72,8 @@ def gradient_outside(x):
 
 
 def test_values_that_leave_torch_in_a_custom_backward_are_noticed():
-    assert not promoted(gradient_outside, "torch")[1].thorough
+    with pytest.raises(NoReference, match="black box"):
+        promoted(gradient_outside, "torch")
     assert "numpy" in us.trace(gradient_outside, torch.from_numpy(X)).reason
     verdict = us.diagnose(us.on("torch", gradient_outside), "exact", X.astype(float))
     assert verdict.culprit == "undecided"

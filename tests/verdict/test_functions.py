@@ -36,7 +36,10 @@ def test_plain_functions_get_inputs_that_they_take(dtype, paddle):
         for x in (X.astype(dtype), torch.tensor(X.astype(dtype))):
             verdict = us.diagnose(function, lambda x: np.exp(x.copy()), (x,))
             assert (verdict.culprit, verdict.actual.dtype) == ("neither", dtype), str(verdict)
-            assert verdict.reference.startswith("certified" if dtype == "float64" else "promoted")
+            is_black_box = getattr(function, "backend", "") == "onnxruntime"
+            assert is_black_box or verdict.reference.startswith(
+                "certified" if dtype == "float64" else "promoted"
+            )
     assert not jax.config.jax_enable_x64
 
 

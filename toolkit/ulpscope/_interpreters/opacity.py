@@ -55,7 +55,8 @@ def _opacity(side: Local, inputs: Inputs) -> Opacity:
     forms = [(type(given), x.dtype, x.shape) for given, x in zip(inputs.given, inputs.arrays, strict=True)]
     key = (*map(id, parts), side.backend, side.device, side.wrt, *forms)
     if key not in side.opacities:
-        side.opacities[key] = _observe(side, inputs), parts
+        with side.keeping_state():
+            side.opacities[key] = _observe(side, inputs), parts
     return side.opacities[key][0]
 
 

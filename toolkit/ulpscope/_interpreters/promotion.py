@@ -11,6 +11,7 @@ from ulpscope._common.errors import NoReference
 from ulpscope._sides.outcome import JOINED
 from ulpscope._sides.side import Inputs, Local, Side
 
+from .devices import with_float64
 from .lookup import entry_point
 from .opacity import refuse_black_box
 from .watch import Watch
@@ -28,16 +29,18 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
     function, settings, kept = side.function, watch.settings(), inputs.promoted_runs
 
     def key() -> tuple[object, ...]:
-        digests = (hashlib.sha256(x.tobytes()).digest() for x in arrays)
+        digests = (hashlib.sha256(np.ravel(x).view("u1").data).digest() for x in arrays)
         return id(function), side.backend, side.device, settings, *digests
 
     if kept and side.pick not in (None, JOINED) and (run := kept.get(key())):
         results, seen, _ = run
         vars(watch).update(vars(seen), names=watch.names | seen.names)
         return results[side.pick]
-    if isinstance(side, Local) and (call_wide := entry_point(watch.framework, "call_wide")):
-        side = dataclasses.replace(side, function=lambda *x, **given: call_wide(function, x, given, watch))
-    outcome = side.run(dataclasses.replace(inputs, bits=None).replaced([np.asarray(x) for x in arrays]))
+    wide, inputs = with_float64(side, inputs)
+    if isinstance(wide, Local) and (call_wide := entry_point(watch.framework, "call_wide")):
+        moved = wide.function
+        wide = dataclasses.replace(wide, function=lambda *x, **given: call_wide(moved, x, given, watch))
+    outcome = wide.run(dataclasses.replace(inputs, bits=None).replaced(arrays))
     if outcome.value is None:
         raise NoReference(f"it does not run in float64 ({outcome.reason})")
     results = list(outcome.outputs.values())

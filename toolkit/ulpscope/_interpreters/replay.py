@@ -10,6 +10,7 @@ from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import NoReference
 from ulpscope._sides.side import Inputs, Local, Side
 
+from .devices import with_float64
 from .exact_arithmetic import Budget, Unsettled
 from .lookup import entry_point
 from .opacity import refuse_black_box
@@ -24,12 +25,15 @@ def replay(
     refuse_black_box(side, inputs)
     if not (call_exact := entry_point(framework, "call_exact")):
         raise NoReference(f"a {framework} function cannot be replayed exactly")
+    moved, given = with_float64(side, inputs)
 
     def output(arguments: Sequence[Any]) -> Any:
-        return list(outputs_of(side.apply(arguments)))[side.pick or 0][1]
+        return list(outputs_of(moved.apply(arguments)))[side.pick or 0][1]
 
     try:
-        return np.asarray(call_exact(output, side.arguments(inputs), inputs.arrays, balls, budget), object)
+        with side.keeping_state():
+            result = call_exact(output, moved.arguments(given), inputs.arrays, balls, budget)
+        return np.asarray(result, object)
     except Unsettled:
         return None
     except NoReference:

@@ -27,9 +27,9 @@ class _Journalled(Remote):
         assert self.op
         reply, about = super().reply(inputs), self.about()
         side = {"backend": self.backend, "device": self.device, "function": ""}
-        side |= {key: about[key] for key in ("version", "numpy", "device_name")}
+        side |= {key: about[key] for key in ("version", "numpy", "device_name", "blas")}
         case = case_entry(self.op, inputs.arrays)
-        line = {"machine": about["machine"], "side": side, "case": case, "reply": reply}
+        line = {"machine": about["machine"] | about["system"], "side": side, "case": case, "reply": reply}
         with (Path(os.environ[JOURNAL]) / f"{self.build.name}.jsonl").open("a") as journal:
             journal.write(json.dumps(line) + "\n")
         return reply

@@ -1,8 +1,8 @@
 """A user's function as a side, after one trial run has shown what it takes and what it gives."""
 
 import contextlib
-import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,9 @@ from typing import Any
 from ulpscope._arrays.convert import framework_of, outputs_of, to_array
 from ulpscope._arrays.frameworks import FRAMEWORKS
 
+from .layout import same_bits
 from .side import Inputs, Local, Runnable, Side
+from .state import rehearse
 
 # The frameworks with tensors of their own, in the order they are tried: those with modules come first.
 _TENSORS = sorted(
@@ -31,15 +33,11 @@ def _on(side: Local, backend: str, tensors: Sequence[Any] = ()) -> Local:
 
 
 def _as_module(side: Local, inputs: Inputs) -> Local:
-    """A module gets its own framework's tensors. One that updates its statistics is run as a copy."""
+    """A module gets its own framework's tensors."""
     module: Any = side.function
     for backend, adapter in FRAMEWORKS.items():
-        if adapter.is_module(module):
-            if module.training and list(module.buffers()):
-                with contextlib.suppress(RuntimeError):
-                    side = dataclasses.replace(side, function=copy.deepcopy(module))
-            if side.backend is None and _owner(inputs.given) != backend:
-                return _on(side, backend, list(module.parameters()))
+        if adapter.is_module(module) and side.backend is None and _owner(inputs.given) != backend:
+            return _on(side, backend, list(module.parameters()))
     return side
 
 
@@ -54,13 +52,15 @@ def _returning(function: Callable[..., Any], changed: tuple[int, ...]) -> Callab
 def _after_trial(side: Local, inputs: Inputs) -> Local | None:
     """The side with what one run shows, or None if that raises."""
     try:
+        rehearse((side.function, side.options), lambda: side.call(inputs))
         arguments = side.arguments(inputs)
-        result = side.apply(arguments)
+        with side.keeping_state():
+            result = side.apply(arguments)
         outputs = [value for _, value in outputs_of(result)]
         after = [to_array(x, inputs.bits) for x in arguments]
     except Exception:
         return None
-    changed = tuple(i for i, x in enumerate(inputs.arrays) if x.tobytes() != after[i].tobytes())
+    changed = tuple(i for i, x in enumerate(inputs.arrays) if not same_bits(x, after[i]))
     own = _owner([*arguments, *outputs]) if side.backend in (None, "numpy", "scipy") else str(side.backend)
     side = dataclasses.replace(side, framework=own, opacities={})
     if changed and side.function and result is None and not side.keywords:
@@ -91,7 +91,9 @@ def detect_framework(side: Side, inputs: Inputs) -> Side:
         if backend in sys.modules and backend != given:
             other = _on(side, backend)
             with contextlib.suppress(Exception):
-                outputs = [value for _, value in outputs_of(other.call(inputs))]
+                rehearse((side.function, side.options), functools.partial(other.call, inputs))
+                with other.keeping_state():
+                    outputs = [value for _, value in outputs_of(other.call(inputs))]
                 if not outputs or _owner(outputs) == backend:
                     return _after_trial(other, inputs) or side
     # A framework's own function gives a clearer error on its own tensors.

@@ -113,7 +113,7 @@ class Example:
                 with ieee():
                     scaled = widen(x) if _is_constant(old) else np.asarray(widen(x) * cell.scale)
                     values[i] = np.asarray(round_to(scaled, dtype if old.dtype == main else old.dtype))
-        return inputs.replaced(values)
+        return inputs.replaced(values, force_layout=True)
 
     def _values(
         self, index: int, shapes: tuple[Shape, ...], cell: Cell, rng: np.random.Generator, as_given: bool

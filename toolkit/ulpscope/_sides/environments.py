@@ -22,7 +22,7 @@ from .worker.client import CASE_SECONDS, STARTUP_SECONDS
 FORMAT_VERSION = 1
 LOCAL = "local"
 # This never grows: a user may have an environment with a later backend's name, which then hides the backend.
-RESERVED = {"numpy", "scipy", "torch", "paddle", "paddlelite", "exact", LOCAL, "cpu", "cuda"}
+RESERVED = {"numpy", "scipy", "torch", "paddle", "paddlelite", "exact", LOCAL, "cpu", "cuda", "mps"}
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
 # A name stands for the first of these that was asked for, or else that is installed.
 _DISTRIBUTIONS = {name: each.distributions for name, each in reversed(FRAMEWORKS.items())}

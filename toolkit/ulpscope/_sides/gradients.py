@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import threading
 import types
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,10 +21,8 @@ from .inputs import Inputs, fresh_options
 from .outcome import JOINED
 from .side import Local, Side, signature_of
 from .source import referenced
+from .state import MODULE_LOCK
 from .tensors import library
-
-# While a module's parameters are swapped for copies, no other thread may swap them.
-_SWAPPING = threading.RLock()
 
 
 def wants_gradients(inputs: Inputs) -> bool:
@@ -137,7 +134,9 @@ def cotangents(side: Side, inputs: Inputs, rng: np.random.Generator) -> list[Arr
     """A standard normal dy for each float output, in its dtype. `inputs.followed_by` appends them."""
     side, adapter = _detected(side, inputs)
     found = []
-    for y in _float_outputs(side.call(inputs), adapter):
+    with side.keeping_state():
+        outputs = _float_outputs(side.call(inputs), adapter)
+    for y in outputs:
         dtype, values = as_dtype(adapter.dtype_of(y)), np.asarray(rng.standard_normal(tuple(y.shape)))
         if dtype.kind == "c":
             values = np.asarray(values + 1j * rng.standard_normal(values.shape))
@@ -166,7 +165,7 @@ def _gradients(side: Local, inputs: Sequence[str], wrt: dict[str, str], function
     """`values` are the inputs and then the dys."""
     count, adapter = len(inputs), FRAMEWORKS[side.framework]
     names = list(dict.fromkeys([*inputs, *wrt.values()]))
-    with _SWAPPING:
+    with MODULE_LOCK:
         forward, parameters = _as_function(side, count, names, function)
         leaves, positions = [*values[:count], *parameters], [names.index(own) for own in wrt.values()]
         found = adapter.vjp(forward, leaves, positions, values[count:])
@@ -179,7 +178,7 @@ def _gradients(side: Local, inputs: Sequence[str], wrt: dict[str, str], function
 def _shifted(side: Local, inputs: Sequence[str], name: str, function: Any, *values: Any) -> tuple[Any, ...]:
     """The float outputs, once the last of `values` is added to the input or parameter of that name."""
     count, names = len(inputs), list(dict.fromkeys([*inputs, name]))
-    with _SWAPPING:
+    with MODULE_LOCK:
         forward, parameters = _as_function(side, count, names, function)
         leaves = [*values[:count], *parameters]
         leaves[names.index(name)] = leaves[names.index(name)] + values[-1]
@@ -194,7 +193,8 @@ class ShiftedSide(Local):
     count: int
 
     def underlying(self, inputs: Inputs) -> tuple[Side, Inputs]:
-        return self.forward, Inputs(inputs.given[: self.count], inputs.arrays[: self.count], inputs.bits)
+        given, arrays = inputs.given[: self.count], inputs.arrays[: self.count]
+        return self.forward, Inputs(given, arrays, inputs.bits, layouts=inputs.layouts[: self.count])
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
@@ -228,7 +228,7 @@ def _values(side: Local, inputs: Sequence[str]) -> dict[str, Array]:
 
 def _unreached(side: Local, adapter: Framework, inputs: Inputs, names: Sequence[str]) -> int:
     """How many tensors the result depends on that require gradients and are not among the parameters."""
-    with _SWAPPING:
+    with MODULE_LOCK, side.keeping_state():
         modules, parameters = _parameters(side.function, adapter, names)
         with adapter.swapped(modules, {id(each): each.detach() for each in parameters.values()}):
             leaves = adapter.leaves(

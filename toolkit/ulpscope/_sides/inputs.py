@@ -2,19 +2,21 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.convert import arrays_within, is_array, to_inputs
+from ulpscope._arrays.convert import arrays_within, is_array, to_array, to_inputs
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, as_dtype
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._operators.operator import Operator
 
-from .tensors import copied, held_like
+from .layout import Layouts, in_memory, layouts_of, refilled, views_of
+from .tensors import convert, copied, held_like
 
 
 def _is_random_key(value: Any) -> bool:
@@ -45,6 +47,8 @@ class Inputs:
     # For inputs given as a dict: the keyword of each array, and the entries that are not arrays.
     names: tuple[str, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
+    # Where the first inputs lie in memory. The others are contiguous, and have their memory to themselves.
+    layouts: Layouts = field(default=(), repr=False, compare=False)
     # What `promote` keeps for this case.
     promoted_runs: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -73,7 +77,49 @@ class Inputs:
                     "arguments in a lambda or with functools.partial, or give all inputs as one dict."
                 )
         with ieee():
-            return cls(given, to_inputs(given, bits), bits)
+            arrays = to_inputs(given, bits)
+        return cls(given, arrays, bits, layouts=layouts_of(given, arrays))
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether every input is contiguous, and has its memory to itself."""
+        return not any(self.layouts)
+
+    def dense(self) -> "Inputs":
+        """The same values without their strides, offsets and aliasing."""
+        return dataclasses.replace(self, layouts=()).replaced(self.arrays)
+
+    def _laid_out(self, layouts: Layouts, otherwise: Callable[[int], Any]) -> list[Any]:
+        """Each input as a view in its layout, or else as `otherwise` of its position."""
+        views = {i: view for i, view in enumerate(views_of(layouts)) if view is not None}
+        return [views[i] if i in views else otherwise(i) for i in range(len(self.given))]
+
+    def as_given(self) -> list[Any]:
+        """The inputs as the user holds them, in fresh memory."""
+        return self._in(in_memory(self.layouts, copied))
+
+    def _in(self, layouts: Layouts) -> list[Any]:
+        values = self._laid_out(layouts, lambda i: copied(self.given[i]))
+        for value, given, layout in zip(values, self.given, layouts, strict=False):
+            if layout and getattr(given, "requires_grad", False):
+                value.requires_grad_()
+        return values
+
+    def layouts_for(self, backend: str) -> Layouts:
+        """Those that the backend can be given. Only NumPy has negative strides."""
+        if not (adapter := FRAMEWORKS[backend]).has_views:
+            return ()
+        return [
+            None if each and adapter.tensor_class and min(each.strides, default=0) < 0 else each
+            for each in self.layouts
+        ]
+
+    def converted(self, backend: str, device: str) -> list[Any]:
+        """The inputs as that framework's tensors, in fresh memory."""
+        layouts = in_memory(
+            self.layouts_for(backend), lambda memory: convert(to_array(memory, self.bits), backend, device)
+        )
+        return self._laid_out(layouts, lambda i: convert(self.arrays[i], backend, device))
 
     def for_operator(self, op: Operator | None) -> "Inputs":
         """Keyword inputs as positional ones, in the order that `op` or one of its variants takes them."""
@@ -87,7 +133,9 @@ class Inputs:
             forms += [(*form, "dy") for form in forms]
         for form in forms:
             if entries.keys() == set(form):
-                return Inputs.of(tuple(entries[name] for name in form), self.bits)
+                layouts = dict(zip(self.names, self.layouts, strict=False))
+                positional = Inputs.of(tuple(entries[name] for name in form), self.bits)
+                return dataclasses.replace(positional, layouts=[layouts.get(name) for name in form])
         takes = " or ".join(dict.fromkeys(f"({', '.join(form)})" for form in forms))
         hints = [f" Give {name}= as a keyword of its own." for name in entries if name in op.params]
         raise UlpscopeError(
@@ -106,11 +154,11 @@ class Inputs:
         """Positional inputs: these, and then `arrays` in the same kind of container."""
         model = next(filter(is_array, self.given), self.given[0])
         added = (self._held_like(model, x) for x in arrays)
-        return Inputs((*self.given, *added), (*self.arrays, *arrays), self.bits)
+        return Inputs((*self.given, *added), (*self.arrays, *arrays), self.bits, layouts=self.layouts)
 
     def _held_like(self, old: Any, x: Array) -> Any:
         raw = isinstance(old, np.ndarray) and self.bits is not None and x.dtype == self.bits
-        return x.view(old.dtype) if raw else held_like(old, x)
+        return held_like(old, x.view(old.dtype) if raw else x)
 
     def has_options(self, options: Mapping[str, Any]) -> bool:
         """Whether `options` are those of these inputs. Ones that hold arrays must be the same objects."""
@@ -121,10 +169,23 @@ class Inputs:
 
     def copy(self) -> "Inputs":
         """A snapshot, since a draw function may refill one buffer."""
-        given, arrays = tuple(map(copied, self.given)), tuple(x.copy() for x in self.arrays)
-        return Inputs(given, arrays, self.bits, self.names, fresh_options(self.options))
+        layouts, arrays = in_memory(self.layouts, copied), tuple(x.copy() for x in self.arrays)
+        return Inputs(
+            tuple(self._in(layouts)), arrays, self.bits, self.names, fresh_options(self.options), layouts
+        )
 
-    def replaced(self, arrays: Sequence[Array]) -> "Inputs":
-        """Other values, in the same kinds of container."""
-        given = (self._held_like(old, x) for old, x in zip(self.given, arrays, strict=True))
-        return dataclasses.replace(self, given=tuple(given), arrays=tuple(arrays))
+    def replaced(self, arrays: Sequence[Array], force_layout: bool = False) -> "Inputs":
+        """Other values, in the same kinds of container, and in the same layout where the shape is the same.
+
+        If the values do not fit a broadcast or aliased layout, that is given up. With `force_layout`, the
+        values give way instead.
+        """
+        arrays = [np.asarray(x) for x in arrays]
+        layouts = refilled(self.layouts, self.arrays, arrays, force_layout)
+        holders = {id(each.memory): self.given[i] for i, each in enumerate(layouts) if each}
+        for i, layout in enumerate(layouts):
+            if layout and force_layout:
+                arrays[i] = layout.view().copy()
+        layouts = in_memory(layouts, lambda memory: self._held_like(holders[id(memory)], memory))
+        given = self._laid_out(layouts, lambda i: self._held_like(self.given[i], arrays[i]))
+        return dataclasses.replace(self, given=tuple(given), arrays=tuple(arrays), layouts=layouts)

@@ -112,8 +112,9 @@ class Recording(Result):
             rows.append((name, self[name].label, ", ".join(f"{n:,} {state}" for state, n in states.items())))
         kinds = Counter(f"{case.op} {case.inputs[0].dtype}" for case in self._cases.values())
         where = ", ".join(filter(None, [platform_name(self.machine), self.machine.get("processor")]))
+        built = [f"{key}: {self.machine[key]}" for key in ("system", "blas") if self.machine.get(key)]
         held = ", ".join(f"{kind} ({n:,})" for kind, n in kinds.items())
-        return Message(f"{self.name}: {count(self.cases, 'case')} recorded on {where}", rows, [held])
+        return Message(f"{self.name}: {count(self.cases, 'case')} recorded on {where}", rows, [held, *built])
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)

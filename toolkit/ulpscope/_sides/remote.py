@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.frameworks.bits import encode
 from ulpscope._common.errors import UlpscopeError
 
@@ -33,6 +34,18 @@ _lock = threading.Lock()
 def stop_workers() -> None:
     for key in [key for key in _workers if key[0] == os.getpid()]:
         _workers.pop(key).stop()
+
+
+def _encoded(inputs: Inputs, backend: str) -> list[dict[str, Any]]:
+    """A view is sent as its memory and its layout. Aliases name the position of the first of them."""
+    layouts, items, first = dict(enumerate(inputs.layouts_for(backend))), [], dict[int, int]()
+    for i, x in enumerate(inputs.arrays):
+        if layout := layouts.get(i):
+            view = [first.setdefault(id(layout.memory), i), layout.shape, layout.strides, layout.offset]
+            items.append(encode(x.dtype.name, to_array(layout.memory, inputs.bits)) | {"view": view})
+        else:
+            items.append(encode(x.dtype.name, x))
+    return items
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -66,8 +79,9 @@ class Remote(Runnable):
 
     def reply(self, inputs: Inputs) -> dict[str, Any]:
         text = self.text if self.text and self.is_prepared(inputs) else standalone(self.prepared(inputs))
-        arrays = [encode(x.dtype.name, x) for x in inputs.arrays]
-        return self._worker().run(text, arrays, bool(self.source), self.build.timeout)
+        return self._worker().run(
+            text, _encoded(inputs, str(self.backend)), bool(self.source), self.build.timeout
+        )
 
     def run(self, inputs: Inputs) -> Outcome:
         return Outcome.read(self.reply(inputs))

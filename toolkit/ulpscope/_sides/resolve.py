@@ -6,7 +6,7 @@ import importlib.util
 import inspect
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -24,7 +24,7 @@ from .source import standalone
 from .tensors import library, read_result
 
 GIVEN = "given result"
-_DEVICE = re.compile(r"(.*?)(?::(cpu|cuda(?::[0-9]{1,3})?))?", re.S)
+_DEVICE = re.compile(r"(.*?)(?::(cpu|mps|cuda(?::[0-9]{1,3})?))?", re.S)
 _IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
 # Usual names for the gradient of the output.
 _COTANGENT = re.compile(r"d[yz]|g|gy|grad|ct|cotangent|(d|g|grad)_?(y|out\w*)|(y|out\w*)_grad")
@@ -53,7 +53,9 @@ def place(name: str, op: Operator | None, what: str = "side") -> Runnable:
     (first, _, backend), device = match[1].partition(":"), match[2] or "cpu"
     is_backend = first in FRAMEWORKS and (first in environments.RESERVED or first not in environments.names())
     if is_backend and backend:
-        raise UlpscopeError(f"Unknown device {backend!r:.40}. Write {first}:cuda or {first}:cuda:1.")
+        raise UlpscopeError(
+            f"Unknown device {backend!r:.40}. Write {first}:cuda, {first}:cuda:1 or torch:mps."
+        )
     if is_backend:
         side: Runnable = Local(name, backend=first, device=device)
     elif first == environments.LOCAL or first in environments.names():
@@ -68,9 +70,11 @@ def place(name: str, op: Operator | None, what: str = "side") -> Runnable:
         known = [*IN_PROCESS, "exact"] if what == "side" else IN_PROCESS
         error = unknown(what, name, [*known, *environments.names()])
         raise UlpscopeError(f"{error} `ulpscope env add` names another environment.")
-    if device != "cpu" and not FRAMEWORKS[str(side.backend)].has_cuda:
-        with_cuda = " and ".join(name for name, adapter in FRAMEWORKS.items() if adapter.has_cuda)
-        raise UlpscopeError(f"{side.backend} runs only on the CPU. {with_cuda} take a CUDA device.")
+    kind, own = device.partition(":")[0], FRAMEWORKS[str(side.backend)].accelerators
+    if kind not in ("cpu", *own):
+        others = " or ".join(name for name, adapter in FRAMEWORKS.items() if kind in adapter.accelerators)
+        runs = " and ".join(["the CPU", *map(str.upper, own)])
+        raise UlpscopeError(f"{side.backend} runs only on {runs}. For {kind.upper()}, use {others}.")
     return side
 
 
@@ -232,6 +236,13 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
     namespace = {side.backend: library(side.backend)}
     exec(side.source, namespace)  # the catalogue's own text, with literal parameters
     return dataclasses.replace(side, function=namespace["run"])
+
+
+def told_apart(sides: Sequence[Side]) -> list[Side]:
+    """The sides, numbered if they would share a label."""
+    if len({side.label for side in sides}) == len(sides):
+        return list(sides)
+    return [dataclasses.replace(side, suffix=f" #{i}") for i, side in enumerate(sides, 1)]
 
 
 def isolated(side: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ulpscope._arrays.convert import outputs_of, to_inputs
+from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.formats import Array
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.base import Framework, adapter_of, gradient
@@ -19,7 +19,8 @@ from ulpscope._operators.operator import Operator
 
 from .inputs import Inputs, fresh_options
 from .outcome import JOINED, Outcome
-from .tensors import convert, copied, library, read_result
+from .state import keeping_modules
+from .tensors import convert, library, read_result
 from .worker.failures import failure
 from .worker.server import describe
 
@@ -53,6 +54,8 @@ class Side(_Absent):
     name: str
     # Where results may be nested, the position of the output that counts, or JOINED.
     pick: int | None = None
+    # Ends the label, if that of the other side would be the same.
+    suffix: str = field(default="", kw_only=True)
 
     # Whether it can run on any input.
     reruns = True
@@ -67,6 +70,9 @@ class Side(_Absent):
 
     @functools.cached_property
     def label(self) -> str:
+        return self._described() + self.suffix
+
+    def _described(self) -> str:
         return self.name
 
     def __repr__(self) -> str:
@@ -142,8 +148,7 @@ class Computed(Side):
     def version(self) -> str:
         return str(self.about()["version"]) if self.backend else ""
 
-    @functools.cached_property
-    def label(self) -> str:
+    def _described(self) -> str:
         if self.backend is None:
             return self.name
         build, tags = f"{self.backend} {self.version.partition('+')[0]}", self.tags()
@@ -156,7 +161,7 @@ class Computed(Side):
     def __call__(self, *inputs: Any) -> Any:
         if self.function is None and self.op is None:
             raise UlpscopeError(f"{self.name} has no function of its own. Give it as a side, with op=.")
-        if (outcome := self.run(Inputs(inputs, to_inputs(inputs)))).value is None:
+        if (outcome := self.run(Inputs.of(inputs))).value is None:
             raise UlpscopeError(f"{self.label} gave no result; {outcome.status}: {outcome.reason}")
         return outcome.value
 
@@ -228,15 +233,15 @@ class Local(Runnable):
     opacities: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     def __call__(self, *inputs: Any) -> Any:
-        return self.call(Inputs(inputs, to_inputs(inputs)))
+        return self.call(Inputs.of(inputs))
 
     def arguments(self, inputs: Inputs) -> list[Any]:
         if not self.is_prepared(inputs):
             raise UlpscopeError("the keyword inputs that are not arrays differ from those of the first draw")
         if self.backend:
             with FRAMEWORKS[self.backend].settings(True, False):
-                return [convert(x, self.backend, self.device) for x in inputs.arrays]
-        return list(map(copied, inputs.given))
+                return inputs.converted(self.backend, self.device)
+        return inputs.as_given()
 
     def apply(self, values: Sequence[Any]) -> Any:
         assert self.function
@@ -258,8 +263,13 @@ class Local(Runnable):
         return side.apply(side.arguments(inputs))
 
     def run(self, inputs: Inputs) -> Outcome:
-        try:
-            result = self.call(inputs)
-        except Exception as error:
-            return Outcome.read(failure(error, spelled=bool(self.source)))
-        return self._read(result, inputs.bits)
+        with self.keeping_state():
+            try:
+                result = self.call(inputs)
+            except Exception as error:
+                return Outcome.read(failure(error, spelled=bool(self.source)))
+            return self._read(result, inputs.bits)
+
+    def keeping_state(self) -> contextlib.AbstractContextManager[None]:
+        """Every run belongs in this context, which puts the user's modules back as they were."""
+        return keeping_modules(None if self.source else (self.function, self.options))

@@ -31,18 +31,18 @@ def library(name: str) -> Any:
 
 
 def _bits(x: Array) -> tuple[str, Array]:
-    name = x.dtype.name
-    return name, x.copy(order="K").view(storage(name))
+    return x.dtype.name, x.view(storage(x.dtype.name))
 
 
 def convert(x: Array, backend: str, device: str = "cpu") -> Any:
-    """A copy of `x` as that framework's tensor, with the same bits. It is never cast."""
+    """A contiguous copy of `x` as that framework's tensor, with the same bits. It is never cast."""
     library(backend)
-    return FRAMEWORKS[backend].to_tensor(*_bits(x), device)
+    return FRAMEWORKS[backend].to_tensor(*_bits(np.array(x, order="C")), device)
 
 
 def held_like(given: Any, x: Array) -> Any:
-    """`x` in the same kind of container as `given`."""
+    """`x` in the same kind of container as `given`, contiguous. It may share the memory of `x`."""
+    x = np.require(x, requirements=["C", "W"])
     if adapter := adapter_of(given):
         return adapter.like(given, *_bits(x))
     if type(given) is tuple and x.ndim:

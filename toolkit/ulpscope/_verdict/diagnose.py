@@ -8,7 +8,9 @@ from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.printed import refuse_printed
 from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._operators.lookup import find
+from ulpscope._sides.resolve import told_apart
 from ulpscope._sides.side import Inputs
+from ulpscope._sides.state import keeping_random_state
 
 from .sampled import sample_of
 from .specs import as_spec
@@ -24,6 +26,7 @@ def _sample_size(op: Any, params: dict[str, Any]) -> int | None:
     return None if size is None else whole_number("sample", size, least=1)
 
 
+@keeping_random_state()
 def diagnose(
     actual: Any, expected: Any, inputs: Any, op: Any = None, *, dtype: Any = None, **params: Any
 ) -> Verdict:
@@ -53,7 +56,7 @@ def diagnose(
         for what, values in (("actual", actual), ("expected", expected), ("An input", given.given)):
             for _, value in outputs_of(values):
                 refuse_printed(value, what)
-    trial = Trial(spec, sides, case)
+    trial = Trial(spec, told_apart(sides), case)
     return (sample_of(trial, size) if size else trial).verdict
 
 

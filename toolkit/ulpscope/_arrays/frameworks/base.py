@@ -10,6 +10,8 @@ import sys
 import warnings
 from typing import Any
 
+import numpy as np
+
 from .bits import is_held_as_bits
 
 ADAPTERS: dict[str, Framework] = {}
@@ -45,7 +47,11 @@ class Framework:
     # The full names of its classes for tensors and for layers, if it has them.
     tensor_class = ""
     module_class = ""
-    has_cuda = False
+    optimizer_class = ""
+    # The kinds of device that it runs on, besides the CPU.
+    accelerators: tuple[str, ...] = ()
+    # Whether functions can be given a view with any strides.
+    has_views = False
     # runner(forward, arrays) calls a function on NumPy arrays. Without one, functions get `to_tensor`'s.
     runner: Any = None
     # vjp(forward, inputs, wrt, dys) gives the gradient, or None, for the input at each position in `wrt`.
@@ -74,6 +80,23 @@ class Framework:
 
     def is_module(self, value: Any) -> bool:
         return issubclass(type(value), _loaded_class(self.module_class))
+
+    def is_stateful(self, value: Any) -> bool:
+        return self.is_module(value) or issubclass(type(value), _loaded_class(self.optimizer_class))
+
+    def checkpoint(self, tensor: Any, with_values: bool) -> Any:
+        """A function that puts back a module's tensor as it is now, and whether it has a gradient."""
+        return lambda: None
+
+    def generators(self) -> list[Any]:
+        """For each of its global random generators, the functions that get and set its state."""
+        return []
+
+    def blas(self) -> str:
+        """The name and version of the BLAS that it was built with, or "" if it does not say."""
+        config = getattr(getattr(self.load(), "__config__", None), "CONFIG", {})
+        blas = config.get("Build Dependencies", {}).get("blas", {})
+        return f"{blas.get('name', '')} {blas.get('version', '')}".strip()
 
     def cuda(self) -> Any:
         """The namespace with `device_count` and `get_device_name`."""
@@ -113,6 +136,13 @@ class Framework:
     def copy(self, tensor: Any) -> Any:
         return tensor.copy()
 
+    def storage_of(self, tensor: Any) -> Any:
+        """The address of its storage, that storage as a flat tensor, and its strides and offset in there.
+
+        It is None if the framework does not show them.
+        """
+        return None
+
     def requires_grad(self, tensor: Any) -> bool:
         return False
 
@@ -147,6 +177,14 @@ class Framework:
     def tensor_code(self, array: str, device: str, dtype: str = "") -> str:
         """Code for a generated test that converts `array`. `dtype` is code for a format that NumPy lacks."""
         return f"{array}.copy()"
+
+
+def strided(memory: Any, shape: Any, strides: Any, offset: int) -> Any:
+    """A view of a flat NumPy array or torch tensor. `strides` and `offset` count elements."""
+    if not isinstance(memory, np.ndarray):
+        return memory.as_strided(shape, strides, memory.storage_offset() + offset)
+    size = memory.itemsize
+    return np.ndarray(shape, memory.dtype, memory.view("u1"), offset * size, [n * size for n in strides])
 
 
 def _loaded_class(path: str) -> Any:

@@ -31,8 +31,24 @@ class Paddle(Framework):
     distributions = ("paddlepaddle", "paddlepaddle-gpu")
     companions = ("setuptools",)  # Paddle imports it without declaring it
     tensor_class, module_class = "paddle.Tensor", "paddle.nn.Layer"
-    has_cuda = True
+    accelerators = ("cuda",)
     vjp = staticmethod(paddle_vjp)
+
+    def checkpoint(self, tensor: Any, with_values: bool) -> Any:
+        has_grad = tensor.is_leaf and tensor.grad is not None
+        values = tensor.numpy() if with_values and tensor.is_dense() and tensor._is_initialized() else None
+
+        def restore() -> None:
+            if values is not None and values.tobytes() != tensor.numpy().tobytes():
+                tensor.set_value(values)
+            if tensor.is_leaf and tensor.grad is not None and not has_grad:
+                tensor.clear_gradient(False)
+
+        return restore
+
+    def generators(self) -> list[Any]:
+        paddle = sys.modules["paddle"]
+        return [(paddle.get_rng_state, paddle.set_rng_state)]
 
     def cuda(self) -> Any:
         return self.load().device.cuda

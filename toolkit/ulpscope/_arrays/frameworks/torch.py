@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any
 
@@ -12,12 +13,16 @@ from .bits import is_held_as_bits, storage
 def torch_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
     import torch
 
+    def writable(x: Any) -> Any:
+        """So that `forward` can work in place. A view keeps its strides, which a clone would lose."""
+        is_view = x.layout == torch.strided and (x.storage_offset() or not x.is_contiguous())
+        return x.detach().copy_(x) if is_view else x.clone()
+
     with torch.enable_grad():
         inputs = [
             x.detach().requires_grad_(i in wrt) if torch.is_tensor(x) else x for i, x in enumerate(inputs)
         ]
-        # The clones let `forward` work in place.
-        outputs = forward(*[x.clone() if torch.is_tensor(x) else x for x in inputs])
+        outputs = forward(*[writable(x) if torch.is_tensor(x) else x for x in inputs])
         pairs = [(y, dy) for y, dy in zip(outputs, dys) if y.requires_grad]
         if not pairs:
             raise RuntimeError("its result has no grad_fn: it is detached, or made outside autograd")
@@ -25,15 +30,60 @@ def torch_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
         return torch.autograd.grad(outputs, [inputs[i] for i in wrt], dys, allow_unused=True)
 
 
+def _is_plain(tensor: Any) -> bool:
+    """Whether its values lie in its storage as its strides say."""
+    torch = sys.modules["torch"]
+    is_special = tensor.is_meta or tensor.is_nested or tensor.is_quantized or tensor.layout != torch.strided
+    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not is_special
+
+
 class Torch(Framework):
     name, rank = "torch", 40
     imports = distributions = ("torch",)
     tensor_class, module_class = "torch.Tensor", "torch.nn.Module"
-    has_cuda = True
+    optimizer_class = "torch.optim.Optimizer"
+    accelerators, has_views = ("cuda", "mps"), True
     vjp = staticmethod(torch_vjp)
+
+    def checkpoint(self, tensor: Any, with_values: bool) -> Any:
+        if not _is_plain(tensor):
+            return super().checkpoint(tensor, with_values)
+        data, requires_grad = tensor.data, tensor.requires_grad
+        values, grad = data.clone() if with_values else None, tensor.grad if tensor.is_leaf else None
+
+        def restore() -> None:
+            if (tensor.data_ptr(), tensor.shape) != (data.data_ptr(), data.shape):
+                tensor.data = data
+            if values is not None and not values.equal(data):
+                with sys.modules["torch"].inference_mode():
+                    data.copy_(values)
+            if tensor.is_leaf and (tensor.grad is not grad or tensor.requires_grad != requires_grad):
+                tensor.requires_grad, tensor.grad = requires_grad, grad
+
+        return restore
+
+    def generators(self) -> list[Any]:
+        torch = sys.modules["torch"]
+        found = [(torch.get_rng_state, torch.set_rng_state)]
+        if torch.cuda.is_initialized():
+            found.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
+        if torch.backends.mps.is_available():
+            found.append((torch.mps.get_rng_state, torch.mps.set_rng_state))
+        return found
+
+    def blas(self) -> str:
+        found = re.search(r"BLAS_INFO=(\w+)", self.load().__config__.show())
+        return found[1] if found else ""
 
     def cuda(self) -> Any:
         return self.load().cuda
+
+    def device_name(self, device: str) -> str:
+        if not device.startswith("mps"):
+            return super().device_name(device)
+        if not self.load().backends.mps.is_available():
+            raise NotImplementedError("torch finds no MPS device on this machine")
+        return "Apple MPS"
 
     def device_of(self, tensor: Any) -> str:
         return str(tensor.device)
@@ -41,6 +91,8 @@ class Torch(Framework):
     def to_tensor(self, dtype: str, bits: Any, device: str) -> Any:
         self.device_name(device)
         torch = sys.modules["torch"]
+        if device.startswith("mps") and dtype in ("float64", "complex128"):
+            raise NotImplementedError(f"MPS has no {dtype}")
         tensor = torch.from_numpy(bits)
         return (tensor.view(getattr(torch, dtype)) if is_held_as_bits(dtype) else tensor).to(device)
 
@@ -55,6 +107,18 @@ class Torch(Framework):
         return (
             tensor.view(getattr(torch, storage(dtype).name)) if is_held_as_bits(dtype) else tensor
         ).numpy()
+
+    def like(self, tensor: Any, dtype: str, bits: Any) -> Any:
+        """MPS has no float64, so that stays on the CPU."""
+        stays = tensor.is_mps and dtype in ("float64", "complex128")
+        return self.to_tensor(dtype, bits, "cpu" if stays else self.device_of(tensor))
+
+    def storage_of(self, tensor: Any) -> Any:
+        if not _is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+            return None
+        storage = tensor.untyped_storage()
+        memory = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+        return (tensor.device, storage.data_ptr()), memory, tensor.stride(), tensor.storage_offset()
 
     def copy(self, tensor: Any) -> Any:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -12,6 +12,7 @@ from ulpscope._arrays.formats import Array, is_integer, is_storage_only
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.side import Inputs, Local, Side
 from ulpscope._sides.source import Script
+from ulpscope._sides.state import keeping_modules
 from ulpscope._verdict.trial import Trial
 
 from .codegen import MAX_ELEMENTS, arguments, literal, tensor
@@ -47,7 +48,8 @@ def _step(role: str, side: Side, inputs: Inputs) -> str:
     """The line that runs a side and leaves its values, not its bits, in a variable."""
     pairs = enumerate(zip(inputs.arrays, inputs.given, strict=True))
     values = ", ".join(_argument(f"inputs[{i}]", x, given, side) for i, (x, given) in pairs)
-    result = side.call(inputs) if isinstance(side, Local) else side.run(inputs).value
+    with keeping_modules(side.function):
+        result = side.call(inputs) if isinstance(side, Local) else side.run(inputs).value
     dtype, line = to_array(result, inputs.bits).dtype, f"    {role} = run_{role}({values})"
     framework = side.backend if side.build else framework_of(result)
     if framework in _WIDEN:

@@ -128,9 +128,9 @@ def _like_example(spec: Spec, recipe: "Recipe") -> Candidate | None:
 
 
 def _candidate(spec: Spec, inputs: Inputs, dtype: str, is_extreme: bool = False) -> Candidate:
-    return Candidate(
-        spec, inputs.for_operator(spec.op if isinstance(spec, OperatorSpec) else None), dtype, is_extreme
-    )
+    """Its inputs are dense, as are those of the test that is exported for a finding."""
+    op = spec.op if isinstance(spec, OperatorSpec) else None
+    return Candidate(spec, inputs.for_operator(op).dense(), dtype, is_extreme)
 
 
 def _example_strategy(spec: Spec, cells: Sequence[Cell], visits: Visits) -> tuple[Any, Builder]:

@@ -229,5 +229,5 @@ def trim(visits: Visits) -> None:
                 spec.op.check([x.shape for x in arrays], ())
             except UlpscopeError:
                 continue
-            if visits.visit(Candidate(spec, Inputs.of(arrays), arrays[0].dtype.name)) == found.kind:
+            if visits.visit(Candidate(spec, Inputs.of(arrays).dense(), arrays[0].dtype.name)) == found.kind:
                 break

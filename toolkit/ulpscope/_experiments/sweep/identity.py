@@ -77,7 +77,9 @@ class Identity:
             self._parts["the draw function"] = id(example.given), Digest(example.given)
         elif example:
             inputs = example.inputs
-            self._parts["the example"] = id(example), Digest(inputs.given, inputs.names, dict(inputs.options))
+            views = [each and (each.strides, each.offset) for each in inputs.layouts]
+            digest = Digest(inputs.given, inputs.names, dict(inputs.options), views)
+            self._parts["the example"] = id(example), digest
         self.digests = {name: digest for name, (_, digest) in self._parts.items()}
         self.libraries = {
             key: value for each in self.digests.values() for key, value in each.libraries.items()

@@ -11,7 +11,9 @@ from ulpscope._common.progress import tracked
 from ulpscope._sides.draws import Example
 from ulpscope._sides.gradients import wants_gradients
 from ulpscope._sides.recording import as_recordings
+from ulpscope._sides.resolve import told_apart
 from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.state import keeping_random_state
 from ulpscope._verdict.specs import as_spec
 from ulpscope._verdict.trial import Spec
 
@@ -34,6 +36,7 @@ def check_rate(false_alarm: Any) -> float:
     return float(false_alarm)
 
 
+@keeping_random_state()
 def calibrate(
     actual: Any,
     expected: Any,
@@ -71,7 +74,7 @@ def calibrate(
         return ready.case(inputs, rng)
 
     def new_study(spec: Spec, sides: Sequence[Side]) -> Study:
-        return Study(spec, sides, bool(portable), seed)
+        return Study(spec, told_apart(sides), bool(portable), seed)
 
     studies, samples = [], []
     if draw is not None or not recorded:

@@ -215,7 +215,8 @@ def pooled(studies: Sequence[Study], rate: float) -> Tolerance:
     groups = defaultdict(list)
     for study in studies:
         name = platform_name(study.machine)
-        groups[name if study.sides[0].device == "cpu" else f"{name} cuda"].append(study)
+        kind = study.sides[0].device.partition(":")[0]
+        groups[name if kind == "cpu" else f"{name} {kind}"].append(study)
     for group in groups.values():
         # Only a study of live draws, which comes first, can have made a recording partial.
         if any(study.partial for study in group) and group[0] is not studies[0]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ulpscope._interpreters.traits import Trait, traits_of
+from ulpscope._sides.writes import eagerly
 
 from .calls import Call, tensors
 from .shadows import Shadows
@@ -47,10 +47,7 @@ class Handler:
         return tensor
 
     def interpret(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        eager: Any = contextlib.nullcontext()
-        if "torch._dynamo" in sys.modules:  # compiled code would hide its operations
-            eager = torch.compiler.set_stance("force_eager")
-        with eager, _FunctionMode(self), OperationMode(self):
+        with eagerly(), _FunctionMode(self), OperationMode(self):
             return function(*args, **kwargs)
 
 

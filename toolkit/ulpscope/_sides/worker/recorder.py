@@ -15,7 +15,7 @@ from ulpscope._arrays.frameworks.bits import decode, encode
 
 from .client import CASE_SECONDS, Worker
 from .host import machine
-from .server import serve
+from .server import serve, system
 
 # Version 2 adds the definition. A recording of an operator has none, and stays readable as version 1.
 RECORDING_VERSION = 2
@@ -66,7 +66,7 @@ def main(sides: dict[str, Any], payload: str, definition: Any = None) -> None:
         if side["device"] != "cpu" and not about["device_name"]:
             parser.exit(2, f"{side['backend']} finds no {side['device']} device, so nothing was recorded.\n")
         found[name] = {key: side[key] for key in ("backend", "device", "function")}
-        found[name].update({key: about[key] for key in ("version", "numpy", "device_name")})
+        found[name].update({key: about[key] for key in ("version", "numpy", "device_name", "blas")})
         print(f"{name}: {side['backend']} {about['version']} {about['device_name']}".strip(), flush=True)
 
     done, failed = [], 0
@@ -87,6 +87,6 @@ def main(sides: dict[str, Any], payload: str, definition: Any = None) -> None:
     finally:
         for worker in workers.values():
             worker.stop()
-    path.write_bytes(packed(machine(), found, done, definition))
+    path.write_bytes(packed({**machine(), **system()}, found, done, definition))
     failures = f", with {failed} failed runs and their reasons" if failed else ""
     print(f"Recorded {len(done)} of {len(cases)} cases{failures}. Send back {path}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import platform
 import signal
 import sys
 import threading
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.frameworks.base import ADAPTERS, adapter_of
+from ulpscope._arrays.frameworks.base import ADAPTERS, adapter_of, strided
 from ulpscope._arrays.frameworks.bits import decode, encode, is_held_as_bits
 
 from .failures import failure
@@ -38,9 +39,15 @@ def _encoded(result: Any) -> dict[str, Any]:
     return encode(array.dtype.name, array)
 
 
+def system() -> dict[str, str]:
+    """What a recording adds to `machine`. On a Mac, the BLAS is part of the system."""
+    return {"system": platform.platform(), "blas": ADAPTERS["numpy"].blas()}
+
+
 def describe(backend: str, device: str) -> dict[str, Any]:
     """The versions, the machine and the device's name, which is "" if the device is absent."""
     found = {"version": ADAPTERS[backend].version(), "numpy": np.__version__, "machine": machine()}
+    found.update(blas=ADAPTERS[backend].blas(), system=system())
     try:
         return {**found, "device_name": ADAPTERS[backend].device_name(device)}
     except NotImplementedError:
@@ -52,7 +59,10 @@ def _answer(request: dict[str, Any]) -> dict[str, Any]:
     backend, device = request["backend"], request["device"]
     if "source" not in request:
         return {"status": "ok", **describe(backend, device)}
-    inputs = [ADAPTERS[backend].to_tensor(item["dtype"], decode(item), device) for item in request["inputs"]]
+    items = request["inputs"]
+    sent = [ADAPTERS[backend].to_tensor(item["dtype"], decode(item), device) for item in items]
+    views = [item.get("view") for item in items]
+    inputs = [strided(sent[view[0]], *view[1:]) if view else x for x, view in zip(sent, views)]
     with np.errstate(all="ignore"):
         return {"status": "ok", "value": _encoded(_compiled(request["source"])(*inputs))}
 

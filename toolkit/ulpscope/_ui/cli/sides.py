@@ -59,7 +59,7 @@ def side(text: str, dtype: str | None = None) -> Any:
     first, _, rest = text.partition(":")
     if first in (environments.LOCAL, *environments.names()):
         return text
-    if text == "exact" or (first in FRAMEWORKS and re.fullmatch(r"|cpu|cuda.*|gpu.*", rest)):
+    if text == "exact" or (first in FRAMEWORKS and re.fullmatch(r"|cpu|mps|cuda.*|gpu.*", rest)):
         return text
     if (match := _FUNCTION.fullmatch(text)) and not os.path.exists(text):
         return _function(*match.groups())
