@@ -1,6 +1,7 @@
 """Real kernels are recognised as black boxes, and see only the dtypes and shapes that they were given."""
 
 import ctypes
+import importlib
 import shutil
 import subprocess
 import sys
@@ -164,6 +165,19 @@ def test_a_triton_kernel_keeps_its_dtype(monkeypatch):
     assert seen == {("float32", (6, 10))}
 
 
+def filled_unseen(x):
+    y = torch.zeros_like(x)
+    np.tanh(np.asarray(x), out=np.asarray(y))
+    return y * 2
+
+
+def test_a_kernel_is_found_in_a_script_that_is_being_imported(tmp_path, monkeypatch):
+    source = f"from {__name__} import ARRAY, reason\nfound = reason(lambda x: x * x.ctypes.data, ARRAY)"
+    (tmp_path / "imported_kernel.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module("imported_kernel").found == "it calls C code"
+
+
 def in_a_process(x):
     command = [sys.executable, "-S", "-c", "import sys; sys.stdout.buffer.write(sys.stdin.buffer.read())"]
     return np.frombuffer(subprocess.run(command, input=x.tobytes(), capture_output=True).stdout, "f4")
@@ -178,6 +192,7 @@ def in_a_process(x):
         (lambda x: torch.empty_like(x), TENSOR, "no torch operation wrote"),
         (lambda x: torch._int_mm(x, x), torch.ones(32, 32, dtype=torch.int8), "_int_mm"),
         (lambda x: x * torch.from_numpy(ARRAY).data_ptr(), ARRAY, "data_ptr"),
+        (filled_unseen, TENSOR, "no torch operation wrote"),
         (in_a_process, ARRAY, "another process"),
     ],
 )

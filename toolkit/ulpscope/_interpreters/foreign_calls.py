@@ -1,13 +1,12 @@
 """Notices when Python code hands its work to code that no interpreter here can follow."""
 
-import contextlib
 import functools
 import inspect
 import itertools
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 # These check the dtypes and shapes that they are given, so whatever they call inside is safe.
@@ -24,6 +23,8 @@ _CALLED_BY_USER = {
 # The same, whoever calls it.
 _CALLED_BY_ANYONE = {
     "it launches a Triton kernel": ("triton.runtime.",),
+    "it replays a CUDA graph": ("torch.cuda.graphs.CUDAGraph.replay",),
+    "it gives away a pointer": ("torch._tensor.Tensor.__cuda_array_interface__",),
     "it calls numba": ("numba.",),
     "it runs ONNX Runtime": ("onnxruntime.",),
     "it calls a JAX callback or Pallas kernel": ("jax._src.callback.", "jax._src.pallas."),
@@ -94,12 +95,11 @@ class ForeignCalls:
         self._in_numpy, self._on_paddle = in_numpy, on_paddle
         self._searched: set[types.CodeType] = set()
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def follow(self, function: Callable[..., Any], *arguments: Any) -> Any:
         previous: Any = sys.getprofile()
         sys.setprofile(self._on_event)
         try:
-            yield
+            return function(*arguments)
         finally:
             sys.setprofile(previous if callable(previous) else None)
             if hasattr(previous, "enable"):  # cProfile
@@ -116,7 +116,7 @@ class ForeignCalls:
             reason = "" if _is_trusted(module) else self._builtin_call(argument)
         elif event == "return" and self._in_numpy and not _is_trusted(module):
             reason = self._referred_to(frame, argument)
-        if reason and not any("importlib" in f.f_code.co_filename for f, _ in traceback.walk_stack(frame)):
+        if reason and not _is_importing(frame):
             self.reason = reason
 
     def _python_call(self, frame: types.FrameType, module: Any) -> str:
@@ -140,6 +140,13 @@ class ForeignCalls:
         self._searched.add(code)
         used = [frame.f_globals.get(name) for name in code.co_names]
         return _foreign_among([returned, *used, *frame.f_locals.values()], code.co_names)
+
+
+def _is_importing(frame: types.FrameType) -> bool:
+    """Whether the followed function is importing a module, which calls much that it never uses."""
+    callers = (each.f_code for each, _ in traceback.walk_stack(frame))
+    within = itertools.takewhile(lambda code: code is not ForeignCalls.follow.__code__, callers)
+    return any(code.co_filename.startswith("<frozen importlib") for code in within)
 
 
 @functools.cache

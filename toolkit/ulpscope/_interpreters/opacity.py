@@ -5,6 +5,7 @@ One run on the given inputs finds out. It is repeated only for other dtypes or s
 
 import contextlib
 import dataclasses
+import functools
 import re
 import sys
 from collections.abc import Sequence
@@ -86,15 +87,10 @@ def _observe_jaxpr(side: Local, arguments: Sequence[Any]) -> Opacity:
 def _observe_run(side: Local, arguments: list[Any]) -> Opacity:
     owners = set(map(framework_of, arguments))
     calls = ForeignCalls(side.function, not owners & {"torch", "paddle"}, "paddle" in owners)
-    reason = ""
+    apply, reason = functools.partial(calls.follow, side.apply), ""
     with contextlib.ExitStack() as stack:
         if "jax" in sys.modules:
             stack.enter_context(sys.modules["jax"].disable_jit())
-
-        def apply(values: Sequence[Any]) -> Any:
-            with calls.following():
-                return side.apply(values)
-
         if "torch" in sys.modules:
             from .torch.escapes import Escapes
 

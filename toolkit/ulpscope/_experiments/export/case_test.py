@@ -124,6 +124,13 @@ def demands(case: SideCase, rule: str, returns: np.dtype | None) -> list[Demand]
     """For an operator, `rule` is how the side drops fractions, and `returns` its result's dtype."""
     if not (trial := case.trial):
         return []
+    if not trial.inputs.is_dense:
+        dense = Trial(trial.spec, trial.sides, trial.inputs.dense())
+        if dense.accuracies[case.position].grade != trial.accuracies[case.position].grade:
+            raise UlpscopeError(
+                "Generated code stores contiguous inputs, but this result depends on the example's strides. "
+                "Call assert_accurate on the strided inputs in your test instead."
+            )
     if not isinstance(trial.spec, OperatorSpec):
         return list(_function_demands(case, trial))
     side, value = trial.sides[case.position], trial.outcomes[case.position].value

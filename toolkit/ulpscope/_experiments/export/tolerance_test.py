@@ -73,7 +73,9 @@ def _cases(samples: Sequence[Trial]) -> str:
             rows.append(inputs if exact is None else arguments([inputs, literal(exact)]))
     if not rows:
         raise UlpscopeError(f"The test stores its inputs, up to {MAX_ELEMENTS:,} numbers. {_INSTEAD}")
-    return f"CASES = {arguments(rows, '[]')}"
+    is_dense = all(trial.inputs.is_dense for trial in samples)
+    remark = "" if is_dense else "# These inputs are contiguous, unlike the draws that were calibrated.\n"
+    return f"{remark}CASES = {arguments(rows, '[]')}"
 
 
 def _check_exportable(tolerance: Tolerance) -> None:

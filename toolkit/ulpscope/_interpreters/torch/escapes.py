@@ -1,14 +1,25 @@
 """The handler that runs a torch function as it is, and notices values that ATen did not compute."""
 
+import re
 from typing import Any
 
-from ulpscope._arrays.convert import outputs_of
+import numpy as np
+
+from ulpscope._arrays.convert import outputs_of, to_array
 from ulpscope._interpreters.traits import Trait
+from ulpscope._sides.layout import same_bits
 
 from .calls import Call, tensors
 from .interpreter import Handler, unwatched
+from .shadows import Shadow, is_float
 
 _POINTERS = {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "__dlpack__"}
+_FILL = re.compile(r"^(new_)?(zeros|ones|full)")
+
+
+def _is_constant(x: Any) -> bool:
+    values = to_array(x)
+    return same_bits(values, np.broadcast_to(values.flat[0], values.shape))
 
 
 def _is_quantized_kernel(call: Call) -> bool:
@@ -22,6 +33,8 @@ class Escapes(Handler):
         super().__init__()
         # The first sign that the function is a black box.
         self.reason = ""
+        # By the ids of their shadows, the tensors that hold one constant as far as torch knows.
+        self._filled: dict[int, Shadow] = {}
 
     def follow(self, apply: Any, arguments: list[Any]) -> None:
         for x in tensors(arguments):
@@ -33,8 +46,10 @@ class Escapes(Handler):
         self.reason = self.reason or reason
 
     def _check_written(self, read: list[Any]) -> None:
-        if any(x.numel() and self.shadows.of(x).blank for x in read):
-            self._note("it uses a tensor that no torch operation wrote")
+        for x in read:
+            shadow = self.shadows.of(x)
+            if x.numel() and (shadow.blank or (id(shadow) in self._filled and not _is_constant(x))):
+                self._note("it uses values that no torch operation wrote")
 
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (name == "numpy" or name in _POINTERS) and tensors(args[:1]):
@@ -58,4 +73,7 @@ class Escapes(Handler):
             varies = any(self.shadows.of(x).varies for x in call.operands)
             for shadow in map(self.shadows.of, call.results):
                 shadow.made, shadow.blank, shadow.varies = True, call.is_blank, shadow.varies or varies
+                self._filled.pop(id(shadow), None)
+                if _FILL.search(call.name) and is_float(result) and not result.is_meta:
+                    self._filled[id(shadow)] = shadow
         return result
