@@ -3,7 +3,7 @@
 import math
 import mmap
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from .formats import Array
 LEAST_MAPPED, _MOST_MAPS = 2**22, 120
 # A mapped array is copied this many bytes at a time, and pages may be read in runs of a huge page.
 _SLAB_BYTES, _HUGE_PAGE = 2**24, 2**21
+# The temporaries of a block of this many elements stay in the cache.
+_CACHED = 2**14
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 
 
@@ -28,6 +30,32 @@ def blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int, Any]]:
         place = np.unravel_index(outer, shape[:axis])
         for first in range(0, shape[axis], most // inner):
             yield (outer * shape[axis] + first) * inner, (*place, slice(first, first + most // inner))
+
+
+def pieces(*arrays: Array) -> Iterator[list[Array]]:
+    """Matching views of arrays of one shape, each small enough for the cache."""
+    for _, index in blocks(arrays[0].shape, _CACHED):
+        yield [x[index] for x in arrays]
+
+
+def blockwise(function: Callable[..., Any], *arrays: Array) -> Any:
+    """An elementwise `function` of arrays of one shape, without large temporaries. It may give a tuple."""
+    if arrays[0].size <= _CACHED:
+        return function(*arrays)
+    wholes: list[Array] = []
+    for _, index in blocks(arrays[0].shape, _CACHED):
+        result = function(*(x[index] for x in arrays))
+        parts = result if isinstance(result, tuple) else (result,)
+        wholes = wholes or [np.empty(arrays[0].shape, part.dtype) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[index] = part
+    return tuple(wholes) if isinstance(result, tuple) else wholes[0]
+
+
+def same_bits(a: Array, b: Array) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return a is b or all(x.tobytes() == y.tobytes() for x, y in pieces(a, b))
 
 
 def aligned(*arrays: Array) -> list[Array]:

@@ -2,21 +2,30 @@
 
 import numpy as np
 
+from .blocks import pieces
 from .formats import Array, Format, widen
 
-# Larger arrays reuse this many random numbers.
-_MANY = 65_537
+# Larger arrays reuse this many random numbers, since drawing would cost more than most functions.
+# It is prime, so that no axis shares it.
+PERIOD = 65_537
+
+
+def random_steps(count: int, rng: np.random.Generator) -> Array:
+    """Numbers of either sign whose root mean square is 1. Signs alone could cancel exactly.
+
+    At most PERIOD are drawn, and the caller repeats them.
+    """
+    count = min(count, PERIOD)
+    return np.asarray(rng.uniform(0.5, 1.45, count) * rng.choice([-1, 1], count))
 
 
 def nudge(x: Array, form: Format | None, rng: np.random.Generator) -> Array:
-    """A random change of one unit roundoff, root mean square. Signs alone could cancel exactly."""
-    wide = widen(x)
+    """A random change of one unit roundoff, root mean square."""
     if form is None:
-        return np.zeros_like(wide)
-    if x.size > _MANY:
-        # Drawing would cost more than the function itself. The period is prime, so that no axis shares it.
-        size = np.resize(rng.uniform(0.5, 1.45, _MANY) * rng.choice([-1, 1], _MANY), x.shape)
-    else:
-        size = rng.uniform(0.5, 1.45, x.shape) * rng.choice([-1, 1], x.shape)
-    turn = np.exp(2j * np.pi * rng.random(x.shape)) if x.dtype.kind == "c" else 1
-    return np.where(np.isfinite(wide), wide * (form.eps / 2 * size * turn), 0)
+        return np.zeros(x.shape, complex if x.dtype.kind == "c" else float)
+    steps = np.resize(form.eps / 2 * random_steps(x.size, rng), x.shape)
+    if x.dtype.kind == "c":
+        steps = steps * np.exp(2j * np.pi * rng.random(x.shape))
+    for step, part in pieces(steps := np.asarray(steps), x):
+        step *= np.where(np.isfinite(wide := widen(part)), wide, 0)
+    return steps

@@ -1,7 +1,8 @@
 """Finds a framework's interpreter, which is the module or folder of that name beside this file.
 
 It defines `call_wide(function, inputs, keywords, watch)` for `promote`. To be replayed, a framework also
-defines `call_exact(function, arguments, arrays, balls, budget)`.
+defines `call_exact(function, arguments, arrays, balls, budget)`, and if it has fused operations,
+`call_stepwise(function, inputs, keywords)`.
 """
 
 import importlib.util

@@ -32,6 +32,11 @@ def is_narrow(dtype: np.dtype) -> bool:
     return is_supported(dtype) and not is_integer(dtype) and dtype not in (np.float64, np.complex128)
 
 
+def is_quantised(dtype: np.dtype) -> bool:
+    """Whether the format is too coarse to compute in, so that a cast to it is a step of its own."""
+    return is_narrow(dtype) and format_of(dtype).bits <= 8
+
+
 def compared(name: str, value: Any, dtype: np.dtype) -> Any:
     """An argument of the operation `name`. A Python number is tested for equality in the array's format."""
     if type(value) is float and Trait.EQUALITY in traits_of("", name) and not is_integer(dtype):
@@ -47,6 +52,11 @@ class Watch:
     # With a generator, each weight is moved by this relative amount, as the inputs are.
     rng: np.random.Generator | None = None
     amount: float = 0.0
+    # Casts to 8 bits are part of the formula, and stay.
+    quantises: bool = False
+    # The names of the narrow formats that the function asks for, and of those that autocast does.
+    formats: set[str] = field(default_factory=set)
+    autocast: set[str] = field(default_factory=set)
     # Every operation was seen and widened.
     thorough: bool = False
     # How many operations ran, and their names.
@@ -54,6 +64,7 @@ class Watch:
     names: set[str] = field(default_factory=set)
     # The narrow constants that the function holds, each as (eps, a checksum of its values).
     weights: set[tuple[float, float]] = field(default_factory=set)
+    weight_count: int = 0
     # The operands that were ranked or decomposed.
     keys: list[Array] = field(default_factory=list)
     # If it is a list, it gets the least and the greatest magnitude in each step's result.
@@ -80,7 +91,14 @@ class Watch:
 
     def settings(self) -> str:
         """Everything that is asked of a run, before it starts."""
-        return repr((self.rng and self.rng.bit_generator.state, self.amount, self.sizes, self._reads_calls))
+        probe = self.rng and self.rng.bit_generator.state, self.amount
+        return repr((probe, self.quantises, self.sizes, self._reads_calls))
+
+    def keeps(self, dtype: np.dtype) -> bool:
+        """Note a cast to `dtype`. True if it has to round, and false if it is switched off."""
+        if is_narrow(dtype):
+            self.formats.add(format_of(dtype).name)
+        return self.quantises and is_quantised(dtype)
 
     def add_weight(self, eps: Any, checksum: Any) -> None:
         """The checksum is rounded, since frameworks add in different orders."""

@@ -1,12 +1,14 @@
 """Whether two references, each for one side's own formula, are the same function here."""
 
 import enum
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, widen
+from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, widen
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 
@@ -62,18 +64,24 @@ def known(truth: Truth) -> Array:
     return truth.rounded(truth.float_dtype)._decided
 
 
+def has_no_rounding(truth: Truth) -> bool:
+    """A promoted run may keep a cast that was not seen."""
+    return not isinstance(truth, Promoted) or (truth.formula.watch.thorough and not truth.has_lost_digits)
+
+
 def _weights(truth: Truth) -> set[tuple[float, float]]:
     return truth.formula.observed.weights if isinstance(truth, Inferred) else set()
 
 
-def _bar(one: Truth, other: Truth, dtype: np.dtype) -> float:
-    """In roundings of `dtype`. Constants may be rounded to float32, and weights to their own format."""
-    form = format_of(dtype)
+def _bar(one: Truth, other: Truth, form: Format) -> float:
+    """In roundings of `form`. Constants may be rounded to float32, and weights to their own format."""
+    limit = limit_for(form.precision)
     weights = max((eps for eps, _ in _weights(one) ^ _weights(other)), default=0) / form.eps
     # A replay keeps constants as the function rounds them.
     replayed = any(isinstance(truth, Replayed) for truth in (one, other)) and not isinstance(one, Promoted)
-    constants = 1 if replayed else min(thresholds.CONSTANT_ROUNDINGS * FLOATS["float32"].eps / form.eps, 1)
-    return max(limit_for(form.precision) * max(constants, weights), thresholds.FINEST_FORMULA_GAP)
+    if replayed or form is FLOATS["float64"]:
+        return limit * max(weights, 1)
+    return max(limit * weights, thresholds.CONSTANT_ROUNDINGS * FLOATS["float32"].eps / form.eps)
 
 
 def _shaken(truth: Truth, amount: float, zeros: bool) -> list[Array]:
@@ -92,36 +100,54 @@ def _gaps(a: Array, b: Array) -> Array:
     return np.where(nonfinite_mismatch(a, b), np.inf, np.nan_to_num(np.abs(a - b), nan=0, posinf=np.inf))
 
 
+def _beside_tie(one: Truth, other: Truth, gaps: Array, where: Array) -> Array | None:
+    """The values at a nearby input, if the two agree there."""
+    with ieee():
+        steps = _shaken(one, thresholds.TIE_STEP, zeros=True)
+    near, other_near = one.moved(steps), other.moved(steps)
+    with ieee():
+        closed = (
+            _gaps(near[where], other_near[where])
+            < np.minimum(gaps[where], np.finfo(float).max) / thresholds.TIE_SHRINK
+        )
+        return near if (closed & np.isfinite(near[where])).all() else None
+
+
 def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
     """None if they agree wherever both are known. `dtype` is the format in which the sides compute."""
     with ieee():
         a, b = one.values(), other.values()
-        gaps = np.where(known(one) & known(other), _gaps(a, b), 0)
         whole = dtype is None or (is_integer(one.dtype) and is_integer(other.dtype))
         form = format_of(np.dtype(float) if dtype is None else dtype)
-        bar = 0.0 if whole else _bar(one, other, form.dtype)
-        size = np.nan_to_num(np.minimum(np.abs(a), np.abs(b)), posinf=0)
-        rounding = np.maximum(size * form.eps / 2, 2.0**form.least)
-        if not (where := np.asarray(gaps > bar * rounding)).any():
+        bar, judged = 0.0 if whole else _bar(one, other, form), known(one) & known(other)
+
+        def measured(a: Array, b: Array, judged: Array) -> tuple[Array, Array, Array]:
+            """The gaps, the sizes, and one rounding of those."""
+            size = np.nan_to_num(np.minimum(np.abs(a), np.abs(b)), posinf=0)
+            return np.where(judged, _gaps(a, b), 0), size, np.maximum(size * form.eps / 2, 2.0**form.least)
+
+        def is_apart(a: Array, b: Array, judged: Array) -> bool:
+            if (np.abs(a - b) <= np.abs(a) * (bar * form.eps / 4)).all() and np.isfinite(a).all():
+                return False
+            gaps, _, rounding = measured(a, b, judged)
+            return bool((gaps > bar * rounding).any())
+
+        if not any(itertools.starmap(is_apart, pieces(a, b, judged))):
             return None
-        steps = _shaken(one, thresholds.TIE_STEP, zeros=True)
-    near = one.moved(steps), other.moved(steps)
+        gaps, size, rounding = blockwise(measured, a, b, judged)
+        where = np.asarray(gaps > bar * rounding)
+        may_be_tie = (gaps[where] > max(float(size.max()), 1.0) * thresholds.LEAST_TIE_GAP).all()
+    if may_be_tie and (nearby := _beside_tie(one, other, gaps, where)) is not None:
+        return Split(Divergence.TIE, where, (a, b), nearby)
     with ieee():
-        if (
-            np.isfinite(near[0])
-            & (_gaps(*near) < np.minimum(gaps, np.finfo(float).max) / thresholds.TIE_SHRINK)
-        )[where].all():
-            scale = max(float(size.max()), 1.0)
-            if (gaps[where] > scale * thresholds.LEAST_TIE_GAP).all():
-                return Split(Divergence.TIE, where, (a, b), near[0])
         gain = 1.0
         if not whole:
             reference = one.rounded(np.result_type(form.dtype, "c8") if one.dtype.kind == "c" else form.dtype)
-            level = np.fmax(Noise(one, reference, one.probes[0]).level, rounding)
+            level = np.fmax(Noise(one, reference, next(filter(None, one.probes))).level, rounding)
             if not (where := np.asarray(where & ((gaps > bar * level) | np.isinf(gaps)))).any():
                 return None
             gain = float(np.median((level / rounding)[where]))
-        if not any(isinstance(truth, Promoted) for truth in (one, other)) or np.isinf(gaps).any():
+        if all(map(has_no_rounding, (one, other))) or np.isinf(gaps).any():
             return Split(Divergence.FORMULA, where, (a, b))
         # Rounding that a promoted run has kept changes with the inputs' low bits; a formula's gap does not.
         relative = float(np.median((gaps / np.maximum(size, gaps))[where]))

@@ -9,8 +9,11 @@ import numpy as np
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, is_integer, widen
+from ulpscope._common import progress
 from ulpscope._common.errors import NoReference
+from ulpscope._interpreters.opacity import why_opaque
 from ulpscope._interpreters.promotion import promote
+from ulpscope._interpreters.stepwise import stepwise
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import Watch
 from ulpscope._sides.side import Inputs, Side
@@ -22,21 +25,36 @@ _ELEMENTS_PER_STEP = 2000
 class Formula:
     """One output of one side, at one input."""
 
-    def __init__(self, side: Side, inputs: Inputs, value: Array) -> None:
+    def __init__(self, side: Side, inputs: Inputs, value: Array, quantises: bool = False) -> None:
         self.side, self.inputs, self.value = side, inputs, value
+        # Its casts to 8 bits are meant, and are not switched off.
+        self.quantises = quantises
         self._integer_inputs = all(is_integer(x.dtype) for x in inputs.arrays)
-        self.watch = Watch(side.framework, working_dtype(inputs.arrays))
+        self.watch = self.new_watch()
         # Float64 is no reference for itself.
         self.dtype = coarsest(value.dtype, *(x.dtype for x in inputs.arrays))
         self.is_narrow = self.dtype is not None and format_of(self.dtype) is not FLOATS["float64"]
         self.is_promotable = self.is_narrow or is_integer(value.dtype)
+
+    def new_watch(self) -> Watch:
+        return Watch(self.side.framework, working_dtype(self.inputs.arrays), quantises=self.quantises)
+
+    @functools.cached_property
+    def is_transparent(self) -> bool:
+        """Whether every operation of the side can be seen, so that its formula is what really runs."""
+        return self.side.reruns and not self.side.is_exact and not why_opaque(self.side, self.inputs)
+
+    @functools.cached_property
+    def stepwise(self) -> Array | None:
+        """The result with fused operations taken apart and every step rounded, where that can be had."""
+        return stepwise(self.side, self.inputs) if self.is_transparent else None
 
     @functools.cached_property
     def all_integers(self) -> bool:
         """Whether the inputs are all integers, and numbers to compute with, not indices into weights."""
         if not self._integer_inputs or not self.side.reruns or self.side.is_exact:
             return self._integer_inputs
-        watch = Watch(self.watch.framework, self.watch.dtype)
+        watch = self.new_watch()
         try:
             promote(self.side, self.inputs, list(map(widen, self.inputs.arrays)), watch)
         except NoReference:
@@ -51,6 +69,7 @@ class Formula:
         return (
             sum(x.size for x in self.inputs.arrays)
             + self.value.size
+            + self.watch.weight_count
             + _ELEMENTS_PER_STEP * self.watch.steps
             + 1
         )
@@ -59,7 +78,7 @@ class Formula:
         inputs = self.inputs.replaced(arrays)
         if (value := self.side.run(inputs).value) is None:
             raise NoReference("it does not run on other inputs")
-        return Formula(self.side, inputs, value)
+        return Formula(self.side, inputs, value, self.quantises)
 
     def wide(self, nudges: Sequence[Array] | None = None, watch: Watch | None = None) -> Array:
         """The promoted result, for inputs moved by `nudges`."""
@@ -69,7 +88,8 @@ class Formula:
                 # Beside floats, integers may be indices or sizes.
                 keep = is_integer(x.dtype) and (not self.all_integers or type(self.inputs.given[i]) is int)
                 exact.append(x if keep else widen(x) if nudges is None else widen(x) + nudges[i])
-        watch = watch or Watch(self.watch.framework, self.watch.dtype)
+        watch = watch or self.new_watch()
+        progress.step("runs in float64")
         if (result := promote(self.side, self.inputs, exact, watch)).size != self.value.size:
             raise NoReference("its result has another shape in float64")
         return result.reshape(self.value.shape)
@@ -91,7 +111,8 @@ class Formula:
     @functools.cached_property
     def sizes(self) -> list[float]:
         """The least and the greatest size in each step's result, where the steps can be seen."""
-        watch = Watch(self.watch.framework, self.watch.dtype, sizes=[])
+        watch = self.new_watch()
+        watch.sizes = []
         with contextlib.suppress(NoReference):
             self.wide(watch=watch)
         self.watch.names |= watch.names
@@ -123,6 +144,6 @@ class Formula:
                 )
                 for x in self.inputs.arrays
             ]
-        again = widen(promote(self.side, self.inputs, tame, Watch(self.watch.framework, self.watch.dtype)))
+        again = widen(promote(self.side, self.inputs, tame, self.new_watch()))
         same = again.shape == base.shape and (base == again) | (np.isnan(base) & np.isnan(again))
         return np.where(np.isfinite(base) | same, base, 1)

@@ -9,13 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, round_to, widen
 from ulpscope._common.errors import NoReference
 from ulpscope._interpreters.exact_arithmetic import Budget, finished
 from ulpscope._interpreters.replay import replay
 from ulpscope._interpreters.traits import Trait
-from ulpscope._interpreters.watch import Watch
+from ulpscope._interpreters.watch import is_quantised
 from ulpscope._operators.balls import balls_of
 from ulpscope._sides.side import Inputs, Side
 
@@ -30,6 +31,8 @@ from .truth import Truth
 _QUICK_REPLAY = 1e5
 # The elements that all probes of one promoted result may compute.
 _PROBED_ELEMENTS = 4e7
+# Where that allows fewer probes than the last of these, they are made in such steps, as far as needed.
+_FEW_PROBES = (0, 2, 8)
 
 
 class Inferred(Truth):
@@ -93,15 +96,14 @@ class Inferred(Truth):
         return beyond
 
     def _difference(self, nudges: Sequence[Array], seed: int | None, amount: float) -> Array:
-        formula = self.formula
-        watch = Watch(formula.watch.framework, formula.watch.dtype, amount=amount)
-        watch.rng = None if seed is None else np.random.default_rng([1, seed])
+        watch = self.formula.new_watch()
+        watch.amount, watch.rng = amount, None if seed is None else np.random.default_rng([1, seed])
         try:
-            base, moved = formula.base, formula.wide(nudges, watch)
+            base, moved = self.formula.base, self.formula.wide(nudges, watch)
         except NoReference:
             return np.full(self.shape, np.nan)
         with ieee():
-            return np.asarray(np.where(moved == base, 0, widen(moved) - widen(base)))
+            return np.asarray(blockwise(lambda a, b: np.where(a == b, 0, widen(a) - widen(b)), moved, base))
 
     @functools.cached_property
     def terms(self) -> float:
@@ -116,10 +118,8 @@ class Promoted(Inferred):
         base, _ = formula.base, formula.by_rule
         if formula.watch.is_random:
             raise NoReference("it draws random numbers, which are others in float64; pass them as an input")
-        least = 8 if formula.value.size > 1 else 4
-        self.probes = 4, int(np.clip(_PROBED_ELEMENTS / formula.cost, least, thresholds.MOST_PROBES))
-        self._squares: tuple[Array, Array, int] = (np.zeros(self.shape), np.zeros(self.shape), 0)
-        self._spreads: dict[int, Array] = {}
+        affordable = min(int(_PROBED_ELEMENTS / formula.cost), thresholds.MOST_PROBES)
+        self.probes = (4, affordable) if affordable >= _FEW_PROBES[-1] else _FEW_PROBES
         if formula.dtype and not is_integer(base.dtype):
             form = format_of(formula.dtype)
             if format_of(base.dtype).precision <= form.precision and formula.is_narrow:
@@ -127,12 +127,26 @@ class Promoted(Inferred):
             if not formula.watch.thorough and not formula.all_integers and self._is_stuck():
                 raise NoReference("it rounds inside even for float64 inputs")
 
+    @functools.cached_property
+    def _size_and_error(self) -> tuple[float, float]:
+        """The largest result, and the function's own largest error."""
+        if is_integer(self.formula.value.dtype) or not self.formula.value.size:
+            return math.inf, 0.0
+        parts = pieces(self.values(), self.formula.value)
+        with ieee():
+            size, error = np.max([(np.abs(x).max(), np.abs(widen(y) - x).max()) for x, y in parts], axis=0)
+        return float(size), float(error)
+
+    @property
+    def has_lost_digits(self) -> bool:
+        """Whether the function loses all its digits, and so many of float64's too."""
+        size, error = self._size_and_error
+        return not error < size
+
     def _has_cancelled(self) -> bool:
         """Whether all of the result may be float64's own rounding, or lost in it."""
-        if is_integer(self.formula.value.dtype) or not self.formula.value.size:
-            return False
-        size, error = np.abs(self.values()).max(), np.abs(widen(self.formula.value) - self.values()).max()
-        return bool(size == 0 or size < thresholds.CANCELLED * error < math.inf)
+        size, error = self._size_and_error
+        return size == 0 or size < thresholds.CANCELLED * error < math.inf
 
     def _is_stuck(self) -> bool:
         """Whether the results ignore a small change of the inputs, though not a larger one."""
@@ -163,11 +177,18 @@ class Promoted(Inferred):
 
     def _round(self, dtype: np.dtype) -> Reference:
         base, form = np.asarray(self.values()), format_of(dtype)
-        value = np.asarray(round_to(base, dtype))
-        finite = np.isfinite(widen(value))
-        size = np.where(finite, np.maximum(np.abs(base.real), np.abs(base.imag)), 1.0)
-        unit = np.asarray(form.ulp(size))
-        offset = np.where(finite, (base - widen(value)) / unit, 0.0)
+        # Float32 holds the ULPs of every narrower format, in half the memory.
+        compact = np.float32 if form.bits < 32 else float
+
+        def rounded(exact: Array) -> tuple[Array, ...]:
+            value = np.asarray(round_to(exact, dtype))
+            finite = np.isfinite(wide := widen(value))
+            size = np.maximum(np.abs(exact.real), np.abs(exact.imag)) if exact.dtype.kind == "c" else exact
+            unit = np.asarray(form.ulp(np.where(finite, size, 1.0)))
+            offset = np.where(finite, (exact - wide) / unit, 0.0)
+            return value, unit.astype(compact), offset if exact.dtype.kind == "c" else offset.astype(compact)
+
+        value, unit, offset = blockwise(rounded, base)
         known = np.isfinite(base) | ~np.isfinite(self.formula.by_rule)
         if self._has_cancelled():
             known = np.zeros(self.shape, bool)
@@ -182,24 +203,9 @@ class Promoted(Inferred):
             return np.full(self.shape, np.nan)
 
     def change(self, nudges: Sequence[Array], seed: int) -> Array:
-        return self._difference(nudges, seed, self.form.eps / 2)
-
-    def sensitivity(self, probes: int) -> Array:
-        """Only sums are kept, since the result may be large. Squares of narrow numbers fit float64."""
-        if probes not in self._spreads:
-            total, tries, done = self._squares
-            for seed in range(done, probes):
-                change = np.abs(self.change(self.nudges(seed), seed))
-                with ieee():
-                    # A probe may step out of the function's domain.
-                    total, tries = (
-                        total + np.nan_to_num(change, posinf=np.inf) ** 2,
-                        tries + ~np.isnan(change),
-                    )
-            self._squares = total, tries, max(probes, done)
-            with ieee():
-                self._spreads[probes] = np.sqrt(total / np.maximum(tries, 1))
-        return self._spreads[probes]
+        change = self._difference(nudges, seed, self.form.eps / 2)
+        change[np.isnan(change)] = 0  # a probe may step out of the function's domain
+        return change
 
 
 class Replayed(Inferred, Enclosed):
@@ -267,8 +273,8 @@ class Replayed(Inferred, Enclosed):
 class Candidates:
     """The references that one output of a function offers, each made when it is first asked for."""
 
-    def __init__(self, side: Side, inputs: Inputs, value: Array) -> None:
-        self.formula = Formula(side, inputs, value)
+    def __init__(self, side: Side, inputs: Inputs, value: Array, quantises: bool = False) -> None:
+        self.formula = Formula(side, inputs, value, quantises)
         # Why a kind of reference cannot be had.
         self.lacks: dict[type, str] = {}
 
@@ -287,7 +293,19 @@ class Candidates:
 
     @functools.cached_property
     def certified(self) -> Inferred | None:
+        if self.formula.quantises:
+            self.lacks[Replayed] = "a replay would leave out its quantisation"
+            return None
         return self._attempt(Replayed)
+
+    def with_quantisation(self) -> "Candidates":
+        """With its casts to 8 bits as part of the formula, if it has any before a result in more bits."""
+        formula = self.formula
+        if is_integer(formula.value.dtype) or is_quantised(formula.value.dtype):
+            return self
+        if not any(is_quantised(FLOATS[name].dtype) for name in formula.observed.formats):
+            return self
+        return Candidates(formula.side, formula.inputs, formula.value, quantises=True)
 
 
 def traits_of_all(functions: Sequence[Candidates]) -> Trait:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, format_of, join_parts, widen
 from ulpscope._common.result import count
@@ -16,7 +17,7 @@ from .reference import Reference
 from .truth import Truth
 
 
-def _plain_sum(terms: float, precision: int) -> float:
+def plain_sum(terms: float, precision: int) -> float:
     """About what a left-to-right sum scores."""
     return math.sqrt(terms) / 3 if precision >= thresholds.ACCUMULATOR_BITS else 0.0
 
@@ -25,7 +26,7 @@ def limit_for(precision: int, terms: int = 0, plain: float = 0.0) -> float:
     """The highest sound score, for a sum of `terms` or where a plain evaluation order scores `plain`."""
     # Narrow formats get less room: 16 roundings of a bfloat16 would already be a 6% error.
     base = min(thresholds.SOUND_SCORE, 2 ** (precision / 4))
-    room = thresholds.PLAIN_ORDER_MARGIN * max(plain, _plain_sum(terms, precision))
+    room = thresholds.PLAIN_ORDER_MARGIN * max(plain, plain_sum(terms, precision))
     return min(max(room, base), thresholds.MOST_SOUND_SCORE)
 
 
@@ -49,21 +50,23 @@ def count_terms(inputs: Sequence[Array], change: Callable[[list[Array]], Array])
     return 0
 
 
-def signed_error(value: Array, reference: Reference, unit: Array | float = 1.0) -> Array:
-    """(value - exact) / unit, or 0 where either is not finite.
+def signed_error(value: Array, reference: Reference) -> Array:
+    """value - exact, or 0 where either is not finite."""
+    parts = reference.value, reference._offset, reference._unit
+    return np.asarray(blockwise(_signed_error, value, *parts))
 
-    Compute with the absolute error. In ULPs it overflows beside an exact zero, so use those only to report.
-    """
-    y, rounded, offset = widen(value), widen(reference.value), reference._offset
 
-    def part(y: Array, rounded: Array, offset: Array) -> Array:
-        error = np.where(np.isfinite(y - rounded), (y - rounded) / unit, y / unit - rounded / unit)
-        return np.where(np.isfinite(y) & np.isfinite(rounded), error - offset * (reference._unit / unit), 0.0)
-
-    real = part(y.real, rounded.real, offset.real)
+def _signed_error(value: Array, rounded: Array, offset: Array, unit: Array) -> Array:
+    y, rounded = widen(value), widen(rounded)
     if "c" in (y.dtype.kind, rounded.dtype.kind):
-        return join_parts(real, part(y.imag, rounded.imag, offset.imag), np.dtype(complex))
-    return real
+        real, imag = (
+            _signed_error(part(y), part(rounded), part(offset), unit) for part in (np.real, np.imag)
+        )
+        return join_parts(real, imag, np.dtype(complex))
+    errors = (y - rounded) - offset * widen(unit)
+    return (
+        errors if np.isfinite(errors).all() else np.where(np.isfinite(y) & np.isfinite(rounded), errors, 0.0)
+    )
 
 
 class Noise:
@@ -71,46 +74,76 @@ class Noise:
 
     def __init__(self, truth: Truth, reference: Reference, probes: int) -> None:
         self.truth, self.reference, self.form = truth, reference, format_of(reference.value.dtype)
-        self.size = size = np.abs(widen(reference.value))
         self.base_limit = limit_for(self.form.precision)
-        # A result narrower than the inputs, or from integers, may have begun by rounding them to its format.
         self.unrounded = truth.is_unrounded
-        moves = np.zeros(size.shape) if self.unrounded else truth.sensitivity(probes)
-        self.sensitivity = moves * max(self.form.eps / truth.form.eps, 1)
-        rounding = np.maximum(size * (self.form.eps / 2), np.maximum(reference._unit / 2, math.ulp(0)))
-        rounding = np.ones(size.shape) if self.unrounded else rounding + truth.inner_noise(self.form)
-        self.own = self.level = self.sensitivity + rounding
+        self.sensitivity = np.broadcast_to(0.0, truth.shape)
+        if probes and not self.unrounded:
+            probed = truth.probed_in(self.form)
+            self.sensitivity = probed.sensitivity(probes)
+            if self.form.eps > probed.form.eps:
+                # A result narrower than the inputs, or from integers, may have begun by rounding them.
+                self.sensitivity = self.sensitivity * (self.form.eps / probed.form.eps)
+        inner = np.broadcast_to(0.0 if self.unrounded else truth.inner_noise(self.form), truth.shape)
+        # All that is not the rounding of the result.
+        self.spread = self.sensitivity + inner if inner.any() else self.sensitivity
+        self.own = self.level = blockwise(self._level, reference.value, reference._unit, self.spread)
         if (axes := truth.normwise_axes) is not None:
-            self.level = np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), size.shape)
+            self.level = np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), truth.shape)
         self.judged = reference._decided & np.isfinite(self.level)
-        self.largest_ulp = float(self.form.ulp(size.max(initial=0, where=np.isfinite(size))))
+
+    def rounding(self, rounded: Array, unit: Array) -> Array:
+        """The most that one rounding moves these results."""
+        return np.maximum(
+            np.abs(widen(rounded)) * (self.form.eps / 2), np.maximum(widen(unit) / 2, math.ulp(0))
+        )
+
+    def _level(self, rounded: Array, unit: Array, spread: Array) -> Array:
+        return np.ones(rounded.shape) if self.unrounded else np.asarray(spread + self.rounding(rounded, unit))
+
+    @property
+    def size(self) -> Array:
+        return np.abs(widen(self.reference.value))
+
+    @functools.cached_property
+    def largest_ulp(self) -> float:
+        """The ULP of the largest finite result."""
+        sizes = (np.abs(widen(x)) for (x,) in pieces(self.reference.value))
+        return float(self.form.ulp(np.max([x.max(initial=0, where=np.isfinite(x)) for x in sizes])))
 
     @functools.cached_property
     def others(self) -> list[Array]:
         return self.truth.other_orders(self.reference.value.dtype)
 
     def scores(self, value: Array, level: Array | float | None = None) -> Array:
+        reference = self.reference
+        level = np.broadcast_to(self.level if level is None else level, value.shape)
+        parts = reference.value, reference._offset, reference._unit, level, self.judged
+        return np.asarray(blockwise(self._scores, value, *parts))
+
+    def _scores(
+        self, value: Array, rounded: Array, offset: Array, unit: Array, level: Array, judged: Array
+    ) -> Array:
+        y, rounded = widen(value), widen(rounded)
         if self.unrounded:
-            y, rounded = widen(value), widen(self.reference.value)
-            return np.where(
-                self.judged & ((y != rounded) & ~np.isnan(y) | nonfinite_mismatch(y, rounded)), np.inf, 0.0
-            )
-        y, errors = widen(value), np.abs(signed_error(value, self.reference))
+            differs = (y != rounded) & ~np.isnan(y) | nonfinite_mismatch(y, rounded)
+            return np.where(judged & differs, np.inf, 0.0)
+        errors = np.abs(_signed_error(y, rounded, offset, unit))
         if not np.isfinite(y).all():
             # An overflow is only as wrong as the way from the exact value to the end of the range.
-            to_the_end = self.form.largest - self.size + self.reference._unit
-            same_sign = np.sign(y.real) == np.sign(widen(self.reference.value).real)
-            overflow = np.isinf(y) & same_sign & (y.dtype.kind != "c")
+            to_the_end = self.form.largest - np.abs(rounded) + unit
+            overflow = np.isinf(y) & (np.sign(y.real) == np.sign(rounded.real)) & (y.dtype.kind != "c")
             errors = np.where(np.isfinite(y), errors, np.where(overflow, to_the_end, np.inf))
-        scores = errors / (self.level if level is None else level)
-        return np.where(self.judged, np.where(np.isnan(scores), np.inf, scores), 0.0)
+        scores = errors / level
+        if judged.all() and not np.isnan(scores).any():
+            return np.asarray(scores)
+        return np.where(judged, np.where(np.isnan(scores), np.inf, scores), 0.0)
 
     @functools.cached_property
     def plain_score(self) -> float:
         """The highest finite score among the other evaluation orders."""
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
         modelled, least = (
-            _plain_sum(terms, self.form.precision) for terms in (self.truth.terms, self.truth.least_terms)
+            plain_sum(terms, self.form.precision) for terms in (self.truth.terms, self.truth.least_terms)
         )
         return max(max(filter(math.isfinite, scores), default=modelled), least)
 
@@ -123,8 +156,7 @@ class Noise:
     def _stands_out(self, value: Array, level: Array | float, factor: float) -> bool:
         if (own := self.scores(value, level).max(initial=0)) <= factor:
             return False
-        others = [self.scores(other, level).max() for other in self.others]
-        return bool(others) and own > factor * max(others)
+        return bool(own > factor * max(self.scores(other, level).max() for other in self.others))
 
     def doubt(self, value: Array, unmatched: Array, limit: float) -> str:
         """Why a low score still does not clear a side, or "" if it does."""
@@ -138,6 +170,8 @@ class Noise:
                 ~self.judged & (unmatched | np.isfinite(self.size))
             ).any():
                 return "the exact result is itself NaN or out of range, so the error cannot be judged"
+        if not self.others:
+            return ""
         margin = thresholds.AMPLIFIED_MARGIN * self.base_limit
         if not self.truth.cancels and self._stands_out(value, self.largest_ulp, margin):
             return (

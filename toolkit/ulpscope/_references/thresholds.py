@@ -11,6 +11,18 @@ ACCUMULATOR_BITS = 24
 # The numbers of terms that `count_terms` tells apart. Shorter sums stay within SOUND_SCORE.
 TERM_COUNTS = (16384, 4096, 1024, 256, 64)
 
+# The root mean square of a rounding's relative error, as a share of its bound.
+TYPICAL_ROUNDING = 0.42
+# A plain implementation rounds its inputs once more, and its result this many times.
+PLAIN_ROUNDINGS = 3
+# By chance, a 2-norm over n elements grows by up to the first over √n. Each row may share one rounding,
+# such as its norm's, which adds the second over the root of their number.
+FEW_ELEMENTS, SHARED_ROUNDING = 1.2, 0.4
+# The worst of many rows, columns or tiles is this much worse, and has at least this share of the mean variance.
+PART_CHANCE, PART_FLOOR = 1.6, 1 / 16
+# The side of a tile, which is the least that kernels use.
+TILE = 16
+
 # A side that scores low is still not cleared if it stands out from the other evaluation orders:
 # by this many times the sound limit, in ULPs of the largest result;
 AMPLIFIED_MARGIN = 2
@@ -19,9 +31,7 @@ COARSE_MARGIN, COARSE_PARTS = 4, 64
 # for an algorithm that is accurate in norm, by this share of a small element.
 SMALL_ELEMENT_ERROR = 0.01
 
-# In a format of 16 bits or fewer, two formulas differ from this share of its rounding noise on.
-FINEST_FORMULA_GAP = 1 / 64
-# Constants written for float32 may differ by this many of its roundings.
+# Constants written for float32 may move a result by this many times its noise in float32.
 CONSTANT_ROUNDINGS = 4
 # Two references differ only at a tie if a relative step this small, far below any input's rounding,
 TIE_STEP = 2.0**-44

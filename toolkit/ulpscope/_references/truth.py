@@ -1,10 +1,13 @@
 """The right answer at one input, in any format, and how far rounding the inputs moves it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
+from ulpscope._arrays.blocks import pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, is_integer
 from ulpscope._arrays.perturb import nudge
@@ -16,12 +19,20 @@ from .reference import Reference
 PRECISIONS = (128, 320, 1280, 5120)
 
 
+def judged_dtype(result: np.dtype, inputs: Sequence[Array]) -> np.dtype:
+    """A float result is judged in its own format, but nobody expects float64 steps for narrower inputs."""
+    given = coarsest(*(x.dtype for x in inputs))
+    if given is None or format_of(given) is FLOATS["float64"]:
+        return result
+    return coarsest(result, FLOATS["float32"].dtype) or result
+
+
 class Truth(ABC):
     """The reference for one output. An operator declares the traits below; a function has the defaults."""
 
     shape: tuple[int, ...]
     # A few probes settle a clear case; one near a limit gets the full number.
-    probes = (3, 8)
+    probes: tuple[int, ...] = (3, 8)
     # It was found by running a function, and is not the declared form of an operator.
     is_inferred = False
     # The result is copied, counted or compared, so that any error is a fault.
@@ -39,13 +50,34 @@ class Truth(ABC):
     normwise_axes: tuple[int, ...] | None = None
     # For a sample too small to show what other evaluation orders lose, the inputs behind each result.
     least_terms = 0
+    # A format that the sides are meant to compute in, though their results have a finer one.
+    arithmetic: Format | None = None
 
     def __init__(self, name: str, inputs: Sequence[Array], dtype: np.dtype) -> None:
         self.name, self.inputs, self.dtype = name, inputs, dtype
         self.float_dtype = FLOATS["float64"].dtype if is_integer(dtype) else dtype
         self.form = format_of(coarsest(*(x.dtype for x in inputs)) or np.dtype(float))
         self._references: dict[np.dtype, Reference] = {}
-        self._moves: list[Array] = []
+        self._sensitivities: dict[int, Array] = {}
+        self._finer: dict[Format, Self] = {}
+
+    def dtype_for(self, result: np.dtype) -> np.dtype:
+        """The dtype in whose ULPs a float result is judged."""
+        form = format_of(judged_dtype(result, self.inputs))
+        if self.arithmetic and self.arithmetic.precision < form.precision:
+            form = self.arithmetic
+        if self.dtype.kind == "c":
+            return np.result_type(form.dtype if form.bits >= 32 else np.float32, np.complex64)
+        return form.dtype
+
+    def probed_in(self, form: Format) -> Self:
+        """With probes that move no input by more than a rounding of `form`. Stored inputs are exact."""
+        if form.precision <= self.form.precision:
+            return self
+        if form not in self._finer:
+            finer = self._finer[form] = copy.copy(self)
+            finer.form, finer._sensitivities, finer._finer = form, {}, {}
+        return self._finer[form]
 
     @abstractmethod
     def at(self, inputs: Sequence[Array]) -> "Truth":
@@ -118,7 +150,10 @@ class Truth(ABC):
 
     def nudges(self, seed: int) -> list[Array]:
         """One rounding of each input. Integers beside floats are exact."""
-        forms = [None if is_integer(x.dtype) else format_of(x.dtype) for x in self.inputs]
+        forms = [
+            None if is_integer(x.dtype) else min(format_of(x.dtype), self.form, key=lambda form: form.eps)
+            for x in self.inputs
+        ]
         if all(form is None for form in forms):
             forms = [FLOATS["float64"]] * len(forms)
         rng = np.random.default_rng(seed)
@@ -127,9 +162,17 @@ class Truth(ABC):
 
     def sensitivity(self, probes: int) -> Array:
         """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
-        while (seed := len(self._moves)) < probes:
-            self._moves.append(np.abs(self.change(self.nudges(seed), seed)))
-        with ieee():
-            moves = np.array(self._moves[:probes])
-            peak = moves.max(axis=0)
-            return np.where(peak > 0, peak * np.sqrt(np.mean((moves / peak) ** 2, axis=0)), peak)
+        if probes not in self._sensitivities:
+            done = max((count for count in self._sensitivities if count < probes), default=0)
+            # A running 2-norm keeps one array however many probes there are, and cannot overflow.
+            total = np.zeros(self.shape)
+            if done:
+                total += self._sensitivities[done] * done**0.5
+            for seed in range(done, probes):
+                change = np.asarray(self.change(self.nudges(seed), seed))
+                with ieee():
+                    for norm, move in pieces(total, change):
+                        np.hypot(norm, np.abs(move), out=norm)
+            total /= max(probes, 1) ** 0.5
+            self._sensitivities[probes] = total
+        return self._sensitivities[probes]

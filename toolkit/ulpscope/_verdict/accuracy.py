@@ -8,6 +8,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array
 from ulpscope._common.result import Message, Result, figure
+from ulpscope._references.norms import Norms
 
 from . import thresholds
 from .terms import Cause, Symptom
@@ -46,6 +47,9 @@ class Accuracy(Result):
     _cause: Cause | None = None
     # Per element, the largest sound error.
     _allowed: Array | None = None
+    _norms: Norms = Norms()
+    # The finding behind the grade, if that was not the largest error.
+    _finding: str = ""
     # The format whose ULPs are counted; none for integers.
     _format: str = ""
     # A finer cause that is already known.
@@ -55,7 +59,8 @@ class Accuracy(Result):
     # In a sample, the arrays above hold only these indices of each axis.
     _places: tuple[Array, ...] = ()
 
-    def _evidence(self, name_format: bool = False) -> str:
+    def _evidence(self, name_format: bool = False, shown_limit: float = math.inf) -> str:
+        """`shown_limit` is the count of ULPs that the message gives as sound, perhaps for another element."""
         # Where the reference is unknown, no error was found because none could be looked for.
         found_nothing = not (self.max_ulp or self.nonfinite_mismatches)
         if self._ulps is None or (self.grade == "unclear" and self.reason and found_nothing):
@@ -73,11 +78,20 @@ class Accuracy(Result):
             if largest > thresholds.SCALE_NOTE * max(self.scale_ulp, 1):
                 amount += f" ({figure(self.scale_ulp)} ULP at the output's scale)"
             parts.append(amount)
-        if self.grade != "sound" and self.worst:
+        if self._finding:
+            parts = [", ".join(parts) + f"; {self._finding}"]
+        elif self.grade == "sound" and self.max_ulp > shown_limit:
+            parts.append(self._why_sound())
+        elif self.grade != "sound" and self.worst:
             there = self._ulps[tuple(map(np.searchsorted, self._places, self.worst)) or self.worst]
             lead = f"an unexplained {figure(there)}" if there < largest else "worst"
             parts.append(f"{lead} at {list(self.worst)}")
         return ", ".join(parts) + (f"; {self.reason}" if self.reason else "")
+
+    def _why_sound(self) -> str:
+        if self.max_ulp <= self.sound_ulp < thresholds.MEANINGFUL_ULP:
+            return f"at {list(self.worst or ())}, where rounding explains {figure(self.sound_ulp)}"
+        return "where the result jumps" if self._cause else "where the result cancels"
 
     def _unit(self, name_format: bool) -> str:
         return f"{self._format} ULP" if name_format else "ULP"

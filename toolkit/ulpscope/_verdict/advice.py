@@ -36,6 +36,12 @@ FOR_STATUS = {
     ),
     "unrecorded": Advice("Record this input there, with record(..., inputs=[...])."),
 }
+FOR_UNDEFINED_STEP = Advice(
+    "The result is defined here, but a step such as 0/0 or 0·∞ is not, in any format. Guard that step."
+)
+FOR_ANY_NAN = Advice(
+    "The answer fits the format, but a step gives NaN. Look for a 0/0 to guard, or an overflow to avoid."
+)
 UNALIGNED = Advice(
     "This is no rounding, so no tolerance should cover it. If expected is the definition, actual has a bug: "
     "give that function to diagnose() as op= to say so.",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulpscope._arrays.blocks import pieces
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import (
@@ -20,6 +21,7 @@ from ulpscope._arrays.formats import (
     widen,
 )
 from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._references.agreement import Divergence, has_no_rounding, known, split_of
 from ulpscope._references.inferred import Inferred, Promoted
 from ulpscope._references.noise import signed_error
 from ulpscope._references.thresholds import SHAKE_RANGE, STABLE_ERROR
@@ -46,9 +48,13 @@ class _Rerun:
         if value is None or value.size != np.prod(truth.shape):
             return None
         with ieee():
-            value, reference = widen(value.reshape(truth.shape)), truth.rounded(truth.float_dtype)
-            exact = widen(reference.value)
-            parts = [np.asarray(x)[where] for x in (value, exact, signed_error(value, reference))]
+            value = value.reshape(truth.shape)
+            if isinstance(truth, Promoted):
+                got, exact = (widen(x[where]) for x in (value, truth.values()))
+                parts = [got, exact, got - exact]
+            else:
+                reference = truth.rounded(truth.float_dtype)
+                parts = [widen(x[where]) for x in (value, reference.value, signed_error(value, reference))]
             return cls(tuple(truth.inputs), where, *parts) if np.isfinite(parts).all() else None
 
     @property
@@ -58,6 +64,15 @@ class _Rerun:
     def change(self, other: "_Rerun") -> float:
         """How much the error differs in another run, as a share of this one's."""
         return float(np.abs(other.error - self.error).max()) / self.worst
+
+
+def _thinned(where: Array) -> Array:
+    """No more of these elements than an experiment needs."""
+    if (step := np.count_nonzero(where) // thresholds.MOST_RERUN_ELEMENTS) < 2:
+        return where
+    some = np.zeros(where.shape, bool)
+    some.flat[np.flatnonzero(where)[:: step | 1]] = True
+    return some
 
 
 def cause_of(fault: Fault) -> Cause:
@@ -79,8 +94,10 @@ def cause_of(fault: Fault) -> Cause:
         return Cause.RANGE
     if own and isinstance(truth, Promoted):
         return Cause.PRECISION_LOSS
+    if not own and (cause := _by_own_formula(fault)):
+        return cause
     size = min(accuracy.scale_ulp * fault.form.eps, accuracy.max_rel)
-    if fault.side.reruns and (base := _Rerun.of(fault.value, truth, fault.where)) and base.worst:
+    if fault.side.reruns and (base := _Rerun.of(fault.value, truth, _thinned(fault.where))) and base.worst:
         if truth.normwise_axes is None:
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         cause = _by_experiment(fault, base, size)
@@ -92,6 +109,24 @@ def cause_of(fault: Fault) -> Cause:
     return _lost_if(
         own or size < (thresholds.STORED_FLOAT64_LOSS if fault.form is FLOATS["float64"] else small)
     )
+
+
+def _by_own_formula(fault: Fault) -> Cause | None:
+    """In high precision, lost digits come back and another formula stays. None if that cannot be seen."""
+    own = fault.own
+    if fault.side.source or fault.is_sample or not own.formula.is_transparent:
+        return None
+    if not (formula := own.promoted or own.certified) or not known(formula)[fault.where].all():
+        return None
+    with ieee():
+        exact = fault.truth.values()[where := _thinned(fault.where)]
+        now, before = (np.abs(widen(x[where]) - exact) for x in (formula.values(), fault.value))
+        if np.nanmax(now, initial=0) <= np.nanmax(before, initial=0) / thresholds.WIDE_SHRINK:
+            return None if np.isnan(now).any() else Cause.PRECISION_LOSS
+    if has_no_rounding(formula):
+        return Cause.DIFFERENT_FORMULA
+    split = split_of(formula, fault.truth, fault.form.dtype)
+    return Cause.DIFFERENT_FORMULA if split and split.kind is not Divergence.NOISE else None
 
 
 def _lost_if(is_small: bool) -> Cause:
@@ -122,7 +157,7 @@ def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
         return rerun(shake)
 
     if any(x.dtype not in (np.float64, np.complex128) for x in base.arrays):
-        if wide := rerun(widen):
+        if fault.takes_other_layouts and (wide := rerun(widen)):
             if wide.worst < base.worst / thresholds.WIDE_SHRINK:
                 return Cause.PRECISION_LOSS
             base = wide
@@ -130,6 +165,12 @@ def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
         return Cause.PRECISION_LOSS
     if is_integer(dtype := working_dtype(base.arrays)):
         return Cause.UNDECIDED
+    if (
+        format_of(dtype).precision <= thresholds.NARROW_BITS
+        and fault.form.precision <= thresholds.NARROW_BITS
+    ):
+        again = shaken(max(thresholds.NARROW_SHAKE, format_of(dtype).eps), -1)
+        return _by_pattern(base, again, size) if again else Cause.UNDECIDED
     # Given narrower inputs, a kernel may well compute in float32 whatever it gets.
     narrow = coarsest(*(x.dtype for x in fault.inputs.arrays))
     eps = max(format_of(dtype).eps, min(format_of(narrow or dtype).eps, FLOATS["float32"].eps))
@@ -156,6 +197,16 @@ def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
     return _lost_if(near is None and size < thresholds.NARROWING)
 
 
+def _by_pattern(base: _Rerun, again: _Rerun, size: float) -> Cause:
+    """No change of 16-bit inputs is small. A formula's errors keep their pattern, and rounding errors do not."""
+    first, second = (np.linalg.norm(each.error) for each in (base, again))
+    likeness = np.vdot(base.error, again.error).real / (first * second or 1)
+    if likeness > thresholds.SAME_PATTERN and second > first / 2:
+        return Cause.DIFFERENT_FORMULA
+    is_noise = likeness < thresholds.OTHER_PATTERN and again.error.size >= thresholds.LEAST_PATTERN
+    return _lost_if(bool(is_noise and second > first / thresholds.NOISE_SHRINK and size < 1))
+
+
 def _is_about_types(fault: Fault) -> bool:
     """Whether the result is right for the inputs cast to one other dtype, or wider integers put it right."""
     given, result = fault.truth.inputs, fault.value.dtype
@@ -173,7 +224,7 @@ def _is_about_types(fault: Fault) -> bool:
         if (whole or not is_integer(dtype)) and not same and fault.is_right_for(cast):
             return True
     wider = [x.astype(np.int64) if is_integer(x.dtype) and x.itemsize < 8 else x for x in given]
-    if not fault.side.reruns or all(x is y for x, y in zip(wider, given, strict=True)):
+    if not fault.takes_other_layouts or all(x is y for x, y in zip(wider, given, strict=True)):
         return False
     again = fault.rerun(wider)
     widened = again.value is not None and again.value.dtype != result and not is_integer(result)
@@ -183,10 +234,12 @@ def _is_about_types(fault: Fault) -> bool:
 def _is_about_range(fault: Fault) -> bool:
     """For a finite but wrong result: whether a step on the way overflows or underflows."""
     truth, where = fault.truth, fault.where
+    some = _thinned(where)
     with ieee():
-        exact, got = truth.values(), widen(fault.value)
-        lost = np.median((np.abs(got - exact) / np.abs(exact))[where]) > thresholds.RANGE_LOSS
-        peak = max(float(np.abs(widen(x)).max(initial=0, where=np.isfinite(widen(x)))) for x in truth.inputs)
+        exact, got = truth.values()[some], widen(fault.value[some])
+        lost = np.median(np.abs(got - exact) / np.abs(exact)) > thresholds.RANGE_LOSS
+        sizes = (np.abs(widen(part)) for x in truth.inputs for (part,) in pieces(x))
+        peak = max(float(x.max(initial=0, where=np.isfinite(x))) for x in sizes)
     if lost and fault.against_itself and isinstance(truth, Inferred) and truth.formula.leaves(fault.form):
         return True
     # A power of two changes no rounding. If it only scales the exact result, it only moves the range.
@@ -202,8 +255,10 @@ def _is_about_range(fault: Fault) -> bool:
             ]
         scaled = truth.at(arrays)
         with ieee():
-            powers = (np.log2(np.abs(scaled.values())) - np.log2(np.abs(exact)))[where] / shift * 2
+            powers = (np.log2(np.abs(scaled.values()[some])) - np.log2(np.abs(exact))) / shift * 2
             slack = np.abs(powers - np.rint(np.median(powers))).max() * abs(shift)
-        again = measure("", fault.rerun(arrays), scaled)
-        return bool(slack < thresholds.SCALING_SLACK and again.grade == "sound")
+        return (
+            bool(slack < thresholds.SCALING_SLACK)
+            and measure("", fault.rerun(arrays), scaled).grade == "sound"
+        )
     return False

@@ -11,26 +11,34 @@ from ulpscope._references.inferred import Candidates, Inferred, Promoted, Replay
 
 from . import thresholds
 from .grade import measure
+from .intent import means_to_quantise, with_meant_arithmetic
 from .output import Output, References
 from .stability import without_reference
 from .symptoms import depends_on_place, tail
 from .terms import ROLES
 
 
-def by_definition(output: Output, definition: Candidates) -> References:
+def references_for(output: Output) -> References:
+    if means_to_quantise(output):
+        output.keep_quantisation()
+    found = _by_definition(output, output.definition) if output.definition else _by_own_formulas(output)
+    return with_meant_arithmetic(output, found)
+
+
+def _by_definition(output: Output, definition: Candidates) -> References:
     promoted = definition.promoted if _all_promotable(output) else None
     watch = definition.formula.watch
     if promoted and watch.thorough and known(promoted).all():
-        # Float64 is so much finer than 16 bits that a replay would add nothing.
+        # Float64 is far finer than 16 bits, and adds as many digits to a definition that loses none.
         suffices = _is_narrow(output) and not watch.follows_dtype
-        if suffices or output.clears([promoted] * 2):
+        if suffices or output.definition_accuracy(promoted).grade == "sound" or output.clears([promoted] * 2):
             return References([promoted] * 2)
     if truth := definition.certified or promoted:
         return References([truth] * 2)
     return without_reference(output, {"op": definition})
 
 
-def by_own_formulas(output: Output) -> References:
+def _by_own_formulas(output: Output) -> References:
     # Float64 may not hold integers, so those are replayed first.
     promoted = [
         None if each.formula.all_integers and each.certified else each.promoted for each in output.candidates
@@ -81,7 +89,10 @@ def _where_they_differ(output: Output, split: Split, truths: Sequence[Inferred])
             note = "the NaN comes from a step such as 0/0 or 0·∞, where the function has a limit"
             return References([truths[other]] * 2, notes=(note,))
     for accuracy, truth in zip(output.accuracies(truths), truths, strict=True):
-        if isinstance(truth, Promoted) and accuracy.grade == "faulty" and accuracy.max_abs > split.largest:
+        if accuracy.grade != "faulty" or accuracy._ulps is None:
+            continue
+        is_larger = isinstance(truth, Promoted) and accuracy.max_abs > split.largest
+        if is_larger or (np.isinf(accuracy._ulps[where]).all() and np.isfinite(truth.values()[where]).all()):
             return None
     if steady := _unaffected_by_place(output, split):
         return References([steady] * 2, notes=(split.describe(output.dtype),))

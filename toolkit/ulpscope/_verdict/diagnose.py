@@ -6,6 +6,7 @@ import numpy as np
 
 from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.printed import refuse_printed
+from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._operators.lookup import find
 from ulpscope._sides.resolve import told_apart
@@ -57,7 +58,8 @@ def diagnose(
             for _, value in outputs_of(values):
                 refuse_printed(value, what)
     trial = Trial(spec, told_apart(sides), case)
-    return (sample_of(trial, size) if size else trial).verdict
+    with progress.working("diagnose"):
+        return (sample_of(trial, size) if size else trial).verdict
 
 
 def assert_accurate(fn: Any, inputs: Any, op: Any = None, *, dtype: Any = None, **params: Any) -> None:

@@ -1,4 +1,4 @@
-"""Faults too small for any limit on the largest error: in a narrow format they show as a drift."""
+"""Faults too small for any limit on errors: they drift one way, or outlast high precision."""
 
 import dataclasses
 import math
@@ -7,14 +7,14 @@ import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, widen
-from ulpscope._common.result import percent
+from ulpscope._common.result import figure, percent
 from ulpscope._references.agreement import Divergence, split_of
-from ulpscope._references.inferred import Candidates
+from ulpscope._references.inferred import Candidates, Inferred
 from ulpscope._references.truth import Truth
-from ulpscope._sides.side import Inputs, Side
 
 from . import thresholds
 from .accuracy import Accuracy
+from .peers import Peers
 from .terms import Cause, Symptom
 
 
@@ -62,41 +62,67 @@ def _drift(value: Array, exact: Array, form: Format) -> float:
     return mean if abs(mean) > max(thresholds.SIGMAS * max(doubts), thresholds.LEAST_DRIFT) else 0.0
 
 
-def checked_for_drift(
-    accuracy: Accuracy, value: Array, truth: Truth, side: Side | None, inputs: Inputs
-) -> Accuracy:
-    """`side` is given if it may compute another formula than `truth`, and is then run in float64."""
-    form = FLOATS.get(accuracy._format)
-    if not form or form.precision > thresholds.NARROW_BITS or accuracy.grade == "faulty":
+def _some_rows(x: Array) -> Array:
+    """Whole rows, since the elements of one may share a rounding."""
+    return x[:: x.size // thresholds.MOST_DRIFTING | 1] if x.ndim else x
+
+
+def _by_own_formula(accuracy: Accuracy, own: Truth, truth: Truth, form: Format) -> Accuracy:
+    """A gap that outlasts high precision is never rounding, however small it is."""
+    if not (split := split_of(own, truth, form.dtype)) or split.kind is not Divergence.FORMULA:
         return accuracy
-    if truth.is_unrounded or "c" in (value.dtype.kind, truth.dtype.kind):
-        return accuracy
-    value = value.reshape(truth.shape)
-    with ieee():
-        cut = truncation(widen(value), truth.values(), form)
-    if cut and format_of(value.dtype).precision <= thresholds.NARROW_BITS:
-        step = "Round to nearest when storing; dropping the low bits biases every element."
-        symptom = Symptom("truncating store", cut, step, Cause.PRECISION_LOSS)
-        return dataclasses.replace(
-            accuracy, grade="faulty", reason="", _cause=symptom.cause, _symptom=symptom
+    return dataclasses.replace(
+        accuracy,
+        grade="faulty",
+        reason="",
+        _finding=f"in float64 it is still {split.largest:.2g} from exact, which no rounding explains",
+        _cause=Cause.DIFFERENT_FORMULA,
+        _decisive=split.where,
+        _wide=split.values[0],
+    )
+
+
+def _as_black_box(accuracy: Accuracy, drift: float, truth: Truth, peers: Peers) -> Accuracy:
+    """Only its results can clear it."""
+    best = max(peers.native._norms.over_best if peers.native else 0, 1)
+    if (loss := accuracy._norms.over_best / best) > thresholds.HIDDEN_LOSS and not truth.cancels:
+        finding = (
+            f"its 2-norm error is {figure(loss)} times the least, which rounding the inputs could explain"
         )
-    if side is None or side.source:
+    elif drift:
+        finding = f"its results drift by {drift:+.2g} ULP"
+    else:
         return accuracy
-    if (promoted := Candidates(side, inputs, value).promoted if side.wrt is None else None) is None:
+    return dataclasses.replace(
+        accuracy, grade="unclear", _finding=finding, reason="it cannot be run in float64 to see why"
+    )
+
+
+def checked_beyond_size(accuracy: Accuracy, own: Candidates, truth: Truth, peers: Peers) -> Accuracy:
+    """For a side that the size of its errors does not prove faulty."""
+    form, formula = FLOATS.get(accuracy._format), own.formula
+    if not form or accuracy.grade == "faulty" or truth.is_unrounded:
+        return accuracy
+    is_narrow = form.precision <= thresholds.NARROW_BITS and "c" not in (
+        formula.value.dtype.kind,
+        truth.dtype.kind,
+    )
+    if is_narrow and format_of(formula.value.dtype) is form:
         with ieee():
-            drift = _drift(widen(value), truth.values(), form)
-        if drift and accuracy.grade == "sound":
-            reason = f"its results drift by {drift:+.2g} ULP, and it cannot be run in float64 to see why"
-            return dataclasses.replace(accuracy, grade="unclear", reason=reason)
-    elif (split := split_of(promoted, truth, form.dtype)) and split.kind is Divergence.FORMULA:
-        note = f"in float64 it is still {split.largest:.2g} from exact, which {form.name}'s rounding hides"
-        return dataclasses.replace(
-            accuracy,
-            grade="faulty",
-            reason="",
-            notes=(*accuracy.notes, note),
-            _cause=Cause.DIFFERENT_FORMULA,
-            _decisive=split.where,
-            _wide=split.values[0],
-        )
-    return accuracy
+            cut = truncation(widen(_some_rows(formula.value)), _some_rows(truth.values()), form)
+        if cut:
+            step = "Round to nearest when storing; dropping the low bits biases every element."
+            symptom = Symptom("truncating store", cut, step, Cause.PRECISION_LOSS)
+            return dataclasses.replace(
+                accuracy, grade="faulty", reason="", _finding=cut, _cause=symptom.cause, _symptom=symptom
+            )
+    is_own = isinstance(truth, Inferred) and truth.formula is formula
+    if formula.side.source or (is_own and (formula.is_transparent or not peers.formula)):
+        return accuracy
+    if formula.is_transparent and own.promoted:
+        return _by_own_formula(accuracy, own.promoted, truth, form)
+    if not is_narrow or accuracy.grade != "sound":
+        return accuracy
+    with ieee():
+        drift = _drift(widen(_some_rows(formula.value)), _some_rows(truth.values()), form)
+    return _as_black_box(accuracy, drift, truth, peers)

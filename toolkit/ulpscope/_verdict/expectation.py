@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, coarsest, format_of, is_integer, widen
+from ulpscope._arrays.formats import Array, coarsest, is_integer, widen
 from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.noise import Noise
 
@@ -71,8 +71,8 @@ def expectation(truth: OperatorTruth, dtype: np.dtype | None, rule: str) -> Expe
             return None
         fits = truth.fixed_dtype or np.array_equal(reference.value.astype(dtype), reference.value)
         return Expectation(reference.value) if reference.certified and fits else None
-    narrow = coarsest(dtype, *(x.dtype for x in truth.inputs)) or truth.float_dtype
-    reference = truth.rounded(narrow if truth.dtype.kind == "c" else format_of(narrow).dtype)
+    result = (coarsest(*(x.dtype for x in truth.inputs)) or truth.float_dtype) if is_integer(dtype) else dtype
+    reference = truth.rounded(truth.dtype_for(result))
     if not reference.certified:
         return None
     if truth.is_unrounded or not all(x.size for x in truth.inputs):

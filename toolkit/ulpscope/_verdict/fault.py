@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, is_integer, widen
+from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._references.inferred import Inferred
+from ulpscope._references.inferred import Candidates, Inferred
 from ulpscope._references.truth import Truth
-from ulpscope._sides.side import Inputs, Outcome, Side
+from ulpscope._sides.remote import Remote
+from ulpscope._sides.side import Inputs, Local, Outcome, Side
 
 from . import thresholds
 from .accuracy import Accuracy
@@ -26,6 +29,8 @@ class Fault:
     truth: Truth
     # The result is a sample of a larger one, so that places in it mean nothing.
     is_sample: bool
+    # The references that the side's own function offers.
+    own: Candidates
 
     @property
     def form(self) -> Format:
@@ -40,14 +45,21 @@ class Fault:
     @property
     def against_itself(self) -> bool:
         """Whether the truth is the side's own formula, against which it can only have lost something."""
-        return isinstance(self.truth, Inferred) and self.truth.formula.side is self.side
+        is_own = isinstance(self.truth, Inferred) and self.truth.formula is self.own.formula
+        return is_own and (self.own.formula.is_transparent or not isinstance(self.side, Local))
+
+    @property
+    def takes_other_layouts(self) -> bool:
+        """Whether other dtypes and shapes are safe. Code behind a pointer would read or write past its buffer."""
+        return self.side.reruns and (self.own.formula.is_transparent or isinstance(self.side, Remote))
 
     def rerun(self, arrays: Sequence[Array]) -> Outcome:
+        progress.step("looking for the cause")
         return self.side.run(self.inputs.replaced(arrays))
 
     def is_right_for(self, arrays: Sequence[Array]) -> bool:
         """Whether the result is sound for these slightly different inputs."""
-        if all(x.tobytes() == y.tobytes() for x, y in zip(arrays, self.truth.inputs, strict=True)):
+        if all(map(same_bits, arrays, self.truth.inputs)):
             return False
         try:
             other = self.truth.at(arrays)

@@ -1,11 +1,18 @@
 """From two grades to a culprit, a cause and a next step, before any rule has amended them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from ulpscope._arrays.convert import working_dtype
-from ulpscope._arrays.formats import DTYPES, coarsest, format_of, is_integer
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import DTYPES, coarsest, format_of, is_integer, widen
+from ulpscope._common.errors import NoReference
+from ulpscope._common.result import figure
 from ulpscope._references.inferred import Inferred
+from ulpscope._sides.gradients import BackwardSide
 
 from . import advice, thresholds
 from .accuracy import Accuracy
@@ -42,19 +49,50 @@ def with_cause(output: Output, decision: Decision) -> Decision:
         assert value is not None
         is_sample = output.sampling is not None
         fault = Fault(
-            output.sides[index], value.reshape(truth.shape), accuracy, output.inputs, truth, is_sample
+            output.sides[index],
+            value.reshape(truth.shape),
+            accuracy,
+            output.inputs,
+            truth,
+            is_sample,
+            output.candidate(index),
         )
         cause = cause_of(fault)
         if symptom := symptom_of(fault, cause):
             cause = symptom.cause or cause
             notes.append(f"{role}: {symptom.evidence}")
-        found.append((-accuracy.score, cause, role, symptom))
+        found.append((-accuracy.score, cause, role, symptom, fault))
     if not found:
         return decision
-    _, cause, _, symptom = min(found)
-    notes += [f"for {role} the cause is {own.words}" for _, own, role, _ in found if own is not cause]
-    step = Advice(symptom.advice) if symptom else _advice_for_fault(output, decision.culprit, cause)
+    _, cause, _, symptom, fault = min(found)
+    notes += [f"for {role} the cause is {own.words}" for _, own, role, *_ in found if own is not cause]
+    step = Advice(symptom.advice) if symptom else _advice_for_fault(output, decision.culprit, cause, fault)
+    if cause is not Cause.DIFFERENT_FORMULA and _has_steps_to_trace(fault):
+        step = Advice(f"{step.python} trace() on that function names the step.", step.shell or step.python)
     return dataclasses.replace(decision, cause=cause, symptom=symptom, advice=step, notes=tuple(notes))
+
+
+def _has_steps_to_trace(fault: Fault) -> bool:
+    formula = fault.own.formula
+    is_torch = fault.side.framework == "torch" and not isinstance(fault.side, BackwardSide)
+    return is_torch and formula.is_transparent and formula.observed.steps >= thresholds.LEAST_TRACED_STEPS
+
+
+def _advice_for_range(fault: Fault) -> Advice:
+    """A NaN that float64 gives too has nothing to do with the format's range."""
+    with ieee():
+        is_nan = np.isnan(widen(fault.value[fault.where]))
+    if not is_nan.any():
+        return advice.FOR_CAUSE[Cause.RANGE]
+    if not fault.own.formula.is_transparent:
+        return advice.FOR_ANY_NAN
+    try:
+        stays = np.isnan(fault.own.formula.base[fault.where][is_nan]).all()
+    except NoReference:
+        return advice.FOR_ANY_NAN
+    if not stays:
+        return advice.FOR_CAUSE[Cause.RANGE]
+    return advice.FOR_ANY_NAN if np.isinf(fault.own.formula.sizes).any() else advice.FOR_UNDEFINED_STEP
 
 
 def _takes_indices(output: Output) -> bool:
@@ -102,12 +140,14 @@ def _advice_for_undecided(output: Output, accuracies: Sequence[Accuracy]) -> Adv
             return step
     if any(each._ulps is None for each in accuracies):
         return Advice("Both sides have to give a result of the operator's shape on this input.")
-    if any(each.score > each.sound_score for each in accuracies):
+    if any(each.score > each.sound_score or each._finding for each in accuracies):
         return advice.SWEEP
     return Advice("Try an input that is finite, of moderate size, and amplifies rounding less.")
 
 
-def _advice_for_fault(output: Output, culprit: Culprit, cause: Cause) -> Advice:
+def _advice_for_fault(output: Output, culprit: Culprit, cause: Cause, fault: Fault) -> Advice:
+    if cause is Cause.RANGE and fault.accuracy._format:
+        return _advice_for_range(fault)
     if cause is Cause.PRECISION_LOSS and culprit is Culprit.EXPECTED:
         return Advice("Compare against the exact values instead of loosening the tolerance.")
     who = "both sides" if culprit is Culprit.BOTH else culprit
@@ -145,4 +185,19 @@ def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> 
             and is_surprising(DTYPES[accuracy.dtype], working, declared)
         ):
             notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
+    if culprit is Culprit.NEITHER and not any(side.is_exact for side in output.sides):
+        notes += _on_more_accurate(accuracies)
     return tuple(notes)
+
+
+def _on_more_accurate(accuracies: Sequence[Accuracy]) -> list[str]:
+    """Errors under that of one rounding are luck."""
+    better, worse = sorted(range(2), key=lambda i: accuracies[i].max_abs)
+    factor = accuracies[worse].max_abs / (accuracies[better].max_abs or math.ulp(0))
+    if (
+        min(factor, 2 * accuracies[worse].scale_ulp) < thresholds.MUCH_MORE_ACCURATE
+        or not accuracies[worse]._format
+    ):
+        return []
+    amount = f"{figure(factor)} times smaller" if accuracies[better].max_abs else "0"
+    return [f"both are sound, but {ROLES[better]} is much more accurate: its largest error is {amount}"]

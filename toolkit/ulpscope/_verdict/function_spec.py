@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import NoReference, UlpscopeError
@@ -23,7 +24,7 @@ from ulpscope._sides.side import JOINED, Inputs, Outcome, Side
 
 from . import advice, thresholds
 from .accuracy import Accuracy, worst_of
-from .choose_reference import by_definition, by_own_formulas
+from .choose_reference import references_for
 from .decision import Advice, Culprit, Decision
 from .empty import on_empty
 from .judge import decide
@@ -218,7 +219,7 @@ def _output(
     ):
         output.references = References(decided=decision)
     else:
-        output.references = by_definition(output, definition) if definition else by_own_formulas(output)
+        output.references = references_for(output)
     if others := {x.shape for x in values} - {shape}:
         output.reshaped = True
         output.note(f"the shapes differ, {others.pop()} against {shape}")
@@ -276,7 +277,7 @@ def _variation(spec: Spec, side: Side, results: Results, inputs: Inputs) -> floa
         for path, x in results.items():
             if path not in again or again[path].shape != x.shape:
                 return np.inf
-            if again[path].tobytes() != x.tobytes():
+            if not same_bits(again[path], x):
                 with ieee():
                     largest = max(largest, float(np.nan_to_num(gap(again[path], x)).max()))
     return largest

@@ -3,25 +3,30 @@
 import dataclasses
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.convert import working_dtype
+from ulpscope._arrays.blocks import blockwise
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import FLOATS, Array, coarsest, format_of, is_integer, keep_bits, widen
+from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, widen
+from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._references.noise import Noise, signed_error
+from ulpscope._references.norms import Norms, norms_of
+from ulpscope._references.reference import Reference
 from ulpscope._references.thresholds import PLAIN_ORDER_MARGIN
 from ulpscope._references.truth import Truth
-from ulpscope._sides.side import Inputs, Outcome, Side
+from ulpscope._sides.side import Outcome
 
 from . import thresholds
 from .accuracy import Accuracy
-from .drift import checked_for_drift
 from .integers import measure_integers
 from .terms import Cause
 
+# Past this many results, their ULPs are kept in float32, and a note may rest on some of them.
+_COMPACT = 2**20
 _EXCUSES = {
     Cause.NON_UNIQUE: "it breaks an exact tie the other way, which is as valid",
     Cause.ILL_CONDITIONED: "the result jumps within rounding of this input, and it lands on the other side",
@@ -59,54 +64,98 @@ def _held_by(values: Array, exact: Array) -> str:
     return ""
 
 
-def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
-    dtype = coarsest(value.dtype, working_dtype(tuple(truth.inputs)))
-    assert dtype is not None
-    reference = truth.rounded(dtype if truth.dtype.kind == "c" else format_of(dtype).dtype)
-    for probes in truth.probes:
-        noise = Noise(truth, reference, probes)
-        scores = noise.scores(value)
-        if (score := float(scores.max(initial=0))) <= noise.base_limit / 2:
-            break
-    limit = noise.limit(score)
+def _is_settled(score: float, norms: Norms, noise: Noise, probes: int) -> bool:
+    """Whether more probes could not change the grade."""
+    is_narrow = noise.form.precision <= thresholds.NARROW_BITS
+    if probes and not noise.truth.probes[0] and norms.excess > thresholds.GROSS_NORM[is_narrow]:
+        return True
+    # A few probes may overstate the noise.
+    return score <= noise.base_limit / (2 if probes else 1) and norms.excess <= thresholds.SOUND_NORM
 
-    y, rounded = widen(value), widen(reference.value)
-    unmatched = nonfinite_mismatch(y, rounded) & reference._decided
-    finite = np.isfinite(y) & np.isfinite(rounded) & reference._decided
-    signed = signed_error(value, reference, reference._unit)
-    ulps = np.where(finite, np.abs(signed), np.where(unmatched, np.inf, 0.0))
-    errors = np.where(finite, np.abs(signed_error(value, reference)), 0.0)
-    outwards = np.asarray(signed * (np.conj(rounded) / noise.size)).real[finite & (rounded != 0)]
+
+class _Errors:
+    """The figures of one result that need no noise. They are gathered block by block."""
+
+    def __init__(self, value: Array, reference: Reference) -> None:
+        self.max_rel, self._outwards, self._signed = 0.0, 0.0, 0
+        self._ulp_dtype = np.float32 if value.size > _COMPACT else np.float64
+        parts = reference.value, reference._unit, reference._decided
+        self.sizes, self.ulps, self.finite, self.unmatched = blockwise(
+            self._of_block, signed_error(value, reference), value, *parts
+        )
+        self.bias = self._outwards / max(self._signed, 1)
+
+    def _of_block(
+        self, signed: Array, y: Array, rounded: Array, unit: Array, known: Array
+    ) -> tuple[Array, ...]:
+        y, rounded = widen(y), widen(rounded)
+        finite = np.isfinite(y) & np.isfinite(rounded) & known
+        unmatched = ~finite if finite.all() else nonfinite_mismatch(y, rounded) & known
+        signed, size = np.where(finite, signed, 0), np.abs(rounded)
+        errors = np.abs(signed)
+        self.max_rel = max(self.max_rel, float(np.fmax.reduce(errors / size, None, initial=0)))
+        has_sign = finite & (size != 0)
+        self._outwards += float(np.sum((signed / unit * (np.conj(rounded) / size)).real, where=has_sign))
+        self._signed += int(np.count_nonzero(has_sign))
+        return errors, np.where(unmatched, np.inf, errors / unit).astype(self._ulp_dtype), finite, unmatched
+
+
+def _fault_notes(
+    value: Array, noise: Noise, errors: _Errors, decisive: Array, worst: Any
+) -> tuple[bool, list[str]]:
+    """Whether a faulty result has left the range of its format, and notes on it."""
+    tiny, rounded = 2.0 ** (noise.form.emin + 1), noise.reference.value
+    flushed = blockwise(lambda y, x: (widen(y) == 0) & (np.abs(widen(x)) < tiny), value, rounded)
+    if (errors.unmatched | flushed)[decisive].all() or errors.unmatched[worst]:
+        others = count(n := int((decisive & errors.finite & ~flushed).sum()), "finite element")
+        return True, [f"besides, it is faulty at {others}, which may have another cause"] if n else []
+    if noise.form.precision > thresholds.NARROW_BITS:
+        some = np.flatnonzero(errors.finite)[:: value.size // _COMPACT + 1]
+        if short := _held_by(widen(value.ravel()[some]), widen(rounded.ravel()[some])):
+            return False, [f"all its values fit {short}, so they were probably held in such a format"]
+    return False, []
+
+
+def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
+    reference = truth.rounded(truth.dtype_for(value.dtype))
+    errors = _Errors(value, reference)
+    for probes in truth.probes:
+        progress.step("grading")
+        noise = scores = None  # these are large, and the next ones replace them
+        noise = Noise(truth, reference, probes)
+        scores, norms = noise.scores(value), norms_of(errors.sizes, noise)
+        if _is_settled(score := float(scores.max(initial=0)), norms, noise, probes):
+            break
+    assert noise is not None and scores is not None
+    limit, ulps = noise.limit(score), errors.ulps
     # The elements that the grade rests on, and the largest error among them.
     decisive = scores > max(bar for bar in (-1, limit, limit * thresholds.FAULT_FACTOR) if score > bar)
     worst = np.unravel_index(np.where(decisive, ulps, -1).argmax(), value.shape) if value.size else None
-    grade, reason, remarks = _by_score(value, noise, score, limit, unmatched)
-    flushed = (y == 0) & (noise.size < 2.0 ** (noise.form.emin + 1))
-    out_of_range = grade == "faulty" and ((unmatched | flushed)[decisive].all() or unmatched[worst])
-    if out_of_range and (others := int((decisive & finite & ~flushed).sum())):
-        remarks.append(
-            f"besides, it is faulty at {count(others, 'finite element')}, which may have another cause"
+    grade, reason, remarks = _by_score(value, noise, score, limit, errors.unmatched)
+    out_of_range, more = (
+        _fault_notes(value, noise, errors, decisive, worst) if grade == "faulty" else (False, [])
+    )
+    has_figure, max_abs = (
+        errors.finite.any() or not errors.unmatched.any(),
+        float(errors.sizes.max(initial=0)),
+    )
+    allowed = None
+    if grade != "sound":
+        allowed = (
+            np.zeros(value.shape) if noise.unrounded else np.where(noise.judged, limit * noise.level, np.inf)
         )
-    elif (
-        grade == "faulty"
-        and noise.form.precision > thresholds.NARROW_BITS
-        and (short := _held_by(y[finite], rounded[finite]))
-    ):
-        remarks.append(f"all its values fit {short}, so they were probably held in such a format")
     return Accuracy(
         name,
         grade=grade,
         reason=reason,
         dtype=value.dtype.name,
-        max_ulp=float(ulps.max(initial=0, where=finite)) if finite.any() or not unmatched.any() else math.inf,
-        scale_ulp=float(
-            np.abs(signed_error(value, reference, noise.largest_ulp)).max(initial=0, where=finite)
-        ),
-        max_abs=float(errors.max(initial=0)),
-        max_rel=float(np.where(errors == 0, 0.0, errors / noise.size).max(initial=0)),
-        misrounded=float(np.mean(ulps > 0.5)) if value.size else 0.0,
-        bias=float(outwards.mean()) if outwards.size else 0.0,
-        nonfinite_mismatches=int(unmatched.sum()),
+        max_ulp=float(ulps.max(initial=0, where=errors.finite)) if has_figure else math.inf,
+        scale_ulp=max_abs / noise.largest_ulp,
+        max_abs=max_abs,
+        max_rel=errors.max_rel,
+        misrounded=np.count_nonzero(ulps > 0.5) / max(value.size, 1),
+        bias=errors.bias,
+        nonfinite_mismatches=int(errors.unmatched.sum()),
         worst=None if worst is None else tuple(map(int, worst)),
         score=score,
         sound_score=limit,
@@ -114,13 +163,12 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         if worst is None or noise.unrounded
         else float(limit * noise.level[worst] / reference._unit[worst]),
         amplification=float(noise.sensitivity.max(initial=0, where=noise.judged) / noise.largest_ulp),
-        notes=(*notes, *remarks),
+        notes=(*notes, *remarks, *more),
         _ulps=ulps,
         _decisive=decisive,
         _suspect=scores > limit,
-        _allowed=np.zeros(value.shape)
-        if noise.unrounded
-        else np.where(noise.judged, limit * noise.level, np.inf),
+        _allowed=allowed,
+        _norms=norms,
         _cause=Cause.RANGE if out_of_range else None,
         _format=noise.form.name,
     )
@@ -160,6 +208,7 @@ def _excused(accuracy: Accuracy, value: Array, truth: Truth) -> Accuracy:
         worst=rest.worst if rest.grade != "sound" else accuracy.worst,
         notes=(*accuracy.notes, *notes),
         _decisive=rest._decisive,
+        _norms=rest._norms,
         _cause=kind,
     )
 
@@ -184,16 +233,6 @@ def measure(name: str, outcome: Outcome, truth: Truth) -> Accuracy:
         accuracy = _measured(name, value, truth, notes)
         jumps = truth.declares_jumps or truth.is_inferred
         return _excused(accuracy, value, truth) if jumps and accuracy.grade != "sound" else accuracy
-
-
-def grade(
-    side: Side, outcome: Outcome, inputs: Inputs, truth: Truth, is_meant: bool = True, drift: bool = True
-) -> Accuracy:
-    """As `measure`, and then by the errors' direction. `is_meant` is false for a side's own formula."""
-    accuracy = measure(side.label, outcome, truth)
-    if not drift or outcome.value is None or side.is_exact:
-        return accuracy
-    return checked_for_drift(accuracy, outcome.value, truth, side if is_meant else None, inputs)
 
 
 def is_surprising(result: np.dtype, working: np.dtype, declared: str | None) -> bool:

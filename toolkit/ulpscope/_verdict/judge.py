@@ -17,7 +17,6 @@ RULES: tuple[rules.Rule, ...] = (
     rules.replay_may_misread,
     rules.threshold_follows_dtype,
     rules.interpolation_rounds_positions,
-    rules.autocast_narrows_on_purpose,
     rules.gradient_cancels,
     rules.both_may_mean_it,
     rules.borrower_loses_far_more,

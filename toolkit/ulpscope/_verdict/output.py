@@ -7,21 +7,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpscope._arrays.formats import FLOATS, Array, coarsest
+from ulpscope._arrays.blocks import same_bits
+from ulpscope._arrays.formats import Array, coarsest
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._interpreters.traits import Trait
 from ulpscope._references.agreement import Split
 from ulpscope._references.derivative import derivative_error
-from ulpscope._references.inferred import Candidates, Inferred, Promoted, traits_of_all
+from ulpscope._references.inferred import Candidates, Inferred, traits_of_all
 from ulpscope._references.sample import Part
-from ulpscope._references.truth import Truth
+from ulpscope._references.truth import Truth, judged_dtype
 from ulpscope._sides.gradients import BackwardSide
 from ulpscope._sides.side import Inputs, Outcome, Side
 
-from . import thresholds
 from .accuracy import Accuracy
 from .decision import Decision
-from .grade import grade, measure
+from .drift import checked_beyond_size
+from .grade import measure
+from .peers import Peers
+from .small_elements import may_be_normwise, tempered
 
 
 @dataclass(frozen=True)
@@ -70,21 +72,25 @@ class Output:
     sampling: Sampling | None = None
     checks_drift: bool = True
     _graded: dict[tuple[Truth, ...], list[Accuracy]] = field(default_factory=dict)
+    _measured: list[tuple[Array, Truth, Accuracy]] = field(default_factory=list)
+    _candidates: dict[int, Candidates] = field(default_factory=dict)
 
     @functools.cached_property
     def values(self) -> list[Array]:
         """Of the sides that gave a result."""
         return [each.value for each in self.outcomes if each.value is not None]
 
-    @functools.cached_property
+    @property
     def candidates(self) -> list[Candidates]:
         """Per side, the references that its own function offers."""
-        return [Candidates(side, self.inputs, x) for side, x in zip(self.sides, self.values, strict=True)]
+        return list(map(self.candidate, range(len(self.sides))))
 
     @property
     def dtype(self) -> np.dtype | None:
-        """The coarsest format among the results and inputs."""
-        return coarsest(*(x.dtype for x in (*self.values, *self.inputs.arrays)))
+        """The coarsest format among the results, or for integers among the inputs."""
+        if dtype := coarsest(*(x.dtype for x in self.values)):
+            return judged_dtype(dtype, self.inputs.arrays)
+        return coarsest(*(x.dtype for x in self.inputs.arrays))
 
     @property
     def by_own_formulas(self) -> bool:
@@ -106,61 +112,69 @@ class Output:
 
     def accuracies(self, truths: Sequence[Truth]) -> list[Accuracy]:
         if (key := tuple(truths)) not in self._graded:
-            found = self._measured(truths)
-            inferred = [truth for truth in truths if isinstance(truth, Inferred)]
-            if inferred and any(map(_may_be_normwise, found)):
-                loose = self._measured([truth.loosened() for truth in inferred])
-                found = [self._tempered(i, found, loose[i], inferred[i]) for i in range(len(found))]
-            self._graded[key] = found
+            self._graded[key] = [self._graded_side(index, truth) for index, truth in enumerate(truths)]
         return self._graded[key]
+
+    def measured(self, value: Array, truth: Truth) -> Accuracy:
+        """Element by element. A side is often the definition too, and is measured only once."""
+        for other, same_truth, accuracy in self._measured:
+            if same_truth is truth and same_bits(value, other):
+                return accuracy
+        self._measured.append((value, truth, measure("", Outcome(value), truth)))
+        return self._measured[-1][-1]
 
     def definition_accuracy(self, truth: Truth) -> Accuracy:
         """Of the definition's own result, in the dtype that it was given."""
         assert self.definition
-        return measure("", Outcome(self.definition.formula.value), truth)
+        return self.measured(self.definition.formula.value, truth)
 
     def clears(self, truths: Sequence[Truth]) -> bool:
         return all(each.grade == "sound" for each in self.accuracies(truths))
 
-    def _measured(self, truths: Sequence[Truth]) -> list[Accuracy]:
-        found = []
-        for side, outcome, truth in zip(self.sides, self.outcomes, truths, strict=True):
-            outcome = exact_outcome(truth) if side.is_exact else outcome
-            is_meant = self.definition is not None or not truth.is_inferred
-            found.append(grade(side, outcome, self.inputs, truth, is_meant, self.checks_drift))
-        return found
+    def _peers(self, index: int, truth: Truth) -> Peers:
+        peer = self.definition
+        if not peer and truth.is_inferred and not self.sides[1 - index].is_exact:
+            peer = self.candidates[1 - index]
+        return Peers(truth, peer and peer.formula, lambda value: self.measured(value, truth))
 
-    def _tempered(self, index: int, strict: Sequence[Accuracy], loose: Accuracy, truth: Inferred) -> Accuracy:
-        """Errors that are rounding at the output's scale are a fault only if they spoil many elements."""
-        own, avoidable = strict[index], strict[1 - index].grade == "sound"
-        if self.definition and self.sides[1 - index].is_exact:
-            # The exact result does not show what an algorithm can do in this dtype. The definition does.
-            avoidable = self.definition_accuracy(truth).grade == "sound"
-        other_does_better = avoidable and not self.sides[1 - index].is_exact
-        sizes = np.nan_to_num(np.abs(truth.values()), posinf=0)
-        if own.grade != "sound" and loose.grade == "sound" and own._suspect is not None:
-            floor = thresholds.PROMOTED_FLOOR * sizes.max() if isinstance(truth, Promoted) else 0
-            by_design = Trait.NORMWISE in traits_of_all(self.candidates)
-            spoiled = 0.0 if by_design else np.mean(own._suspect & (sizes > floor))
-            lost_half = own.score > 2 ** (FLOATS[own._format].precision / 2)
-            note = "its small elements are accurate only relative to the largest"
-            if spoiled >= thresholds.MANY_ELEMENTS and own.grade == "faulty" and (avoidable or lost_half):
-                own = dataclasses.replace(own, notes=(*own.notes, f"{note}, which an atol would hide"))
-            elif spoiled and lost_half and truth.formula.side is not self.sides[index]:
-                own = dataclasses.replace(own, grade="unclear", reason=note)
-            else:
-                notes = (*own.notes, note) if own.grade == "faulty" and sizes.any() else own.notes
-                own = dataclasses.replace(loose, notes=notes)
-        elif own.grade == "faulty" and not (sizes.any() or own._cause or other_does_better):
-            reason = "the exact result is 0, which gives no scale"
-            own = dataclasses.replace(own, grade="unclear", reason=reason)
-        return own if sizes.any() else dataclasses.replace(own, amplification=0.0)
+    def _graded_side(self, index: int, truth: Truth) -> Accuracy:
+        """By its largest error, then by its errors in norm, then by what rounding cannot do."""
+        side = self.sides[index]
+        outcome = exact_outcome(truth) if side.is_exact else self.outcomes[index]
+        if (value := outcome.value) is None:
+            return measure(side.label, outcome, truth)
+        accuracy, peers = self.measured(value, truth), self._peers(index, truth)
+        if isinstance(truth, Inferred):
+            if may_be_normwise(accuracy):
+                loose = self.measured(value, truth.loosened())
+                accuracy = tempered(accuracy, loose, truth, peers, traits_of_all(self.candidates))
+            if not truth.values().any():
+                accuracy = dataclasses.replace(accuracy, amplification=0.0)
+        if not side.is_exact and accuracy._ulps is not None:
+            accuracy = peers.in_norm(accuracy, truth.shape)
+            if self.checks_drift:
+                accuracy = checked_beyond_size(accuracy, self.candidate(index), truth, peers)
+        return dataclasses.replace(accuracy, side=side.label)
+
+    def candidate(self, index: int) -> Candidates:
+        """The references that one side's own function offers."""
+        if index not in self._candidates:
+            side, value, meant = self.sides[index], self.outcomes[index].value, self.definition
+            assert value is not None
+            if meant and _same_code(side, meant.formula.side) and same_bits(value, meant.formula.value):
+                return meant
+            shape = truths[index].shape if (truths := self.references.truths) else value.shape
+            self._candidates[index] = Candidates(side, self.inputs, value.reshape(shape))
+        return self._candidates[index]
+
+    def keep_quantisation(self) -> None:
+        """From here on, casts to 8 bits are part of each function's formula."""
+        self._candidates = {i: each.with_quantisation() for i, each in self._candidates.items()}
+        self.definition = self.definition and self.definition.with_quantisation()
 
 
-def _may_be_normwise(accuracy: Accuracy) -> bool:
-    """Whether it fails on the size of its errors, which an algorithm may bound only in norm."""
-    by_size = bool(accuracy._format) and not accuracy._symptom and accuracy._wide is None
-    return accuracy.grade != "sound" and by_size
+def _same_code(one: Side, other: Side) -> bool:
+    return one.function is other.function and (one.backend, one.device) == (other.backend, other.device)
 
 
 def exact_outcome(truth: Truth) -> Outcome:

@@ -26,17 +26,11 @@ def _inferred(output: Output) -> Iterator[tuple[str, Inferred, bool]]:
     """Each role whose reference comes from a function, that reference, and whether it is the side's own."""
     for role, side, truth in zip(ROLES, output.sides, output.references.truths, strict=False):
         if isinstance(truth, Inferred):
-            yield role, truth, truth.formula.side is side
+            yield role, truth, truth.formula.side is side and truth.formula.is_transparent
 
 
 def _uses(output: Output, trait: Trait) -> bool:
     return output.by_own_formulas and trait in traits_of_all(output.candidates)
-
-
-def _traits_of_blamed(output: Output, decision: Decision) -> Trait:
-    if not decision.culprit.roles or not any(_inferred(output)):
-        return Trait.NONE
-    return traits_of_all([output.candidates[ROLES.index(role)] for role in decision.culprit.roles])
 
 
 def formulas_differ(output: Output, decision: Decision) -> Decision | None:
@@ -85,12 +79,11 @@ def replay_may_misread(output: Output, decision: Decision) -> Decision | None:
 
 
 def threshold_follows_dtype(output: Output, decision: Decision) -> Decision | None:
+    """That is of no concern where the function gives the same in both dtypes, to within rounding."""
     for role, truth, _ in _inferred(output):
-        if (
-            role in decision.culprit.roles
-            and isinstance(truth, Promoted)
-            and truth.formula.watch.follows_dtype
-        ):
+        if role not in decision.culprit.roles or not isinstance(truth, Promoted):
+            continue
+        if truth.formula.watch.follows_dtype and output.measured(truth.formula.value, truth).grade != "sound":
             note = "a threshold follows the dtype, so that float64 may compute something else"
             return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
     return None
@@ -101,19 +94,6 @@ def interpolation_rounds_positions(output: Output, decision: Decision) -> Decisi
         return None
     note = "interpolation rounds its positions, which no probe moves"
     return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
-
-
-def autocast_narrows_on_purpose(output: Output, decision: Decision) -> Decision | None:
-    if decision.cause is not Cause.PRECISION_LOSS:
-        return None
-    if output.gradient_for and Trait.AUTOCAST in _traits_of_blamed(output, decision):
-        note = "autocast narrows on purpose, but a gradient has the format of its input, which is wider"
-        return decision.withdrawn(
-            note, Advice("Cast the inputs and weights to autocast's format, and judge that.")
-        )
-    if not _uses(output, Trait.AUTOCAST):
-        return None
-    return decision.but("autocast narrows on purpose; return its format to have the result judged in that")
 
 
 def gradient_cancels(output: Output, decision: Decision) -> Decision | None:
@@ -223,7 +203,9 @@ def inputs_are_promoted_differently(output: Output, decision: Decision) -> Decis
         Cause.ROUNDING,
         Cause.ILL_CONDITIONED,
     )
-    if not (is_sound or decision.cause is Cause.TYPE_SEMANTICS) or not all(s.reruns for s in output.sides):
+    if not (is_sound or decision.cause is Cause.TYPE_SEMANTICS) or not all(
+        each.formula.is_transparent for each in output.candidates
+    ):
         return None
     are_integers = all(is_integer(x.dtype) for x in output.values)
 

@@ -1,15 +1,19 @@
 """Finer causes of a fault. Each is named only if an experiment or an exact match shows it."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import figure, percent
+from ulpscope._interpreters.traits import Trait, traits_of
+from ulpscope._references.inferred import Inferred
 from ulpscope._sides.side import Inputs, Side
 
 from . import thresholds
@@ -23,7 +27,7 @@ _SHORT_INPUTS = {
     "bfloat16-like inputs": (8, "Remove the cast of the inputs, or switch off the mode that makes it."),
     "TF32-like inputs": (
         11,
-        "Switch TF32 off (in torch, backends.cuda.matmul.allow_tf32), or test at 11 bits.",
+        "Switch TF32 off (in torch, {switch} = False), or test at 11 bits.",
     ),
 }
 # By name, the part of a step that is added to a magnitude before it is cut. None rounds ties to even.
@@ -40,9 +44,9 @@ def symptom_of(fault: Fault, cause: Cause) -> Symptom | None:
         return scale or (None if fault.is_sample else tail(fault.where))
     if found := _flushed(fault) or _faulty_tail(fault, cause):
         return found
-    if cause in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and (
-        found := _accumulator(fault) or _short_inputs(fault)
-    ):
+    if cause in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and (found := _short_inputs(fault)):
+        return found
+    if found := _accumulator(fault, cause):
         return found
     if cause in (Cause.DIFFERENT_FORMULA, Cause.UNDECIDED):
         return constant_scale(fault.value, fault.truth.values())
@@ -53,16 +57,18 @@ def _flushed(fault: Fault) -> Symptom | None:
     def without_subnormals(x: Array) -> Array:
         if is_integer(x.dtype):
             return x
-        return np.where(np.abs(widen(x)) < 2.0 ** format_of(x.dtype).emin, np.zeros_like(x), x)
+        least = 2.0 ** format_of(x.dtype).emin
+        return blockwise(lambda part: np.where(np.abs(widen(part)) < least, np.zeros_like(part), part), x)
 
-    tiny = 2.0**fault.form.emin
+    def subnormal(x: Array) -> Array:
+        return blockwise(lambda part: (part != 0) & (np.abs(widen(part)) < 2.0**fault.form.emin), x)
+
     with ieee():
-        exact, got = np.abs(fault.truth.values()), np.abs(widen(fault.value))
+        is_flushed = (fault.value == 0) & subnormal(fault.truth.values())
+        keeps_some = subnormal(fault.value).any()
         arrays = list(map(without_subnormals, fault.truth.inputs))
     # A result that merely underflows on the way is zero beside others that are subnormal.
-    if ((got == 0) & (exact > 0) & (exact < tiny))[fault.where].all() and not (
-        (got > 0) & (got < tiny)
-    ).any():
+    if is_flushed[fault.where].all() and not keeps_some:
         evidence = "every faulty result is 0 where the exact one is subnormal"
     elif fault.is_right_for(arrays):
         evidence = "its result is right for these inputs with their subnormals set to 0"
@@ -80,6 +86,15 @@ def _cut(x: Array, bits: int, added: float | None) -> Array:
     return np.asarray(np.ldexp(steps, exponent - bits)).astype(x.dtype)
 
 
+def _tf32_switch(fault: Fault) -> str:
+    truth = fault.truth
+    names = truth.formula.observed.names if isinstance(truth, Inferred) else {truth.name}
+    switches = {"backends.cudnn.allow_tf32" for name in names if "conv" in name.removeprefix("convert")}
+    if not switches or any(Trait.PLAIN_MATMUL in traits_of("torch", name) for name in names):
+        switches.add("backends.cuda.matmul.allow_tf32")
+    return " = ".join(sorted(switches))
+
+
 def _short_inputs(fault: Fault) -> Symptom | None:
     value, given = fault.value, fault.inputs.arrays
     if fault.form.precision <= thresholds.NARROW_BITS or not widen(value).any():
@@ -87,7 +102,8 @@ def _short_inputs(fault: Fault) -> Symptom | None:
     with ieee():
         # A result that is short itself is the same for many inputs.
         is_short = np.array_equal(keep_bits(value, FLOATS["float16"].precision), value)
-    for name, (bits, step) in _SHORT_INPUTS.items():
+    for name, (bits, template) in _SHORT_INPUTS.items():
+        step = template.format(switch=_tf32_switch(fault))
         for rounding, added in _ROUNDINGS.items():
             with ieee():
                 arrays = [_cut(x, bits, added) for x in given]
@@ -104,39 +120,69 @@ def _short_inputs(fault: Fault) -> Symptom | None:
     return None
 
 
-def _accumulator(fault: Fault) -> Symptom | None:
+def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
     """With fewer terms of the same kind the error has to shrink, as no other lost digit would."""
     truth, full, given = fault.truth, fault.accuracy, fault.inputs.arrays
-    if not fault.side.reruns or fault.where.mean() < thresholds.ACCUMULATOR_SHARE or truth.is_elementwise:
+    # A sum that has stalled is as steady as a wrong formula, so only float64 tells them apart at once.
+    may_stall = not fault.takes_other_layouts and fault.form.precision <= thresholds.NARROW_BITS
+    if cause not in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and not (
+        may_stall and cause is Cause.DIFFERENT_FORMULA
+    ):
         return None
-    if truth.is_inferred and not truth.terms:
+    if not fault.side.reruns or fault.where.mean() < thresholds.ACCUMULATOR_SHARE or truth.is_elementwise:
         return None
     lengths = {n for x in given for n in x.shape if n >= thresholds.LEAST_ACCUMULATED}
     for length in sorted(lengths, reverse=True)[:3]:
-        stride = length // thresholds.FEW_TERMS
-        arrays = [x[tuple(slice(None, None, stride if n == length else 1) for n in x.shape)] for x in given]
+        if cause is Cause.PRECISION_LOSS:
+            parts = [slice(None, None, length // thresholds.FEW_TERMS)]
+        else:
+            # Every term has to be in some part, or a part could shrink just by leaving out a mishandled one.
+            parts = [slice(first, None, thresholds.INTERLEAVED) for first in range(thresholds.INTERLEAVED)]
         with contextlib.suppress(UlpscopeError):
-            if _shrinks(short := measure("", fault.rerun(arrays), truth.at(arrays)), full):
+            shorter = (_with_terms(fault, length, part) for part in parts)
+            found = list(itertools.takewhile(lambda short: _shrinks(short, full), shorter))
+            if len(found) == len(parts) and (not truth.is_inferred or truth.terms):
                 evidence = (
-                    f"its error grows with the number of terms, from {figure(short.scale_ulp)} ULP for "
-                    f"{math.ceil(length / stride)} to {figure(full.scale_ulp)} for {length:,}"
+                    f"its error grows with the number of terms, from {figure(found[0].scale_ulp)} ULP for "
+                    f"{len(range(length)[parts[0]])} to {figure(full.scale_ulp)} for {length:,}"
                 )
                 step = "Accumulate in a wider format, or in blocks or pairs, and round once at the end."
                 return Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
     return None
 
 
+def _with_terms(fault: Fault, length: int, part: slice) -> Accuracy:
+    """With only a part of each axis of that length. A black box keeps its shapes, and gets zeros instead."""
+    arrays = []
+    for x in fault.inputs.arrays:
+        index = tuple(part if n == length else slice(None) for n in x.shape)
+        if fault.takes_other_layouts:
+            arrays.append(x[index])
+        elif is_integer(x.dtype):
+            arrays.append(x)
+        else:
+            arrays.append(np.zeros_like(x))
+            arrays[-1][index] = x[index]
+    return measure("", fault.rerun(arrays), fault.truth.at(arrays))
+
+
 def _shrinks(short: Accuracy, full: Accuracy) -> bool:
     """A maximum over fewer results is smaller too, so the typical error has to shrink as well."""
     if short._ulps is None or full._ulps is None:
         return False
-    after, before = (np.array([each.score, each.scale_ulp, np.median(each._ulps)]) for each in (short, full))  # type: ignore[arg-type]
+    after, before = (np.array([each.score, each.scale_ulp, _typical(each._ulps)]) for each in (short, full))  # type: ignore[arg-type]
     return bool((after < before / thresholds.ACCUMULATOR_SHRINK).all())
+
+
+def _typical(ulps: Array) -> float:
+    """Zeros that only stand in for left-out terms have no error, and do not count."""
+    return float(np.median(ulps[ulps > 0])) if ulps.any() else 0.0
 
 
 def constant_scale(
     got: Array, want: Array, names: tuple[str, str] = ("its", "the reference's")
 ) -> Symptom | None:
+    got, want = (x.ravel()[:: x.size // thresholds.MOST_RERUN_ELEMENTS | 1] for x in (got, want))
     with ieee():
         usable = np.isfinite(got) & np.isfinite(want)
         got, want = (

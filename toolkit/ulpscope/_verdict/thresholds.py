@@ -4,6 +4,21 @@
 
 # A side is faulty once it scores this many times the limit for sound ones. In between it is unclear.
 FAULT_FACTOR = 2.5
+# In norm, a sound side loses at most this many times what a plain implementation does. Kernels for float32
+# and float64 get more room, since they approximate functions to a few ULPs.
+SOUND_NORM, WIDE_SOUND_NORM = 2.0, 6.0
+# The limit rises to this many times what the definition or another sound run was seen to lose.
+PEER_NORM = 2.0
+# A 2-norm varies little, so this many times its limit proves a fault.
+NORM_FAULT_FACTOR = 1.5
+# By whether the format is narrow, the ratio in norm that no further probe could explain.
+GROSS_NORM = {True: 8.0, False: 500.0}
+# A black box that loses this many times what the definition does is not cleared: the noise could hide a bug.
+HIDDEN_LOSS = 8
+# Of two sound sides, one is called much more accurate if it loses this many times less.
+MUCH_MORE_ACCURATE = 4
+# Lost digits in a few small elements count if other implementations lose this many times less.
+AVOIDABLE_LOSS = 16
 # Beside an exact zero, a count of ULPs is astronomical and says nothing.
 MEANINGFUL_ULP = 1e18
 # An error is also given at the output's scale if it is this many times smaller there.
@@ -12,7 +27,7 @@ SCALE_NOTE = 8
 SMALL_ELEMENT_NOTE = 10
 # Values that all fit a narrow format prove something from this many values, and this many distinct ones.
 LEAST_SHORT_VALUES, LEAST_DISTINCT_VALUES = 32, 16
-# Errors that are small at the output's scale are a fault only if they spoil this share of the elements.
+# Errors that are small at the output's scale count anyway if they spoil this share of the elements.
 MANY_ELEMENTS = 0.15
 # Below this share of the largest element, a promoted result may be float64's own rounding.
 PROMOTED_FLOOR = 2.0**-44
@@ -20,6 +35,8 @@ PROMOTED_FLOOR = 2.0**-44
 MUCH_AMPLIFICATION = 1000
 # provided that one of them has lost at least this share of it.
 AMPLIFIED_SHARE = 0.1
+# A black box quantises as the other side does if it is this many times nearer to it than that is to exact.
+SAME_QUANTISATION = 2
 # A function that is not deterministic is run this many times in all.
 RUNS = 3
 # Runs that differ by this share in float64 are random; another order of additions changes far less.
@@ -31,6 +48,8 @@ RANDOM_GAP = 1e-6
 NARROW_BITS = 11
 # A drift needs this many elements, this many standard errors and this many ULPs.
 LEAST_DRIFTING, SIGMAS, LEAST_DRIFT = 256, 6, 0.02
+# It is looked for in about this many elements.
+MOST_DRIFTING = 2**18
 # Its standard error is also taken over whole rows and columns, if there are this many.
 LEAST_GROUPS = 4
 # Elements further off than this many ULPs have cancelled, and would drown the others.
@@ -60,6 +79,12 @@ SHAKE_ROUNDINGS, MOST_SHAKE_EFFECT = 256, 1e-3
 NOTICED_ROUNDINGS = 8
 # An error that changes by the first share under that shake is no formula's, and by the second is rounding.
 UNSTABLE_ERROR, ROUNDING_ERROR = 0.03, 0.1
+# 16-bit inputs are shaken by this share. Errors that then correlate by more than the first belong to a formula.
+# Under the second, in this many elements, they are rounding, unless they have shrunk by this factor.
+NARROW_SHAKE = 2.0**-4
+SAME_PATTERN, OTHER_PATTERN, LEAST_PATTERN, NOISE_SHRINK = 0.9, 0.6, 8, 8
+# Reruns are compared at no more than about this many of the faulty elements.
+MOST_RERUN_ELEMENTS = 2**16
 # A size past this may be an overflow or underflow on the way.
 RANGE_LOSS = 0.25
 # Inputs are rescaled to test the range only if they lie this many binades from 1, or an eighth of the range.
@@ -73,6 +98,8 @@ SCALING_SLACK = 0.01
 EXPLAINED_SHRINK = 16
 # An accumulator is tried on axes this long, cut to this many terms, if this share of the results is faulty.
 LEAST_ACCUMULATED, FEW_TERMS, ACCUMULATOR_SHARE = 64, 8, 0.25
+# Unless the cause is known to be lost digits, the terms are tried in this many interleaved parts instead.
+INTERLEAVED = 16
 # Its error then has to shrink by this factor.
 ACCUMULATOR_SHRINK = 3
 # A constant factor needs this many distinct results, and has to shrink the error by this factor.
@@ -84,6 +111,8 @@ ROTATION_NOISE = 0.25
 
 # Rules
 
+# From this many operations on, the advice names trace().
+LEAST_TRACED_STEPS = 4
 # Two references agree up to signs, or at a limit, if they are this close.
 SAME_VALUES = 1e-6
 # A side that borrows its reference is not cleared if it is this far off, and this many times its partner.

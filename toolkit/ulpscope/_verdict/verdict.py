@@ -1,7 +1,8 @@
 """Which side is wrong, and why: the one place where decisions become a Verdict, and that becomes text."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,7 @@ from ulpscope._sides.gradients import wants_gradients
 from . import thresholds
 from .accuracy import Accuracy
 from .decision import Culprit, Decision
+from .gap import gap_between
 from .output import Output
 from .terms import ROLES, Cause
 
@@ -40,6 +42,8 @@ class Verdict(Result):
     _shape_mismatch: bool = False
     _has_reference: bool = True
     _shell_advice: str = ""
+    # How far the sides are from each other, in words.
+    _gap: str = ""
     # The inputs and parameters whose gradients are at fault.
     _faulty_gradients: tuple[str, ...] = ()
 
@@ -63,17 +67,34 @@ class Verdict(Result):
     def _message(self) -> Message:
         sides = (self.actual, self.expected)
         mixed = len({side._format for side in sides} - {""}) > 1
-        rows = [(role, side.side, side._evidence(mixed)) for role, side in zip(ROLES, sides, strict=True)]
-        remarks = []
-        worse = max((side for side in sides if side.score > 0), key=lambda side: side.score, default=None)
-        if worse and worse.sound_ulp < thresholds.MEANINGFUL_ULP:
-            where = f"at {list(worse.worst)}" if worse.worst else "on this input"
-            remarks.append(
-                f"a sound algorithm stays within about {figure(worse.sound_ulp)} {worse._unit(mixed)} {where}"
+        remarks, limit = [self._gap] if self._gap else [], math.inf
+        if decider := _decided_by_size(sides):
+            limit, where = (
+                decider.sound_ulp,
+                f"at {list(decider.worst)}" if decider.worst else "on this input",
             )
+            remarks.append(
+                f"a sound algorithm stays within about {figure(limit)} {decider._unit(mixed)} {where}"
+            )
+        rows = [
+            (role, side.side, side._evidence(mixed, limit)) for role, side in zip(ROLES, sides, strict=True)
+        ]
         remarks += [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
         label = f" (on a sample of {count(self.sampled, 'result')})" if self.sampled else ""
         return Message(self._headline() + label, rows, remarks, self.advice, shell_advice=self._shell_advice)
+
+
+def _decided_by_size(sides: Sequence[Accuracy]) -> Accuracy | None:
+    """The side whose largest error decided the verdict, if it has a limit in ULPs to show."""
+    measured = [side for side in sides if side.score > 0]
+    if all(side.grade == "sound" for side in sides):
+        side = max(measured, key=lambda each: each.max_ulp, default=None)
+        side = side if side and side.max_ulp <= side.sound_ulp else None
+    else:
+        side = max(
+            (each for each in measured if each.grade != "sound"), key=lambda each: each.score, default=None
+        )
+    return side if side and not side._finding and side.sound_ulp < thresholds.MEANINGFUL_ULP else None
 
 
 def _on_output(op: str | None, output: Output, decision: Decision) -> Verdict:
@@ -98,6 +119,7 @@ def _on_output(op: str | None, output: Output, decision: Decision) -> Verdict:
         _shape_mismatch=decision.shape_mismatch,
         _has_reference=bool(decision.reference),
         _shell_advice=decision.advice.shell,
+        _gap=gap_between(output, decision.accuracies),
         _faulty_gradients=(output.gradient_for,) if output.gradient_for and differs else (),
     )
 
@@ -137,5 +159,8 @@ def verdict_of(op: str | None, outputs: Mapping[str, Output], decisions: Mapping
         culprit=str(Culprit.among(blamed)) if blamed else worst.culprit,
         notes=tuple(notes),
         outputs=verdicts,
+        _gap=worst._gap
+        if len({each._gap for each in verdicts.values()}) == 1
+        else f"in {title(first)}, {worst._gap}",
         _faulty_gradients=tuple(name for each in alike for name in each._faulty_gradients),
     )

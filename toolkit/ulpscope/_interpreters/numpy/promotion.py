@@ -43,7 +43,8 @@ class WideArray(np.ndarray):
         return np.asarray(value).view(type(self)) if is_array else value
 
     def astype(self, dtype: Any, *rest: Any, **options: Any) -> Any:
-        return super().astype(_wide(dtype), *rest, **options)
+        source = super().astype(dtype) if self.watch.keeps(np.dtype(dtype)) else self
+        return np.ndarray.astype(source, _wide(dtype), *rest, **options)
 
     def view(self, *arguments: Any, **options: Any) -> Any:
         if options or len(arguments) != 1 or arguments[0] in (np.ndarray, type(self)):
@@ -58,6 +59,8 @@ class WideArray(np.ndarray):
         operands = (compared(ufunc.__name__, _plain(x), self.watch.dtype) for x in inputs)
         result = getattr(ufunc, method)(*operands, **options)
         self.watch.steps += 1
+        if method == "__call__":
+            self.watch.names.add(ufunc.__name__)
         self.watch.measure(np.asarray(result))
         return self._wrapped(result)
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from ulpscope._arrays.convert import to_array
-from ulpscope._arrays.formats import as_dtype
+from ulpscope._arrays.formats import DTYPES, as_dtype
+from ulpscope._arrays.perturb import PERIOD, random_steps
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import MOST_KEYS, Watch
 
@@ -42,17 +43,27 @@ class Promotion(Handler):
 
     def _weight(self, value: Any) -> Any:
         wide = value.detach().to(wide_dtype(value.dtype))
-        if wide.layout != torch.strided or (sizes := wide.abs().nan_to_num(posinf=0)).equal(sizes.round()):
+        self.watch.weight_count += wide.numel()
+        if wide.layout != torch.strided:
+            return wide
+        # A large weight is known by some of its elements.
+        some = wide.reshape(-1)[:: wide.numel() // PERIOD * 2 + 1]
+        if (sizes := some.abs().nan_to_num(posinf=0)).equal(sizes.round()):
             return wide  # masks and counts are exact
-        self.watch.add_weight(torch.finfo(value.dtype).eps, sizes.sum())
-        return self._perturbed(wide, self.watch.amount)
+        self.watch.add_weight(eps := torch.finfo(value.dtype).eps, sizes.sum())
+        return self._perturbed(wide, min(self.watch.amount, eps / 2))
 
     def _perturbed(self, x: Any, amount: float) -> Any:
-        """In a probe, move a constant by one rounding. Whole numbers, as in masks and counts, stay."""
+        """In a probe, move a new constant by one rounding. Whole numbers, as in masks and counts, stay."""
         if not self.watch.rng or x.numel() < 2 or not x.is_floating_point():
             return x
-        signs = torch.as_tensor(self.watch.rng.integers(0, 2, tuple(x.shape), "int8") * 2 - 1).to(x)
-        return x * (1 + amount * signs.masked_fill(x == x.round(), 0))
+        factors = torch.as_tensor(1 + amount * random_steps(x.numel(), self.watch.rng)).to(x)
+        if x.numel() <= PERIOD or not x.is_contiguous() or x.requires_grad:
+            factors = factors.repeat(-(-x.numel() // PERIOD))[: x.numel()].view(x.shape)
+            return x * factors.masked_fill(x == x.round(), 1)
+        whole_periods = x.view(-1)[: x.numel() // PERIOD * PERIOD]
+        whole_periods.view(-1, PERIOD).mul_(factors)
+        return x
 
     def escape(self, name: str, tensor: Any, exposed: bool) -> Any:
         self.watch.thorough &= not exposed
@@ -62,19 +73,31 @@ class Promotion(Handler):
         """Arguments are widened here too, since composite operators check dtypes before any operation."""
         self.watch.names.add(name)
         if torch._C._is_any_autocast_enabled():
-            self.watch.names.add("autocast")
+            devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
+            self.watch.autocast |= {as_dtype(torch.get_autocast_dtype(each)).name for each in devices}
         if name == "view":
             return func(self._wide(args[0]), *args[1:], **kwargs)
         if name in ("tensor", "as_tensor") and "dtype" not in kwargs and len(args) == 1:
             with torch._C._DisableTorchDispatch():
                 kwargs = {**kwargs, "dtype": func(*args).dtype}
-        return func(*mapped(args, self._wide), **mapped(kwargs, self._wide))
+        result = func(*mapped(args, self._wide), **mapped(kwargs, self._wide))
+        for dtype in self._kept_casts([*args, *kwargs.values()]):
+            with unwatched():
+                rounding = result.to(dtype).to(result.dtype) - result
+            result = result + rounding
+        return result
+
+    def _kept_casts(self, arguments: list[Any]) -> list[Any]:
+        """Note the dtypes among the arguments, and return those that have to round."""
+        dtypes = {x: str(x).removeprefix("torch.") for x in arguments if type(x) is torch.dtype}
+        return [x for x, name in dtypes.items() if name in DTYPES and self.watch.keeps(DTYPES[name])]
 
     def operation(self, call: Call) -> Any:
         watch = self.watch
         watch.steps += 1
         watch.names.update([call.name, "random_numbers"] if call.is_random else [call.name])
         watch.thorough &= not call.is_custom
+        self._kept_casts([call.kwargs.get("dtype")])
         is_fresh = not (call.func.is_view or call.is_mutable)
         if call.func is torch.ops.aten.view.dtype:
             result = self._reinterpreted(*call.args)

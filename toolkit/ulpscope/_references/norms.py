@@ -1,0 +1,104 @@
+"""Errors taken together. Their 2-norm varies far less than their maximum, and so shows a smaller fault."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ulpscope._arrays.blocks import blockwise
+from ulpscope._arrays.formats import Array
+
+from . import thresholds
+from .noise import Noise
+
+# Squares are kept in float32.
+_HUGE = 1e30
+
+
+class Norms(NamedTuple):
+    """One result's errors. A ratio is their 2-norm over that of a plain, sound implementation."""
+
+    ratio: float = 0.0
+    # Their 2-norm over that of the exact result rounded once.
+    over_best: float = 0.0
+    # In the whole result or in the part that stands out most: the ratio, and how much of that may be chance.
+    worst_ratio: float = 0.0
+    chance: float = 1.0
+    # That part, in words and as an index into the result's rows and columns.
+    place: str = ""
+    part: tuple[slice, slice] = (slice(None), slice(None))
+
+    @property
+    def excess(self) -> float:
+        return self.worst_ratio / self.chance
+
+    def mask(self, shape: tuple[int, ...]) -> Array:
+        mask = np.zeros(shape, bool)
+        _as_rows(mask)[self.part] = True
+        return mask
+
+
+def _as_rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1] if x.ndim else 1)
+
+
+def _sums(x: Array, height: int, width: int) -> Array:
+    """Over tiles of that size."""
+    for axis, step in ((1, width), (0, height)):
+        if step >= x.shape[axis]:
+            x = x.sum(axis, np.float64, keepdims=True)
+        elif step > 1:
+            x = np.add.reduceat(x, np.arange(0, x.shape[axis], step), axis, np.float64)
+    return x
+
+
+def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:
+    lead = [int(i) for i in np.unravel_index(row, shape[:-1])] if len(shape) > 1 else []
+    if kind == "row":
+        return f"row {lead[0] if len(lead) == 1 else lead}"
+    return f"column {column}" if kind == "column" else f"the tile from {[*lead, column]}"
+
+
+def norms_of(errors: Array, noise: Noise) -> Norms:
+    """For absolute `errors`. Nothing is found where sound errors need not follow each element's noise."""
+    scale = float(noise.level.max(initial=0, where=noise.judged))
+    if noise.unrounded or noise.truth.normwise_axes is not None or not scale or not errors.any():
+        return Norms()
+    once = 0.0
+
+    def squares(error: Array, rounded: Array, unit: Array, spread: Array, judged: Array) -> tuple[Array, ...]:
+        nonlocal once
+        rounding = np.square(noise.rounding(rounded, unit) / scale)
+        plain = np.square(spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
+        once += float(rounding.sum(where=judged))
+        own = np.minimum(np.square(error / (scale * thresholds.TYPICAL_ROUNDING)), _HUGE)
+        return tuple(np.where(judged, x, 0).astype(np.float32) for x in (own, plain, np.square(plain)))
+
+    reference = noise.reference
+    own, plain, fourth = map(
+        _as_rows, blockwise(squares, errors, reference.value, reference._unit, noise.spread, noise.judged)
+    )
+    rows, columns = own.shape
+    total = [_sums(x, rows, columns).item() for x in (own, plain, fourth)]
+    ratio = math.sqrt(total[0] / total[1])
+    shared = thresholds.SHARED_ROUNDING / math.sqrt(rows)
+    chance = 1 + shared + thresholds.FEW_ELEMENTS * math.sqrt(total[2]) / total[1]
+    found = Norms(ratio, math.sqrt(total[0] / once) if once else math.inf, ratio, chance)
+
+    tile = thresholds.TILE
+    for kind, (height, width) in {"row": (1, columns), "column": (rows, 1), "tile": (tile, tile)}.items():
+        if not 1 < min(height, rows) * min(width, columns) < own.size:
+            continue
+        error, usual, weights = (_sums(x, height, width) for x in (own, plain, fourth))
+        # A part whose results cancel is still made of numbers like the others.
+        ratios = np.sqrt(error / (usual + usual.mean() * thresholds.PART_FLOOR))
+        chances = thresholds.PART_CHANCE + thresholds.FEW_ELEMENTS * np.nan_to_num(np.sqrt(weights) / usual)
+        i, j = map(int, np.unravel_index((ratios / chances).argmax(), ratios.shape))
+        if ratios[i, j] / chances[i, j] > found.excess:
+            found = found._replace(
+                worst_ratio=float(ratios[i, j]),
+                chance=float(chances[i, j]),
+                place=_place(kind, i * height, j * width, errors.shape),
+                part=(slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width)),
+            )
+    return found

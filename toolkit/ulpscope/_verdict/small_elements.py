@@ -1,0 +1,46 @@
+"""Errors that are rounding at the scale of the whole result, but large for the small elements they hit."""
+
+import dataclasses
+
+import numpy as np
+
+from ulpscope._arrays.formats import FLOATS
+from ulpscope._interpreters.traits import Trait
+from ulpscope._references.inferred import Inferred, Promoted
+
+from . import thresholds
+from .accuracy import Accuracy
+from .peers import Peers
+
+_NOTE = "its small elements are accurate only relative to the largest"
+
+
+def may_be_normwise(accuracy: Accuracy) -> bool:
+    """Whether it fails on the size of its errors, which an algorithm may bound only in norm."""
+    return accuracy.grade != "sound" and bool(accuracy._format)
+
+
+def tempered(own: Accuracy, loose: Accuracy, truth: Inferred, peers: Peers, traits: Trait) -> Accuracy:
+    """`loose` is the grade at the scale of the whole result. `traits` are those of all the functions."""
+    sizes = np.nan_to_num(np.abs(truth.values()), posinf=0)
+    avoidable = peers.native is not None and peers.native.grade == "sound"
+    if loose.grade != "sound" or own._suspect is None:
+        if own.grade == "faulty" and not (sizes.any() or own._cause or avoidable):
+            return dataclasses.replace(
+                own, grade="unclear", reason="the exact result is 0, which gives no scale"
+            )
+        return own
+    floor = thresholds.PROMOTED_FLOOR * sizes.max() if isinstance(truth, Promoted) else 0
+    spoiled = 0.0 if Trait.NORMWISE in traits else np.mean(own._suspect & (sizes > floor))
+    lost_half = own.score > 2 ** (FLOATS[own._format].precision / 2)
+    faulty = dataclasses.replace(own, notes=(*own.notes, f"{_NOTE}, which an atol would hide"))
+    if spoiled and own.grade == "faulty":
+        if spoiled >= thresholds.MANY_ELEMENTS and (lost_half or avoidable) and not peers.steps_explain(own):
+            return faulty
+        if avoidable and all(own.score > thresholds.AVOIDABLE_LOSS * each.score for each in peers.all):
+            return faulty if lost_half else dataclasses.replace(own, grade="unclear", reason=_NOTE)
+        if lost_half and peers.native is None and Trait.ADDS in traits:
+            # Nothing shows what can be had here, but the function's own subtraction may be the cause.
+            return dataclasses.replace(own, grade="unclear", reason=_NOTE)
+    notes = (*own.notes, _NOTE) if own.grade == "faulty" and sizes.any() else own.notes
+    return dataclasses.replace(loose, notes=notes, _norms=own._norms if sizes.any() else loose._norms)
