@@ -55,7 +55,8 @@ def step(what: str) -> None:
         return
     work.steps += 1
     if work.shown is None and time.monotonic() - work.start > _PATIENCE:
-        work.shown = bar(None, work.label, None, delay=0, bar_format="{desc}: step {n}{postfix}")
+        layout = {"bar_format": "{desc}: step {n}{postfix}", "initial": work.steps - 1, "postfix": what}
+        work.shown = bar(None, work.label, None, delay=0, mininterval=1, miniters=1, **layout)
     if work.shown is not None:
-        work.shown.n = work.steps
-        work.shown.set_postfix_str(what)
+        work.shown.set_postfix_str(what, refresh=False)
+        work.shown.update()

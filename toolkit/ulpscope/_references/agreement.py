@@ -100,6 +100,10 @@ def _gaps(a: Array, b: Array) -> Array:
     return np.where(nonfinite_mismatch(a, b), np.inf, np.nan_to_num(np.abs(a - b), nan=0, posinf=np.inf))
 
 
+def _largest(x: Array) -> float:
+    return max(float(np.abs(part).max(initial=0, where=np.isfinite(part))) for (part,) in pieces(x))
+
+
 def _beside_tie(one: Truth, other: Truth, gaps: Array, where: Array) -> Array | None:
     """The values at a nearby input, if the two agree there."""
     with ieee():
@@ -121,10 +125,15 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
         form = format_of(np.dtype(float) if dtype is None else dtype)
         bar, judged = 0.0 if whole else _bar(one, other, form), known(one) & known(other)
 
+        # Below this, a gap may be what float64 itself has lost by cancelling.
+        is_promoted = any(isinstance(truth, Promoted) for truth in (one, other))
+        floor = thresholds.PROMOTED_FLOOR * _largest(a) if is_promoted and not whole else 0.0
+
         def measured(a: Array, b: Array, judged: Array) -> tuple[Array, Array, Array]:
             """The gaps, the sizes, and one rounding of those."""
             size = np.nan_to_num(np.minimum(np.abs(a), np.abs(b)), posinf=0)
-            return np.where(judged, _gaps(a, b), 0), size, np.maximum(size * form.eps / 2, 2.0**form.least)
+            gaps = _gaps(a, b)
+            return np.where(judged & (gaps > floor), gaps, 0), size, np.maximum(size * form.eps / 2, 2.0**form.least)
 
         def is_apart(a: Array, b: Array, judged: Array) -> bool:
             if (np.abs(a - b) <= np.abs(a) * (bar * form.eps / 4)).all() and np.isfinite(a).all():
@@ -147,7 +156,7 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
             if not (where := np.asarray(where & ((gaps > bar * level) | np.isinf(gaps)))).any():
                 return None
             gain = float(np.median((level / rounding)[where]))
-        if all(map(has_no_rounding, (one, other))) or np.isinf(gaps).any():
+        if not is_promoted or np.isinf(gaps).any():
             return Split(Divergence.FORMULA, where, (a, b))
         # Rounding that a promoted run has kept changes with the inputs' low bits; a formula's gap does not.
         relative = float(np.median((gaps / np.maximum(size, gaps))[where]))

@@ -18,7 +18,7 @@ PLAIN_ROUNDINGS = 3
 # By chance, a 2-norm over n elements grows by up to the first over √n. Each row may share one rounding,
 # such as its norm's, which adds the second over the root of their number.
 FEW_ELEMENTS, SHARED_ROUNDING = 1.2, 0.4
-# The worst of many rows, columns or tiles is this much worse, and has at least this share of the mean variance.
+# The worst row, column or tile is this much worse, and is allowed this share of the mean variance too.
 PART_CHANCE, PART_FLOOR = 1.6, 1 / 16
 # The side of a tile, which is the least that kernels use.
 TILE = 16
@@ -51,6 +51,8 @@ JUMP_SIZE = 64
 # An integer that is no index may be off by this many times the furthest that a probe moves it.
 INTEGER_JUMP_REACH = 2
 
+# Below this share of the largest element, a promoted result may be float64's own rounding.
+PROMOTED_FLOOR = 2.0**-44
 # A promoted result below this share of the side's error may be nothing but float64's own rounding.
 CANCELLED = 2.0**-20
 # A function still rounds inside if it ignores this share of one rounding, but not this relative change.

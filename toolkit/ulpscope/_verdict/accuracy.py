@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class Accuracy(Result):
     _cause: Cause | None = None
     # Per element, the largest sound error.
     _allowed: Array | None = None
-    _norms: Norms = Norms()
+    _norms: Norms = field(default_factory=Norms)
     # The finding behind the grade, if that was not the largest error.
     _finding: str = ""
     # The format whose ULPs are counted; none for integers.

@@ -198,7 +198,7 @@ def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
 
 
 def _by_pattern(base: _Rerun, again: _Rerun, size: float) -> Cause:
-    """No change of 16-bit inputs is small. A formula's errors keep their pattern, and rounding errors do not."""
+    """No change of 16-bit inputs is small. Only a formula's errors keep their pattern under it."""
     first, second = (np.linalg.norm(each.error) for each in (base, again))
     likeness = np.vdot(base.error, again.error).real / (first * second or 1)
     if likeness > thresholds.SAME_PATTERN and second > first / 2:

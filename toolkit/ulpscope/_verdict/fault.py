@@ -50,7 +50,7 @@ class Fault:
 
     @property
     def takes_other_layouts(self) -> bool:
-        """Whether other dtypes and shapes are safe. Code behind a pointer would read or write past its buffer."""
+        """Whether other dtypes and shapes are safe. Code behind a pointer may run past its buffer."""
         return self.side.reruns and (self.own.formula.is_transparent or isinstance(self.side, Remote))
 
     def rerun(self, arrays: Sequence[Array]) -> Outcome:

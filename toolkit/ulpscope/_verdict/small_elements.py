@@ -7,6 +7,7 @@ import numpy as np
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Inferred, Promoted
+from ulpscope._references.thresholds import PROMOTED_FLOOR
 
 from . import thresholds
 from .accuracy import Accuracy
@@ -30,7 +31,7 @@ def tempered(own: Accuracy, loose: Accuracy, truth: Inferred, peers: Peers, trai
                 own, grade="unclear", reason="the exact result is 0, which gives no scale"
             )
         return own
-    floor = thresholds.PROMOTED_FLOOR * sizes.max() if isinstance(truth, Promoted) else 0
+    floor = PROMOTED_FLOOR * sizes.max() if isinstance(truth, Promoted) else 0
     spoiled = 0.0 if Trait.NORMWISE in traits else np.mean(own._suspect & (sizes > floor))
     lost_half = own.score > 2 ** (FLOATS[own._format].precision / 2)
     faulty = dataclasses.replace(own, notes=(*own.notes, f"{_NOTE}, which an atol would hide"))

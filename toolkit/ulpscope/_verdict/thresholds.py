@@ -29,8 +29,6 @@ SMALL_ELEMENT_NOTE = 10
 LEAST_SHORT_VALUES, LEAST_DISTINCT_VALUES = 32, 16
 # Errors that are small at the output's scale count anyway if they spoil this share of the elements.
 MANY_ELEMENTS = 0.15
-# Below this share of the largest element, a promoted result may be float64's own rounding.
-PROMOTED_FLOOR = 2.0**-44
 # Sound sides are "ill conditioned" past this amplification, or half their digits if that is less,
 MUCH_AMPLIFICATION = 1000
 # provided that one of them has lost at least this share of it.
@@ -79,7 +77,7 @@ SHAKE_ROUNDINGS, MOST_SHAKE_EFFECT = 256, 1e-3
 NOTICED_ROUNDINGS = 8
 # An error that changes by the first share under that shake is no formula's, and by the second is rounding.
 UNSTABLE_ERROR, ROUNDING_ERROR = 0.03, 0.1
-# 16-bit inputs are shaken by this share. Errors that then correlate by more than the first belong to a formula.
+# 16-bit inputs are shaken by this share. Errors that then correlate by more than the first are a formula's.
 # Under the second, in this many elements, they are rounding, unless they have shrunk by this factor.
 NARROW_SHAKE = 2.0**-4
 SAME_PATTERN, OTHER_PATTERN, LEAST_PATTERN, NOISE_SHRINK = 0.9, 0.6, 8, 8
