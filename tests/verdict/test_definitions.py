@@ -146,7 +146,7 @@ def test_outputs_share_their_promoted_runs():
 
         def function(x):
             calls.append(x.dtype)
-            return tuple((x + n).exp() for n in range(outputs))
+            return tuple(x.exp() * 2**n for n in range(outputs))
 
         us.assert_accurate(function, draw((8,)))
         return len(calls)
@@ -198,7 +198,7 @@ def test_gradients_under_autocast_are_not_blamed():
             return x @ w
 
     verdict = us.diagnose(mixed, "exact", draw((8, 16), (16, 4)), lambda x, w: x @ w, grad=True)
-    assert verdict.culprit == "undecided" and "autocast" in str(verdict)
+    assert verdict.culprit == "neither" and "autocast" in str(verdict)
 
 
 def test_a_result_narrower_than_the_definition_gives_is_about_types():

@@ -65,10 +65,7 @@ def test_nobody_is_blamed_where_both_are_sound(original, paddle):
 def test_the_verdict_follows_the_size_of_the_error(ulps, culprit):
     x = np.linspace(1, 2, 10)
 
-    def torch(x):  # the name means nothing
-        return np.sum(x) + ulps * np.spacing(15.0)
-
-    assert answer(torch, "numpy", (x,), op="sum")[0] == culprit
+    assert answer(np.sum(x) + ulps * np.spacing(15.0), "numpy", (x,), op="sum")[0] == culprit
 
 
 def test_a_plain_loop_is_not_blamed_for_a_moderate_length():
@@ -243,7 +240,7 @@ UNIFORM = RNG(0).random(5000, dtype=np.float32)
             [UNIFORM],
             "precision_loss",
         ),
-        ("sum", lambda x: x.astype("f2").sum().astype(x.dtype), [UNIFORM * 1e-12], "undecided"),
+        ("sum", lambda x: x.astype("f2").sum().astype(x.dtype), [UNIFORM * 1e-12], "range"),
         ("softmax", lambda x: np.ones(x.shape, int), [UNIFORM[:4]], "type_semantics"),
         ("mean", lambda x: 5, [np.array([4, 4, 4, 5])], "type_semantics"),
     ],

@@ -133,7 +133,11 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
             """The gaps, the sizes, and one rounding of those."""
             size = np.nan_to_num(np.minimum(np.abs(a), np.abs(b)), posinf=0)
             gaps = _gaps(a, b)
-            return np.where(judged & (gaps > floor), gaps, 0), size, np.maximum(size * form.eps / 2, 2.0**form.least)
+            return (
+                np.where(judged & (gaps > floor), gaps, 0),
+                size,
+                np.maximum(size * form.eps / 2, 2.0**form.least),
+            )
 
         def is_apart(a: Array, b: Array, judged: Array) -> bool:
             if (np.abs(a - b) <= np.abs(a) * (bar * form.eps / 4)).all() and np.isfinite(a).all():

@@ -22,7 +22,7 @@ from ulpscope._arrays.formats import (
 )
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._references.agreement import Divergence, has_no_rounding, known, split_of
-from ulpscope._references.inferred import Inferred, Promoted
+from ulpscope._references.inferred import Promoted
 from ulpscope._references.noise import signed_error
 from ulpscope._references.thresholds import SHAKE_RANGE, STABLE_ERROR
 from ulpscope._references.truth import Truth
@@ -169,7 +169,9 @@ def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
         format_of(dtype).precision <= thresholds.NARROW_BITS
         and fault.form.precision <= thresholds.NARROW_BITS
     ):
-        again = shaken(max(thresholds.NARROW_SHAKE, format_of(dtype).eps), -1)
+        again = shaken(
+            -2 * max(thresholds.NARROW_SHAKE, format_of(dtype).eps), 0
+        )  # inwards, so none overflows
         return _by_pattern(base, again, size) if again else Cause.UNDECIDED
     # Given narrower inputs, a kernel may well compute in float32 whatever it gets.
     narrow = coarsest(*(x.dtype for x in fault.inputs.arrays))
@@ -240,8 +242,10 @@ def _is_about_range(fault: Fault) -> bool:
         lost = np.median(np.abs(got - exact) / np.abs(exact)) > thresholds.RANGE_LOSS
         sizes = (np.abs(widen(part)) for x in truth.inputs for (part,) in pieces(x))
         peak = max(float(x.max(initial=0, where=np.isfinite(x))) for x in sizes)
-    if lost and fault.against_itself and isinstance(truth, Inferred) and truth.formula.leaves(fault.form):
-        return True
+    if lost and (fault.against_itself or _by_own_formula(fault) is Cause.PRECISION_LOSS):
+        formula = fault.own.formula
+        if any(map(formula.leaves, {fault.form, *(FLOATS[name] for name in formula.observed.formats)})):
+            return True
     # A power of two changes no rounding. If it only scales the exact result, it only moves the range.
     shift = -math.frexp(peak)[1]
     if not fault.side.reruns or abs(shift) < min(-fault.form.emin / 8, thresholds.LEAST_RESCALING):

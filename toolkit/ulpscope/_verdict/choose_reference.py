@@ -76,8 +76,11 @@ def _by_promotion(output: Output, promoted: Sequence[Inferred | None]) -> Refere
     if len(usable) == 2:
         follows_dtype = any(truth.formula.watch.follows_dtype for truth in usable)
         return References(usable) if not follows_dtype or output.clears(usable) else None
-    lone = usable and None in promoted and _all_promotable(output) and usable[0].formula.watch.thorough
-    return _shared(output, promoted, usable[0]) if lone and output.clears(usable * 2) else None
+    if not usable or None not in promoted or not _all_promotable(output):
+        return None
+    # A run that may have kept a cast needs a second result to confirm it.
+    is_confirmed = usable[0].formula.watch.thorough or not any(side.is_exact for side in output.sides)
+    return _shared(output, promoted, usable[0]) if is_confirmed and output.clears(usable * 2) else None
 
 
 def _where_they_differ(output: Output, split: Split, truths: Sequence[Inferred]) -> References | None:

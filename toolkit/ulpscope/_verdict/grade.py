@@ -13,6 +13,7 @@ from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_
 from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
+from ulpscope._interpreters.watch import is_quantised
 from ulpscope._references.noise import Noise, signed_error
 from ulpscope._references.norms import Norms, norms_of
 from ulpscope._references.reference import Reference
@@ -240,7 +241,7 @@ def is_surprising(result: np.dtype, working: np.dtype, declared: str | None) -> 
     if declared:
         return result.name != declared
     if not (is_integer(result) or is_integer(working)):
-        return format_of(result) is not format_of(working)
+        return format_of(result) is not format_of(working) and not is_quantised(working)
     # A function may well give indices or truth values.
     is_usual = declared is None and is_integer(result) and (result.kind == "b" or not is_integer(working))
     return result != working and not is_usual

@@ -147,7 +147,8 @@ class Output:
         if isinstance(truth, Inferred):
             if may_be_normwise(accuracy):
                 loose = self.measured(value, truth.loosened())
-                accuracy = tempered(accuracy, loose, truth, peers, traits_of_all(self.candidates))
+                formula = self.candidate(index).formula
+                accuracy = tempered(accuracy, loose, formula, truth, peers, traits_of_all(self.candidates))
             if not truth.values().any():
                 accuracy = dataclasses.replace(accuracy, amplification=0.0)
         if not side.is_exact and accuracy._ulps is not None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._interpreters.traits import Trait
+from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Inferred, Promoted
 from ulpscope._references.thresholds import PROMOTED_FLOOR
 
@@ -21,7 +22,9 @@ def may_be_normwise(accuracy: Accuracy) -> bool:
     return accuracy.grade != "sound" and bool(accuracy._format)
 
 
-def tempered(own: Accuracy, loose: Accuracy, truth: Inferred, peers: Peers, traits: Trait) -> Accuracy:
+def tempered(
+    own: Accuracy, loose: Accuracy, formula: Formula, truth: Inferred, peers: Peers, traits: Trait
+) -> Accuracy:
     """`loose` is the grade at the scale of the whole result. `traits` are those of all the functions."""
     sizes = np.nan_to_num(np.abs(truth.values()), posinf=0)
     avoidable = peers.native is not None and peers.native.grade == "sound"
@@ -38,10 +41,12 @@ def tempered(own: Accuracy, loose: Accuracy, truth: Inferred, peers: Peers, trai
     if spoiled and own.grade == "faulty":
         if spoiled >= thresholds.MANY_ELEMENTS and (lost_half or avoidable) and not peers.steps_explain(own):
             return faulty
-        if avoidable and all(own.score > thresholds.AVOIDABLE_LOSS * each.score for each in peers.all):
-            return faulty if lost_half else dataclasses.replace(own, grade="unclear", reason=_NOTE)
-        if lost_half and peers.native is None and Trait.ADDS in traits:
-            # Nothing shows what can be had here, but the function's own subtraction may be the cause.
+        is_avoidable = avoidable and all(own.score > thresholds.AVOIDABLE_LOSS * x.score for x in peers.all)
+        if is_avoidable and lost_half:
+            return faulty
+        # Libraries accept such a loss inside their fused operations. The side's own subtraction is no such case.
+        may_be_its_own = not formula.is_transparent or Trait.ADDS in formula.observed.traits
+        if may_be_its_own and (is_avoidable or (lost_half and peers.native is None)):
             return dataclasses.replace(own, grade="unclear", reason=_NOTE)
     notes = (*own.notes, _NOTE) if own.grade == "faulty" and sizes.any() else own.notes
     return dataclasses.replace(loose, notes=notes, _norms=own._norms if sizes.any() else loose._norms)

@@ -44,9 +44,9 @@ def symptom_of(fault: Fault, cause: Cause) -> Symptom | None:
         return scale or (None if fault.is_sample else tail(fault.where))
     if found := _flushed(fault) or _faulty_tail(fault, cause):
         return found
-    if cause in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and (found := _short_inputs(fault)):
-        return found
     if found := _accumulator(fault, cause):
+        return found
+    if cause in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and (found := _short_inputs(fault)):
         return found
     if cause in (Cause.DIFFERENT_FORMULA, Cause.UNDECIDED):
         return constant_scale(fault.value, fault.truth.values())
