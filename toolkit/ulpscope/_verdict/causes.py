@@ -258,6 +258,8 @@ def _is_about_range(fault: Fault) -> bool:
                 for x in truth.inputs
             ]
         scaled = truth.at(arrays)
+        if np.median(np.abs(scaled.values()[some])) < 2.0**fault.form.emin:
+            return False  # among subnormals, any small error is hidden
         with ieee():
             powers = (np.log2(np.abs(scaled.values()[some])) - np.log2(np.abs(exact))) / shift * 2
             slack = np.abs(powers - np.rint(np.median(powers))).max() * abs(shift)

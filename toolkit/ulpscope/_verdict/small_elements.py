@@ -44,7 +44,7 @@ def tempered(
         is_avoidable = avoidable and all(own.score > thresholds.AVOIDABLE_LOSS * x.score for x in peers.all)
         if is_avoidable and lost_half:
             return faulty
-        # Libraries accept such a loss inside their fused operations. The side's own subtraction is no such case.
+        # Libraries accept such a loss inside a fused operation, but the side's own subtraction counts.
         may_be_its_own = not formula.is_transparent or Trait.ADDS in formula.observed.traits
         if may_be_its_own and (is_avoidable or (lost_half and peers.native is None)):
             return dataclasses.replace(own, grade="unclear", reason=_NOTE)
