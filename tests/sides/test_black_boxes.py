@@ -212,6 +212,7 @@ class Squash(torch.autograd.Function):
         (torch.nn.TransformerEncoderLayer(10, 2, 16).eval(), TENSOR),
         (torch.nn.LSTM(10, 4), TENSOR),
         (Squash.apply, TENSOR),
+        (lambda x: type("Settings", (dict,), {"__module__": "user"})().get("scale", 2) * x, TENSOR),
         (torch.vmap(torch.tanh), TENSOR),
         (lambda x: x * torch.tensor(np.cos(torch.arange(10.0).numpy())), TENSOR),
         (lambda x: scipy.special.erf(np.asarray(x)), TENSOR),

@@ -44,6 +44,13 @@ def _meaning(name: str, table: dict[str, tuple[str, ...]]) -> str:
     return next((reason for reason, starts in table.items() if name.startswith(starts)), "")
 
 
+def _home(function: Any) -> str:
+    """Its module. For a built-in method, that of the class which first defines it, as dict does `get`."""
+    name, owner = getattr(function, "__name__", ""), type(getattr(function, "__self__", function))
+    definer = next((each for each in reversed(owner.__mro__) if name in vars(each)), owner)
+    return str(getattr(function, "__module__", None) or definer.__module__)
+
+
 def _foreign(value: Any) -> str:
     """A reason if `value` is a function in machine code from outside the trusted libraries."""
     kind = type(value)
@@ -51,8 +58,7 @@ def _foreign(value: Any) -> str:
         return ""
     if kind.__module__ != "builtins" and _is_trusted(kind.__module__):
         return ""
-    home = getattr(value, "__module__", None) or type(getattr(value, "__self__", value)).__module__
-    if kind in (types.FunctionType, types.MethodType) or _is_trusted(home):
+    if kind in (types.FunctionType, types.MethodType) or _is_trusted(home := _home(value)):
         return ""
     known = _meaning(f"{kind.__module__}.", _CALLED_BY_USER | _CALLED_BY_ANYONE)
     return known or f"it calls compiled code ({getattr(value, '__name__', home)})"

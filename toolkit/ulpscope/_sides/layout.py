@@ -64,6 +64,9 @@ def _numpy_storage(x: Array) -> tuple[Any, Array, tuple[int, ...], int] | None:
 
 def layouts_of(given: Sequence[Any], arrays: Sequence[Array]) -> Layouts:
     """Of inputs as the user holds them. `arrays` are their values."""
+    owners = {id(x) for x in given if type(x) is np.ndarray and x.base is None and x.flags.c_contiguous}
+    if len(owners) == len(given):
+        return ()
     layouts: list[Layout | None] = [None] * len(given)
     groups: dict[Any, dict[int, Layout]] = {}
     for i, (value, x) in enumerate(zip(given, arrays, strict=True)):

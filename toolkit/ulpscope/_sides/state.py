@@ -10,7 +10,7 @@ import sysconfig
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -104,10 +104,10 @@ def _stateful(function: Any) -> Iterator[tuple[Framework, Any]]:
                 waiting += _reached_from(value)
 
 
-def _state_of(function: Any) -> tuple[list[Any], list[tuple[Framework, Any]]]:
-    """The dicts, lists and sets that hold the state of the function's modules, and their tensors."""
+def _state_of(roots: Iterable[tuple[Framework, Any]]) -> tuple[list[Any], list[tuple[Framework, Any]]]:
+    """The dicts, lists and sets that hold the state of these modules, and their tensors."""
     containers, tensors, seen = [], [], set()
-    for adapter, root in _stateful(function):
+    for adapter, root in roots:
         waiting = [(root, 0)]
         while waiting:
             value, depth = waiting.pop()
@@ -117,6 +117,8 @@ def _state_of(function: Any) -> tuple[list[Any], list[tuple[Framework, Any]]]:
             if issubclass(type(value), _CONTAINERS):
                 if not isinstance(value, tuple) and len(value) <= _MOST_ITEMS:
                     containers.append(value)
+                if not value:
+                    continue
             elif adapter.owns(value):
                 tensors.append((adapter, value))
                 if value.is_leaf and (grad := value.grad) is not None:
@@ -151,11 +153,11 @@ def _refill(container: Any, saved: Any) -> None:
 @contextlib.contextmanager
 def keeping_modules(function: Any) -> Iterator[None]:
     """For one run. Its result has to be read inside, since that may be a buffer or a gradient."""
-    if not any(_stateful(function)):
+    if not (roots := list(_stateful(function))):
         yield
         return
     with MODULE_LOCK:
-        containers, tensors = _state_of(function)
+        containers, tensors = _state_of(roots)
         saved = [dict(each) if isinstance(each, dict) else list(each) for each in containers]
         restores = [adapter.checkpoint(x, _is_copied(x)) for adapter, x in tensors]
         try:
@@ -169,8 +171,8 @@ def keeping_modules(function: Any) -> Iterator[None]:
 
 def rehearse(function: Any, run: Callable[[], Any]) -> None:
     """Learn which large tensors of its modules `run` writes to, as an optimizer's step does."""
-    large = [x for each, x in _state_of(function)[1] if each.name == "torch" and not _is_copied(x)]
-    if large:
+    _, tensors = _state_of(_stateful(function))
+    if large := [x for adapter, x in tensors if adapter.name == "torch" and not _is_copied(x)]:
         from .writes import undoing_writes
 
         with keeping_modules(function), undoing_writes(large) as written, contextlib.suppress(Exception):

@@ -77,7 +77,7 @@ class Identity:
             self._parts["the draw function"] = id(example.given), Digest(example.given)
         elif example:
             inputs = example.inputs
-            views = [each and (each.strides, each.offset) for each in inputs.layouts]
+            views = [(i, each.strides, each.offset) for i, each in enumerate(inputs.layouts) if each]
             digest = Digest(inputs.given, inputs.names, dict(inputs.options), views)
             self._parts["the example"] = id(example), digest
         self.digests = {name: digest for name, (_, digest) in self._parts.items()}
