@@ -104,7 +104,9 @@ def exact(op: str | Operator, *inputs: Any, **params: Any) -> Array:
 
 @functools.cache
 def _aliases() -> dict[str, Operator]:
-    return {alias: op for op in CATALOGUE.values() for alias in op.aliases}
+    return {"copysign": CATALOGUE["copysign"]} | {
+        name: op for op in CATALOGUE.values() for name in op.aliases
+    }
 
 
 def elementwise(name: str) -> Callable[..., Array] | None:
@@ -165,6 +167,7 @@ _NAMED: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: int(_kind(x) == "nan"),
     "isinf": lambda x: int(_kind(x) == "inf"),
     "isneginf": lambda x: int(_kind(x) == "inf" and x < 0),
+    "isposinf": lambda x: int(_kind(x) == "inf" and x > 0),
     "isfinite": lambda x: int(_kind(x) == "finite"),
     "conjugate conj_physical _conj_physical": lambda z: z if z.imag.is_zero() else z.conjugate(exact=True),
     "positive": lambda x: x,
@@ -251,7 +254,7 @@ def adjoint(x: Array) -> Array:
 def triangle(x: Array, upper: bool, unit_diagonal: bool) -> Array:
     """The matrices that a triangular solver reads."""
     x = np.triu(x) if upper else np.tril(x)
-    return np.where(np.eye(*x.shape[-2:], dtype=bool), 1, x) if unit_diagonal else x
+    return np.where(np.eye(x.shape[-2], x.shape[-1], dtype=bool), 1, x) if unit_diagonal else x
 
 
 def solve(a: Array, b: Array, left: bool = True) -> Array:
@@ -284,11 +287,12 @@ def real_inverse_fourier(x: Array, axes: Sequence[int], size: int) -> Array:
     return np.moveaxis(stored(exact("ifft", stored(whole, True)), False), -1, axes[-1])
 
 
-def pseudoinverse(x: Array, rcond: Any = None) -> Array:
-    """Only of full rank, and so far from any default threshold that none could drop a singular value."""
+def pseudoinverse(x: Array, rcond: Any = None, atol: Any = None) -> Array:
+    """Only of full rank, and so far from the thresholds that none could drop a singular value."""
     values = exact("svdvals", x).astype(float)
-    cutoff = _FULL_RANK * max(x.shape[-2:]) * values[..., 0]
-    if rcond not in (None, -1) or not (values[..., -1] > cutoff).all():
+    rcond, atol = (0 if limit is None else np.asarray(limit, float).max() for limit in (rcond, atol))
+    cutoff = np.maximum(max(_FULL_RANK, rcond) * values[..., 0], atol) * (max(x.shape[-2:]) + 1)
+    if not (values[..., -1] > cutoff).all():
         raise TypeError("a threshold may matter")
     if x.shape[-2] >= x.shape[-1]:
         return exact("solve", exact("matmul", adjoint(x), x), adjoint(x))

@@ -9,7 +9,7 @@ import numpy as np
 from ulpscope._arrays.formats import Array
 from ulpscope._interpreters import exact_arithmetic as forms
 from ulpscope._interpreters.exact_arithmetic import Budget, apply, exact, ranked, transposed, wholes
-from ulpscope._interpreters.linear_forms import bilinear, linear, moved
+from ulpscope._interpreters.generic_forms import bilinear, linear, moved
 
 from .equations import bind
 

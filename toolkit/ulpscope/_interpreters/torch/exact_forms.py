@@ -4,29 +4,31 @@ An output that is None has no form, which matters only if it is used. `real` is 
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
 from ulpscope._arrays.formats import Array
 from ulpscope._interpreters.exact_arithmetic import (
+    adjoint,
     apply,
     as_balls,
     clip,
     each,
     exact,
     least_squares,
+    lu,
     pseudoinverse,
     ranked,
+    real_inverse_fourier,
+    solve,
     stored,
+    transposed,
+    triangle,
     wholes,
 )
 
-from .calls import mapped, tensors
-
-Form = Callable[..., Any]
+from .special_forms import SPECIAL, Form
 
 
 def _axes(x: Array, dim: Any) -> Any:
@@ -108,19 +110,21 @@ def _affine(y: Array, weight: Any, bias: Any) -> Array:
 
 
 def _layer_norm(x: Array, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Any:
-    rows = x.reshape(*x.shape[: x.ndim - len(normalized_shape)], -1)
+    rows = x.reshape(*x.shape[: x.ndim - len(normalized_shape)], math.prod(normalized_shape))
     y = exact("layer_norm", rows, eps=eps).reshape(x.shape)
     scale = exact("rsqrt", _plus(exact("var", rows, axis=-1), eps))
     return _affine(y, weight, bias), exact("mean", rows, axis=-1), scale
 
 
-def _batch_norm(x: Array, weight: Any, bias: Any, training: bool, eps: float, **running: Any) -> Any:
+def _batch_norm(x: Array, weight: Any, bias: Any, eps: float, training: bool = True, **running: Any) -> Any:
+    channels = np.moveaxis(x, 1, -1)
     if training:
-        y = np.moveaxis(exact("batch_norm", x, eps=eps), 1, -1)
+        mean, var = (exact(name, channels, axis=tuple(range(x.ndim - 1))) for name in ("mean", "var"))
     else:
-        centred = _plus(np.moveaxis(x, 1, -1), running["running_mean"], -1)
-        y = exact("multiply", centred, exact("rsqrt", _plus(running["running_var"], eps)))
-    return np.moveaxis(_affine(y, weight, bias), -1, 1), None, None
+        mean, var = running["running_mean"], running["running_var"]
+    scale = exact("rsqrt", _plus(var, eps))
+    y = exact("multiply", _plus(channels, mean, -1), scale)
+    return np.moveaxis(_affine(y, weight, bias), -1, 1), mean, scale
 
 
 def _attention(
@@ -141,11 +145,19 @@ def _attention(
 def _convolution(
     x: Array, weight: Array, bias: Any, transposed: bool, output_padding: Any, groups: int, **steps: Any
 ) -> Array:
-    if transposed or x.ndim not in (3, 4):
-        raise TypeError("it is transposed, or has three dimensions")
+    if transposed:
+        raise TypeError("it is transposed")
     steps = {name: tuple(value) if len(value) > 1 else value[0] for name, value in steps.items()}
     operands = (x, weight) if bias is None else (x, weight, bias)
     return exact(f"conv{x.ndim - 2}d", *operands, groups=groups, **steps)
+
+
+def _grid_sample(x: Array, grid: Array, interpolation_mode: int, padding_mode: int, **corners: bool) -> Array:
+    mode, padding = (
+        ("bilinear", "nearest")[interpolation_mode],
+        ("zeros", "border", "reflection")[padding_mode],
+    )
+    return exact("grid_sample", x, grid, mode=mode, padding_mode=padding, **corners)
 
 
 def _fourier(
@@ -157,6 +169,16 @@ def _fourier(
     x = x if forward else x * size
     divisor = (1, exact("sqrt", size), size)[normalization]
     return x[tuple(map(slice, real.shape))] / divisor
+
+
+def _real_fourier(x: Array, dim: Any, normalization: int, last_dim_size: int) -> Array:
+    size = math.prod(x.shape[axis] for axis in dim[:-1]) * last_dim_size
+    return real_inverse_fourier(x, dim, last_dim_size) * (size, exact("sqrt", size), 1)[normalization]
+
+
+def _trilinear(x: Array, i2: Array, i3: Array, sumdim: Any, unroll_dim: int = 1, **expand: Any) -> Array:
+    first, second, third = map(np.expand_dims, map(as_balls, (x, i2, i3)), expand.values())
+    return exact("sum", first * second * third, axis=tuple(sumdim))
 
 
 def _accumulate(x: Array, dim: int, index: Array, src: Array) -> Array:
@@ -179,17 +201,55 @@ def _softplus(x: Array, beta: Any = 1, threshold: Any = 20) -> Array:
 
 
 def _cholesky(x: Array, upper: bool = False, check_errors: bool = False) -> Any:
-    def adjoint(m: Array) -> Array:
-        return apply("conjugate", m.swapaxes(-1, -2)) if upper else m
+    return adjoint(exact("cholesky", adjoint(x))) if upper else exact("cholesky", x), None
 
-    return adjoint(exact("cholesky", adjoint(x))), None
+
+def _cholesky_solve(x: Array, input2: Array, upper: bool = False) -> Array:
+    lower = np.tril(adjoint(input2) if upper else input2)
+    return solve(adjoint(lower), solve(lower, x))
 
 
 def _solve(x: Array, B: Array, left: bool = True, check_errors: bool = False) -> Any:
-    if not left:
-        raise TypeError("it solves from the right")
     vectors = B.ndim == 1 or B.shape == x.shape[:-1]
-    return exact("solve", x, B[..., None] if vectors else B), None, None, None
+    return solve(x, B[..., None] if vectors else B, left), None, None, None
+
+
+def _triangular_solve(
+    x: Array, A: Array, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    a = triangle(A, upper, unitriangular)
+    return solve(transposed(a) if transpose else a, x), A
+
+
+def _permutation(swaps: Array, size: int) -> Array:
+    """The P of A = P L U, from the row that was swapped in at each step."""
+    matrices = np.tile(np.eye(size, dtype=int), (*swaps.shape[:-1], 1, 1))
+    for (*batch, step), row in np.ndenumerate(swaps):
+        columns = matrices[tuple(batch)].T
+        columns[[step, row]] = columns[[row, step]]
+    return matrices
+
+
+def _unpacked(x: Array, swaps: Array) -> tuple[Array, Array, Array]:
+    steps = min(x.shape[-2:])
+    return _permutation(swaps, x.shape[-2]), triangle(x[..., :steps], False, True), np.triu(x[..., :steps, :])
+
+
+def _lu_solve(x: Array, pivots: Array, B: Array, left: bool = True, **options: bool) -> Array:
+    order, lower, upper = _unpacked(x, wholes(pivots) - 1)
+    a = exact("matmul", order, exact("matmul", lower, upper))
+    return solve(adjoint(a) if options.get("adjoint") else a, B, left)
+
+
+def _pinv(x: Array, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Array:
+    return pseudoinverse(np.tril(x) + adjoint(np.tril(x, -1)) if hermitian else x, rtol, atol)
+
+
+def _least_squares(x: Array, b: Array, real: Any, rcond: Any = None) -> Any:
+    solution = least_squares(x, b, rcond)
+    gaps = exact("matmul", x, solution) - b.reshape(*b.shape[: x.ndim - 1], -1)
+    residuals = exact("vector_norm", gaps, axis=-2) ** 2
+    return solution, residuals, np.full(real[2].shape, min(x.shape[-2:])), exact("svdvals", x)
 
 
 def _matmul(x: Array, **other: Array) -> Array:
@@ -203,6 +263,7 @@ def _truth(name: str) -> Form:
 
 
 FORMS: dict[str, Form] = {
+    **SPECIAL,
     "add": lambda x, other, alpha=1: _plus(x, other, alpha),
     "sub": lambda x, other, alpha=1: apply("sub", x, other) if alpha == 1 else _plus(x, other, -alpha),
     "rsub": lambda x, other, alpha=1: _plus(other, x, -alpha),
@@ -212,6 +273,12 @@ FORMS: dict[str, Form] = {
     "clamp_max": lambda x, max: clip(x, None, max),
     "gelu": lambda x, approximate="none": exact("gelu", x, approximate=approximate),
     "softplus": _softplus,
+    "elu": lambda x, alpha=1, scale=1, input_scale=1: exact(
+        "multiply", np.where(wholes(apply("gt", x, 0)), x, exact("expm1", x * input_scale) * alpha), scale
+    ),
+    "round": lambda x, decimals=0: exact("round", x * (ten := exact("pow", 10, decimals))) / ten,
+    "polar": lambda x, angle: exact("exp", stored(angle, True) * 1j) * x,
+    "nan_to_num": lambda x, real, **_: np.where(wholes(apply("isfinite", x)), x, as_balls(real)),
     "log_sigmoid_forward": lambda x: (exact("log_sigmoid", x), None),
     "polygamma": lambda x, self: exact("polygamma", self, n=x),
     "complex": lambda x, imag: stored(x, True) + stored(imag, True) * 1j,
@@ -241,11 +308,20 @@ FORMS: dict[str, Form] = {
     "_safe_softmax": _along("softmax"),
     "_log_softmax": _along("log_softmax"),
     "native_layer_norm": _layer_norm,
-    "native_batch_norm": _batch_norm,
+    **dict.fromkeys(
+        ("native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"), _batch_norm
+    ),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _matmul),
     **dict.fromkeys(("addmm", "addmv", "baddbmm"), _product_plus),
+    "addbmm": lambda x, batch1, batch2, **factors: _product_plus(
+        x, a=np.concatenate(batch1, 1), b=np.concatenate(batch2), **factors
+    ),
+    "_trilinear": _trilinear,
     "convolution": _convolution,
+    "_pdist_forward": lambda x, p=2: exact("cdist", x, x, p=p)[np.triu_indices(len(x), 1)],
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    "_fft_c2r": _real_fourier,
     "_euclidean_dist": lambda x, x2: exact("cdist", x, x2),
     "_cdist_forward": lambda x, x2, p, compute_mode: exact("cdist", x, x2, p=p),
     "_fft_c2c": _fourier,
@@ -257,10 +333,19 @@ FORMS: dict[str, Form] = {
     "linalg_inv_ex": lambda x, check_errors=False: (exact("inv", x), None),
     "_linalg_det": lambda x: (exact("det", x), None, None),
     "_linalg_slogdet": lambda x: (exact("sign", exact("det", x)), exact("logdet", x), None, None),
-    "linalg_pinv": lambda x, atol=None, rtol=None, hermitian=False: (
-        None if atol is not None or rtol is not None or hermitian else pseudoinverse(x)
+    "linalg_pinv": _pinv,
+    "linalg_lstsq": _least_squares,
+    "linalg_solve_triangular": lambda x, B, upper, left=True, unitriangular=False: solve(
+        triangle(x, upper, unitriangular), B, left
     ),
-    "linalg_lstsq": lambda x, b, rcond=None: (least_squares(x, b, rcond), None, None, None),
+    "triangular_solve": _triangular_solve,
+    "linalg_lu_factor_ex": lambda x, check_errors=False: ((found := lu(x))[0], found[1] + 1, 0),
+    "linalg_lu": lambda x: _unpacked(*lu(x)[:2]),
+    "lu_unpack": lambda x, LU_pivots, **_: _unpacked(x, wholes(LU_pivots) - 1),
+    "linalg_lu_solve": _lu_solve,
+    "cholesky": _cholesky,
+    "cholesky_solve": _cholesky_solve,
+    "cholesky_inverse": lambda x, upper=False: _cholesky_solve(np.eye(x.shape[-1]), x, upper),
     "linalg_cholesky_ex": _cholesky,
     "_linalg_eigh": lambda x, UPLO="L", compute_v=True: (
         exact("eigvalsh", x if UPLO == "L" else x.swapaxes(-1, -2)),
@@ -268,38 +353,3 @@ FORMS: dict[str, Form] = {
     ),
     "_linalg_svd": lambda x, full_matrices=False, compute_uv=True: (None, exact("svdvals", x), None),
 }
-# These only move or pick elements.
-_MOVES = """
-cat stack clone index index_select gather embedding flip roll repeat constant_pad_nd tril triu diag_embed
-masked_fill masked_select masked_scatter where index_put index_fill index_copy scatter slice_scatter
-select_scatter diagonal_scatter take fill zero im2col pixel_shuffle reflection_pad1d reflection_pad2d
-replication_pad1d replication_pad2d upsample_nearest1d upsample_nearest2d select_backward slice_backward
-"""
-MOVES = frozenset(_MOVES.split())
-
-
-def moved(func: Any, named: dict[str, Any], balls: dict[str, Any]) -> Array | None:
-    """The form of the MOVES. Running one on the elements' serial numbers shows what goes where."""
-    if named.get("accumulate") or named.get("reduce"):
-        return None
-    pool: list[Any] = [0]
-
-    def numbered(value: Any) -> Any:
-        start = len(pool)
-        pool.extend(np.ravel(np.asarray(value, object)).tolist())
-        numbers = torch.arange(start, len(pool), dtype=torch.float64)
-        return numbers.reshape(value.shape) if isinstance(value, np.ndarray) else start
-
-    def index(value: Any, real: Any) -> Any:
-        if isinstance(real, list | tuple):
-            return list(map(index, value, real))
-        return None if real is None else torch.from_numpy(wholes(value)).to(real.dtype)
-
-    given = dict(balls)
-    for key, value in balls.items():
-        if key in ("index", "indices", "mask", "condition"):
-            given[key] = index(value, named[key])
-        elif key in ("value", "other", "self") or tensors(named[key]):
-            given[key] = mapped(value, numbered)
-    places = func(*given.values()) if len(given) == 1 else func(**given)
-    return np.fromiter(pool, object, len(pool))[places.long().numpy()]

@@ -1,5 +1,6 @@
 """The handler that replays a torch function. It runs as usual, while each storage's shadow holds balls."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -14,16 +15,24 @@ from ulpscope._arrays.formats import Array, as_dtype
 from ulpscope._common.errors import NoReference
 from ulpscope._interpreters import exact_arithmetic as forms
 from ulpscope._interpreters.exact_arithmetic import Budget, Unsettled
+from ulpscope._interpreters.generic_forms import as_fraction
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import compared
+from ulpscope._operators.balls import flint
 
 from .calls import Call, leaves, mapped, tensors
-from .exact_forms import FORMS, MOVES, moved
+from .exact_forms import FORMS
+from .generic_forms import by_class
 from .interpreter import Handler, OperationMode
 from .shadows import is_dense, is_float, wide_dtype
+from .special_forms import SPECIAL
 
 # These arguments say where a result goes, and nothing about its value.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "driver", "out"}
+# Operations with these tags let values out of torch, as a shape or a Python number.
+_LEAKS = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_WRITTEN_DIGITS = 6  # A constant with no more digits, such as an eps, was written out and not computed.
+_CONSTANT_RTOL = 2.0**-51  # A computed constant has been rounded a few times.
 
 
 def _stored_values(tensor: Any) -> Array:
@@ -42,8 +51,20 @@ def _each_tensor(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def _looks_rounded(number: float) -> bool:
-    """Whether it has more digits than float32 holds, as 1/sqrt(2) has and 0.5 has not."""
-    return math.isfinite(number) and math.frexp(number)[0] * 2**24 % 1 != 0
+    """Whether it has more digits than float32 holds or anyone writes, as 1/sqrt(2) has and 0.1 has not."""
+    is_written = float(f"{number:.{_WRITTEN_DIGITS}g}") == number
+    return math.isfinite(number) and math.frexp(number)[0] * 2**24 % 1 != 0 and not is_written
+
+
+def _recognised(number: float, given: Sequence[float]) -> Array:
+    """What a decomposition's constant stands for: a simple multiple of a given or a well-known number."""
+    pi, log2 = flint().arb.pi(), flint().arb(2).log()
+    known = [pi, log2, pi.log(), pi.sqrt(), (2 * pi).sqrt(), *forms.as_balls([x for x in given if x])]
+    for unit in (1, *known, *(1 / x for x in known)):
+        ratio = number / float(unit) if float(unit) else math.nan
+        if math.isfinite(ratio) and (fraction := as_fraction(ratio, _CONSTANT_RTOL * abs(ratio))) is not None:
+            return np.asarray(flint().arb(fraction.numerator) * unit / fraction.denominator, object)
+    raise NoReference("a rounded constant is no exact form")
 
 
 class Replay(Handler):
@@ -99,10 +120,7 @@ class Replay(Handler):
         title, returns = call.op.rstrip("_"), call.func._schema.returns
         if call.is_seeded and Trait.ATTENTION not in call.traits:
             raise NoReference(f"{title} is random")
-        if self._numbers is not None:
-            own = (x for x in leaves(call.named) if isinstance(x, float) and x not in self._numbers)
-            if any(map(_looks_rounded, own)):
-                raise NoReference("a rounded constant is no exact form")
+        constants = self._constants(call)
         if call.is_view:
             return self._viewed(call)
         if not returns and call.is_mutable:
@@ -114,7 +132,12 @@ class Replay(Handler):
             return result
 
         varies = any(self.shadows.of(tensor).varies for tensor in operands)
-        balls = _each_tensor(named, self.read)
+        missing = next(filter(None, (self.shadows.of(tensor).missing for tensor in operands)), "")
+        if missing and not _LEAKS.intersection(call.func.tags) and tensors(result := call.run()):
+            self._lacks_form(call.results, missing)  # which matters only if they are used
+            return result
+        balls = _each_tensor(named, self.read) | constants
+        before = call.args[0].clone() if call.name.endswith("_") and "self" in balls else None
         result = call.run()
         if not call.is_dense:
             raise NoReference("sparse, nested, quantized and subclassed tensors have no exact form")
@@ -127,20 +150,41 @@ class Replay(Handler):
             return result
         if Trait.COSTLY in call.traits:
             self.budget.spend(outputs[0].numel() * max(x.shape[-1] if x.ndim else 0 for x in operands) / 10)
-        try:
+        found = None
+        with contextlib.suppress(TypeError, IndexError):
             found = _exact(call, named, balls, result)
-        except TypeError:
-            found = None
-        found = self._decomposed(call) if found is None else found
+        if found is None and call.func.namespace in ("aten", "prims"):
+            with contextlib.suppress(TypeError):
+                found = by_class(call, named, balls, self.budget)
+        if found is None and before is not None:
+            self.write(before, balls["self"], varies)
+        found = self._decomposed(call, before) if found is None else found
         found = found if isinstance(found, tuple | list) else [found]
-        for index, tensor in enumerate(outputs):
-            if index < len(found) and found[index] is not None:
+        for index, tensor in enumerate(call.results):
+            if index < min(len(found), len(outputs)) and found[index] is not None and tensor.numel():
                 self.write(tensor, found[index], varies)
-            elif varies:
-                self.shadows.of(tensor).missing, self.shadows.of(tensor).varies = title, True
+            elif varies and tensor.numel():
+                self._lacks_form([tensor], title)
             else:
                 self._take_as_exact(tensor)
         return result
+
+    def _lacks_form(self, written: list[Any], culprit: str) -> None:
+        for tensor in written:
+            self.shadows.of(tensor).missing, self.shadows.of(tensor).varies = culprit, True
+
+    def _constants(self, call: Call) -> dict[str, Array]:
+        """Inside a decomposition, the exact value of an operand that torch has rounded."""
+        if (given := self._numbers) is None:
+            return {}
+        found = {}
+        for key, value in call.named.items():
+            for x in leaves(value):
+                if isinstance(x, float) and x not in given and _looks_rounded(x):
+                    if key != "other":
+                        raise NoReference("a rounded constant is no exact form")
+                    found[key] = _recognised(x, given)
+        return found
 
     def _viewed(self, call: Call) -> Any:
         source, result = call.args[0], call.run()
@@ -157,14 +201,22 @@ class Replay(Handler):
             raise NoReference("aten.view reads a tensor's bits, which has no exact form")
         return result
 
-    def _decomposed(self, call: Call) -> Any:
-        """The result by torch's own definition in simpler operations, if those all have forms."""
-        if call.func not in decomposition_table or call.is_mutable:
+    def _decomposed(self, call: Call, before: Any) -> Any:
+        """The result by torch's own definition in simpler operations, if those all have forms.
+
+        For an in-place operation, `before` is what its first argument held.
+        """
+        func, args = call.func, call.args
+        if before is not None:
+            packet = getattr(torch.ops.aten, call.name[:-1], None)
+            func, args = getattr(packet, func._overloadname, None), (before, *args[1:])
+        if func not in decomposition_table or func._schema.is_mutable:
             return None
-        outer, self._numbers = self._numbers, [x for x in leaves(call.named) if isinstance(x, float)]
+        numbers = [*leaves(call.named), *(each.default_value for each in func._schema.arguments)]
+        outer, self._numbers = self._numbers, [x for x in numbers if isinstance(x, float)]
         try:
             with OperationMode(self):
-                parts = tensors(decomposition_table[call.func](*call.args, **call.kwargs))
+                parts = tensors(decomposition_table[func](*args, **call.kwargs))
             return [None if self.shadows.of(x).missing else self.read(x) for x in parts]
         except NoReference:
             self.budget.spend(0)  # raises again if the budget was the reason
@@ -174,7 +226,7 @@ class Replay(Handler):
 
 
 def _exact(call: Call, named: dict[str, Any], balls: dict[str, Any], result: Any) -> Any:
-    """The balls of the call's results. None or a TypeError means that no form takes these arguments."""
+    """The results' balls. None, a TypeError or an IndexError if no form takes these arguments."""
     name, is_aten, (first, *rest) = call.name.rstrip("_"), call.func.namespace == "aten", balls
     if name in ("_to_copy", "copy", "convert_element_type"):
         source = "src" if name == "copy" else first
@@ -183,11 +235,10 @@ def _exact(call: Call, named: dict[str, Any], balls: dict[str, Any], result: Any
         balls = balls | {first: forms.held(balls[first], as_dtype(result.dtype))}
     if name in ("linalg_pinv", "linalg_lstsq") and named[first].dtype != wide_dtype(named[first].dtype):
         return None  # its form keeps clear of float64's threshold only
-    if is_aten and name in MOVES:
-        return moved(call.func, named, balls)
     if getattr(result, "dtype", None) == torch.bool and name in forms.BOOLEAN:
         return forms.apply(forms.BOOLEAN[name], *balls.values())
-    if form := FORMS.get(name if is_aten else call.op.rstrip("_")):
+    is_users = name in SPECIAL and name in forms.DEFINED
+    if not is_users and (form := FORMS.get(name if is_aten else call.op.rstrip("_"))):
         given = {key: balls[key] for key in rest}
         if "real" in inspect.signature(form).parameters:
             given["real"] = _each_tensor(result, to_array)
