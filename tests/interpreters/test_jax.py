@@ -70,8 +70,17 @@ def test_casts_in_a_loop_and_reduce_precision_are_switched_off():
 
     watch = Watch("jax", np.dtype("float32"))
     result = us.on("jax", lambda x: call_wide(total, [x], {}, watch))(X)
-    assert watch.thorough
+    assert watch.thorough and watch.formats == {"bfloat16", "float16"}
     np.testing.assert_allclose(result, X.sum(0), rtol=1e-14)
+
+
+def test_a_cast_to_8_bits_stays_if_it_is_part_of_the_formula():
+    def quantised(x):
+        return x.astype(jnp.float8_e4m3fn).astype("float32") / 3
+
+    watch = Watch("jax", np.dtype("float32"), quantises=True)
+    result = us.on("jax", lambda x: call_wide(quantised, [x], {}, watch))(X)
+    np.testing.assert_allclose(result, X.astype(jnp.float8_e4m3fn).astype(float) / 3, rtol=1e-15)
 
 
 def test_a_weight_is_moved_by_the_finer_format():

@@ -7,12 +7,15 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
+from ulpscope._arrays.formats import FLOATS
 from ulpscope._interpreters.watch import Watch
 
 from .equations import bind, evaluate, wide_dtype
 
 # In operations of other frameworks: the time to run one equation, and to compile one loop or branch.
 _EQUATION_STEPS, _BODY_STEPS = 3, 500
+# reduce_precision is a cast to the format with these bits of exponent and mantissa.
+_BY_BITS = {(jax.numpy.finfo(x.dtype).nexp, x.precision - 1): x.dtype for x in FLOATS.values()}
 
 
 def _run(traced: Any, inputs: Sequence[Any], watch: Watch) -> list[Any]:
@@ -33,10 +36,13 @@ def _run(traced: Any, inputs: Sequence[Any], watch: Watch) -> list[Any]:
         watch.names.add(equation.primitive.name)
         watch.steps += _EQUATION_STEPS
         if equation.primitive.name == "reduce_precision":
-            return values
+            dtype = _BY_BITS.get((equation.params["exponent_bits"], equation.params["mantissa_bits"]))
+            return bind(equation, values) if dtype is not None and watch.keeps(dtype) else values
         changed = {}
         for key, value in equation.params.items():
             if key in ("dtype", "new_dtype", "out_dtype", "preferred_element_type") and value is not None:
+                if watch.keeps(np.dtype(value)) and key == "new_dtype":
+                    return [constant(bind(equation, values)[0], value)]
                 changed[key] = wide_dtype(value)
             elif "jaxpr" in key or key == "branches":
                 changed[key] = jax.tree_util.tree_map(widened, value)
