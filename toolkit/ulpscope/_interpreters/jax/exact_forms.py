@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from ulpscope._arrays.formats import Array
 from ulpscope._interpreters import exact_arithmetic as forms
 from ulpscope._interpreters.exact_arithmetic import Budget, apply, exact, ranked, transposed, wholes
-from ulpscope._interpreters.generic_forms import bilinear, linear, moved
+from ulpscope._interpreters.generic_forms import bilinear, linear, moved, selected
 
 from .equations import bind
 
@@ -19,20 +20,20 @@ RENAMED = {
     **{"erf_inv": "erfinv", "bessel_i0e": "i0e", "bessel_i1e": "i1e", "is_finite": "isfinite"},
     "conj": "conjugate",
 }
-# These only move elements, and the next only add them. Integers that are not among INDICES are elements too.
+# These only move elements, or only compare them. Any operand but _INDICES holds elements.
 _MOVES = """
 broadcast_in_dim reshape squeeze transpose rev concatenate stack unstack split tile pad slice dynamic_slice
 dynamic_update_slice gather scatter select_n
 """
-_SUMS = ("scatter-add", "scatter-sub", "reduce_window_sum")
+_SELECTIONS = "cummax cummin reduce_window_max reduce_window_min lt_to le_to"
 _INDICES = {
-    **dict.fromkeys(("gather", "scatter", "scatter-add", "scatter-sub"), slice(1, 2)),
+    **dict.fromkeys(("gather", "scatter", "scatter-add"), slice(1, 2)),
     **{"select_n": slice(1), "dynamic_slice": slice(1, None), "dynamic_update_slice": slice(2, None)},
 }
 
 
 def _reduction(name: str) -> Callable[..., Array]:
-    return lambda x, axes, **_: exact(name, x, axis=tuple(axes)) if axes else x
+    return lambda x, axes, **_: exact(name, x, axis=tuple(map(int, axes))) if axes else x
 
 
 def _scan(name: str) -> Callable[..., Array]:
@@ -61,8 +62,9 @@ def _top(x: Array, k: int, axis: int = -1) -> Any:
     return np.take_along_axis(x, order, axis), order
 
 
-def _round(x: Array, rounding_method: Any) -> Array | None:
-    return exact("round", x) if rounding_method.name == "TO_NEAREST_EVEN" else None
+def _round(x: Array, rounding_method: Any) -> Array:
+    is_even = rounding_method.name == "TO_NEAREST_EVEN"
+    return exact("round", x) if is_even else exact("trunc", x + exact("sign", x) / 2)
 
 
 def _fourier(x: Array, fft_type: Any, fft_lengths: Any) -> Array:
@@ -117,7 +119,7 @@ FORMS: dict[str, Callable[..., Any]] = {
 
 
 def by_class(equation: Any, balls: list[Array], budget: Budget) -> Any:
-    """The form of a primitive that only moves elements, or is linear. None for any other."""
+    """The form of a primitive that only moves or compares elements, or is linear. None for any other."""
     name, positions = equation.primitive.name, range(len(balls))
     indices = {
         i: wholes(balls[i]).astype(equation.invars[i].aval.dtype)
@@ -133,8 +135,13 @@ def by_class(equation: Any, balls: list[Array], budget: Budget) -> Any:
         return moved(lambda x, serial: run(x, fill_value=float(serial)), [*operands, np.asarray(fill)])
     if name in _MOVES.split():
         return moved(run, operands)
-    if name in _SUMS:
-        return linear(lambda *x: run(*x)[0], operands, budget)
+    if name in _SELECTIONS.split():
+        return selected(lambda *x: map(np.asarray, run(*x)), operands)
+    if name == "scatter-add":
+        adding = jax.make_jaxpr(jax.lax.add)(np.zeros(()), np.zeros(())).jaxpr  # its own may be in float32
+        return linear(lambda *x: run(*x, update_jaxpr=adding)[0], operands, budget)
+    if name == "reduce_window_sum":
+        return linear(lambda x: run(x)[0], operands, budget)
     if name == "conv_general_dilated":
         return bilinear(lambda x, y: run(x, y, preferred_element_type=None)[0], balls[0], balls[1], budget)
     return None
