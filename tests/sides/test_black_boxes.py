@@ -145,6 +145,9 @@ def test_compiled_code_keeps_its_dtype_while_its_source_gives_the_reference():
     assert "torch.compile" in reason(lambda x: compiled(x) + 1, TENSOR)
     assert reason(torch.compiler.disable(lambda x: x.tanh()), TENSOR) == ""
     us.assert_accurate(compiled, (TENSOR,))
+    module = torch.compile(torch.nn.Tanh(), backend=backend, dynamic=False)
+    assert "torch.compile" in reason(module, TENSOR)
+    us.assert_accurate(module, (TENSOR,))
     assert seen == {("float32", (6, 10))}
 
 

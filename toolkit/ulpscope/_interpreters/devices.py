@@ -15,6 +15,6 @@ def with_float64(side: Side, inputs: Inputs) -> tuple[Side, Inputs]:
 
     mode = OnCpu()
     holders = dataclasses.replace(inputs, given=tuple(map(mode.moved, inputs.given)))
-    if isinstance(side, Local) and side.function:
+    if isinstance(side, Local) and side.function is not None:
         side = dataclasses.replace(side, function=mode.around(side.function), device="cpu")
     return side, holders.replaced(inputs.arrays)

@@ -75,7 +75,7 @@ def _observe(side: Local, inputs: Inputs) -> Opacity:
 
 def _observe_jaxpr(side: Local, arguments: Sequence[Any]) -> Opacity:
     jax, function = sys.modules["jax"], side.function
-    assert function
+    assert function is not None
 
     def traced(*values: Any, **keywords: Any) -> str:
         return str(jax.make_jaxpr(lambda *x: function(*x, **keywords))(*values))

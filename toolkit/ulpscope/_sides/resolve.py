@@ -181,7 +181,7 @@ def receivable(side: Side, op: Operator) -> set[str]:
 
 def _with_operator(side: Runnable, op: Operator) -> Side:
     """A function gets the parameters that it names, if they were set or it has no default for them."""
-    assert side.function
+    assert side.function is not None
     parameters = _parameters(side.function)
     required = [name for name, p in parameters.items() if p.default is p.empty]
     keywords = {name: op.params[name] for name in sorted(receivable(side, op) & {*op.given, *required})}

@@ -206,7 +206,7 @@ class Runnable(Computed):
         return dataclasses.replace(self, function=function, names=inputs.names, options=inputs.options)
 
     def _by_position(self, inputs: Inputs) -> Callable[..., Any]:
-        assert self.function
+        assert self.function is not None
         if signature := signature_of(self.function):
             given = [*inputs.names, *inputs.options]
             try:
@@ -244,7 +244,7 @@ class Local(Runnable):
         return inputs.as_given()
 
     def apply(self, values: Sequence[Any]) -> Any:
-        assert self.function
+        assert self.function is not None
         function, adapter = self.function, FRAMEWORKS[self.backend or "numpy"]
         if self.keywords or self.options:
             function = functools.partial(function, **self.keywords, **fresh_options(self.options))
