@@ -264,7 +264,7 @@ def test_what_has_no_result_is_not_certified():
         ("pinv", np.diag([1, 1e-16])),
         ("eigvalsh", np.full((2, 2), NAN)),
         ("svdvals", np.full((2, 2), INF)),
-        ("cross_entropy", np.ones((2, 2)), np.array([0, -100])),
+        ("cross_entropy", np.ones((2, 2)), np.array([0, -7])),
     ]:
         assert not us.exact(name, *inputs).certified, name
 

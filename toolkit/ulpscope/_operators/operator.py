@@ -33,6 +33,19 @@ class Estimate(NamedTuple):
     radius: Array
 
 
+class Convention(NamedTuple):
+    """A documented way in which one library departs from the plain formula, and which is no fault."""
+
+    libraries: tuple[str, ...]
+    note: str
+    # From the parameters, the operator's fields that differ in those libraries.
+    fields: Callable[..., Mapping[str, Any]] = lambda **params: {}
+    # Where `exact` follows the convention itself: inputs like the given ones, on which it plays no part.
+    avoided: Callable[..., Sequence[Array]] | None = None
+    # A function does not say which parameters it uses. These are tried besides the operator's `choices`.
+    choices: Mapping[str, Sequence[Any]] = {}
+
+
 def _elements(*shapes: Shape) -> float:
     return sum(map(math.prod, shapes))
 
@@ -106,6 +119,8 @@ class Operator:
     # excuse(index, value, *inputs, form, **params), for results that jump or are not unique: the cause that
     # makes this value sound, or "undecided", or "". A value of None asks whether any other is sound.
     excuse: Callable[..., str] | None = None
+    # Where a library documents another result than `exact`.
+    conventions: Sequence[Convention] = ()
 
     # --- Dtypes.
     # The result's dtype, if it is the same for all inputs.
@@ -189,6 +204,12 @@ class Operator:
         except UlpscopeError:
             return False
         return True
+
+    def following(self, convention: Convention) -> "Operator":
+        """As the convention's libraries define it."""
+        if self.forward and self.wrt is not None:
+            return self.forward.following(convention).gradient(self.inputs[self.wrt])
+        return dataclasses.replace(self, **convention.fields(**self.params))
 
     def spelling(self, backend: str) -> str | None:
         spelling = self.spellings.get(backend)

@@ -40,6 +40,12 @@ class Response(NamedTuple):
     gap_noise: Array
 
 
+def are_alike(x: Array, model: Array) -> bool:
+    """To half the model's digits at its scale. Rounding keeps those, and another function does not."""
+    limit = format_of(model.dtype).eps ** 0.5 * np.nan_to_num(np.abs(widen(model)), posinf=0).max()
+    return np.allclose(widen(x), widen(model), 0, limit, equal_nan=True)
+
+
 def _moved(x: Array, seed: int, bits: int, position: int) -> Array:
     """`x` after `position` exact steps of about 2**-bits of itself, and at least one ULP.
 

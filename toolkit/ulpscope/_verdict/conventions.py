@@ -2,14 +2,15 @@
 
 import numpy as np
 
-from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import is_integer
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import traits_of_all
 from ulpscope._references.invariants import is_reordered
 
-from . import advice, thresholds
+from . import advice
 from .decision import Advice, Culprit, Decision
+from .free_signs import signs_are_left_open
+from .libraries import library_follows_its_convention
 from .output import Output
 from .terms import ROLES, Cause
 
@@ -44,17 +45,4 @@ def order_is_left_open(output: Output, decision: Decision) -> Decision | None:
     )
 
 
-def basis_is_left_open(output: Output, decision: Decision) -> Decision | None:
-    if not decision.split or not all(Trait.DECOMPOSES in traits_of_all([each]) for each in output.candidates):
-        return None
-    with ieee():
-        a, e = map(np.abs, decision.split.values)
-        if a.size > 1 and np.allclose(a, e, 0, thresholds.SAME_VALUES * e.max()):
-            note = "they differ only by signs, which a decomposition leaves open"
-            step = Advice("Fix the signs on both sides, or compare an invariant.")
-            return _by_convention(decision, Cause.NON_UNIQUE, note, step)
-    note = "they differ in high precision, but may only use different bases"
-    return decision.withdrawn(note, Advice("Diagnose the decomposition on its own.")).but(split=None)
-
-
-RULES = (one_side_cuts_to_integers, order_is_left_open, basis_is_left_open)
+RULES = (one_side_cuts_to_integers, order_is_left_open, signs_are_left_open, library_follows_its_convention)

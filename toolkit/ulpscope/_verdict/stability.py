@@ -1,6 +1,5 @@
 """The decision on two results that have no reference, from how they respond to perturbed inputs."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -69,11 +68,12 @@ class _Gap:
     """The difference between two results, and what explains it."""
 
     def __init__(self, probe: Perturbation, dtype: np.dtype, terms: float, is_normwise: bool) -> None:
-        self.probe, self.form, self.is_normwise = probe, format_of(dtype), is_normwise
+        self.probe, self.form = probe, format_of(dtype)
         self.margins = _MARGINS.get(self.form.precision, _NARROW_MARGINS)
         self.gap = np.nan_to_num(np.abs(probe.values[0] - probe.values[1]))
         self.size = np.nan_to_num(np.maximum(*map(np.abs, probe.values)), posinf=0)
-        self.ulp = self.form.ulp(self.size)
+        # Transforms and linear algebra are accurate only relative to their largest result.
+        self.ulp = self.form.ulp(np.full_like(self.size, self.size.max()) if is_normwise else self.size)
         # A left-to-right sum is this much noisier than a pairwise one.
         self.plain = max(math.sqrt(terms) / 4, 1) if self.form.precision in _MARGINS else 1
         self.words = f"the gap of {self.gap.max():.2g}"
@@ -152,7 +152,7 @@ class _Gap:
         )
         bar = self.margins.unstable * np.maximum(usual, self.ulp)
         lost = (noise > bar) & (self.gap > _ALIKE * bar)
-        is_widespread = lost.mean() >= _MANY_ELEMENTS and not self.is_normwise
+        is_widespread = lost.mean() >= _MANY_ELEMENTS
         if not (is_widespread or (noise[lost] > self.margins.unstable * self.plain * self.ulp.max()).any()):
             return None
         if not self.is_within(np.maximum(_CONSTANTS_PER_NOISE * noise, usual)):

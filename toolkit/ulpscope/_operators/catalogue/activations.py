@@ -11,12 +11,15 @@ from ulpscope._operators.balls import pi
 from ulpscope._operators.elementwise import Form, elementwise, limits, scipy_special
 from ulpscope._operators.estimates import taylor
 from ulpscope._operators.gradients import saturation_noise
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Convention, Operator, Shape
 from ulpscope._operators.tape import ball
 
 from .arithmetic import maximum
 from .elementary import logaddexp
 from .special import ndtr
+
+# The default `threshold` of softplus in torch and Paddle.
+_THRESHOLD = 20
 
 
 def _sigmoid(x: Any) -> Any:
@@ -34,6 +37,17 @@ def _sigmoid_ieee(x: Array) -> Array:
 
 def _softplus(x: Any) -> Any:
     return logaddexp(x, ball(0))
+
+
+def _linear_past_threshold(**params: Any) -> dict[str, Any]:
+    def ieee(x: Array, beta: float) -> Array:
+        return np.where(beta * x > _THRESHOLD, x, np.logaddexp(beta * x, 0) / beta)
+
+    def form(x: Any, beta: float) -> Any:
+        return x if beta * x.mid() > _THRESHOLD else _softplus(beta * x) / beta
+
+    op = elementwise("softplus", form, ieee, {}, "")
+    return {"exact": op.exact, "orders": op.orders}
 
 
 def _gelu(x: Any, approximate: str, sigmoid: Form = _sigmoid) -> Any:
@@ -100,6 +114,13 @@ OPERATORS = (
         "softplus",
         params={"beta": 1},
         choices={"beta": (1, 2, 0.5)},
+        conventions=[
+            Convention(
+                ("torch", "paddle"),
+                f"softplus is linear past threshold={_THRESHOLD} in torch and Paddle",
+                _linear_past_threshold,
+            )
+        ],
         scipy=lambda beta: "scipy.special.softplus(x)" if beta == 1 else None,
         jax=lambda beta: "jax.nn.softplus(x)" if beta == 1 else None,
         onnxruntime=lambda beta: "out = Softplus(x)" if beta == 1 else None,

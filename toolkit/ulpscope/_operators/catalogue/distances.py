@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array
-from ulpscope._operators.enclosures import from_formula
-from ulpscope._operators.operator import Operator, Shape, spelled_in
+from ulpscope._operators.enclosures import at_least, from_formula
+from ulpscope._operators.operator import Convention, Operator, Shape, spelled_in
 
 from .normalizations import eps_domain, normalize
 from .reductions import ALONG, reduced, total
@@ -35,6 +35,19 @@ def _scipy_cdist(p: Any) -> str | None:
 def _cosine(x: Array, y: Array, axis: int = -1, eps: float = 1e-8, order: str = "pairwise") -> Array:
     x, y = (normalize(each, axis, eps, order) for each in np.broadcast_arrays(x, y))
     return total(x * y, axis, False, order)
+
+
+def _paddle_cosine(x: Array, y: Array, axis: int = -1, eps: float = 1e-8, order: str = "pairwise") -> Array:
+    x, y = np.broadcast_arrays(x, y)
+    lengths = np.asarray(vector_norm(x, 2, axis, False, order) * vector_norm(y, 2, axis, False, order))
+    return total(x * y, axis, False, order) / at_least(lengths, eps)
+
+
+_CLIPPED_PRODUCT = Convention(
+    ("paddle",),
+    "Paddle's cosine_similarity clips the product of the squared norms at eps², and not each norm at eps",
+    lambda **params: from_formula(_paddle_cosine, infinities=False),
+)
 
 
 def _cosine_domain(x: Array, y: Array, axis: Any, eps: Any) -> Shape:
@@ -73,6 +86,7 @@ OPERATORS = (
         domain=_cosine_domain,
         **from_formula(_cosine, infinities=False),
         cancels=True,
+        conventions=[_CLIPPED_PRODUCT],
         complex_inputs=False,
         work=lambda x, y: 16 * math.prod(np.broadcast_shapes(x, y)),
         shapes=((4, 16),),

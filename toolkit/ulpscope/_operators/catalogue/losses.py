@@ -17,7 +17,7 @@ from ulpscope._operators.enclosures import (
     squares,
     summed,
 )
-from ulpscope._operators.operator import Operator, Shape
+from ulpscope._operators.operator import Convention, Operator, Shape
 
 from .elementary import logaddexp
 from .normalizations import log_softmax
@@ -25,6 +25,12 @@ from .reductions import average, total
 from .statistics import log_sum_noise
 
 _REDUCTIONS = ("mean", "sum", "none")
+# The default `ignore_index` in torch and Paddle.
+_IGNORED = -100
+
+
+def _is_ignored(target: Array) -> Array:
+    return np.asarray(target == _IGNORED, bool) & (target.ndim == 1)
 
 
 def _reduce(losses: Array, reduction: str, order: str = "pairwise") -> Array:
@@ -36,10 +42,29 @@ def _cross_entropy(x: Array, target: Array, order: str) -> Array:
     logs = log_softmax(x, -1, order)
     if target.ndim == 2:
         return -summed(target * logs, order)
-    # A label that names no class, such as torch's ignore_index, leaves the result unknown.
+    # Any other label that names no class leaves the result unknown.
     named = np.asarray(target[:, None] == np.arange(x.shape[1]).astype(target.dtype), bool)
     unknown = as_balls(math.nan) if x.dtype == object else math.nan
-    return np.where(named.any(-1), -np.where(named, logs, 0).sum(-1), unknown)
+    losses = np.where(named.any(-1), -np.where(named, logs, 0).sum(-1), unknown)
+    return np.where(_is_ignored(target), as_balls(0) if x.dtype == object else 0, losses)
+
+
+def _counting_all(x: Array, target: Array, reduction: str = "mean", order: str = "pairwise") -> Array:
+    return _reduce(_cross_entropy(x, target, order), reduction, order)
+
+
+_LABEL_CONVENTIONS = (
+    Convention(
+        ("paddle",),
+        f"Paddle's cross_entropy counts the ignored label {_IGNORED} in the mean",
+        lambda reduction: {"exact": enclosing(_counting_all), "orders": in_orders(_counting_all)},
+    ),
+    Convention(
+        ("torch", "paddle"),
+        f"cross_entropy ignores the label {_IGNORED}",
+        avoided=lambda x, target: (x, np.where(_is_ignored(target), 0, target)),
+    ),
+)
 
 
 def _cross_entropy_noise(x: Array, target: Array, form: Format, reduction: str) -> Array:
@@ -88,7 +113,10 @@ def _class_domain(x: Array, target: Array, reduction: Any) -> Shape:
 
 def _loss(name: str, losses: Callable[..., Array], paddle: str = "", **fields: Any) -> Operator:
     def loss(x: Array, target: Array, reduction: str = "mean", order: str = "pairwise") -> Array:
-        return _reduce(losses(x, target, order), reduction, order)
+        each = losses(x, target, order)
+        if name == "cross_entropy" and reduction == "mean" and target.ndim == 1:
+            each = each[~_is_ignored(target)]
+        return _reduce(each, reduction, order)
 
     call = f"nn.functional.{name}(x, target, reduction=reduction"
     declared: dict[str, Any] = {"domain": _domain, "axes": "mk,mk", "shapes": ((4, 8),)}
@@ -115,6 +143,7 @@ OPERATORS = (
         paddle=", soft_label=target.ndim == 2",
         domain=_class_domain,
         noise=_cross_entropy_noise,
+        conventions=_LABEL_CONVENTIONS,
         prepare=lambda x, target: (x, _probabilities(target)),
     ),
     _loss(

@@ -15,7 +15,7 @@ from ulpscope._operators.enclosures import (
     root,
     squares,
 )
-from ulpscope._operators.operator import Operator, Shape, spelled_in, with_variants
+from ulpscope._operators.operator import Convention, Operator, Shape, spelled_in, with_variants
 
 from .reductions import ALONG, along_axis, average, total
 from .statistics import log_sum_noise, vector_norm
@@ -70,12 +70,21 @@ def _channel_domain(x: Array, eps: Any, groups: Any = 1) -> Shape:
     return eps_domain(x, eps=eps)
 
 
+_FLOAT32_EPS = Convention(
+    ("onnxruntime",),
+    "ONNX stores epsilon as float32",
+    lambda eps, **others: {"params": {**others, "eps": float(np.float32(eps))}},
+    choices={"eps": (1e-5, 1e-6, 1e-12)},
+)
+
+
 def _norm(
     name: str, function: Callable[..., Array], inputs: tuple[str, ...] = ("x",), **fields: Any
 ) -> Operator:
     declared: dict[str, Any] = {
         "params": {"eps": 1e-5},
         "domain": eps_domain,
+        "conventions": [_FLOAT32_EPS],
         "shapes": ((16,), (2, 64)),
         "work": lambda shape, *rest: 10 * math.prod(shape),
     }
