@@ -74,6 +74,15 @@ def test_a_kernel_that_ignores_the_row_stride_is_blamed():
     assert us.diagnose(kernel, reference, (x.contiguous(),), op=reference).culprit == "neither"
 
 
+def test_a_case_that_fails_only_by_its_strides_is_not_exported():
+    def kernel(x):
+        return x.as_strided(x.shape, (2, 1)) * 2
+
+    found = us.behaviour(lambda x: x * 2, [kernel], [(torch.tensor(WHOLE)[:2, :2],)])
+    with pytest.raises(us.UlpscopeError, match="strides"):
+        found.export()
+
+
 def test_another_process_gets_the_layout_too():
     def layout(x, y):
         import numpy as np

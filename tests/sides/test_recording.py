@@ -45,6 +45,15 @@ def test_inputs_and_results_are_bit_identical(sums):
     assert "recorded on" in frames[0]["build"][0]
 
 
+def test_the_system_and_the_blas_are_stored(sums):
+    recording, blas = us.load(sums), np.show_config(mode="dicts")["Build Dependencies"]["blas"]
+    assert recording.machine["system"] == platform.platform()
+    assert (
+        recording.machine["blas"] == recording.sides["numpy"]["blas"] == f"{blas['name']} {blas['version']}"
+    )
+    assert "blas" not in us.load(STORED).machine
+
+
 def test_nothing_is_made_up(sums):
     recording = us.load(sums)
     x = us.sweep("sum", ["numpy"], [(4, 9)], draws=1).inputs(0)[0]
