@@ -13,16 +13,17 @@ from .bits import is_held_as_bits, storage
 def torch_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
     import torch
 
-    def writable(x: Any) -> Any:
-        """So that `forward` can work in place. A view keeps its strides, which a clone would lose."""
-        is_view = x.layout == torch.strided and (x.storage_offset() or not x.is_contiguous())
-        return x.detach().copy_(x) if is_view else x.clone()
-
     with torch.enable_grad():
         inputs = [
             x.detach().requires_grad_(i in wrt) if torch.is_tensor(x) else x for i, x in enumerate(inputs)
         ]
-        outputs = forward(*[writable(x) if torch.is_tensor(x) else x for x in inputs])
+        # The clones let `forward` work in place. A slice keeps its own memory, since a clone is dense.
+        clones = [x.clone() if torch.is_tensor(x) else x for x in inputs]
+        for i, x in enumerate(inputs):
+            is_strided = torch.is_tensor(x) and x.layout == torch.strided
+            if is_strided and (x.storage_offset() or x.stride() != clones[i].stride()):
+                clones[i] = x.detach().copy_(x)
+        outputs = forward(*clones)
         pairs = [(y, dy) for y, dy in zip(outputs, dys) if y.requires_grad]
         if not pairs:
             raise RuntimeError("its result has no grad_fn: it is detached, or made outside autograd")
