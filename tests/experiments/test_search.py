@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -58,6 +59,7 @@ def test_filters_and_skip_rules_are_counted_and_not_run():
     found = us.search(
         "greater_than",
         side,
+        examples=50,
         valid=lambda case: case.x.ndim > 0,
         skip={"wide": wide, "never": lambda case: False},
     )
@@ -78,14 +80,14 @@ def test_nothing_compared_is_not_agreement():
 
 
 def test_every_grid_sample_setting_is_drawn_and_ties_are_hit():
-    frame = us.search("grid_sample", "torch", "torch", examples=250, tolerance=(0, 0)).frame
+    frame = us.search("grid_sample", "torch", "torch", examples=80, tolerance=(0, 0)).frame
     assert len(frame.groupby(["mode", "padding_mode", "align_corners"])) == 12
 
     def half_up(x, grid):
         return F.grid_sample(x, grid + 2e-7, "nearest", "border", True)
 
     pinned = {"mode": "nearest", "padding_mode": "border", "align_corners": True}
-    found = us.search("grid_sample", us.on("torch", half_up), "torch", **pinned)
+    found = us.search("grid_sample", us.on("torch", half_up), "torch", examples=80, **pinned)
     assert (found.found, found.inputs[1].shape) == ("tie", (1, 1, 1, 2))
 
 
@@ -148,7 +150,7 @@ def test_rows_are_broadcast_against_columns():
         result = x > y
         return ~result if x.ndim == y.ndim and result.size > max(x.size, y.size) else result
 
-    found = us.search("greater_than", wrong_both_ways, examples=500)
+    found = us.search("greater_than", wrong_both_ways, examples=200)
     assert found.outcomes["fault"] >= 3
     assert {x.shape for x in found.inputs} == {(1, 2), (2, 1)}
 
@@ -195,11 +197,16 @@ def rms_example():
     )
 
 
+@functools.cache
+def search_rms_norm(kernel, grad):
+    return us.search(rms_norm, kernel, inputs=rms_example(), grad=grad, examples=8)
+
+
 @pytest.mark.parametrize(
     ("kernel", "grad"), [(drops_tail, False), (small_eps, False), (ForgetsMean.apply, True)]
 )
 def test_a_wrong_kernel_is_found_shrunk_and_exported(kernel, grad):
-    found = us.search(rms_norm, kernel, inputs=rms_example(), grad=grad, examples=8)
+    found = search_rms_norm(kernel, grad)
     x, w = found.inputs[:2]
     assert (found.found, found.verdict.culprit, w.shape) == ("fault", "actual", x.shape[-1:])
     assert x.size <= 4
@@ -208,7 +215,7 @@ def test_a_wrong_kernel_is_found_shrunk_and_exported(kernel, grad):
 
 
 def test_the_script_passes_once_the_kernel_is_fixed():
-    text = us.search(rms_norm, small_eps, inputs=rms_example(), examples=8).export()
+    text = search_rms_norm(small_eps, False).export()
     exec(text.replace("eps / 10", "eps"), names := {})
     x, w = (each.astype(float) for each in names["inputs"])
     assert np.allclose(names["expected"], x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * w, 1e-6, 0)

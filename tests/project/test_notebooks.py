@@ -1,10 +1,11 @@
 """The notebooks, run from the copy that `ulpscope lab` makes."""
 
+import re
 from importlib import util
 
 import nbformat
 import pytest
-from helpers.execution import IN_THE_BROWSER, NOTEBOOKS, ROOT, check, execute
+from helpers.execution import IN_THE_BROWSER, NOTEBOOKS, ROOT, check, execute, outputs
 
 from ulpscope._ui.cli import main
 
@@ -12,6 +13,8 @@ from ulpscope._ui.cli import main
 NEEDS = {"01": "torch", "04": "torch", "06": "torch", "08": "torch transformers"}
 # These do the same with frameworks and without, so they run only without.
 PLAIN = ("00", "07")
+# This one runs whole without frameworks. With them, only its first cell and those that they change run again.
+MOSTLY_PLAIN, CHANGED_BY_FRAMEWORKS = "05", r"\bsides\b|find_spec"
 
 
 def each(paths):
@@ -28,7 +31,13 @@ def fetch_the_model():
 
 
 @pytest.mark.notebook
-@each([path for path in NOTEBOOKS if path.name != IN_THE_BROWSER and path.name[:2] not in PLAIN])
+@each(
+    [
+        path
+        for path in NOTEBOOKS
+        if path.name != IN_THE_BROWSER and path.name[:2] not in (*PLAIN, MOSTLY_PLAIN)
+    ]
+)
 def test_runs_cleanly(path, tmp_path):
     if missing := [name for name in NEEDS.get(path.name[:2], "").split() if not util.find_spec(name)]:
         pytest.skip(f"it needs {' and '.join(missing)}")
@@ -39,7 +48,21 @@ def test_runs_cleanly(path, tmp_path):
 
 
 @pytest.mark.notebook
-@each([path for path in NOTEBOOKS if path.name[:2] in (*PLAIN, "05")])
+def test_the_cells_that_frameworks_change_run_cleanly(tmp_path):
+    main(["lab", str(tmp_path), "--no-open"], standalone_mode=False)
+    (path,) = tmp_path.glob(f"notebooks/{MOSTLY_PLAIN}_*.ipynb")
+    notebook = nbformat.read(path, as_version=4)
+    first, *others = (cell for cell in notebook.cells if cell.cell_type == "code")
+    notebook.cells = [first, *(cell for cell in others if re.search(CHANGED_BY_FRAMEWORKS, cell.source))]
+    nbformat.write(notebook, path)
+    found = outputs(execute(path))
+    assert [output for output in found if output.get("name") == "stderr"] == []
+    assert "unrecorded" not in str(found)
+    assert ("torch 2" in str(found)) == bool(util.find_spec("torch"))
+
+
+@pytest.mark.notebook
+@each([path for path in NOTEBOOKS if path.name[:2] in (*PLAIN, MOSTLY_PLAIN)])
 def test_runs_without_a_framework(path, python, core_python, tmp_path):
     python("-m", "ulpscope", "lab", ".", "--no-open", interpreter=core_python)
     done = python(ROOT / "tests/helpers/execution.py", f"notebooks/{path.name}", interpreter=core_python)
