@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ulpscope._references.agreement import Split
 
 from .accuracy import Accuracy
+from .naming import Edit
 from .terms import ROLES, Cause, Symptom
 
 
@@ -55,6 +56,9 @@ class Decision:
     split: Split | None = None
     # The values are sound, but not in the shape that is meant.
     shape_mismatch: bool = False
+    # The edit that reproduces one side, and which side matches what with it.
+    edit: Edit | None = None
+    matches: str = ""
 
     def but(self, note: str = "", **changes: Any) -> "Decision":
         notes = (note, *self.notes) if note else self.notes

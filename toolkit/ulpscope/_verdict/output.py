@@ -1,7 +1,9 @@
 """One output of a trial: what each side gave for it, and the references that it is judged by."""
 
+import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,21 +11,26 @@ import numpy as np
 
 from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.formats import Array, coarsest
+from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._references.agreement import Split
 from ulpscope._references.derivative import derivative_error
+from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.inferred import Candidates, Inferred, traits_of_all
 from ulpscope._references.sample import Part
 from ulpscope._references.truth import Truth, judged_dtype
 from ulpscope._sides.gradients import BackwardSide
+from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs, Outcome, Side
 
 from .accuracy import Accuracy
 from .decision import Decision
 from .drift import checked_beyond_size
 from .grade import measure
+from .naming import Edit, find_edit
 from .peers import Peers
 from .small_elements import may_be_normwise, tempered
+from .terms import Cause
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,7 @@ class Output:
     checks_drift: bool = True
     _graded: dict[tuple[Truth, ...], list[Accuracy]] = field(default_factory=dict)
     _measured: list[tuple[Array, Truth, Accuracy]] = field(default_factory=list)
+    _edits: dict[int, Edit | None] = field(default_factory=dict)
     _candidates: dict[int, Candidates] = field(default_factory=dict)
 
     @functools.cached_property
@@ -155,7 +163,44 @@ class Output:
             accuracy = peers.in_norm(accuracy, truth.shape)
             if self.checks_drift:
                 accuracy = checked_beyond_size(accuracy, self.candidate(index), truth, peers)
+        is_meant = self.definition is not None or not truth.is_inferred
+        if (
+            accuracy.grade == "unclear"
+            and (accuracy._finding or accuracy.score > accuracy.sound_score)
+            and is_meant
+        ):
+            accuracy = self._by_edit(index, accuracy)
         return dataclasses.replace(accuracy, side=side.label)
+
+    def _by_edit(self, index: int, accuracy: Accuracy) -> Accuracy:
+        """An error too small to prove a fault by its size still proves one by its shape."""
+        if (edit := self.edit(index)) is None or edit.is_narrowing:
+            return accuracy
+        finding = "its error is small, but another formula explains it"
+        return dataclasses.replace(
+            accuracy, grade="faulty", reason="", _finding=finding, _cause=Cause.DIFFERENT_FORMULA
+        )
+
+    def edit(self, index: int) -> Edit | None:
+        """The edit of what is meant, or else of the other side, that gives this side's result."""
+        if index not in self._edits:
+            progress.step("looking for the edit")
+            reference, own = self._editable(index), self.candidate(index).formula
+            is_whole = reference is not None and not self.sampling
+            self._edits[index] = find_edit(reference, own.side, self.inputs, own.value) if is_whole else None
+        return self._edits[index]
+
+    def _editable(self, index: int) -> Side | None:
+        truth = next(iter(self.references.truths), None)
+        if isinstance(truth, OperatorTruth):
+            # torch's spelling can be taken apart furthest, but is not worth an import.
+            for backend in ("torch", "numpy") if "torch" in sys.modules else ("numpy",):
+                with contextlib.suppress(UlpscopeError):
+                    return dataclasses.replace(resolve(backend, truth.op), framework=backend)
+            return None
+        function = self.definition or self.candidate(1 - index)
+        is_other = function is not self.candidate(index) and function.formula.is_transparent
+        return function.formula.side if is_other and not function.formula.quantises else None
 
     def candidate(self, index: int) -> Candidates:
         """The references that one side's own function offers."""

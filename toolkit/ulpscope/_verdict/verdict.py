@@ -13,6 +13,7 @@ from ulpscope._sides.gradients import wants_gradients
 from . import thresholds
 from .accuracy import Accuracy
 from .decision import Culprit, Decision
+from .explanation import with_edit
 from .gap import gap_between
 from .output import Output
 from .terms import ROLES, Cause
@@ -38,12 +39,16 @@ class Verdict(Result):
     outputs: Mapping[str, "Verdict"] = field(default_factory=dict)
     # How many results were judged, if only a sample was.
     sampled: int = 0
+    # The one edit of the reference that reproduces the odd side, such as "eps is 1e-05, not 1e-06".
+    edit: str = ""
     # The values are sound, but not in the shape that is meant.
     _shape_mismatch: bool = False
     _has_reference: bool = True
     _shell_advice: str = ""
     # How far the sides are from each other, in words.
     _gap: str = ""
+    # Which side matches what with the edit.
+    _matches: str = ""
     # The inputs and parameters whose gradients are at fault.
     _faulty_gradients: tuple[str, ...] = ()
 
@@ -81,6 +86,8 @@ class Verdict(Result):
         ]
         remarks += [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
         label = f" (on a sample of {count(self.sampled, 'result')})" if self.sampled else ""
+        if self.edit:
+            label += f"; {self._matches} if {self.edit}"
         return Message(self._headline() + label, rows, remarks, self.advice, shell_advice=self._shell_advice)
 
 
@@ -97,12 +104,14 @@ def _decided_by_size(sides: Sequence[Accuracy]) -> Accuracy | None:
     return side if side and not side._finding and side.sound_ulp < thresholds.MEANINGFUL_ULP else None
 
 
-def _on_output(op: str | None, output: Output, decision: Decision) -> Verdict:
+def _on_output(op: str | None, output: Output, decision: Decision, gap: str) -> Verdict:
     actual, expected = (
         output.sampling.placed(each) if output.sampling else each for each in decision.accuracies
     )
     differs = decision.culprit.roles or decision.cause is Cause.DIFFERENT_FORMULA
     notes = [*decision.notes, *output.references.notes]
+    if decision.edit and decision.edit.place:
+        notes.insert(0, f"the edit is at {decision.edit.place}")
     if not output.gradient_for and wants_gradients(output.inputs):
         notes.append("the inputs require gradients, but only the forward pass was judged; add grad=True")
     return Verdict(
@@ -116,10 +125,12 @@ def _on_output(op: str | None, output: Output, decision: Decision) -> Verdict:
         notes=tuple(dict.fromkeys(notes)),
         detail=decision.symptom.name if decision.symptom else "",
         sampled=output.sampling.part.size if output.sampling else 0,
+        edit=decision.edit.condition if decision.edit else "",
+        _matches=decision.matches,
         _shape_mismatch=decision.shape_mismatch,
         _has_reference=bool(decision.reference),
         _shell_advice=decision.advice.shell,
-        _gap=gap_between(output, decision.accuracies),
+        _gap=gap,
         _faulty_gradients=(output.gradient_for,) if output.gradient_for and differs else (),
     )
 
@@ -136,8 +147,12 @@ def _gravity(verdict: Verdict) -> tuple[int, bool, bool, bool, float]:
 
 def verdict_of(op: str | None, outputs: Mapping[str, Output], decisions: Mapping[str, Decision]) -> Verdict:
     """Of several outputs, the gravest one speaks for all."""
-    verdicts = {path: _on_output(op, output, decisions[path]) for path, output in outputs.items()}
+    gaps = {path: gap_between(output, decisions[path].accuracies) for path, output in outputs.items()}
+    verdicts = {path: _on_output(op, output, decisions[path], gaps[path]) for path, output in outputs.items()}
     first, *others = sorted(verdicts, key=lambda path: _gravity(verdicts[path]), reverse=True)
+    # The search for an edit is costly, so only the gravest output gets one.
+    decisions = {**decisions, first: with_edit(outputs[first], decisions[first])}
+    verdicts[first] = _on_output(op, outputs[first], decisions[first], gaps[first])
     if not others:
         return verdicts[first]
 
