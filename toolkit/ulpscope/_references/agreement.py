@@ -14,7 +14,7 @@ from ulpscope._compare.ulp import nonfinite_mismatch
 
 from . import thresholds
 from .inferred import Inferred, Promoted, Replayed
-from .noise import Noise, limit_for
+from .noise import Noise, largest_finite, limit_for
 from .truth import Truth
 
 
@@ -101,7 +101,7 @@ def _gaps(a: Array, b: Array) -> Array:
 
 
 def _largest(x: Array) -> float:
-    return max(float(np.abs(part).max(initial=0, where=np.isfinite(part))) for (part,) in pieces(x))
+    return max(largest_finite(np.abs(part)) for (part,) in pieces(x))
 
 
 def _beside_tie(one: Truth, other: Truth, gaps: Array, where: Array) -> Array | None:

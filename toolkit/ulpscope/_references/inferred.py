@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ulpscope._arrays.blocks import blockwise, pieces
+from ulpscope._arrays.blocks import LARGE, blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, round_to, widen
 from ulpscope._common.errors import NoReference
@@ -62,6 +62,8 @@ class Inferred(Truth):
         """With each element allowed the noise of the largest, or if all are 0, that of the largest step."""
         loose = copy.copy(self)
         loose.normwise_axes = tuple(range(len(self.shape)))
+        if not self.probes[0]:
+            loose.probes = (max(self._sensitivities, default=self.probes[1]),)
         if not self.values().any():
             with ieee():
                 sizes = [*self.formula.sizes, *(np.abs(widen(x)).max(initial=0) for x in self.inputs)]
@@ -177,8 +179,8 @@ class Promoted(Inferred):
 
     def _round(self, dtype: np.dtype) -> Reference:
         base, form = np.asarray(self.values()), format_of(dtype)
-        # Float32 holds the ULPs of every narrower format, in half the memory.
-        compact = np.float32 if form.bits < 32 else float
+        # Float32 holds the errors and ULPs of a large result in half the memory, and is quicker to work in.
+        is_compact = form.bits <= 32 and base.size > LARGE and base.dtype.kind != "c"
 
         def rounded(exact: Array) -> tuple[Array, ...]:
             value = np.asarray(round_to(exact, dtype))
@@ -186,7 +188,7 @@ class Promoted(Inferred):
             size = np.maximum(np.abs(exact.real), np.abs(exact.imag)) if exact.dtype.kind == "c" else exact
             unit = np.asarray(form.ulp(np.where(finite, size, 1.0)))
             offset = np.where(finite, (exact - wide) / unit, 0.0)
-            return value, unit.astype(compact), offset if exact.dtype.kind == "c" else offset.astype(compact)
+            return (value, unit.astype("f4"), offset.astype("f4")) if is_compact else (value, unit, offset)
 
         value, unit, offset = blockwise(rounded, base)
         known = np.isfinite(base) | ~np.isfinite(self.formula.by_rule)

@@ -56,14 +56,24 @@ def signed_error(value: Array, reference: Reference) -> Array:
     return np.asarray(blockwise(_signed_error, value, *parts))
 
 
+def largest_finite(sizes: Array) -> float:
+    largest = float(sizes.max(initial=0))
+    return largest if math.isfinite(largest) else float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+def lifted(x: Array, unit: Array) -> Array:
+    """As `widen`, but only to float32 where a reference keeps its ULPs in that."""
+    return x.astype(np.float32, copy=False) if unit.dtype == np.float32 and x.itemsize <= 4 else widen(x)
+
+
 def _signed_error(value: Array, rounded: Array, offset: Array, unit: Array) -> Array:
-    y, rounded = widen(value), widen(rounded)
+    y, rounded = lifted(value, unit), lifted(rounded, unit)
     if "c" in (y.dtype.kind, rounded.dtype.kind):
         real, imag = (
             _signed_error(part(y), part(rounded), part(offset), unit) for part in (np.real, np.imag)
         )
         return join_parts(real, imag, np.dtype(complex))
-    errors = (y - rounded) - offset * widen(unit)
+    errors = (y - rounded) - offset * unit
     return (
         errors if np.isfinite(errors).all() else np.where(np.isfinite(y) & np.isfinite(rounded), errors, 0.0)
     )
@@ -76,16 +86,16 @@ class Noise:
         self.truth, self.reference, self.form = truth, reference, format_of(reference.value.dtype)
         self.base_limit = limit_for(self.form.precision)
         self.unrounded = truth.is_unrounded
-        self.sensitivity = np.broadcast_to(0.0, truth.shape)
+        self.sensitivity = np.broadcast_to(reference._unit.dtype.type(0), truth.shape)
         if probes and not self.unrounded:
             probed = truth.probed_in(self.form)
             self.sensitivity = probed.sensitivity(probes)
             if self.form.eps > probed.form.eps:
                 # A result narrower than the inputs, or from integers, may have begun by rounding them.
                 self.sensitivity = self.sensitivity * (self.form.eps / probed.form.eps)
-        inner = np.broadcast_to(0.0 if self.unrounded else truth.inner_noise(self.form), truth.shape)
+        inner = 0.0 if self.unrounded else truth.inner_noise(self.form)
         # All that is not the rounding of the result.
-        self.spread = self.sensitivity + inner if inner.any() else self.sensitivity
+        self.spread = self.sensitivity + inner if np.any(inner) else self.sensitivity
         self.own = self.level = blockwise(self._level, reference.value, reference._unit, self.spread)
         if (axes := truth.normwise_axes) is not None:
             self.level = np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), truth.shape)
@@ -93,9 +103,8 @@ class Noise:
 
     def rounding(self, rounded: Array, unit: Array) -> Array:
         """The most that one rounding moves these results."""
-        return np.maximum(
-            np.abs(widen(rounded)) * (self.form.eps / 2), np.maximum(widen(unit) / 2, math.ulp(0))
-        )
+        least = np.finfo(unit.dtype).smallest_subnormal
+        return np.maximum(np.abs(lifted(rounded, unit)) * (self.form.eps / 2), np.maximum(unit / 2, least))
 
     def _level(self, rounded: Array, unit: Array, spread: Array) -> Array:
         return np.ones(rounded.shape) if self.unrounded else np.asarray(spread + self.rounding(rounded, unit))
@@ -107,8 +116,8 @@ class Noise:
     @functools.cached_property
     def largest_ulp(self) -> float:
         """The ULP of the largest finite result."""
-        sizes = (np.abs(widen(x)) for (x,) in pieces(self.reference.value))
-        return float(self.form.ulp(np.max([x.max(initial=0, where=np.isfinite(x)) for x in sizes])))
+        sizes = (np.abs(lifted(x, unit)) for x, unit in pieces(self.reference.value, self.reference._unit))
+        return float(self.form.ulp(np.float64(max(map(largest_finite, sizes)))))
 
     @functools.cached_property
     def others(self) -> list[Array]:
@@ -141,6 +150,8 @@ class Noise:
     @functools.cached_property
     def plain_score(self) -> float:
         """The highest finite score among the other evaluation orders."""
+        if not self.others and self.form.precision < thresholds.ACCUMULATOR_BITS:
+            return 0.0
         scores = (float(self.scores(other).max(initial=0)) for other in self.others)
         modelled, least = (
             plain_sum(terms, self.form.precision) for terms in (self.truth.terms, self.truth.least_terms)

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpscope._arrays.blocks import blockwise
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import Array, widen
 
 from . import thresholds
 from .noise import Noise
 
 # Squares are kept in float32.
-_HUGE = 1e30
+_HUGE = 1e24
+_MOST_TILE_ROWS = 4096
 
 
 class Norms(NamedTuple):
@@ -44,12 +45,10 @@ def _as_rows(x: Array) -> Array:
 
 def _sums(x: Array, height: int, width: int) -> Array:
     """Over tiles of that size."""
-    for axis, step in ((1, width), (0, height)):
-        if step >= x.shape[axis]:
-            x = x.sum(axis, np.float64, keepdims=True)
-        elif step > 1:
-            x = np.add.reduceat(x, np.arange(0, x.shape[axis], step), axis, np.float64)
-    return x
+    if height == 1:
+        return widen(x.sum(1, keepdims=True))
+    rows = [x[first : first + height].sum(0, float) for first in range(0, len(x), height)]
+    return np.add.reduceat(rows, np.arange(0, x.shape[1], width), 1)
 
 
 def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:
@@ -61,7 +60,7 @@ def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:
 
 def norms_of(errors: Array, noise: Noise) -> Norms:
     """For absolute `errors`. Nothing is found where sound errors need not follow each element's noise."""
-    scale = float(noise.level.max(initial=0, where=noise.judged))
+    scale = float(noise.level.max(initial=0, where=noise.judged.all() or noise.judged))
     if noise.unrounded or noise.truth.normwise_axes is not None or not scale or not errors.any():
         return Norms()
     once = 0.0
@@ -70,23 +69,26 @@ def norms_of(errors: Array, noise: Noise) -> Norms:
         nonlocal once
         rounding = np.square(noise.rounding(rounded, unit) / scale)
         plain = np.square(spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
-        once += float(rounding.sum(where=judged))
         own = np.minimum(np.square(error / (scale * thresholds.TYPICAL_ROUNDING)), _HUGE)
-        return tuple(np.where(judged, x, 0).astype(np.float32) for x in (own, plain, np.square(plain)))
+        if not judged.all():
+            rounding, plain, own = (np.where(judged, x, 0) for x in (rounding, plain, own))
+        once += float(rounding.sum())
+        return tuple(np.asarray(x, np.float32) for x in (own, plain, np.square(plain)))
 
     reference = noise.reference
     own, plain, fourth = map(
         _as_rows, blockwise(squares, errors, reference.value, reference._unit, noise.spread, noise.judged)
     )
     rows, columns = own.shape
-    total = [_sums(x, rows, columns).item() for x in (own, plain, fourth)]
+    total = [float(x.sum()) for x in (own, plain, fourth)]
     ratio = math.sqrt(total[0] / total[1])
     shared = thresholds.SHARED_ROUNDING / math.sqrt(rows)
     chance = 1 + shared + thresholds.FEW_ELEMENTS * math.sqrt(total[2]) / total[1]
     found = Norms(ratio, math.sqrt(total[0] / once) if once else math.inf, ratio, chance)
 
-    tile = thresholds.TILE
-    for kind, (height, width) in {"row": (1, columns), "column": (rows, 1), "tile": (tile, tile)}.items():
+    # A tall result gets taller tiles, and no more of them than can be gone through quickly.
+    tile = max(thresholds.TILE, rows // _MOST_TILE_ROWS), thresholds.TILE
+    for kind, (height, width) in {"row": (1, columns), "column": (rows, 1), "tile": tile}.items():
         if not 1 < min(height, rows) * min(width, columns) < own.size:
             continue
         error, usual, weights = (_sums(x, height, width) for x in (own, plain, fourth))

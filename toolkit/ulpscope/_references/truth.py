@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -25,6 +25,10 @@ def judged_dtype(result: np.dtype, inputs: Sequence[Array]) -> np.dtype:
     if given is None or format_of(given) is FLOATS["float64"]:
         return result
     return coarsest(result, FLOATS["float32"].dtype) or result
+
+
+def _root_of_squares(a: Array, b: Array) -> Array:
+    return np.asarray(np.sqrt(a * a + b * b))
 
 
 class Truth(ABC):
@@ -164,15 +168,14 @@ class Truth(ABC):
         """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
         if probes not in self._sensitivities:
             done = max((count for count in self._sensitivities if count < probes), default=0)
-            # A running 2-norm keeps one array however many probes there are, and cannot overflow.
-            total = np.zeros(self.shape)
-            if done:
-                total += self._sensitivities[done] * done**0.5
+            # Only a running sum is kept. The squares of a float64 result's changes could leave the range.
+            add: Any = np.hypot if format_of(self.float_dtype) is FLOATS["float64"] else _root_of_squares
+            total = self._sensitivities[done] * done**0.5 if done else np.zeros(self.shape)
             for seed in range(done, probes):
                 change = np.asarray(self.change(self.nudges(seed), seed))
                 with ieee():
-                    for norm, move in pieces(total, change):
-                        np.hypot(norm, np.abs(move), out=norm)
-            total /= max(probes, 1) ** 0.5
+                    for norm, move in pieces(total := np.asarray(total), change):
+                        norm[...] = add(norm, np.abs(move))
+            total /= probes**0.5
             self._sensitivities[probes] = total
         return self._sensitivities[probes]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.blocks import same_bits
+from ulpscope._arrays.blocks import LARGE, same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import NoReference, UlpscopeError
@@ -29,7 +29,7 @@ from .decision import Advice, Culprit, Decision
 from .empty import on_empty
 from .judge import decide
 from .nonunique import held_to, on_decomposition, on_selection
-from .output import Output, References, exact_outcome
+from .output import Output, References, exact_outcome, is_same_code
 from .terms import ROLES, Cause
 from .trial import Spec, Trial
 
@@ -87,7 +87,7 @@ class FunctionSpec(Spec):
         return Outcome.picked(values, JOINED) if values else outcome
 
     def outputs(self, trial: Trial) -> dict[str, Output]:
-        meant, given = self._meant(trial.inputs), [run.by_path() for run in trial.runs if run]
+        meant, given = self._meant(trial.inputs, trial), [run.by_path() for run in trial.runs if run]
         sides_agree = len(given) == 2 and given[0] and _line_up(*given)
         if meant and sides_agree and not _line_up(given[0], defined := _values(meant)):
             raise UlpscopeError(f"op gives {_layout(defined)}, but both sides give {_layout(given[0])}.")
@@ -97,7 +97,7 @@ class FunctionSpec(Spec):
         return list(_values(self._meant(trial.inputs)).values())
 
     def accuracies(self, trial: Trial) -> list[Accuracy]:
-        meant, given = self._meant(trial.inputs), [run.by_path() for run in trial.runs if run]
+        meant, given = self._meant(trial.inputs, trial), [run.by_path() for run in trial.runs if run]
         if len(trial.sides) == 2 and (not meant or all(_line_up(own, _values(meant)) for own in given)):
             return _worst_accuracies(trial.decisions.values())
         # Each side is judged alone, so that one without a result leaves the others their grades.
@@ -129,11 +129,13 @@ class FunctionSpec(Spec):
         definition = self.definition and detect_framework(self.definition, inputs)
         FunctionSpec(definition)._meant(inputs)
 
-    def _meant(self, inputs: Inputs) -> dict[str, Candidates]:
-        """By path, each output of the definition."""
+    def _meant(self, inputs: Inputs, trial: Trial | None = None) -> dict[str, Candidates]:
+        """By path, each output of the definition. It is not run again if it is a side of `trial`."""
         if not self.definition:
             return {}
-        if (outcome := self.run(self.definition, inputs)).value is None:
+        runs = zip(trial.sides, trial.runs, strict=True) if trial else ()
+        done = next((run for side, run in runs if is_same_code(side, self.definition)), None)
+        if (outcome := done or self.run(self.definition, inputs)).value is None:
             raise NoDefinedResult(f"op gave no result; {outcome.status}: {outcome.reason}")
         return _candidates(self.definition, inputs, outcome.by_path())
 
@@ -272,7 +274,9 @@ def _worst_accuracies(decisions: Iterable[Decision]) -> list[Accuracy]:
 def _variation(spec: Spec, side: Side, results: Results, inputs: Inputs) -> float:
     """The largest change of a result between runs."""
     largest = 0.0
-    for _ in range(thresholds.RUNS - 1) if results and side.reruns and not side.is_exact else ():
+    # Among many results, one that varies shows at the first repeat.
+    repeats = 1 if sum(x.size for x in results.values()) > LARGE else thresholds.RUNS - 1
+    for _ in range(repeats) if results and side.reruns and not side.is_exact else ():
         again = spec.run(side, inputs).by_path()
         for path, x in results.items():
             if path not in again or again[path].shape != x.shape:

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.blocks import blockwise
+from ulpscope._arrays.blocks import LARGE, blockwise
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, widen
 from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.watch import is_quantised
-from ulpscope._references.noise import Noise, signed_error
+from ulpscope._references.noise import Noise, lifted, signed_error
 from ulpscope._references.norms import Norms, norms_of
 from ulpscope._references.reference import Reference
 from ulpscope._references.thresholds import PLAIN_ORDER_MARGIN
@@ -26,8 +26,6 @@ from .accuracy import Accuracy
 from .integers import measure_integers
 from .terms import Cause
 
-# Past this many results, their ULPs are kept in float32, and a note may rest on some of them.
-_COMPACT = 2**20
 _EXCUSES = {
     Cause.NON_UNIQUE: "it breaks an exact tie the other way, which is as valid",
     Cause.ILL_CONDITIONED: "the result jumps within rounding of this input, and it lands on the other side",
@@ -79,26 +77,31 @@ class _Errors:
 
     def __init__(self, value: Array, reference: Reference) -> None:
         self.max_rel, self._outwards, self._signed = 0.0, 0.0, 0
-        self._ulp_dtype = np.float32 if value.size > _COMPACT else np.float64
         parts = reference.value, reference._unit, reference._decided
-        self.sizes, self.ulps, self.finite, self.unmatched = blockwise(
+        self.sizes, self.ulps, self.finite = blockwise(
             self._of_block, signed_error(value, reference), value, *parts
         )
         self.bias = self._outwards / max(self._signed, 1)
+        self.are_finite = bool(self.finite.all())
+        self.unmatched = np.zeros(value.shape, bool)
+        if not self.are_finite:
+            differs = blockwise(lambda y, x: nonfinite_mismatch(widen(y), widen(x)), value, reference.value)
+            self.unmatched = differs & reference._decided
+            self.ulps = np.where(self.unmatched, np.inf, self.ulps)
 
     def _of_block(
         self, signed: Array, y: Array, rounded: Array, unit: Array, known: Array
     ) -> tuple[Array, ...]:
-        y, rounded = widen(y), widen(rounded)
+        y, rounded = lifted(y, unit), lifted(rounded, unit)
         finite = np.isfinite(y) & np.isfinite(rounded) & known
-        unmatched = ~finite if finite.all() else nonfinite_mismatch(y, rounded) & known
-        signed, size = np.where(finite, signed, 0), np.abs(rounded)
-        errors = np.abs(signed)
+        if not finite.all():
+            signed, rounded = np.where(finite, signed, 0), np.where(finite, rounded, 0)
+        errors, size = np.abs(signed), np.abs(rounded)
         self.max_rel = max(self.max_rel, float(np.fmax.reduce(errors / size, None, initial=0)))
-        has_sign = finite & (size != 0)
-        self._outwards += float(np.sum((signed / unit * (np.conj(rounded) / size)).real, where=has_sign))
-        self._signed += int(np.count_nonzero(has_sign))
-        return errors, np.where(unmatched, np.inf, errors / unit).astype(self._ulp_dtype), finite, unmatched
+        outwards = (signed / unit * (np.conj(rounded) / size)).real
+        self._signed += (count := int(np.count_nonzero(size)))
+        self._outwards += float(np.sum(outwards if count == size.size else np.where(size, outwards, 0)))
+        return errors, errors / unit, finite
 
 
 def _fault_notes(
@@ -111,7 +114,7 @@ def _fault_notes(
         others = count(n := int((decisive & errors.finite & ~flushed).sum()), "finite element")
         return True, [f"besides, it is faulty at {others}, which may have another cause"] if n else []
     if noise.form.precision > thresholds.NARROW_BITS:
-        some = np.flatnonzero(errors.finite)[:: value.size // _COMPACT + 1]
+        some = np.flatnonzero(errors.finite)[:: value.size // LARGE + 1]
         if short := _held_by(widen(value.ravel()[some]), widen(rounded.ravel()[some])):
             return False, [f"all its values fit {short}, so they were probably held in such a format"]
     return False, []
@@ -124,14 +127,20 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         progress.step("grading")
         noise = scores = None  # these are large, and the next ones replace them
         noise = Noise(truth, reference, probes)
-        scores, norms = noise.scores(value), norms_of(errors.sizes, noise)
+        is_plain = errors.are_finite and noise.judged.all() and not noise.unrounded
+        scores = np.asarray(errors.sizes / noise.level) if is_plain else noise.scores(value)
+        norms = norms_of(errors.sizes, noise)
         if _is_settled(score := float(scores.max(initial=0)), norms, noise, probes):
             break
     assert noise is not None and scores is not None
     limit, ulps = noise.limit(score), errors.ulps
     # The elements that the grade rests on, and the largest error among them.
     decisive = scores > max(bar for bar in (-1, limit, limit * thresholds.FAULT_FACTOR) if score > bar)
-    worst = np.unravel_index(np.where(decisive, ulps, -1).argmax(), value.shape) if value.size else None
+    worst = (
+        np.unravel_index((np.where(decisive, ulps, -1) if score > limit else ulps).argmax(), value.shape)
+        if value.size
+        else None
+    )
     grade, reason, remarks = _by_score(value, noise, score, limit, errors.unmatched)
     out_of_range, more = (
         _fault_notes(value, noise, errors, decisive, worst) if grade == "faulty" else (False, [])
@@ -150,7 +159,9 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         grade=grade,
         reason=reason,
         dtype=value.dtype.name,
-        max_ulp=float(ulps.max(initial=0, where=errors.finite)) if has_figure else math.inf,
+        max_ulp=float(ulps.max(initial=0, where=errors.are_finite or errors.finite))
+        if has_figure
+        else math.inf,
         scale_ulp=max_abs / noise.largest_ulp,
         max_abs=max_abs,
         max_rel=errors.max_rel,
@@ -163,7 +174,9 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         sound_ulp=math.nan
         if worst is None or noise.unrounded
         else float(limit * noise.level[worst] / reference._unit[worst]),
-        amplification=float(noise.sensitivity.max(initial=0, where=noise.judged) / noise.largest_ulp),
+        amplification=float(noise.sensitivity.max(initial=0, where=noise.judged) / noise.largest_ulp)
+        if probes
+        else math.nan,
         notes=(*notes, *remarks, *more),
         _ulps=ulps,
         _decisive=decisive,

@@ -207,7 +207,7 @@ class Output:
         if index not in self._candidates:
             side, value, meant = self.sides[index], self.outcomes[index].value, self.definition
             assert value is not None
-            if meant and _same_code(side, meant.formula.side) and same_bits(value, meant.formula.value):
+            if meant and is_same_code(side, meant.formula.side) and same_bits(value, meant.formula.value):
                 return meant
             shape = truths[index].shape if (truths := self.references.truths) else value.shape
             self._candidates[index] = Candidates(side, self.inputs, value.reshape(shape))
@@ -219,8 +219,12 @@ class Output:
         self.definition = self.definition and self.definition.with_quantisation()
 
 
-def _same_code(one: Side, other: Side) -> bool:
-    return one.function is other.function and (one.backend, one.device) == (other.backend, other.device)
+def is_same_code(one: Side, other: Side) -> bool:
+    return (
+        type(one) is type(other)
+        and one.function is other.function
+        and (one.backend, one.device) == (other.backend, other.device)
+    )
 
 
 def exact_outcome(truth: Truth) -> Outcome:

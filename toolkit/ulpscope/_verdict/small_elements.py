@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 
+from ulpscope._arrays.blocks import LARGE
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.formula import Formula
@@ -19,7 +20,10 @@ _NOTE = "its small elements are accurate only relative to the largest"
 
 def may_be_normwise(accuracy: Accuracy) -> bool:
     """Whether it fails on the size of its errors, which an algorithm may bound only in norm."""
-    return accuracy.grade != "sound" and bool(accuracy._format)
+    if accuracy.grade == "sound" or not accuracy._format or accuracy._allowed is None:
+        return False
+    # Grading a large result again is slow, and no use if it misses even the largest allowance.
+    return accuracy._allowed.size <= LARGE or accuracy.max_abs <= accuracy._allowed.max()
 
 
 def tempered(

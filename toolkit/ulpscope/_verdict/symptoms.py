@@ -11,15 +11,14 @@ from ulpscope._arrays.blocks import blockwise
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, widen
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._common.result import figure, percent
+from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait, traits_of
 from ulpscope._references.inferred import Inferred
+from ulpscope._references.truth import Truth
 from ulpscope._sides.side import Inputs, Side
 
 from . import thresholds
-from .accuracy import Accuracy
 from .fault import Fault
-from .grade import measure
 from .terms import Cause, Symptom
 
 # By name, the bits that such inputs keep, and the advice.
@@ -122,7 +121,7 @@ def _short_inputs(fault: Fault) -> Symptom | None:
 
 def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
     """With fewer terms of the same kind the error has to shrink, as no other lost digit would."""
-    truth, full, given = fault.truth, fault.accuracy, fault.inputs.arrays
+    truth, given = fault.truth, fault.inputs.arrays
     # A sum that has stalled is as steady as a wrong formula, so only float64 tells them apart at once.
     may_stall = not fault.takes_other_layouts and fault.form.precision <= thresholds.NARROW_BITS
     if cause not in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and not (
@@ -132,6 +131,7 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
     if not fault.side.reruns or fault.where.mean() < thresholds.ACCUMULATOR_SHARE or truth.is_elementwise:
         return None
     lengths = {n for x in given for n in x.shape if n >= thresholds.LEAST_ACCUMULATED}
+    full = _relative_error(fault.value, truth) if lengths else 0.0
     for length in sorted(lengths, reverse=True)[:3]:
         if cause is Cause.PRECISION_LOSS:
             parts = [slice(None, None, length // thresholds.FEW_TERMS)]
@@ -139,19 +139,21 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
             # Every term has to be in some part, or a part could shrink just by leaving out a mishandled one.
             parts = [slice(first, None, thresholds.INTERLEAVED) for first in range(thresholds.INTERLEAVED)]
         with contextlib.suppress(UlpscopeError):
-            shorter = (_with_terms(fault, length, part) for part in parts)
-            found = list(itertools.takewhile(lambda short: _shrinks(short, full), shorter))
+            shorter = (_error_with_terms(fault, length, part) for part in parts)
+            found = list(
+                itertools.takewhile(lambda short: short < full / thresholds.ACCUMULATOR_SHRINK, shorter)
+            )
             if len(found) == len(parts) and (not truth.is_inferred or truth.terms):
                 evidence = (
-                    f"its error grows with the number of terms, from {figure(found[0].scale_ulp)} ULP for "
-                    f"{len(range(length)[parts[0]])} to {figure(full.scale_ulp)} for {length:,}"
+                    f"its relative error grows with the number of terms, from {found[0]:.2g} for "
+                    f"{len(range(length)[parts[0]])} to {full:.2g} for {length:,}"
                 )
                 step = "Accumulate in a wider format, or in blocks or pairs, and round once at the end."
                 return Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
     return None
 
 
-def _with_terms(fault: Fault, length: int, part: slice) -> Accuracy:
+def _error_with_terms(fault: Fault, length: int, part: slice) -> float:
     """With only a part of each axis of that length. A black box keeps its shapes, and gets zeros instead."""
     arrays = []
     for x in fault.inputs.arrays:
@@ -163,26 +165,28 @@ def _with_terms(fault: Fault, length: int, part: slice) -> Accuracy:
         else:
             arrays.append(np.zeros_like(x))
             arrays[-1][index] = x[index]
-    return measure("", fault.rerun(arrays), fault.truth.at(arrays))
+    return _relative_error(fault.rerun(arrays).value, fault.truth.at(arrays))
 
 
-def _shrinks(short: Accuracy, full: Accuracy) -> bool:
-    """A maximum over fewer results is smaller too, so the typical error has to shrink as well."""
-    if short._ulps is None or full._ulps is None:
-        return False
-    after, before = (np.array([each.score, each.scale_ulp, _typical(each._ulps)]) for each in (short, full))  # type: ignore[arg-type]
-    return bool((after < before / thresholds.ACCUMULATOR_SHRINK).all())
+def _relative_error(value: Array | None, truth: Truth) -> float:
+    """In the 2-norm. It is NaN where there is none to be had."""
+    if value is None or value.size != math.prod(truth.shape):
+        return math.nan
+    got, exact = (_some(x) for x in (value, truth.values()))
+    with ieee():
+        scale = np.abs(exact).max(initial=0)
+        return float(np.linalg.norm((got - exact) / scale) / np.linalg.norm(exact / scale))
 
 
-def _typical(ulps: Array) -> float:
-    """Zeros that only stand in for left-out terms have no error, and do not count."""
-    return float(np.median(ulps[ulps > 0])) if ulps.any() else 0.0
+def _some(x: Array) -> Array:
+    """As many of the elements as a statistic needs, flat and widened."""
+    return widen(x.ravel()[:: x.size // thresholds.MOST_RERUN_ELEMENTS | 1])
 
 
 def constant_scale(
     got: Array, want: Array, names: tuple[str, str] = ("its", "the reference's")
 ) -> Symptom | None:
-    got, want = (x.ravel()[:: x.size // thresholds.MOST_RERUN_ELEMENTS | 1] for x in (got, want))
+    got, want = _some(got), _some(want)
     with ieee():
         usable = np.isfinite(got) & np.isfinite(want)
         got, want = (

@@ -110,7 +110,7 @@ def _on_output(op: str | None, output: Output, decision: Decision, gap: str) -> 
     )
     differs = decision.culprit.roles or decision.cause is Cause.DIFFERENT_FORMULA
     notes = [*decision.notes, *output.references.notes]
-    if decision.edit and decision.edit.place:
+    if decision.edit and decision.edit.place and op is None:
         notes.insert(0, f"the edit is at {decision.edit.place}")
     if not output.gradient_for and wants_gradients(output.inputs):
         notes.append("the inputs require gradients, but only the forward pass was judged; add grad=True")
