@@ -13,6 +13,7 @@ from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.formats import Array, coarsest
 from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._interpreters.traits import Trait
 from ulpscope._references.agreement import Split
 from ulpscope._references.derivative import derivative_error
 from ulpscope._references.exact import OperatorTruth
@@ -152,17 +153,23 @@ class Output:
         if (value := outcome.value) is None:
             return measure(side.label, outcome, truth)
         accuracy, peers = self.measured(value, truth), self._peers(index, truth)
-        if isinstance(truth, Inferred):
-            if may_be_normwise(accuracy):
-                loose = self.measured(value, truth.loosened())
-                formula = self.candidate(index).formula
-                accuracy = tempered(accuracy, loose, formula, truth, peers, traits_of_all(self.candidates))
-            if not truth.values().any():
-                accuracy = dataclasses.replace(accuracy, amplification=0.0)
-        if not side.is_exact and accuracy._ulps is not None:
-            accuracy = peers.in_norm(accuracy, truth.shape)
-            if self.checks_drift:
-                accuracy = checked_beyond_size(accuracy, self.candidate(index), truth, peers)
+        # Against a result of zeros, errors have no norm to be compared with.
+        is_zero = isinstance(truth, Inferred) and not truth.values().any()
+        in_norm = None if side.is_exact or is_zero or self._is_normwise(truth) else peers.in_norm(accuracy)
+        is_settled = in_norm is not None and in_norm.grade == "faulty"
+        if isinstance(truth, Inferred) and not is_settled and may_be_normwise(accuracy):
+            loose, formula, traits = (
+                self.measured(value, truth.loosened()),
+                self.candidate(index).formula,
+                traits_of_all(self.candidates),
+            )
+            accuracy = tempered(accuracy, loose, formula, truth, peers, traits)
+        if is_zero:
+            accuracy = dataclasses.replace(accuracy, amplification=0.0)
+        if in_norm and accuracy.grade != "faulty":
+            accuracy = in_norm
+        if self.checks_drift and not side.is_exact and accuracy._ulps is not None:
+            accuracy = checked_beyond_size(accuracy, self.candidate(index), truth, peers)
         is_meant = self.definition is not None or not truth.is_inferred
         if (
             accuracy.grade == "unclear"
@@ -171,6 +178,10 @@ class Output:
         ):
             accuracy = self._by_edit(index, accuracy)
         return dataclasses.replace(accuracy, side=side.label)
+
+    def _is_normwise(self, truth: Truth) -> bool:
+        """Whether it rests on an algorithm whose errors need not follow each element's noise, as an FFT's."""
+        return isinstance(truth, Inferred) and Trait.NORMWISE in truth.formula.observed.traits
 
     def _by_edit(self, index: int, accuracy: Accuracy) -> Accuracy:
         """An error too small to prove a fault by its size still proves one by its shape."""

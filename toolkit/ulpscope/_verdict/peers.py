@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ulpscope._arrays.formats import FLOATS, Array
+from ulpscope._arrays.formats import FLOATS, Array, Format
 from ulpscope._common.result import figure
 from ulpscope._references.formula import Formula
 from ulpscope._references.noise import plain_sum
+from ulpscope._references.thresholds import ACCUMULATOR_BITS
 from ulpscope._references.truth import Truth
 
 from . import thresholds
@@ -44,37 +46,32 @@ class Peers:
             return False
         return own.score <= thresholds.FAULT_FACTOR * self.stepwise.score
 
-    def _ratios(self, own: Accuracy) -> Sequence[Callable[[], float]]:
+    def _ratios(self, form: Format) -> Iterator[float]:
         """From the cheapest on, what each kind of sound implementation loses in norm."""
-        form, truth = FLOATS[own._format], self.truth
+        orders = map(self.measure, self.truth.other_orders(self.truth.dtype_for(form.dtype)))
+        yield thresholds.PEER_NORM * max((x._norms.ratio for x in (self.native, *orders) if x), default=0)
+        if form.precision >= ACCUMULATOR_BITS:
+            yield thresholds.PEER_NORM * plain_sum(
+                max(self.truth.terms, self.truth.least_terms), form.precision
+            )
+        if self.stepwise:
+            yield thresholds.STEPWISE_NORM * self.stepwise._norms.ratio
 
-        def of(*found: Accuracy | None) -> float:
-            return max((each._norms.ratio for each in found if each), default=0)
-
-        def summed() -> float:
-            has_long_sums = plain_sum(1, form.precision) > 0
-            return plain_sum(max(truth.terms, truth.least_terms), form.precision) if has_long_sums else 0
-
-        orders = truth.other_orders(truth.dtype_for(form.dtype))
-        return [lambda: of(self.native, *map(self.measure, orders)), summed, lambda: of(self.stepwise)]
-
-    def in_norm(self, own: Accuracy, shape: tuple[int, ...]) -> Accuracy:
-        """`own`, with a worse grade if its errors taken together are larger than sound ones."""
-        if own.grade == "faulty" or not own._format or (self.truth.is_inferred and not self.formula):
-            return own
-        is_narrow = FLOATS[own._format].precision <= thresholds.NARROW_BITS
-        norms, usual = own._norms, 1.0
-        limit = thresholds.SOUND_NORM if is_narrow else thresholds.WIDE_SOUND_NORM
-        for ratio in self._ratios(own) if norms.excess > limit else ():
-            usual = max(usual, ratio())
-            if norms.excess <= (limit := max(limit, thresholds.PEER_NORM * usual)):
-                break
-        if norms.excess <= limit:
-            return own
+    def in_norm(self, own: Accuracy) -> Accuracy | None:
+        """`own` as its errors taken together grade it. None if they are no larger than sound ones."""
+        if not own._format or (self.truth.is_inferred and not self.formula):
+            return None
+        form, norms = FLOATS[own._format], own._norms
+        is_narrow = form.precision <= thresholds.NARROW_BITS
+        least = thresholds.SOUND_NORM if is_narrow else thresholds.WIDE_SOUND_NORM
+        for limit in itertools.accumulate(self._ratios(form), max, initial=least):
+            if norms.excess <= limit:
+                return None
         where = f" in {norms.place}" if norms.place else ""
         finding = (
-            f"its 2-norm error{where} is {figure(norms.worst_ratio / usual)} times a plain implementation's, "
-            f"where sound ones stay within {figure(limit * norms.chance / usual)}"
+            f"its 2-norm error{where} is {figure(norms.worst_ratio)} times a plain implementation's, "
+            f"where sound ones stay within {figure(limit * norms.chance)}"
         )
         grade = "faulty" if norms.excess > limit * thresholds.NORM_FAULT_FACTOR else "unclear"
-        return dataclasses.replace(own, grade=grade, reason="", _finding=finding, _decisive=norms.mask(shape))
+        where_faulty = norms.mask(self.truth.shape)
+        return dataclasses.replace(own, grade=grade, reason="", _finding=finding, _decisive=where_faulty)

@@ -53,4 +53,4 @@ def tempered(
         if may_be_its_own and (is_avoidable or (lost_half and peers.native is None)):
             return dataclasses.replace(own, grade="unclear", reason=_NOTE)
     notes = (*own.notes, _NOTE) if own.grade == "faulty" and sizes.any() else own.notes
-    return dataclasses.replace(loose, notes=notes, _norms=own._norms if sizes.any() else loose._norms)
+    return dataclasses.replace(loose, notes=notes, _norms=own._norms)

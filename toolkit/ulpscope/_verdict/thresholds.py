@@ -9,6 +9,8 @@ FAULT_FACTOR = 2.5
 SOUND_NORM, WIDE_SOUND_NORM = 2.0, 6.0
 # The limit rises to this many times what the definition or another sound run was seen to lose.
 PEER_NORM = 2.0
+# A run with every step rounded is the worst of the sound ones already, so it needs less room.
+STEPWISE_NORM = 1.5
 # A 2-norm varies little, so this many times its limit proves a fault.
 NORM_FAULT_FACTOR = 1.5
 # By whether the format is narrow, the ratio in norm that no further probe could explain.

@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 
+from ulpscope._interpreters.traits import Trait
+
 from .calls import Call, tensors
 from .interpreter import Handler, OperationMode
+
+_SINGLE_STEPS = Trait.KEEPS_RELATIVE_ERROR | Trait.ADDS | Trait.COPIES | Trait.CASTS | Trait.FILLS
 
 
 class Stepwise(Handler):
@@ -22,7 +26,8 @@ class Stepwise(Handler):
     def operation(self, call: Call) -> Any:
         if call.is_view or call.is_mutable:
             return call.run()
-        if call.func in decomposition_table and call.func.namespace == "aten" and call.operands:
+        is_fused = call.func in decomposition_table and not call.traits & _SINGLE_STEPS
+        if is_fused and call.func.namespace == "aten" and call.operands:
             with OperationMode(self), torch._C.DisableTorchFunction():
                 if (parts := decomposition_table[call.func](*call.args, **call.kwargs)) is not NotImplemented:
                     return parts
