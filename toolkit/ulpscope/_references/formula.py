@@ -58,9 +58,11 @@ class Formula:
         try:
             promote(self.side, self.inputs, list(map(widen, self.inputs.arrays)), watch)
         except NoReference:
+            if not is_integer(self.value.dtype):
+                return False
             with contextlib.suppress(NoReference):
                 promote(self.side, self.inputs, self.inputs.arrays, watch)
-            return is_integer(self.value.dtype) and not watch.weights
+            return not watch.weights
         return True
 
     @property

@@ -145,6 +145,11 @@ class Promoted(Inferred):
         size, error = self._size_and_error
         return not error < size
 
+    def share_probes(self, other: "Inferred") -> None:
+        """For two that are the same function, and costly to probe."""
+        if not self.probes[0] and self.form is other.form:
+            self._sensitivities, self._finer = other._sensitivities, other._finer
+
     def _has_cancelled(self) -> bool:
         """Whether all of the result may be float64's own rounding, or lost in it."""
         size, error = self._size_and_error

@@ -79,6 +79,13 @@ def _signed_error(value: Array, rounded: Array, offset: Array, unit: Array) -> A
     )
 
 
+def _pooled(sensitivity: Array) -> Array:
+    """So few probes leave some elements almost unmoved by chance. Those borrow from their row."""
+    some = sensitivity[..., :: sensitivity.shape[-1] // thresholds.POOLED_ELEMENTS | 1]
+    usual = np.broadcast_to(np.quantile(some, 0.25, axis=-1, keepdims=True), sensitivity.shape)
+    return np.asarray(blockwise(lambda own, row: np.clip(row, own, own * thresholds.MOST_POOLED), sensitivity, usual))
+
+
 class Noise:
     """Per element, the absolute effect of one rounding of the inputs and one of the output."""
 
@@ -90,6 +97,8 @@ class Noise:
         if probes and not self.unrounded:
             probed = truth.probed_in(self.form)
             self.sensitivity = probed.sensitivity(probes)
+            if probes < thresholds.ENOUGH_PROBES and self.sensitivity.ndim:
+                self.sensitivity = _pooled(self.sensitivity)
             if self.form.eps > probed.form.eps:
                 # A result narrower than the inputs, or from integers, may have begun by rounding them.
                 self.sensitivity = self.sensitivity * (self.form.eps / probed.form.eps)

@@ -11,6 +11,10 @@ ACCUMULATOR_BITS = 24
 # The numbers of terms that `count_terms` tells apart. Shorter sums stay within SOUND_SCORE.
 TERM_COUNTS = (16384, 4096, 1024, 256, 64)
 
+# With fewer probes than this, an element's noise rises to the lower quartile of about this many in its row,
+# but by no more than this factor, so that a small element keeps a small noise.
+ENOUGH_PROBES, POOLED_ELEMENTS, MOST_POOLED = 3, 256, 128
+
 # The root mean square of a rounding's relative error, as a share of its bound.
 TYPICAL_ROUNDING = 0.42
 # A plain implementation rounds its inputs once more, and its result this many times.

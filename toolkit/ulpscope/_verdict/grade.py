@@ -68,8 +68,8 @@ def _is_settled(score: float, norms: Norms, noise: Noise, probes: int) -> bool:
     is_narrow = noise.form.precision <= thresholds.NARROW_BITS
     if probes and not noise.truth.probes[0] and norms.excess > thresholds.GROSS_NORM[is_narrow]:
         return True
-    # A few probes may overstate the noise.
-    return score <= noise.base_limit / (2 if probes else 1) and norms.excess <= thresholds.SOUND_NORM
+    # A few probes may overstate the noise, so where they are cheap, a side near its limit gets more.
+    return score <= noise.base_limit / (2 if noise.truth.probes[0] else 1) and norms.excess <= thresholds.SOUND_NORM
 
 
 class _Errors:

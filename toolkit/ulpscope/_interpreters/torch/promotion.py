@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ulpscope._arrays.convert import to_array
-from ulpscope._arrays.formats import DTYPES, as_dtype
+from ulpscope._arrays.formats import DTYPES, Array, as_dtype
 from ulpscope._arrays.perturb import PERIOD, random_steps
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import MOST_KEYS, Watch
@@ -18,6 +19,8 @@ from .shadows import wide_dtype
 
 # A table that the function builds, such as of frequencies, is as accurate as float32 can make it.
 _TABLE_ERROR = 2.0**-24
+# A weight is known by about this many of its elements.
+_CHECKED = 2048
 
 
 def _is_narrow(value: Any) -> bool:
@@ -46,18 +49,26 @@ class Promotion(Handler):
         self.watch.weight_count += wide.numel()
         if wide.layout != torch.strided:
             return wide
-        # A large weight is known by some of its elements.
-        some = wide.reshape(-1)[:: wide.numel() // PERIOD * 2 + 1]
+        some = wide.reshape(-1)[:: wide.numel() // _CHECKED | 1]
         if (sizes := some.abs().nan_to_num(posinf=0)).equal(sizes.round()):
             return wide  # masks and counts are exact
         self.watch.add_weight(eps := torch.finfo(value.dtype).eps, sizes.sum())
         return self._perturbed(wide, min(self.watch.amount, eps / 2))
 
+    @functools.cached_property
+    def _many_steps(self) -> Array:
+        assert self.watch.rng
+        return random_steps(PERIOD, self.watch.rng)
+
     def _perturbed(self, x: Any, amount: float) -> Any:
         """In a probe, move a new constant by one rounding. Whole numbers, as in masks and counts, stay."""
         if not self.watch.rng or x.numel() < 2 or not x.is_floating_point():
             return x
-        factors = torch.as_tensor(1 + amount * random_steps(x.numel(), self.watch.rng)).to(x)
+        if x.numel() <= PERIOD:
+            steps = random_steps(x.numel(), self.watch.rng)
+        else:
+            steps = np.roll(self._many_steps, self.watch.rng.integers(PERIOD))
+        factors = torch.as_tensor(1 + amount * steps).to(x)
         if x.numel() <= PERIOD or not x.is_contiguous() or x.requires_grad:
             factors = factors.repeat(-(-x.numel() // PERIOD))[: x.numel()].view(x.shape)
             return x * factors.masked_fill(x == x.round(), 1)
