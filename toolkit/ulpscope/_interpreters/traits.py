@@ -16,7 +16,7 @@ class Trait(enum.Flag):
     FOLLOWS_DTYPE = enum.auto()  # A default threshold depends on the dtype, and so differs in float64.
     RANDOM = enum.auto()
     INTERPOLATES = enum.auto()  # It rounds the positions at which it interpolates.
-    AUTOCAST = enum.auto()
+    ADDS = enum.auto()  # It adds or subtracts two tensors, which may cancel.
     LONG_PRODUCT = enum.auto()  # It multiplies many values, and so may underflow inside.
     DEFINED_IF_EMPTY = enum.auto()  # Mathematics defines its result for an empty input.
     OPEN_IF_EMPTY = enum.auto()  # Only convention does.
@@ -33,7 +33,6 @@ class Trait(enum.Flag):
     SHAPE_ONLY = enum.auto()  # It reads only a shape or a dtype from its first argument.
     CASTS = enum.auto()  # It can turn whole numbers into floats.
     JUMPS = enum.auto()  # Its result is discontinuous.
-    ADDS = enum.auto()  # It adds or subtracts two tensors, which may cancel.
     MULTIPLIES_MATRICES = enum.auto()  # In any way, so its sums may cancel.
     PLAIN_MATMUL = enum.auto()  # Its last two operands are the factors.
     CONVOLUTION = enum.auto()
@@ -58,10 +57,10 @@ _COMMON = {
     Trait.KEYED: r"^(arg|eig|svd|qr)",
     Trait.NORMWISE: r"fft|linalg_(?!vector_norm|norm|cross|vecdot)|matrix_exp"
     r"|^(expm|inv|inverse|solve|svd|eig\w*)$",
-    Trait.FOLLOWS_DTYPE: r"matrix_rank|pinv|lstsq|rms_norm|nan_to_num|null_space|\borth\b|^finfo$",
+    Trait.FOLLOWS_DTYPE: r"matrix_rank|pinv|lstsq|nan_to_num|null_space|\borth\b|^finfo$",
     Trait.RANDOM: r"^random_|^(rand|randn|uniform|normal|gaussian|bernoulli)$",
     Trait.INTERPOLATES: r"^upsample",
-    Trait.AUTOCAST: r"^autocast$",
+    Trait.ADDS: _one_of("add subtract sub"),
     Trait.LONG_PRODUCT: r"^(prod|cumprod|det|linalg_det)$",
     Trait.DEFINED_IF_EMPTY: r"^(sum|prod|mm|matmul|dot|bmm)$",
     Trait.OPEN_IF_EMPTY: r"^(mean|div|divide|true_divide|var|std|max|min)$",

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,6 +72,7 @@ class Watch:
     # The last values whose bits were read.
     _origin: Array | None = None
     _reads_calls: bool = False
+    _reader: Any = None
 
     @property
     def traits(self) -> Trait:
@@ -129,6 +130,16 @@ class Watch:
         self.thorough = False
         return rebuilt
 
+    def unread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call an interpreter's own code, which `reading_calls` would only slow down."""
+        if not self._reads_calls or (reader := sys.getprofile()) is not self._reader:
+            return function(*arguments)
+        sys.setprofile(None)
+        try:
+            return function(*arguments)
+        finally:
+            sys.setprofile(reader)
+
     @contextlib.contextmanager
     def reading_calls(self) -> Iterator[None]:
         """Note the Python functions that run, and whether one of the user's or NumPy's asks for finfo."""
@@ -146,6 +157,7 @@ class Watch:
             yield
             return
         sys.setprofile(note)
+        self._reader = note
         try:
             yield
         finally:

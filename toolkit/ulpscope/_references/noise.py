@@ -83,7 +83,9 @@ def _pooled(sensitivity: Array) -> Array:
     """So few probes leave some elements almost unmoved by chance. Those borrow from their row."""
     some = sensitivity[..., :: sensitivity.shape[-1] // thresholds.POOLED_ELEMENTS | 1]
     usual = np.broadcast_to(np.quantile(some, 0.25, axis=-1, keepdims=True), sensitivity.shape)
-    return np.asarray(blockwise(lambda own, row: np.clip(row, own, own * thresholds.MOST_POOLED), sensitivity, usual))
+    return np.asarray(
+        blockwise(lambda own, row: np.clip(row, own, own * thresholds.MOST_POOLED), sensitivity, usual)
+    )
 
 
 class Noise:

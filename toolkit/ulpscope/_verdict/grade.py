@@ -63,13 +63,18 @@ def _held_by(values: Array, exact: Array) -> str:
     return ""
 
 
-def _is_settled(score: float, norms: Norms, noise: Noise, probes: int) -> bool:
+def _is_settled(score: float, largest_error: float, norms: Norms, noise: Noise, probes: int) -> bool:
     """Whether more probes could not change the grade."""
-    is_narrow = noise.form.precision <= thresholds.NARROW_BITS
-    if probes and not noise.truth.probes[0] and norms.excess > thresholds.GROSS_NORM[is_narrow]:
-        return True
-    # A few probes may overstate the noise, so where they are cheap, a side near its limit gets more.
-    return score <= noise.base_limit / (2 if noise.truth.probes[0] else 1) and norms.excess <= thresholds.SOUND_NORM
+    is_narrow, limit = noise.form.precision <= thresholds.NARROW_BITS, noise.base_limit
+    is_small = norms.excess <= (thresholds.SOUND_NORM if is_narrow else thresholds.WIDE_SOUND_NORM)
+    if noise.truth.probes[0]:
+        # Probes are cheap here. A few may overstate the noise, so a side near its limit gets more.
+        return score <= limit / 2 and is_small
+    if not probes:
+        return score <= limit and is_small
+    # More probes hardly change a norm, and an unclear score counts only at the scale of the whole result.
+    is_excused = score <= limit * thresholds.FAULT_FACTOR and largest_error <= limit * noise.level.max()
+    return is_excused or norms.excess > thresholds.GROSS_NORM[is_narrow]
 
 
 class _Errors:
@@ -123,6 +128,7 @@ def _fault_notes(
 def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
     reference = truth.rounded(truth.dtype_for(value.dtype))
     errors = _Errors(value, reference)
+    max_abs = float(errors.sizes.max(initial=0))
     for probes in truth.probes:
         progress.step("grading")
         noise = scores = None  # these are large, and the next ones replace them
@@ -130,7 +136,7 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
         is_plain = errors.are_finite and noise.judged.all() and not noise.unrounded
         scores = np.asarray(errors.sizes / noise.level) if is_plain else noise.scores(value)
         norms = norms_of(errors.sizes, noise)
-        if _is_settled(score := float(scores.max(initial=0)), norms, noise, probes):
+        if _is_settled(score := float(scores.max(initial=0)), max_abs, norms, noise, probes):
             break
     assert noise is not None and scores is not None
     limit, ulps = noise.limit(score), errors.ulps
@@ -145,10 +151,7 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     out_of_range, more = (
         _fault_notes(value, noise, errors, decisive, worst) if grade == "faulty" else (False, [])
     )
-    has_figure, max_abs = (
-        errors.finite.any() or not errors.unmatched.any(),
-        float(errors.sizes.max(initial=0)),
-    )
+    has_figure = errors.finite.any() or not errors.unmatched.any()
     allowed = None
     if grade != "sound":
         allowed = (

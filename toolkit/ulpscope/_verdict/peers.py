@@ -64,7 +64,9 @@ class Peers:
         form, norms = FLOATS[own._format], own._norms
         is_narrow = form.precision <= thresholds.NARROW_BITS
         least = thresholds.SOUND_NORM if is_narrow else thresholds.WIDE_SOUND_NORM
-        for limit in itertools.accumulate(self._ratios(form), max, initial=least):
+        is_long = self.formula is not None and self.formula.observed.steps > thresholds.LONG_COMPUTATION
+        room = thresholds.LONG_COMPUTATION_ROOM if is_long else 1
+        for limit in (room * each for each in itertools.accumulate(self._ratios(form), max, initial=least)):
             if norms.excess <= limit:
                 return None
         where = f" in {norms.place}" if norms.place else ""

@@ -11,6 +11,8 @@ SOUND_NORM, WIDE_SOUND_NORM = 2.0, 6.0
 PEER_NORM = 2.0
 # A run with every step rounded is the worst of the sound ones already, so it needs less room.
 STEPWISE_NORM = 1.5
+# Past this many operations, as in a model, a few amplified roundings make up the norm, which needs this room.
+LONG_COMPUTATION, LONG_COMPUTATION_ROOM = 200, 3
 # A 2-norm varies little, so this many times its limit proves a fault.
 NORM_FAULT_FACTOR = 1.5
 # By whether the format is narrow, the ratio in norm that no further probe could explain.

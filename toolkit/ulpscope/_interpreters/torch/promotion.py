@@ -81,11 +81,18 @@ class Promotion(Handler):
         return tensor
 
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in ("grad", "backward"):  # these run the user's code
+            return self._widened_call(name, func, args, kwargs)
+        return self.watch.unread(self._widened_call, name, func, args, kwargs)
+
+    def _widened_call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Arguments are widened here too, since composite operators check dtypes before any operation."""
         self.watch.names.add(name)
         if torch._C._is_any_autocast_enabled():
             devices = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
             self.watch.autocast |= {as_dtype(torch.get_autocast_dtype(each)).name for each in devices}
+        if name == "rms_norm" and (kwargs.get("eps") if len(args) < 4 else args[3]) is None:
+            self.watch.names.add("finfo")  # its default eps
         if name == "view":
             return func(self._wide(args[0]), *args[1:], **kwargs)
         if name in ("tensor", "as_tensor") and "dtype" not in kwargs and len(args) == 1:
