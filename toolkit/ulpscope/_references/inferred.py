@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -145,7 +146,7 @@ class Promoted(Inferred):
         size, error = self._size_and_error
         return not error < size
 
-    def share_probes(self, other: "Inferred") -> None:
+    def share_probes(self, other: Self) -> None:
         """For two that are the same function, and costly to probe."""
         if not self.probes[0] and self.form is other.form:
             self._sensitivities, self._finer = other._sensitivities, other._finer

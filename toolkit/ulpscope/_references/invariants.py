@@ -127,7 +127,13 @@ def sound_residual(matrix: Array, outputs: Sequence[Array]) -> float:
 
 def looks_decomposed(outputs: Sequence[Array]) -> bool:
     """A quick first test: some output has columns or rows of length 1, or is triangular."""
-    for x in (widen(x) for x in outputs if x.ndim >= 2 and min(x.shape[-2:]) >= 1 and x.size > 1):
+    for matrix in (x for x in outputs if x.ndim >= 2 and min(x.shape[-2:]) >= 1 and x.size > 1):
+        # The first row and column rule out most large results at once.
+        row, column = widen(matrix[..., 0, :]), widen(matrix[..., 0])
+        off_unit = min(_off(np.linalg.norm(x, axis=-1) - 1) for x in (row, column))
+        if off_unit >= thresholds.UNIT_LENGTH_ERROR and column[..., 1:].any():
+            continue
+        x = widen(matrix)
         from_unit = min(_off(np.linalg.norm(x, axis=axis) - 1) for axis in (-1, -2))
         if from_unit < thresholds.UNIT_LENGTH_ERROR or not np.tril(x, -1).any():
             return True

@@ -128,7 +128,7 @@ class Noise:
     def largest_ulp(self) -> float:
         """The ULP of the largest finite result."""
         sizes = (np.abs(lifted(x, unit)) for x, unit in pieces(self.reference.value, self.reference._unit))
-        return float(self.form.ulp(np.float64(max(map(largest_finite, sizes)))))
+        return float(self.form.ulp(np.array(max(map(largest_finite, sizes)))))
 
     @functools.cached_property
     def others(self) -> list[Array]:

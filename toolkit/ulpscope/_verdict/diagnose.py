@@ -13,6 +13,7 @@ from ulpscope._sides.resolve import told_apart
 from ulpscope._sides.side import Inputs
 from ulpscope._sides.state import keeping_random_state
 
+from .memory import refuse_too_large
 from .sampled import sample_of
 from .specs import as_spec
 from .trial import Trial
@@ -45,6 +46,8 @@ def diagnose(
     """
     size = _sample_size(op, params)
     spec, given = as_spec(op, params), Inputs.of(inputs, dtype)
+    if not size:
+        refuse_too_large(given.arrays)
     sides = [spec.side(side, given.bits, results=True) for side in (actual, expected)]
     spec, sides = spec.prepared(sides, given)
     case = spec.case(given, np.random.default_rng(0))
@@ -59,7 +62,10 @@ def diagnose(
                 refuse_printed(value, what)
     trial = Trial(spec, told_apart(sides), case)
     with progress.working("diagnose"):
-        return (sample_of(trial, size) if size else trial).verdict
+        if size:
+            return sample_of(trial, size).verdict
+        refuse_too_large(case.arrays, [run.value for run in trial.runs if run and run.value is not None][:1])
+        return trial.verdict
 
 
 def assert_accurate(fn: Any, inputs: Any, op: Any = None, *, dtype: Any = None, **params: Any) -> None:

@@ -22,7 +22,7 @@ from ulpscope._references.sample import Part
 from ulpscope._references.truth import Truth, judged_dtype
 from ulpscope._sides.gradients import BackwardSide
 from ulpscope._sides.resolve import resolve
-from ulpscope._sides.side import Inputs, Outcome, Side
+from ulpscope._sides.side import Inputs, Local, Outcome, Side
 
 from .accuracy import Accuracy
 from .decision import Decision
@@ -144,7 +144,7 @@ class Output:
         peer = self.definition
         if not peer and truth.is_inferred and not self.sides[1 - index].is_exact:
             peer = self.candidates[1 - index]
-        return Peers(truth, peer and peer.formula, lambda value: self.measured(value, truth))
+        return Peers(truth, peer.formula if peer else None, lambda value: self.measured(value, truth))
 
     def _graded_side(self, index: int, truth: Truth) -> Accuracy:
         """By its largest error, then by its errors in norm, then by what rounding cannot do."""
@@ -197,17 +197,20 @@ class Output:
         if index not in self._edits:
             progress.step("looking for the edit")
             reference, own = self._editable(index), self.candidate(index).formula
-            is_whole = reference is not None and not self.sampling
-            self._edits[index] = find_edit(reference, own.side, self.inputs, own.value) if is_whole else None
+            found = find_edit(reference, own.side, self.inputs, own.value) if reference else None
+            self._edits[index] = found
         return self._edits[index]
 
     def _editable(self, index: int) -> Side | None:
+        if self.sampling:
+            return None
         truth = next(iter(self.references.truths), None)
         if isinstance(truth, OperatorTruth):
             # torch's spelling can be taken apart furthest, but is not worth an import.
             for backend in ("torch", "numpy") if "torch" in sys.modules else ("numpy",):
                 with contextlib.suppress(UlpscopeError):
-                    return dataclasses.replace(resolve(backend, truth.op), framework=backend)
+                    if isinstance(side := resolve(backend, truth.op), Local):
+                        return dataclasses.replace(side, framework=backend)
             return None
         function = self.definition or self.candidate(1 - index)
         is_other = function is not self.candidate(index) and function.formula.is_transparent

@@ -29,11 +29,11 @@ class Peers:
     @functools.cached_property
     def native(self) -> Accuracy | None:
         """The function's result as it runs."""
-        return self.formula and self.measure(self.formula.value)
+        return self.measure(self.formula.value) if self.formula else None
 
     @functools.cached_property
     def stepwise(self) -> Accuracy | None:
-        value = self.formula and self.formula.stepwise
+        value = self.formula.stepwise if self.formula else None
         return None if value is None else self.measure(value)
 
     @property
