@@ -31,6 +31,7 @@ dependencies:
   - jinja2>=3.1
   - hypothesis>=6.100
   - platformdirs>=4
+  - psutil>=5.9
   - pip
   - pip:
       # Paddle is not on conda-forge, so pip brings it.

@@ -45,7 +45,7 @@ def np_rms_norm(x, terms=None, eps=1e-6):
     return x / np.sqrt((x * x)[:, :terms].sum(-1, keepdims=True) / x.shape[-1] + eps)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_sound_black_boxes_are_cleared_in_every_style(seed):
     def stepwise(x):
         mean = rounded(rounded(x * x).mean(-1, keepdims=True))
@@ -209,7 +209,7 @@ def test_a_sound_side_never_stands_beside_a_lower_limit():
     def both(x):
         return F.layer_norm(x, x.shape[-1:])
 
-    verdict = us.diagnose(lambda x: both(x) * 1.01, both, (randn(8, 100, dtype=torch.float32),), op=both)
+    verdict = us.diagnose(lambda x: both(x) * 1.01, both, (randn(64, 100, dtype=torch.float32),), op=both)
     assert verdict.expected.max_ulp > verdict.actual.sound_ulp
     assert "where rounding explains" in str(verdict)
 

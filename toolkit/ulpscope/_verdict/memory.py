@@ -14,5 +14,7 @@ _PER_INPUT, _PER_RESULT = 32, 64
 def refuse_too_large(inputs: Iterable[Array], results: Iterable[Array] = ()) -> None:
     needed = _PER_INPUT * sum(x.size for x in inputs) + _PER_RESULT * sum(x.size for x in results)
     if needed > (available := psutil.virtual_memory().available):
-        text = f"A verdict at this size needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is free."
-        raise UlpscopeError(f"{text} Use a smaller input, such as fewer rows of the same length.")
+        raise UlpscopeError(
+            f"A verdict at this size needs about {needed / 1e9:,.1f} GB of memory, and "
+            f"{available / 1e9:,.1f} GB is free. Use a smaller input, such as fewer rows of the same length."
+        )
