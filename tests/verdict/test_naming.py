@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ulpscope._operators.lookup import CATALOGUE
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
@@ -121,3 +122,53 @@ def test_a_stored_result_is_named_from_its_fit_alone():
 def test_a_numpy_reference():
     x = np.random.default_rng(0).standard_normal((8, 20)).astype("float32")
     assert edit_for(np.tanh, lambda x: 2 * np.tanh(x), x).condition == "the result is multiplied by 2"
+
+
+def test_constants_of_numpy_and_jax_references():
+    import jax.numpy as jnp
+
+    def normalised(xp, eps):
+        return lambda x: x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + eps)
+
+    x = np.random.default_rng(0).standard_normal((8, 20)).astype("float32")
+    assert edit_for(normalised(np, 1e-6), normalised(np, 1e-3), x).condition == "eps is 0.001, not 1e-06"
+    edit = edit_for(normalised(jnp, 1e-6), normalised(jnp, 1e-3), jnp.asarray(x))
+    assert edit.condition == "the constant in add is 0.001, not 1e-06"
+
+
+def test_a_row_stride_that_is_ignored():
+    (x,) = draw((8, 48))
+    edit = edit_for(torch.tanh, lambda x: x.as_strided(x.shape, (16, 1)).tanh(), x[:, :16])
+    assert edit.condition == "input 0's rows were dense"
+
+
+def test_a_module_names_its_weight_and_stays_as_it_was():
+    layer = torch.nn.Linear(20, 6)
+    before = layer.bias.clone()
+    edit = edit_for(layer, lambda x: x @ layer.weight.T, *draw((8, 20)))
+    assert edit.condition == "the addition of bias is left out"
+    assert torch.equal(layer.bias, before)
+
+
+def test_a_large_case_is_searched_in_part_and_checked_in_full():
+    def with_a_spike(x, w):
+        y = rms_norm(x, w, terms=480)
+        y[70, 3] += 0.5
+        return y
+
+    inputs = draw((128, 500), (500,))
+    edit = edit_for(fused_rms_norm, black_box(lambda x, w: rms_norm(x, w, terms=480)), *inputs)
+    assert edit.condition == "the last 20 of 500 terms are left out"
+    assert edit_for(fused_rms_norm, black_box(with_a_spike), *inputs) is None
+
+
+def test_a_whole_model_is_given_up():
+    model = torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(40)))
+    assert edit_for(model, lambda x: 2 * model(x), *draw((4, 8))) is None
+
+
+def test_a_catalogue_operator_as_the_reference():
+    inputs = Inputs.of(tuple(draw((8, 20))))
+    side = detect_framework(resolve(black_box(lambda x: x.softmax(0)), None), inputs)
+    edit = find_edit(resolve("torch", CATALOGUE["softmax"]), side, inputs, side.run(inputs).value)
+    assert edit == ("the reduction runs over axis 0, not 1", "", False)

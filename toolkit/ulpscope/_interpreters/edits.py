@@ -102,9 +102,9 @@ def _weighted(step: Step, weights: Array) -> Step:
         if step.name == "matmul":
             return x * weights
         each = weights.reshape([n if axis in step.args[1] else 1 for axis, n in enumerate(x.shape)])
-        return (
-            x * each if step.name == "sum" else np.where(each, x, -np.inf if step.name == "max" else np.inf)
-        )
+        if step.name == "sum":
+            return x * each
+        return np.where(each, x, -np.inf if step.name == "max" else np.inf)
 
     return _first(step, weigh)
 
@@ -122,12 +122,15 @@ def _running_sum(step: Step, form: Any, tile: int, x: Array, *rest: Any) -> Arra
         else:
             other = rest[0][terms] if rest[0].ndim == 1 else rest[0][..., terms, :]
             total = rounded(total + x[..., terms] @ other, form)
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def _tf32(offset: int, x: Array) -> Array:
     """Cut to 11 significant bits, after adding `offset` to the bits of the float32 value."""
     return ((x.astype(np.float32).view(np.uint32) + offset) & 0xFFFFE000).view(np.float32).astype(float)
+
+
+_TF32 = {"rounded to TF32": partial(_tf32, 0x1000), "truncated to TF32": partial(_tf32, 0)}
 
 
 def misreadings(x: Array, label: str) -> Iterator[tuple[str, Callable[[Array], Array]]]:
@@ -163,7 +166,7 @@ class Edits:
         yield from self._masks()
         yield from self._lookalikes()
         yield from self._reductions()
-        for i in self.computed:
+        for i in sorted(self.computed, key=lambda i: self.steps[i].name not in ("add", "sub")):
             yield from self._left_out(i)
             yield from self._swapped(i)
         yield from self._constants()
@@ -190,8 +193,9 @@ class Edits:
 
     def _masks(self) -> Iterator[Family]:
         def diagonal(i: int, k: int, below: Any, above: Any, shift: int) -> Change:
-            moved = _then(self.steps[i], lambda x: np.where(np.tri(*x.shape[-2:], k + shift), below, above))
-            if not -self.values[i].shape[-2] < k + shift < self.values[i].shape[-1] - 1:
+            rows, columns = self.values[i].shape[-2:]
+            moved = _then(self.steps[i], lambda _: np.where(np.tri(rows, columns, k + shift), below, above))
+            if k + shift >= columns - 1 or k + shift <= -rows:
                 return Change("the mask is left out", {i: moved})
             return Change(f"the mask's diagonal moves by {shift}", {i: moved})
 
@@ -224,9 +228,10 @@ class Edits:
                 if np.allclose(expected := function(samples[source]), samples[source], 1e-6, 0):
                     continue
                 for i in itertools.compress(later, (abs(results - expected) <= 1e-6 * abs(expected)).all(1)):
-                    for other, run in {**group, "": np.array}.items():
-                        text = f"{other} is used in place of {name}" if other else f"{name} is left out"
-                        yield Change(text, {i: replace(self.steps[i], run=run, args=(Slot(source),))})
+                    direct = replace(self.steps[i], run=np.array, args=(Slot(source),))
+                    yield Change(f"{name} is left out", {i: direct})
+                    for other, run in group.items():
+                        yield Change(f"{other} is used in place of {name}", {i: replace(direct, run=run)})
 
     def _read_by(self, steps: Sequence[int]) -> set[int]:
         return {x for i in steps for x in self.steps[i].operands}
@@ -239,6 +244,8 @@ class Edits:
             tails = sorted({1, *(n % tile or tile for tile in _TILES if tile < n)})
             for group in dict.fromkeys([*zip(added or same), *itertools.pairwise(added), tuple(same)]):
                 yield Family(partial(self._miscounted, group, "last", 0), tails, True)
+                if self._divisors(group, 0):
+                    yield Family(partial(self._shortened, group), tails, True)
                 yield Family(partial(self._miscounted, group, "first", 0), [1], True)
                 yield Family(partial(self._miscounted, group, "last", 2), tails[:3], True)
                 yield Family(partial(self._miscounted, group, "first", 2), [1], True)
@@ -255,6 +262,17 @@ class Edits:
         text = f"the {end} {terms} {'counted twice' if times else 'left out'}"
         return Change(text, {i: _weighted(self.steps[i], weights) for i in group})
 
+    def _divisors(self, group: Sequence[int], more: int) -> dict[int, Step]:
+        """The steps that turn those sums into means, for `more` terms than there are."""
+        following = {i + 1: step for i in group for step in self.steps[i + 1 : i + 2]}
+        means = {i: step for i, step in following.items() if COUNT in step.names.values()}
+        return {i: replace(step, args=(step.args[0], step.args[1] + more)) for i, step in means.items()}
+
+    def _shortened(self, group: Sequence[int], count: int) -> Change:
+        change = self._miscounted(group, "last", 0, count)
+        steps = {**change.steps, **self._divisors(group, -count)}
+        return Change(f"{change.condition}, also from the divisor", steps)
+
     def _other_axes(self, group: Sequence[int]) -> Iterator[Change]:
         steps = {i: self.steps[i] for i in group}
         if any(step.name == "matmul" or len(step.args[1]) > 1 for step in steps.values()):
@@ -262,13 +280,10 @@ class Edits:
         x, (own,), _ = steps[group[0]].args
         for axis, n in enumerate(self.values[x].shape):
             changed = {
-                i: replace(step, args=(step.args[0], (axis,), step.args[2])) for i, step in steps.items()
+                i: replace(each, args=(each.args[0], (axis,), each.args[2])) for i, each in steps.items()
             }
-            for i in group:
-                if i + 1 < len(self.steps) and COUNT in (mean := self.steps[i + 1]).names.values():
-                    changed[i + 1] = replace(mean, args=(Slot(i), mean.args[1] + n - self._terms(i)))
-            if axis != own:
-                yield Change(f"the reduction runs over axis {axis}, not {own}", changed)
+            changed |= self._divisors(group, n - self._terms(group[0]))
+            yield Change(f"the reduction runs over axis {axis}, not {own}", changed)
 
     def _padded(self, i: int, count: int) -> Change:
         """Padding is loaded as 0, and goes through the same steps as a term, such as exp(0 - max)."""
@@ -316,9 +331,9 @@ class Edits:
             )
         if step.name in ("sub", "div", "matmul"):
             yield Change(f"the operands of {step.name} are swapped", {i: replace(step, args=step.args[::-1])})
-        if step.name in _SELECTS:
-            mask = next(x for x in step.operands if self.values[x].dtype == bool)
-            yield Change("the mask is inverted", {mask: _then(self.steps[mask], np.logical_not)})
+        for mask in step.operands:
+            if step.name in _SELECTS and mask not in self.floats:
+                yield Change("the mask is inverted", {mask: _then(self.steps[mask], np.logical_not)})
         # A constant beside a root: sqrt(v + eps) against sqrt(v) + eps.
         j = self._origin(step.operands[0])
         inner = self.steps[j]
@@ -341,28 +356,36 @@ class Edits:
                 yield Family(make := partial(self._constant, old, group), [old])
                 if self.steps[group[0][0]].names.get(old) == COUNT:
                     yield from (replace(make(old + d), kind=Kind.STRUCTURE, is_slight=False) for d in (-1, 1))
+            if old > 0.5 and 1 - old in uses:  # a decay rate, as in beta * m + (1 - beta) * g
+                yield Family(partial(self._constant, old, [*uses[1 - old], *spots]), [old])
 
     def _constant(self, old: float, spots: Sequence[tuple[int, int]], new: float) -> Change:
+        """Each of `spots` is a step and the position of its argument that is `old`, or else 1 - `old`."""
         steps: dict[int, Step] = {}
         for i, position in spots:
             step = steps.get(i, self.steps[i])
-            steps[i] = replace(step, args=(*step.args[:position], float(new), *step.args[position + 1 :]))
+            value = float(new if step.args[position] == old else 1 - new)
+            steps[i] = replace(step, args=(*step.args[:position], value, *step.args[position + 1 :]))
         name = step.names.get(old, f"the constant in {step.name}")
         if name == COUNT:
             name = f"the divisor of {step.label}"
-        rounding = self.tape.form.ulp(np.array(old)) / 2
+        rounding = float(self.tape.form.ulp(np.array(old))) / 2
         if 1e-4 <= old < 1:  # it may be 1 - beta, which a kernel takes from a float32 beta
             rounding = max(rounding, FLOATS["float32"].eps / 4)
         kind = Kind.CONSTANT if step.names.get(old, COUNT) == COUNT else Kind.NAMED_CONSTANT
-        return Change(f"{name} is {new:.9g}, not {old:.7g}", steps, kind, abs(new - old) <= 1.1 * rounding)
+        return Change(f"{name} is {new:.7g}, not {old:.7g}", steps, kind, abs(new - old) <= 1.1 * rounding)
 
-    def _inserted(self) -> Iterator[Family]:
+    def _inserted(self) -> Iterator[Change | Family]:
         def scaled(i: int, factor: float) -> Change:
             steps = {i: _then(self.steps[i], lambda x: x * factor)}
             text = f"{self._title(i)} is multiplied by {factor:.7g}"
             if factor == -1:
                 text = f"the sign of {self._title(i)} is flipped"
             return Change(text, steps, Kind.INSERTED, abs(factor - 1) <= self.tape.form.eps / 2)
+
+        def offset(i: int, amount: float) -> Change:
+            steps = {i: _then(self.steps[i], lambda x: x + x.dtype.type(amount))}
+            return Change(f"{amount:.7g} is added to {self._title(i)}", steps)
 
         def clamped(i: int, signs: tuple[float, float], bound: float) -> Change:
             low, high = (
@@ -376,6 +399,9 @@ class Edits:
         ends = [i for i in self.computed if self.steps[i].name not in ("mul", "div", "matmul", "sum", "neg")]
         for i in dict.fromkeys([self.tape.result, *sorted(self._read_by(ends) & set(self.floats))]):
             yield Family(partial(scaled, i), [1.0])
+        for i, step in enumerate(self.steps):  # as in 1 + weight, or positions counted from 1
+            if step.name in ("input", "constant", "arange") and self.values[i].dtype.kind in "if":
+                yield from (offset(i, 1), offset(i, -1))
         leaves = [i for i in self.floats if self.steps[i].name in ("input", "matmul")]
         for i in dict.fromkeys([self.tape.result, *leaves]):
             if (x := self.values[i][np.isfinite(self.values[i])]).size > 1:
@@ -386,6 +412,7 @@ class Edits:
 
     def of_rounding(self) -> Iterator[Change]:
         """The edits that make no difference in exact arithmetic."""
+        yield from self._overflows()
         own = self.tape.form.precision
         inputs = tuple(i for i in self.floats if self.steps[i].name in ("input", "constant"))
         products = tuple(i for i in self.sums if self.steps[i].name == "matmul")
@@ -394,15 +421,11 @@ class Edits:
             cut = partial(rounded, form=form)
             for group in dict.fromkeys([*zip([self.tape.result, *inputs, *self.computed]), inputs]):
                 what = self._title(group[0]) if len(group) == 1 else "every input"
-                yield narrowing(
-                    f"{what} is rounded to {form.name}", {i: _then(self.steps[i], cut) for i in group}
-                )
+                steps = {i: _then(self.steps[i], cut) for i in group}
+                yield narrowing(f"{what} is rounded to {form.name}", steps)
             cuts = {f"rounded to {form.name}": cut}
-            if form.precision == 11 < own:
-                cuts = {
-                    "rounded to TF32": partial(_tf32, 0x1000),
-                    "truncated to TF32": partial(_tf32, 0),
-                } | cuts
+            if form.name == "float16" and form.precision < own:  # TF32 has as many digits, and is likelier
+                cuts = _TF32 | cuts
             for group, how in itertools.product(dict.fromkeys([*zip(products), products]), cuts):
                 steps = {i: replace(self.steps[i], run=partial(_cut_product, cuts[how])) for i in group}
                 yield narrowing(f"the operands of the matrix product are {how}", steps)
@@ -415,10 +438,23 @@ class Edits:
                     else:
                         yield narrowing(f"{text} after every {tile} terms", steps)
 
+    def _overflows(self) -> Iterator[Change]:
+        for i, form in itertools.product(self.computed, (self.tape.form, FLOATS["float32"])):
+            shift = self.steps[j := self.steps[i].operands[0]]
+            if self.steps[i].name == "exp" and shift.name == "sub" and len(shift.operands) == 2:
+                steps = {i: _then(self.steps[i], partial(overflowing, form.largest))}
+                steps[j] = replace(shift, run=np.array, args=shift.args[:1])
+                text = f"{self.steps[shift.args[1]].label} is not subtracted, and exp overflows {form.name}"
+                yield Change(text, steps, Kind.NARROWING)
+
 
 def _root(eps: float, power: int, is_inside: bool, x: Array) -> Array:
-    return (np.sqrt(x + eps) if is_inside else np.sqrt(x) + eps) ** power  # type: ignore[no-any-return]
+    return (np.sqrt(x + eps) if is_inside else np.sqrt(x) + eps) ** power
+
+
+def overflowing(largest: float, x: Array) -> Array:
+    return np.where(np.abs(x) > largest, x * np.inf, x)
 
 
 def _cut_product(cut: Callable[[Array], Array], a: Array, b: Array) -> Array:
-    return cut(a) @ cut(b)  # type: ignore[no-any-return]
+    return cut(a) @ cut(b)

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from ulpscope._arrays.formats import FLOATS, Array, Format, is_integer, widen
 from ulpscope._common.errors import NoReference
 
 # A longer function is a whole model, which has too many places to edit.
-_MOST_STEPS = 300
+MOST_STEPS = 300
 ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "matmul": np.matmul}
 REDUCTIONS = {"sum": np.sum, "max": np.max, "min": np.min}
 _LABELS = {"sum": "the sum", "max": "the maximum", "min": "the minimum", "matmul": "the matrix product"}
@@ -73,14 +73,14 @@ class Tape:
         self.form, self.result = form, Slot(0)
         # Some step writes into an earlier result.
         self.writes = False
-        # How many elements the recorded steps computed.
-        self.elements = 0
+        # How many elements the inputs, the constants and the steps' results have.
+        self.elements = sum(x.size for x in arrays)
         # The fields of the steps that are being added.
         self.context: dict[str, Any] = {}
 
     def add(self, name: str, run: Callable[..., Any], *args: Any, **fields: Any) -> Slot:
-        if len(self.steps) >= _MOST_STEPS:
-            raise NoReference(f"it has more than {_MOST_STEPS} steps")
+        if len(self.steps) >= MOST_STEPS:
+            raise NoReference(f"it has more than {MOST_STEPS} steps")
         operands = [self.steps[x] for x in args if type(x) is Slot]
         label = _LABELS.get(name, f"the result of {name}")
         if fields.get("moves") and len(operands) == 1:
@@ -90,7 +90,9 @@ class Tape:
         return Slot(len(self.steps) - 1)
 
     def constant(self, x: Array, label: str = "") -> Slot:
-        return self.add("constant", as_wide(x).copy, label=label or f"a tensor of shape {x.shape}")
+        self.elements += x.size
+        x = x.copy()  # the function may write to it, and so may a run of the tape
+        return self.add("constant", lambda: as_wide(x.copy()), label=label or f"a tensor of shape {x.shape}")
 
     def arithmetic(self, name: str, a: Any, b: Any, **fields: Any) -> Slot:
         return self.add(name, ARITHMETIC[name], a, b, **fields)
@@ -141,36 +143,50 @@ class Tape:
             args = [values[x] if type(x) is Slot else x for x in step.args]
             if i < len(arrays):
                 args = [arrays[i].copy() if self.writes else arrays[i]]
-            value = step.run(*args)
+            try:
+                value = step.run(*args)
+            except Exception as error:
+                raise NoReference(f"{step.name} does not run in float64 ({error})") from error
             values.append(after(step, args, value) if after else value)
             for x in step.operands:
                 if last_use.get(x) == i and x != self.result:
                     values[x] = None
         return values
 
+    def result_on(self, arrays: Sequence[Array], replaced: Mapping[int, Step]) -> Array:
+        """The result alone, in as little memory as its steps need."""
+        return np.asarray(self.run(arrays, replaced, keep=False)[self.result])
+
 
 def user_line() -> tuple[str, dict[str, Any]]:
-    """The line of the user's function that is running, if any, and the variables that it mentions."""
+    """The running line of the user's function, or else of a library's layer, and the variables in both."""
     frame: Any = sys._getframe(1)
-    while str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
-        if frame.f_code.co_name == "call_recorded":
-            return "", {}
+    place, found = "", dict[str, Any]()
+    while frame and frame.f_code.co_name != "call_recorded":
+        is_own = str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES
+        if is_own or (frame.f_code.co_name == "forward" and not place):
+            place = source_line(frame.f_code.co_filename, frame.f_lineno)
+            found.update(_variables(frame, place.partition(": ")[2]))
+        if is_own:
+            break
         frame = frame.f_back
-    place, found = source_line(frame.f_code.co_filename, frame.f_lineno), {}
-    for path in re.findall(r"(?<![\w.])[A-Za-z_][\w.]*", place.partition(": ")[2]):
+    return place, found
+
+
+def _variables(frame: Any, code: str) -> Iterator[tuple[str, Any]]:
+    for path in re.findall(r"(?<![\w.])[A-Za-z_][\w.]*", code):
         first, *attributes = path.split(".")
         value = frame.f_locals.get(first, frame.f_globals.get(first))
         for attribute in attributes:  # no property is run; a module keeps its weights in `_parameters`
             own = getattr(value, "__dict__", {})
             value = own.get(attribute, own.get("_parameters", {}).get(attribute))
-        found[path.removeprefix("self.")] = value
-    return place, found
+        yield path.removeprefix("self."), value
 
 
 def source_line(file: str, line: int) -> str:
     is_cell = "ipykernel_" in file or file.startswith("<ipython")
     place, code = f"{'cell' if is_cell else os.path.basename(file)}:{line}", linecache.getline(file, line)
-    return f"{place}: {code.strip()[:200]}" if code.strip() else place
+    return f"{place}: {code.strip()[:200]}" if code.strip() else ""
 
 
 def constant_names(*scopes: Mapping[str, Any]) -> dict[float, str]:

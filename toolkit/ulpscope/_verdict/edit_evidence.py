@@ -2,12 +2,13 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, widen
-from ulpscope._interpreters.edits import Change, terms_in
+from ulpscope._interpreters.edits import Change, overflowing, terms_in
 from ulpscope._interpreters.tape import Step, Tape, rounded
 from ulpscope._references.sample import Part
 from ulpscope._sides.side import Inputs
@@ -22,7 +23,7 @@ _MASK_VALUES = 2
 
 
 def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Generator) -> Inputs:
-    """The first float input shuffled and times `scale`, and the later ones times `others`.
+    """The first float input rotated and times `scale`, and the later ones times `others`.
 
     Signs, zeros and each later input's structure stay. So do masks, indices and scalars.
     """
@@ -34,9 +35,9 @@ def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Gen
         if np.isneginf(wide).any() or len(np.unique(wide.flat[:: x.size // 997 + 1])) <= _MASK_VALUES:
             continue
         largest = format_of(x.dtype).largest
-        wide = rng.permuted(wide) * scale if is_first else wide * others
+        wide = np.roll(wide, rng.integers(1, x.size)) * scale if is_first else wide * others
         arrays[i], is_first = wide.clip(-largest, largest).astype(x.dtype), False
-    return inputs.replaced(arrays)
+    return inputs.replaced(arrays, force_layout=True)
 
 
 def errors(value: Array, predicted: Array, noise: Any) -> Array:
@@ -58,7 +59,8 @@ class Evidence:
         self.known = tape.run(self.arrays, {})
 
     def predicted(self, change: Change, after: Any = None) -> Array:
-        arrays, known = self.arrays, () if after else self.known
+        arrays: Sequence[Array] = self.arrays
+        known = () if after else self.known
         try:
             if change.read:
                 arrays, known = change.read(self.inputs), ()
@@ -71,7 +73,7 @@ class Evidence:
         if change.unwritten:
             where, fill = change.unwritten
             result = np.where(self.part.result(where) if self.part else where, fill, result)
-        return np.where(np.abs(result) > self.tape.form.largest, result * np.inf, result)
+        return overflowing(self.tape.form.largest, result)
 
     def noise(self, change: Change) -> Array:
         """Each element's typical error in a sound kernel that rounds every step of the edited reference."""
@@ -81,7 +83,8 @@ class Evidence:
         own, size = (np.nan_to_num(x, posinf=0) for x in (np.sqrt(squares / _NOISY_RUNS), np.abs(exact)))
         relative = np.median(own[size > 0] / size[size > 0]) if size.any() else 0
         in_row = np.median(own, axis=-1, keepdims=True) if own.ndim else own
-        return functools.reduce(np.maximum, (own, relative * size, in_row, self.form.ulp(size) / 3, 1e-300))
+        floors = relative * size, in_row, self.form.ulp(size) / 3, np.array(np.finfo(float).tiny)
+        return functools.reduce(np.maximum, floors, own)
 
     def _jittered(self, rng: np.random.Generator, step: Step, args: list[Any], x: Any) -> Any:
         if step.moves or step.name == "cast" or getattr(x, "dtype", None) != np.float64:

@@ -5,6 +5,7 @@ would take values out of the replay unseen.
 """
 
 from .promotion import call_wide
+from .recording import call_recorded
 from .replay import call_exact
 
-__all__ = ["call_exact", "call_wide"]
+__all__ = ["call_exact", "call_recorded", "call_wide"]

@@ -29,7 +29,6 @@ _FUSED = re.compile(
     r"_norm|softmax|loss|entropy|logsumexp|_backward|^(add(mm|mv|cmul|cdiv)|baddbmm|gelu|silu|glu|softplus)$"
 )
 _RENAMED = {"mm": "matmul", "bmm": "matmul", "mv": "matmul", "dot": "matmul", "amax": "max", "amin": "min"}
-_RESHAPES = ("view", "_unsafe_view")
 
 
 def _attention(
@@ -71,9 +70,8 @@ def _in_float64(func: Any, arguments: Any, *values: Any) -> Any:
 
     args, kwargs = mapped(arguments, filled)
     result = func(*args, **kwargs)
-    return (
-        as_wide(result.numpy()) if torch.is_tensor(result) else [as_wide(x.numpy()) for x in tensors(result)]
-    )
+    arrays = [as_wide(x.numpy()) for x in tensors(result)]
+    return arrays[0] if torch.is_tensor(result) else arrays
 
 
 class Recorder(Handler):
@@ -127,11 +125,15 @@ class Recorder(Handler):
             self._scopes.pop()
             if result is not NotImplemented:
                 return result
-        args, kwargs = mapped((call.args, call.kwargs), self.slot)
+        # torch leaves out an argument that has its default, such as leaky_relu's slope.
+        defaults = {x.name: x.default_value for x in call.func._schema.arguments}
+        options = {key: call.named.get(key, x) for key, x in defaults.items() if type(x) is float}
+        omitted = {key: x for key, x in options.items() if key not in call.named}
+        args, kwargs = mapped((call.args, omitted | call.kwargs), self.slot)
         result = call.run()
         if call.results:
             form = FLOATS.get(str(call.results[0].dtype).removeprefix("torch."), FLOATS["float64"])
-            self.tape.context |= {"form": form, "names": constant_names(*self._scopes)}
+            self.tape.context |= {"form": form, "names": constant_names(options, *self._scopes)}
             for x, slot in zip(call.results, self._recorded(call, args, kwargs), strict=True):
                 self.bind(x, slot)
                 self.tape.elements += 0 if call.is_view else x.numel()
@@ -162,10 +164,9 @@ class Recorder(Handler):
         named, is_float = call.named, result.is_floating_point()
         if is_float and torch.Tag.pointwise in func.tags:
             args = [float(x) if type(x) is int else x for x in args]
-        if name == "copy_" and len(self._views(result)[0]) == 1 and call.args[1].shape == result.shape:
-            name, args = "_to_copy", args[1:]  # no other view can see the write
-            if not is_float:
-                return [tape.add("cast", np.array, args[0], to_array(result).dtype, moves=True)]
+        is_alone = len(self._views(result)[0]) == 1  # so no other view can see a write
+        if is_float and name == "copy_" and is_alone and call.args[1].shape == result.shape:
+            name, args = "_to_copy", args[1:]
         if is_float and name == "_to_copy":
             return [tape.cast(args[0], tape.context["form"])]
         if name == "mul" and args[1] == 1.0 and type(args[1]) is float and len(self._scopes) > 2:
@@ -173,16 +174,14 @@ class Recorder(Handler):
         if is_float and name in ARITHMETIC and not named.get("rounding_mode"):
             return [tape.arithmetic(name, *args[:2])]
         if is_float and name in ("sum", "mean", "var", "std", "max", "min") and len(call.results) == 1:
-            correction = (
-                0 if name == "mean" else 1 if named.get("correction") is None else named["correction"]
-            )
+            correction = 0 if name == "mean" else named.get("correction", 1)
             shape, axes, keepdim = call.args[0].shape, named.get("dim") or None, named.get("keepdim", False)
             return [tape.reduce(name, args[0], shape, axes, keepdim, correction)]
-        if name == "as_strided" and not (result.is_contiguous() and result.numel() == call.args[0].numel()):
-            raise NoReference("it depends on the layout of a tensor")
-        if name in _RESHAPES or name == "as_strided":
-            if name == "as_strided" and not call.args[0].is_contiguous():
+        if name == "as_strided":  # decompositions reshape with it; a tape keeps no other layout
+            if not (result.is_contiguous() and call.args[0].is_contiguous()):
                 raise NoReference("it depends on the layout of a tensor")
+            name = "view"
+        if name in ("view", "_unsafe_view"):
             return [tape.add("reshape", np.reshape, args[0], tuple(result.shape), moves=True)]
         tape.writes |= call.is_mutable
         moves = call.is_view or call.is_mutable or bool(call.traits & (Trait.COPIES | Trait.FILLS))
@@ -199,4 +198,4 @@ def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[
     for i, x in enumerate(arguments):
         if torch.is_tensor(x):
             recorder.bind(x, Slot(i))
-    return recorder.slot(recorder.interpret(function, arguments))  # type: ignore[no-any-return]
+    return recorder.slot(recorder.interpret(function, arguments))
