@@ -13,6 +13,7 @@ import numpy as np
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, format_of, is_integer, join_parts, round_to, widen
 from ulpscope._common.errors import NoReference
+from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._sides.side import Inputs
 
 Run = Callable[[Inputs], Array | None]
@@ -26,6 +27,8 @@ _STEP_BITS = (44, 34, 25, 17, 10)
 _BITS_ABOVE_ULP = 4
 # Past this many elements, only the shortest and the longest step are tried.
 _MANY_ELEMENTS = 2**20
+# Of a larger result, this many elements are followed, along with this many of the furthest apart.
+_FOLLOWED, _FURTHEST = 2**17, 2**11
 
 
 class Response(NamedTuple):
@@ -74,12 +77,25 @@ def _rms(rows: Array, count: int = RUNS) -> Array:
     return np.nan_to_num(np.hypot.reduce(np.abs(rows), axis=0) / count**0.5, posinf=0)
 
 
+def _followed(first: Array, second: Array) -> Array | slice:
+    """Flat indices. Every run is kept, which a large result has no room for."""
+    if first.size <= _FOLLOWED:
+        return slice(None)
+    with ieee():
+        gap = np.abs(widen(first) - widen(second)).ravel()
+        gap[nonfinite_mismatch(widen(first), widen(second)).ravel()] = np.inf
+        measures = map(np.nan_to_num, (gap, gap / np.abs(widen(second)).ravel()))
+        furthest = [np.argpartition(each, -_FURTHEST)[-_FURTHEST:] for each in measures]
+    return np.union1d(np.random.default_rng(0).integers(first.size, size=_FOLLOWED), furthest)
+
+
 class Perturbation:
     """Two functions near one input. `values` are their results at that input, flattened here."""
 
     def __init__(self, runs: Sequence[Run], inputs: Inputs, values: Sequence[Array]) -> None:
         self._runs, self._inputs, self._responses = runs, inputs, dict[int, Response]()
-        self.values = [widen(x).ravel() for x in values]
+        self._size, self._kept = values[0].size, _followed(*values)
+        self.values = [widen(x.ravel()[self._kept]) for x in values]
         floats = [x for x in (*inputs.arrays, *values) if not is_integer(x.dtype)]
         self.precision = min(format_of(x.dtype).precision for x in floats)
         steps = [bits for bits in _STEP_BITS if bits <= self.precision - _BITS_ABOVE_ULP] or [_STEP_BITS[-1]]
@@ -92,10 +108,10 @@ class Perturbation:
                 moved = self._inputs.replaced([_moved(x, seed, bits, position) for x in self._inputs.arrays])
             changes = []
             for run, value in zip(self._runs, self.values, strict=True):
-                if (result := run(moved)) is None or result.size != value.size:
+                if (result := run(moved)) is None or result.size != self._size:
                     raise NoReference("a function gives no such result for nearby inputs")
                 with ieee():
-                    changes.append(widen(result).ravel() - value)
+                    changes.append(widen(result.ravel()[self._kept]) - value)
             yield changes
 
     def _response(self, bits: int, places: Sequence[tuple[int, int]], terms: int) -> Response:
