@@ -91,6 +91,7 @@ def test_two_unstable_sides_are_not_cleared():
         return signal.lfilter(numerator, [1.0], signal.lfilter([1.0], denominator, x))
 
     assert answer(direct_form, poles_first, NOISE)[0] == "undecided"
+    assert answer(direct_form, lambda x: direct_form(x) / 3 * 3, NOISE)[0] == "undecided"
 
 
 @pytest.mark.parametrize("other", [in_sections, "exact", direct_form(NOISE)], ids=["same", "exact", "stored"])

@@ -92,7 +92,7 @@ class _Gap:
     def finding(self) -> Finding:
         probe, noise = self.probe, np.zeros_like(self.gap)
         if self.is_within(noise):
-            return _for_both(Cause.ROUNDING, f"{self.words} is at most {(self.gap / self.ulp).max():.2g} ULP")
+            return self._both_close()
         sensitivity, noise = self._sensitivity(), probe.nearest.gap_noise
         is_small = self.is_within(self.plain * sensitivity)
         if self.form.precision in _MARGINS:
@@ -129,6 +129,15 @@ class _Gap:
 
     def _first_noises(self) -> Sequence[Array]:
         return self.probe.along(self.probe.steps[0]).noises
+
+    def _both_close(self) -> Finding:
+        """Sides that agree may still share one unstable step."""
+        line = self.probe.along(self.probe.steps[0])
+        shift, noise = (np.minimum(*each).max() for each in (line.shifts, line.noises))
+        reason = f"{self.words} is at most {(self.gap / self.ulp).max():.2g} ULP"
+        if not shift or noise > max(_ALIKE * shift, self.margins.unstable * self.ulp.max()):
+            return _for_both(Cause.UNDECIDED, f"{reason}, but neither side follows its inputs smoothly")
+        return _for_both(Cause.ROUNDING, reason)
 
     def _both_noisy(self, sensitivity: Array) -> Finding:
         """If the problem amplifies the noise, a longer step moves both sides together, and further."""
