@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -85,8 +85,8 @@ class Tape:
         label = _LABELS.get(name, f"the result of {name}")
         if fields.get("moves") and len(operands) == 1:
             label = operands[0].label
-        fields = {"label": label, "varies": any(x.varies for x in operands)} | self.context | fields
-        self.steps.append(Step(name, run, args, **fields))
+        step = Step(name, run, args, label, varies=any(x.varies for x in operands))
+        self.steps.append(replace(step, **self.context | fields))
         return Slot(len(self.steps) - 1)
 
     def constant(self, x: Array, label: str = "") -> Slot:
@@ -191,7 +191,7 @@ def source_line(file: str, line: int) -> str:
 
 def constant_names(*scopes: Mapping[str, Any]) -> dict[float, str]:
     """The name of each number that has just one in a scope, also as float32. Later scopes take precedence."""
-    names = {}
+    names: dict[float, str] = {}
     for scope in scopes:
         numbers = [(value, name) for name, value in scope.items() if type(value) in (int, float)]
         values = [value for value, _ in numbers]
