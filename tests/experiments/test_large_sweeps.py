@@ -269,8 +269,8 @@ def test_a_killed_command_leaves_no_process_and_resumes(work, stop):
     Path("hang").unlink()
     calls()
     assert shell(COMMAND).exit_code == 0
-    # One more is the trial that shows which tensors the function takes.
-    assert calls() == missing + 1 < 60
+    # One more run shows which tensors the function takes, and at most one per shape if it is a black box.
+    assert missing + 1 <= calls() <= missing + 4 < 60
     same(us.load("rows"), small(sides=["numpy", work["total"]]))
     assert os.listdir("rows") == ["sweep.parquet"]
 
@@ -301,10 +301,12 @@ def test_a_finished_sweep_is_not_run_again(tmp_path):
     seen = []
     options = {"sides": [lambda x: seen.append(1) or x.sum()], "out": tmp_path / "s.parquet"}
     first, before = small(**options), contents(tmp_path)
+    # One more run shows which tensors it takes, and at most one per shape if it is a black box.
+    assert 61 <= (runs := len(seen)) <= 64
     same(small(**options), first)
-    assert (len(seen), contents(tmp_path)) == (61, before)  # one run shows which tensors it takes
+    assert (len(seen), contents(tmp_path)) == (runs, before)
     same(small(**options, overwrite=True), first)
-    assert len(seen) == 122
+    assert len(seen) == 2 * runs
 
 
 @pytest.mark.parametrize("finished", [False, True], ids=["begun", "finished"])

@@ -53,7 +53,8 @@ def _numpy_storage(x: Array) -> tuple[Any, Array, tuple[int, ...], int] | None:
         if isinstance(base, np.ndarray) and base.itemsize == x.itemsize:
             owner = base
         base = getattr(base, "base", None)
-    first = np.flip(np.atleast_1d(owner), [axis for axis, stride in enumerate(owner.strides) if stride < 0])
+    backwards = tuple(axis for axis, stride in enumerate(owner.strides) if stride < 0)
+    first = np.flip(np.atleast_1d(owner), backwards)
     start, size = first.ctypes.data, x.itemsize
     if not x.dtype.isnative or any(n % size for n in (*x.strides, x.ctypes.data - start)):
         return None
