@@ -1,17 +1,19 @@
 """What keeps the source plain, as far as a parser can see it."""
 
 import ast
+import functools
 from collections import defaultdict
 from pathlib import Path
 
 import ulpscope
 
 PACKAGE = Path(ulpscope.__file__).parent
-NODES = [
-    (path.relative_to(PACKAGE), node)
-    for path in PACKAGE.glob("_*/**/*.py")
-    for node in ast.walk(ast.parse(path.read_text()))
-]
+
+
+@functools.cache
+def nodes():
+    paths = [path.relative_to(PACKAGE) for path in PACKAGE.glob("_*/**/*.py")]
+    return [(path, node) for path in paths for node in ast.walk(ast.parse((PACKAGE / path).read_text()))]
 
 
 def is_truth_value(node):
@@ -27,13 +29,13 @@ def is_sequence(node):
 
 def test_no_two_classes_share_a_name():
     homes = defaultdict(list)
-    for path, node in NODES:
+    for path, node in nodes():
         if isinstance(node, ast.ClassDef):
             homes[node.name.lstrip("_")].append(str(path))
     assert len(homes) > 100 and not {name: paths for name, paths in homes.items() if len(paths) > 1}
 
 
 def test_no_text_or_list_is_multiplied_by_a_truth_value():
-    products = [(path, n) for path, n in NODES if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult)]
+    products = [(path, n) for path, n in nodes() if isinstance(n, ast.BinOp) and isinstance(n.op, ast.Mult)]
     found = [f"{path}:{n.lineno}" for path, n in products if is_sequence(n.left) and is_truth_value(n.right)]
     assert products and not found

@@ -235,3 +235,15 @@ def test_advice_fits_the_mechanism():
     assert "cudnn.allow_tf32" in advice and "matmul" not in advice
     offset = (randn(4, 64, dtype=torch.float32) + 1e3,)
     assert "trace()" in us.diagnose(lambda x: (x * x).mean(1) - x.mean(1) ** 2, "exact", offset).advice
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_jump_that_float64_decides_is_no_other_formula(seed):
+    def shares(x):
+        return (x / x.sum(-1, keepdim=True)).sum(-1).floor()
+
+    def scaled(x):
+        return (x * x.sum(-1, keepdim=True).reciprocal()).sum(-1).floor()
+
+    x = randn(12, 30, dtype=torch.float32, seed=seed).abs()
+    assert answer(scaled, shares, (x,), op=shares)[0] == "neither"

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import FLOATS, Array
 
-from .tape import ARITHMETIC, COUNT, REDUCTIONS, Slot, Step, Tape, rounded
+from .tape import ARITHMETIC, COUNT, REDUCTIONS, Tape, TapeSlot, TapeStep, rounded
 
 _TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SAMPLE = 16  # An activation is recognised on this many of its elements.
@@ -62,7 +62,7 @@ class Kind(enum.IntEnum):
 @dataclass(frozen=True, eq=False)
 class Change:
     condition: str
-    steps: Mapping[int, Step] = field(default_factory=dict)
+    steps: Mapping[int, TapeStep] = field(default_factory=dict)
     kind: Kind = Kind.STRUCTURE
     # A sound kernel may do as much: round a constant, or an intermediate result to 16 bits.
     is_slight: bool = False
@@ -80,22 +80,22 @@ class Family(NamedTuple):
     is_integer: bool = False
 
 
-def _then(step: Step, change: Callable[[Array], Array]) -> Step:
+def _then(step: TapeStep, change: Callable[[Array], Array]) -> TapeStep:
     return replace(step, run=lambda *args: change(step.run(*args)))
 
 
-def _first(step: Step, change: Callable[[Array], Array]) -> Step:
+def _first(step: TapeStep, change: Callable[[Array], Array]) -> TapeStep:
     return replace(step, run=lambda x, *rest: step.run(change(x), *rest))
 
 
-def terms_in(step: Step, first: Array) -> int:
+def terms_in(step: TapeStep, first: Array) -> int:
     """How many terms each result of the step combines, given its first operand."""
     if step.name in REDUCTIONS:
         return math.prod(first.shape[axis] for axis in step.args[1])
     return first.shape[-1] if step.name == "matmul" else 1
 
 
-def _weighted(step: Step, weights: Array) -> Step:
+def _weighted(step: TapeStep, weights: Array) -> TapeStep:
     """A reduction or a product whose terms count as often as `weights` says."""
 
     def weigh(x: Array) -> Array:
@@ -109,7 +109,7 @@ def _weighted(step: Step, weights: Array) -> Step:
     return _first(step, weigh)
 
 
-def _running_sum(step: Step, form: Any, tile: int, x: Array, *rest: Any) -> Array:
+def _running_sum(step: TapeStep, form: Any, tile: int, x: Array, *rest: Any) -> Array:
     """The step's sum or product, with its total rounded after each tile of terms."""
     if step.name == "sum":
         axes, shape = rest[0], step.run(x, *rest).shape
@@ -179,8 +179,8 @@ class Edits:
     def _terms(self, i: int) -> int:
         return terms_in(self.steps[i], self.values[self.steps[i].operands[0]])
 
-    def _label(self, step: Step, arg: Any) -> str:
-        return self.steps[arg].label if type(arg) is Slot else step.names.get(arg, f"{arg:.7g}")
+    def _label(self, step: TapeStep, arg: Any) -> str:
+        return self.steps[arg].label if type(arg) is TapeSlot else step.names.get(arg, f"{arg:.7g}")
 
     def _title(self, i: int) -> str:
         return "the result" if i == self.tape.result else self.steps[i].label
@@ -228,7 +228,7 @@ class Edits:
                 if np.allclose(expected := function(samples[source]), samples[source], 1e-6, 0):
                     continue
                 for i in itertools.compress(later, (abs(results - expected) <= 1e-6 * abs(expected)).all(1)):
-                    direct = replace(self.steps[i], run=np.array, args=(Slot(source),))
+                    direct = replace(self.steps[i], run=np.array, args=(TapeSlot(source),))
                     yield Change(f"{name} is left out", {i: direct})
                     for other, run in group.items():
                         yield Change(f"{other} is used in place of {name}", {i: replace(direct, run=run)})
@@ -262,7 +262,7 @@ class Edits:
         text = f"the {end} {terms} {'counted twice' if times else 'left out'}"
         return Change(text, {i: _weighted(self.steps[i], weights) for i in group})
 
-    def _divisors(self, group: Sequence[int], more: int) -> dict[int, Step]:
+    def _divisors(self, group: Sequence[int], more: int) -> dict[int, TapeStep]:
         """The steps that turn those sums into means, for `more` terms than there are."""
         following = {i + 1: step for i in group for step in self.steps[i + 1 : i + 2]}
         means = {i: step for i, step in following.items() if COUNT in step.names.values()}
@@ -287,7 +287,7 @@ class Edits:
 
     def _padded(self, i: int, count: int) -> Change:
         """Padding is loaded as 0, and goes through the same steps as a term, such as exp(0 - max)."""
-        step, chain = self.steps[i], list[Step]()
+        step, chain = self.steps[i], list[TapeStep]()
         source = self.steps[step.args[0]]
         while len(set(source.operands)) == 1 and not source.moves:
             chain.insert(0, source)
@@ -296,7 +296,7 @@ class Edits:
         def run(x: Array, axes: Any, keepdims: bool, subtracted: Any) -> Any:
             term = np.zeros_like(step.run(x, axes, True)) - subtracted
             for each in chain:
-                term = each.run(*(term if type(arg) is Slot else arg for arg in each.args))
+                term = each.run(*(term if type(arg) is TapeSlot else arg for arg in each.args))
             return step.run(x, axes, keepdims) + max(count, 0) * step.run(term, axes, keepdims)
 
         padded = replace(step, run=run, args=(*step.args, source.args[1] if source.name == "sub" else 0.0))
@@ -313,7 +313,7 @@ class Edits:
                     continue
                 other = step.args[1] if kept == step.args[0] else step.args[0]
                 text = f"the {_VERBS[step.name]} {self._label(step, other)} is left out"
-                if step.name == "add" and type(other) is Slot and np.isneginf(self.values[other]).any():
+                if step.name == "add" and type(other) is TapeSlot and np.isneginf(self.values[other]).any():
                     text = "the mask is left out"
             elif step.name in _SELECTS:
                 text = "the mask is left out"
@@ -361,7 +361,7 @@ class Edits:
 
     def _constant(self, old: float, spots: Sequence[tuple[int, int]], new: float) -> Change:
         """Each of `spots` is a step and the position of its argument that is `old`, or else 1 - `old`."""
-        steps: dict[int, Step] = {}
+        steps: dict[int, TapeStep] = {}
         for i, position in spots:
             step = steps.get(i, self.steps[i])
             value = float(new if step.args[position] == old else 1 - new)

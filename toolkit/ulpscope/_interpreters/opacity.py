@@ -46,6 +46,16 @@ def refuse_black_box(side: Side, inputs: Inputs) -> None:
         raise NoReference(f"it is a black box ({found.reason})")
 
 
+def refers_to_kernel(side: Side, inputs: Inputs) -> bool:
+    """For a side that raises on `inputs`: whether it reached, or could go on to, a kernel in this process."""
+    if not isinstance(side, Local) or side.source:
+        return False
+    calls = ForeignCalls(side.function, in_numpy=True, on_paddle=side.backend == "paddle")
+    with contextlib.suppress(Exception), side.keeping_state():
+        calls.follow(side.call, inputs)
+    return bool(calls.reason or calls.uses_torch_compile)
+
+
 def _opacity(side: Local, inputs: Inputs) -> Opacity:
     if side.backend in _RUNTIMES:
         return Opacity(_RUNTIMES[side.backend])

@@ -12,7 +12,7 @@ from ulpscope._sides.side import Inputs, Local, Side
 
 from .lookup import entry_point
 from .promotion import promote
-from .tape import MOST_STEPS, Slot, Tape
+from .tape import MOST_STEPS, Tape, TapeSlot
 from .watch import Watch
 
 # For its cost, a function whose steps are not seen is taken to pass over its inputs this often.
@@ -43,6 +43,6 @@ def record(side: Side, inputs: Inputs, form: Format, needs_steps: bool = False) 
         if needs_steps or framework == "torch" or len(tape.steps) >= MOST_STEPS:
             raise NoReference(f"its steps cannot be recorded ({error})") from error
         tape = Tape(inputs.arrays, names, form)
-        tape.result = tape.add("the function", promoted, *map(Slot, range(len(inputs.arrays))))
+        tape.result = tape.add("the function", promoted, *map(TapeSlot, range(len(inputs.arrays))))
         tape.elements *= _STEPS_ASSUMED
     return tape

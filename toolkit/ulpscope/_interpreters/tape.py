@@ -24,12 +24,12 @@ _LIBRARIES = ("torch", "numpy", "scipy", "ulpscope")
 COUNT = "the number of terms"
 
 
-class Slot(int):
+class TapeSlot(int):
     """As an argument of a step, the result of the step at this position."""
 
 
 @dataclass(frozen=True)
-class Step:
+class TapeStep:
     name: str
     run: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -45,8 +45,8 @@ class Step:
     moves: bool = False
 
     @functools.cached_property
-    def operands(self) -> list[Slot]:
-        return [x for x in self.args if type(x) is Slot]
+    def operands(self) -> list[TapeSlot]:
+        return [x for x in self.args if type(x) is TapeSlot]
 
 
 def as_wide(x: Any) -> Array:
@@ -67,10 +67,10 @@ class Tape:
 
     def __init__(self, arrays: Sequence[Array], labels: Sequence[str], form: Format) -> None:
         self.steps = [
-            Step("input", as_wide, label=label, varies=not is_integer(x.dtype))
+            TapeStep("input", as_wide, label=label, varies=not is_integer(x.dtype))
             for x, label in zip(arrays, labels, strict=True)
         ]
-        self.form, self.result = form, Slot(0)
+        self.form, self.result = form, TapeSlot(0)
         # Some step writes into an earlier result.
         self.writes = False
         # How many elements the inputs, the constants and the steps' results have.
@@ -78,34 +78,34 @@ class Tape:
         # The fields of the steps that are being added.
         self.context: dict[str, Any] = {}
 
-    def add(self, name: str, run: Callable[..., Any], *args: Any, **fields: Any) -> Slot:
+    def add(self, name: str, run: Callable[..., Any], *args: Any, **fields: Any) -> TapeSlot:
         if len(self.steps) >= MOST_STEPS:
             raise NoReference(f"it has more than {MOST_STEPS} steps")
-        operands = [self.steps[x] for x in args if type(x) is Slot]
+        operands = [self.steps[x] for x in args if type(x) is TapeSlot]
         label = _LABELS.get(name, f"the result of {name}")
         if fields.get("moves") and len(operands) == 1:
             label = operands[0].label
-        step = Step(name, run, args, label, varies=any(x.varies for x in operands))
+        step = TapeStep(name, run, args, label, varies=any(x.varies for x in operands))
         self.steps.append(replace(step, **self.context | fields))
-        return Slot(len(self.steps) - 1)
+        return TapeSlot(len(self.steps) - 1)
 
-    def constant(self, x: Array, label: str = "") -> Slot:
+    def constant(self, x: Array, label: str = "") -> TapeSlot:
         self.elements += x.size
         x = x.copy()  # the function may write to it, and so may a run of the tape
         return self.add("constant", lambda: as_wide(x.copy()), label=label or f"a tensor of shape {x.shape}")
 
-    def arithmetic(self, name: str, a: Any, b: Any, **fields: Any) -> Slot:
+    def arithmetic(self, name: str, a: Any, b: Any, **fields: Any) -> TapeSlot:
         return self.add(name, ARITHMETIC[name], a, b, **fields)
 
-    def cast(self, x: Slot, form: Format) -> Slot:
+    def cast(self, x: TapeSlot, form: Format) -> TapeSlot:
         """A cast below the result's precision is part of the formula, as in quantisation."""
         if form.precision < self.form.precision:
             return self.add("cast", rounded, x, form, label=self.steps[x].label)
         return self.add("cast", np.array, x, float, moves=True)
 
     def reduce(
-        self, name: str, x: Slot, shape: Sequence[int], axes: Any, keepdims: bool, correction: float = 0
-    ) -> Slot:
+        self, name: str, x: TapeSlot, shape: Sequence[int], axes: Any, keepdims: bool, correction: float = 0
+    ) -> TapeSlot:
         """One of REDUCTIONS, or "mean", "var" or "std" as the sums that they are made of."""
         axes = range(len(shape)) if axes is None else np.atleast_1d(axes).tolist()
         axes = tuple(sorted(axis % len(shape) for axis in axes))
@@ -123,9 +123,9 @@ class Tape:
     def run(
         self,
         arrays: Sequence[Array],
-        replaced: Mapping[int, Step],
+        replaced: Mapping[int, TapeStep],
         known: Sequence[Any] = (),
-        after: Callable[[Step, list[Any], Any], Any] | None = None,
+        after: Callable[[TapeStep, list[Any], Any], Any] | None = None,
         keep: bool = True,
     ) -> list[Any]:
         """Each step's result, or without `keep` only the last needed. `after` may change each new result.
@@ -140,7 +140,7 @@ class Tape:
             if is_known and all(values[x] is known[x] for x in step.operands):
                 values.append(known[i])
                 continue
-            args = [values[x] if type(x) is Slot else x for x in step.args]
+            args = [values[x] if type(x) is TapeSlot else x for x in step.args]
             if i < len(arrays):
                 args = [arrays[i].copy() if self.writes else arrays[i]]
             try:
@@ -153,7 +153,7 @@ class Tape:
                     values[x] = None
         return values
 
-    def result_on(self, arrays: Sequence[Array], replaced: Mapping[int, Step]) -> Array:
+    def result_on(self, arrays: Sequence[Array], replaced: Mapping[int, TapeStep]) -> Array:
         """The result alone, in as little memory as its steps need."""
         return np.asarray(self.run(arrays, replaced, keep=False)[self.result])
 

@@ -59,7 +59,7 @@ _COMMON = {
     r"|^(expm|inv|inverse|solve|svd|eig\w*)$",
     Trait.FOLLOWS_DTYPE: r"matrix_rank|pinv|lstsq|nan_to_num|null_space|\borth\b|^finfo$",
     Trait.RANDOM: r"^random_|^(rand|randn|uniform|normal|gaussian|bernoulli)$",
-    Trait.INTERPOLATES: r"^upsample",
+    Trait.INTERPOLATES: r"^_?upsample",
     Trait.ADDS: _one_of("add subtract sub"),
     Trait.LONG_PRODUCT: r"^(prod|cumprod|det|linalg_det)$",
     Trait.DEFINED_IF_EMPTY: r"^(sum|prod|mm|matmul|dot|bmm)$",

@@ -84,8 +84,8 @@ def _bar(one: Truth, other: Truth, form: Format) -> float:
     return max(limit * weights, thresholds.CONSTANT_ROUNDINGS * FLOATS["float32"].eps / form.eps)
 
 
-def _shaken(truth: Truth, amount: float, zeros: bool) -> list[Array]:
-    rng, whole = np.random.default_rng(0), all(is_integer(x.dtype) for x in truth.inputs)
+def _shaken(truth: Truth, amount: float, zeros: bool, seed: int = 0) -> list[Array]:
+    rng, whole = np.random.default_rng(seed), all(is_integer(x.dtype) for x in truth.inputs)
     steps = []
     for x in truth.inputs:
         wide = np.where(np.isfinite(widen(x)), widen(x), 0)
@@ -104,17 +104,25 @@ def _largest(x: Array) -> float:
     return max(largest_finite(np.abs(part)) for (part,) in pieces(x))
 
 
-def _beside_tie(one: Truth, other: Truth, gaps: Array, where: Array) -> Array | None:
-    """The values at a nearby input, if the two agree there."""
-    with ieee():
-        steps = _shaken(one, thresholds.TIE_STEP, zeros=True)
-    near, other_near = one.moved(steps), other.moved(steps)
-    with ieee():
-        closed = (
-            _gaps(near[where], other_near[where])
-            < np.minimum(gaps[where], np.finfo(float).max) / thresholds.TIE_SHRINK
-        )
-        return near if (closed & np.isfinite(near[where])).all() else None
+def _at_a_jump(one: Truth, other: Truth, gaps: Array, where: Array) -> tuple[Divergence, Array] | None:
+    """If tiny steps close every gap: whether that is a tie or noise, and the values after the last step.
+
+    Rules for a tie agree at every nearby input. Where float64's own rounding decides a jump, only at some.
+    """
+    values, closings = (one.values(), other.values()), []
+    for seed in range(thresholds.TIE_TRIES):
+        with ieee():
+            steps = _shaken(one, thresholds.TIE_STEP, zeros=True, seed=seed)
+        near = one.moved(steps), other.moved(steps)
+        with ieee():
+            limit = np.minimum(gaps[where], np.finfo(float).max) / thresholds.TIE_SHRINK
+            closings.append((_gaps(near[0][where], near[1][where]) < limit) & np.isfinite(near[0][where]))
+            moves = (_gaps(*pair).max() for pair in zip(near, values, strict=True))
+            if not seed and not max(moves) > limit.min():
+                return None
+    if not np.any(closings, axis=0).all():
+        return None
+    return Divergence.TIE if np.all(closings) else Divergence.NOISE, near[0]
 
 
 def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
@@ -150,8 +158,9 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
         gaps, size, rounding = blockwise(measured, a, b, judged)
         where = np.asarray(gaps > bar * rounding)
         may_be_tie = (gaps[where] > max(float(size.max()), 1.0) * thresholds.LEAST_TIE_GAP).all()
-    if may_be_tie and (nearby := _beside_tie(one, other, gaps, where)) is not None:
-        return Split(Divergence.TIE, where, (a, b), nearby)
+    if may_be_tie and (jump := _at_a_jump(one, other, gaps, where)):
+        kind, nearby = jump
+        return Split(kind, where, (a, b), nearby if kind is Divergence.TIE else None)
     with ieee():
         gain = 1.0
         if not whole:

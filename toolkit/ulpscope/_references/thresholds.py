@@ -41,6 +41,8 @@ CONSTANT_ROUNDINGS = 4
 TIE_STEP = 2.0**-44
 # shrinks their gap by this factor, and the gap was at least this share of the result.
 TIE_SHRINK, LEAST_TIE_GAP = 64, 2.0**-10
+# Where such a step moves a result at all, this many are tried.
+TIE_TRIES = 16
 # To tell a formula's gap from rounding, the inputs move by this many times the gap, within this range.
 SHAKE_GAIN, SHAKE_RANGE = 8, (2.0**-20, 2.0**-7)
 # An error that then changes by less than this share belongs to the formula.

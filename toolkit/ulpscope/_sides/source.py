@@ -47,14 +47,17 @@ def _file_of(function: types.FunctionType) -> ast.Module:
         raise _refusal(function, "its file or cell is not plain Python") from None
 
 
+@functools.lru_cache(16)
+def _functions_in(tree: ast.Module) -> list[ast.FunctionDef | ast.Lambda]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
+
+
 def _node(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
     code, tree = function.__code__, _file_of(function)
     nodes: Sequence[ast.FunctionDef | ast.Lambda] = [
         node
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef | ast.Lambda)
-        and node.lineno == code.co_firstlineno
-        and getattr(node, "name", "<lambda>") == code.co_name
+        for node in _functions_in(tree)
+        if node.lineno == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name
     ]
     if len(nodes) > 1:
         # Several lambdas share the line: take the innermost whose body holds all of the instructions.

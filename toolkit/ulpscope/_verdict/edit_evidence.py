@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, widen
 from ulpscope._interpreters.edits import Change, overflowing, terms_in
-from ulpscope._interpreters.tape import Step, Tape, rounded
+from ulpscope._interpreters.tape import Tape, TapeStep, rounded
 from ulpscope._references.sample import Part
 from ulpscope._sides.side import Inputs
 
@@ -86,7 +86,7 @@ class Evidence:
         floors = relative * size, in_row, self.form.ulp(size) / 3, np.array(np.finfo(float).tiny)
         return functools.reduce(np.maximum, floors, own)
 
-    def _jittered(self, rng: np.random.Generator, step: Step, args: list[Any], x: Any) -> Any:
+    def _jittered(self, rng: np.random.Generator, step: TapeStep, args: list[Any], x: Any) -> Any:
         if step.moves or step.name == "cast" or getattr(x, "dtype", None) != np.float64:
             return x
         form = self.form if step.varies or not step.operands else FLOATS["float64"]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, widen
+from ulpscope._interpreters.opacity import refers_to_kernel
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.inferred import Candidates, traits_of_all
 from ulpscope._sides.side import Inputs, Outcome, Side
@@ -41,7 +42,7 @@ def on_empty(sides: Sequence[Side], outcomes: Sequence[Outcome], inputs: Inputs)
         [np.ones([n or 2 for n in x.shape], x.dtype) if not x.size else x for x in inputs.arrays]
     )
     refusing = (side for side, outcome in zip(sides, outcomes, strict=True) if outcome.value is None)
-    if any(side.run(filled).value is None for side in refusing):
+    if any(refers_to_kernel(side, inputs) or side.run(filled).value is None for side in refusing):
         return None
     culprit, grades, notes = Culprit.NEITHER, ["sound", "sound"], []
     for index, (own, other) in enumerate(((a, e), (e, a))):

@@ -12,6 +12,7 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._compare.difference import gap
+from ulpscope._interpreters.opacity import why_opaque
 from ulpscope._references.agreement import known
 from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Candidates
@@ -116,6 +117,10 @@ class FunctionSpec(Spec):
             )
         if len(meant := list(self._meant(inputs).values())) > 1:
             raise UlpscopeError(f"A sample is of one output, and {self.name} gives {len(meant)}. Pick one.")
+        if reason := why_opaque(self.definition, inputs):
+            raise UlpscopeError(
+                f"A sample runs {self.name} on other shapes, but it is a black box: {reason}."
+            )
         try:
             return meant[0].formula.value.shape, repeating_axes(meant[0].formula)
         except NoReference as error:

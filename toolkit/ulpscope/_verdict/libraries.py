@@ -133,3 +133,16 @@ def library_follows_its_convention(output: Output, decision: Decision) -> Decisi
             judge = _if_built_in if convention.avoided else _if_followed
             decision = judge(output, decision, op, convention) or decision
     return decision
+
+
+def with_conventions(output: Output) -> list[Accuracy]:
+    """The grades of any number of sides against an operator. A library is held to its own form of that."""
+    accuracies = list(output.accuracies(output.references.truths))
+    for index, (side, outcome) in enumerate(zip(output.sides, output.outcomes, strict=True)):
+        for op, convention in _candidates(output) if accuracies[index].grade != "sound" else ():
+            if _follows(side, convention) and not convention.avoided:
+                own = measure(
+                    side.label, outcome, OperatorTruth(op.following(convention), output.inputs.arrays)
+                )
+                accuracies[index] = own if own.grade == "sound" else accuracies[index]
+    return accuracies

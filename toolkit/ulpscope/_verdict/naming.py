@@ -74,10 +74,10 @@ def find_edit(reference: Side, side: Side, inputs: Inputs, value: Array) -> Edit
         if value.itemsize < 4 and not why_opaque(side, inputs):  # its rounding could hide the bug
             with contextlib.suppress(NoReference):
                 own = record(side, inputs, format_of(value.dtype), needs_steps=True)
-                in_float64 = _Search(reference, side, inputs, value, own)
+                in_float64 = _EditSearch(reference, side, inputs, value, own)
         if in_float64:
-            return in_float64.name_formula() or _Search(reference, side, inputs, value).name_rounding()
-        search = _Search(reference, side, inputs, value)
+            return in_float64.name_formula() or _EditSearch(reference, side, inputs, value).name_rounding()
+        search = _EditSearch(reference, side, inputs, value)
         return search.name_formula() or search.name_rounding()
     return None
 
@@ -156,7 +156,7 @@ def _finished(runs: Sequence[Evidence], entry: Change | Family, x: float) -> lis
     return [replace(make(x), condition=f"{make(x).condition} (roughly)") if is_uncertain else make(x)]
 
 
-class _Search:
+class _EditSearch:
     """Edits are screened on the given inputs, and then fitted and confirmed on fresh ones too."""
 
     def __init__(

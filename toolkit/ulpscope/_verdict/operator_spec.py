@@ -21,6 +21,7 @@ from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import JOINED, Inputs, Outcome, Side
 
 from .accuracy import Accuracy, worst_of
+from .libraries import with_conventions
 from .output import Output, References, exact_outcome
 from .trial import FLOAT64, UNIFORM, Spec, Trial
 
@@ -117,8 +118,8 @@ class OperatorSpec(Spec):
         return [truth.rounded(truth.float_dtype).value for truth in truths]
 
     def accuracies(self, trial: Trial) -> list[Accuracy]:
-        # No rule changes a grade that an operator's exact result gave, so the search for causes is spared.
-        graded = (output.accuracies(output.references.truths) for output in trial.outputs.values())
+        # Only a convention changes a grade that an operator's exact result gave, so no cause is looked for.
+        graded = map(with_conventions, trial.outputs.values())
         return list(map(worst_of, zip(*graded, strict=True)))
 
     def repeating_axes(self, inputs: Inputs) -> tuple[tuple[int, ...], Axes]:

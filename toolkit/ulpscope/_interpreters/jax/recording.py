@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._arrays.frameworks import FRAMEWORKS
-from ulpscope._interpreters.tape import ARITHMETIC, Slot, Tape, as_wide
+from ulpscope._interpreters.tape import ARITHMETIC, Tape, TapeSlot, as_wide
 
 from .equations import bind, evaluate
 
@@ -22,7 +22,7 @@ def _in_float64(equation: Any, position: int, *values: Any) -> Any:
         return as_wide(np.array(bind(equation, list(map(np.asarray, values)), **changed)[position]))
 
 
-def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> Slot:
+def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> TapeSlot:
     """Add the steps of `function(arguments)` to the tape, and return the slot of its result."""
 
     def constant(value: Any, dtype: Any) -> Any:
@@ -35,7 +35,7 @@ def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[
         tape.context["form"] = form or FLOATS["float64"]
         tape.elements += result.size
         if form and name == "convert_element_type":
-            return [tape.cast(args[0], form) if type(args[0]) is Slot else args[0]]
+            return [tape.cast(args[0], form) if type(args[0]) is TapeSlot else args[0]]
         if form and name in ("reduce_sum", "reduce_max", "reduce_min"):
             axes = equation.params["axes"]
             return [tape.reduce(name.removeprefix("reduce_"), args[0], first[0].aval.shape, axes, False)]
@@ -47,6 +47,6 @@ def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[
         runs = [partial(_in_float64, equation, i) for i in range(len(equation.outvars))]
         return [tape.add(name, run, *args, moves=name in _MOVES) for run in runs]
 
-    inputs = list(map(Slot, range(len(arguments))))
+    inputs = list(map(TapeSlot, range(len(arguments))))
     with FRAMEWORKS["jax"].settings(True, tape.form.bits == 64):
-        return Slot(evaluate(jax.make_jaxpr(function)(list(arguments)), inputs, constant, step)[0])
+        return TapeSlot(evaluate(jax.make_jaxpr(function)(list(arguments)), inputs, constant, step)[0])

@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._common.errors import NoReference
-from ulpscope._interpreters.tape import ARITHMETIC, Slot, Tape, constant_names, user_line
+from ulpscope._interpreters.tape import ARITHMETIC, Tape, TapeSlot, constant_names, user_line
 
 _NAMES = {run.__name__: name for name, run in ARITHMETIC.items()} | {"amax": "max", "amin": "min"}
 _MOVES = ("getitem", "reshape", "transpose", "swapaxes", "expand_dims", "squeeze", "concatenate", "copy")
@@ -18,7 +18,7 @@ _MOVES = ("getitem", "reshape", "transpose", "swapaxes", "expand_dims", "squeeze
 class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
     """An array that adds a step to the tape for whatever is done with it."""
 
-    def __init__(self, tape: Tape, slot: Slot, value: Any) -> None:
+    def __init__(self, tape: Tape, slot: TapeSlot, value: Any) -> None:
         self.tape, self.slot, self.value = tape, slot, value
         self.shape, self.ndim, self.size, self.dtype = value.shape, value.ndim, value.size, value.dtype
 
@@ -85,7 +85,7 @@ def _values(x: Any) -> Any:
     return type(x)(map(_values, x)) if type(x) in (list, tuple) else x.value if type(x) is Recorded else x
 
 
-def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> Slot:
+def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> TapeSlot:
     """Add the steps of `function(arguments)` to the tape, and return the slot of its result."""
-    arrays = [Recorded(tape, Slot(i), x) if type(x) is np.ndarray else x for i, x in enumerate(arguments)]
-    return Slot(function(arrays).slot)
+    arrays = [Recorded(tape, TapeSlot(i), x) if type(x) is np.ndarray else x for i, x in enumerate(arguments)]
+    return TapeSlot(function(arrays).slot)

@@ -18,7 +18,7 @@ from torch._decomp import decomposition_table
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.formats import FLOATS
 from ulpscope._common.errors import NoReference
-from ulpscope._interpreters.tape import ARITHMETIC, Slot, Tape, as_wide, constant_names, user_line
+from ulpscope._interpreters.tape import ARITHMETIC, Tape, TapeSlot, as_wide, constant_names, user_line
 from ulpscope._interpreters.traits import Trait
 
 from .calls import Call, leaves, mapped, tensors
@@ -63,9 +63,9 @@ def _in_float64(func: Any, arguments: Any, *values: Any) -> Any:
     waiting = iter(values)
 
     def filled(x: Any) -> Any:
-        if type(x) in (Slot, float):
+        if type(x) in (TapeSlot, float):
             value = next(waiting)
-            return torch.from_numpy(np.asarray(value)) if type(x) is Slot else value
+            return torch.from_numpy(np.asarray(value)) if type(x) is TapeSlot else value
         return wide_dtype(x) if type(x) is torch.dtype else "cpu" if type(x) is torch.device else x
 
     args, kwargs = mapped(arguments, filled)
@@ -74,19 +74,19 @@ def _in_float64(func: Any, arguments: Any, *values: Any) -> Any:
     return arrays[0] if torch.is_tensor(result) else arrays
 
 
-class Recorder(Handler):
+class TapeRecorder(Handler):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
         # For each storage, the slot of each view of it. Autograd and `.data` make new objects for one view.
-        self._slots: weakref.WeakKeyDictionary[Any, dict[Any, Slot]] = weakref.WeakKeyDictionary()
+        self._slots: weakref.WeakKeyDictionary[Any, dict[Any, TapeSlot]] = weakref.WeakKeyDictionary()
         # The variables in the user's line, then the arguments of its call and of each fused operation.
         self._scopes: list[dict[str, Any]] = [{}]
 
-    def _views(self, x: Any) -> tuple[dict[Any, Slot], Any]:
+    def _views(self, x: Any) -> tuple[dict[Any, TapeSlot], Any]:
         return self._slots.setdefault(x.untyped_storage(), {}), (x.storage_offset(), x.shape, x.stride())
 
-    def bind(self, x: Any, slot: Slot) -> None:
+    def bind(self, x: Any, slot: TapeSlot) -> None:
         views, key = self._views(x)
         views[key] = slot
 
@@ -159,7 +159,7 @@ class Recorder(Handler):
             return lambda: decomposition_table[call.func](*args, **kwargs)
         return None
 
-    def _recorded(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Sequence[Slot]:
+    def _recorded(self, call: Call, args: Any, kwargs: dict[str, Any]) -> Sequence[TapeSlot]:
         tape, func, result, name = self.tape, call.func, call.results[0], _RENAMED.get(call.name, call.name)
         named, is_float = call.named, result.is_floating_point()
         if is_float and torch.Tag.pointwise in func.tags:
@@ -185,17 +185,17 @@ class Recorder(Handler):
             return [tape.add("reshape", np.reshape, args[0], tuple(result.shape), moves=True)]
         tape.writes |= call.is_mutable
         moves = call.is_view or call.is_mutable or bool(call.traits & (Trait.COPIES | Trait.FILLS))
-        values = [x for x in leaves([args, kwargs]) if type(x) in (Slot, float)]
+        values = [x for x in leaves([args, kwargs]) if type(x) in (TapeSlot, float)]
         slot = tape.add(name, functools.partial(_in_float64, func, (args, kwargs)), *values, moves=moves)
         if len(call.results) == 1 and not str(func._schema.returns[0].type).startswith("List"):
             return [slot]
         return [tape.add("item", operator.getitem, slot, i, moves=True) for i in range(len(call.results))]
 
 
-def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> Slot:
+def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> TapeSlot:
     """Add the steps of `function(arguments)` to the tape, and return the slot of its result."""
-    recorder = Recorder(tape)
+    recorder = TapeRecorder(tape)
     for i, x in enumerate(arguments):
         if torch.is_tensor(x):
-            recorder.bind(x, Slot(i))
+            recorder.bind(x, TapeSlot(i))
     return recorder.slot(recorder.interpret(function, arguments))
