@@ -144,7 +144,7 @@ def test_autocast_is_meant_but_hides_no_bug():
         return run
 
     inputs = randn(8, 32, dtype=torch.float32), randn(32, 8, dtype=torch.float32, seed=1)
-    for op in (None, torch.matmul):
+    for op in (None, torch.matmul, "matmul"):
         assert answer(mixed(1), torch.matmul, inputs, op=op)[0] == "neither"
         assert answer(mixed(1.001), torch.matmul, inputs, op=op)[1] == "different_formula"
 

@@ -34,6 +34,8 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
 
     if kept and side.pick not in (None, JOINED) and (run := kept.get(key())):
         results, seen, _ = run
+        if isinstance(results, NoReference):
+            raise results
         vars(watch).update(vars(seen), names=watch.names | seen.names)
         return results[side.pick]
     wide, inputs = with_float64(side, inputs)
@@ -42,7 +44,12 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
         wide = dataclasses.replace(wide, function=lambda *x, **given: call_wide(moved, x, given, watch))
     outcome = wide.run(dataclasses.replace(inputs, bits=None).replaced(arrays))
     if outcome.value is None:
-        raise NoReference(f"it does not run in float64 ({outcome.reason})")
+        kept[key()] = (
+            (failure := NoReference(f"it does not run in float64 ({outcome.reason})")),
+            watch,
+            function,
+        )
+        raise failure
     results = list(outcome.outputs.values())
     if len(results) > 1 and (len(kept) + 1) * sum(x.size for x in results) <= _MOST_KEPT:
         kept[key()] = results, watch, function  # the function stays alive, so that its id stays its own

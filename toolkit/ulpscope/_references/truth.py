@@ -74,6 +74,12 @@ class Truth(ABC):
             return np.result_type(form.dtype if form.bits >= 32 else np.float32, np.complex64)
         return form.dtype
 
+    def computing_in(self, form: Format) -> Self:
+        """For sides that are meant to compute in `form`."""
+        coarser = copy.copy(self)
+        coarser.arithmetic = form
+        return coarser
+
     def probed_in(self, form: Format) -> Self:
         """With probes that move no input by more than a rounding of `form`. Stored inputs are exact."""
         if form.precision <= self.form.precision:

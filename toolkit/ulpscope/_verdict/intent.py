@@ -1,6 +1,5 @@
-"""Narrow arithmetic that is meant: that of the definition, of both sides alike, or of autocast."""
+"""Narrow arithmetic that is meant: that of the definition, or of both sides alike."""
 
-import copy
 import dataclasses
 
 import numpy as np
@@ -9,7 +8,6 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Format, format_of, is_integer, widen
 from ulpscope._interpreters.watch import is_quantised
 from ulpscope._references.inferred import Candidates, Inferred
-from ulpscope._references.truth import Truth
 
 from . import thresholds
 from .output import Output, References
@@ -46,12 +44,6 @@ def _formats(truth: Inferred, casts: bool) -> set[Format]:
     return {form for form in found if not is_quantised(form.dtype)}
 
 
-def _computing_in(truth: Truth, form: Format) -> Truth:
-    coarser = copy.copy(truth)
-    coarser.arithmetic = form
-    return coarser
-
-
 def with_meant_arithmetic(output: Output, references: References) -> References:
     """Judge in a narrower format than the results', if that is meant and explains their errors."""
     truths = [truth for truth in references.truths if isinstance(truth, Inferred)]
@@ -75,22 +67,10 @@ def with_meant_arithmetic(output: Output, references: References) -> References:
     }
     if shared and all(output.measured(x, truth).grade != "sound" for x, truth in witnesses):
         for form in sorted(shared, key=lambda each: each.eps):
-            coarser = {truth: _computing_in(truth, form) for truth in truths}
+            coarser = {truth: truth.computing_in(form) for truth in truths}
             if any(output.measured(x, coarser[truth]).grade != "faulty" for x, truth in witnesses):
                 who = "the definition computes" if output.definition else "the functions compute"
                 note = f"{who} in {form.name}, so results are judged in that"
                 meant = [coarser[truth] for truth in truths]
                 return dataclasses.replace(references, truths=meant, notes=(*references.notes, note))
-    return _with_autocast(output, references)
-
-
-def _with_autocast(output: Output, references: References) -> References:
-    truths, notes = list(references.truths), list(references.notes)
-    for index, value in enumerate(output.values):
-        if output.measured(value, truths[index]).grade == "sound":
-            continue
-        if names := output.candidate(index).formula.observed.autocast:
-            form = max((FLOATS[name] for name in names), key=lambda each: each.eps)
-            truths[index] = _computing_in(truths[index], form)
-            notes.append(f"autocast asks for {form.name}, so that side is judged in it")
-    return dataclasses.replace(references, truths=truths, notes=tuple(notes))
+    return references

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ulpscope._arrays.blocks import same_bits
-from ulpscope._arrays.formats import Array, coarsest
+from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest
 from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._interpreters.traits import Trait
@@ -152,7 +152,12 @@ class Output:
         outcome = exact_outcome(truth) if side.is_exact else self.outcomes[index]
         if (value := outcome.value) is None:
             return measure(side.label, outcome, truth)
-        accuracy, peers = self.measured(value, truth), self._peers(index, truth)
+        accuracy = self.measured(value, truth)
+        if accuracy.grade != "sound" and accuracy._format and (form := self._autocast_format(index)):
+            accuracy = self.measured(value, truth := truth.computing_in(form))
+            note = f"autocast asks for {form.name}, so it is judged in that"
+            accuracy = dataclasses.replace(accuracy, notes=(*accuracy.notes, note))
+        peers = self._peers(index, truth)
         # Against a result of zeros, errors have no norm to be compared with.
         is_zero = isinstance(truth, Inferred) and not truth.values().any()
         in_norm = None if side.is_exact or is_zero or self._is_normwise(truth) else peers.in_norm(accuracy)
@@ -178,6 +183,12 @@ class Output:
         ):
             accuracy = self._by_edit(index, accuracy)
         return dataclasses.replace(accuracy, side=side.label)
+
+    def _autocast_format(self, index: int) -> Format | None:
+        if self.sides[index].is_exact or self.sides[index].framework != "torch":
+            return None
+        names = self.candidate(index).formula.observed.autocast
+        return max((FLOATS[name] for name in names), key=lambda form: form.eps, default=None)
 
     def _is_normwise(self, truth: Truth) -> bool:
         """Whether it rests on an algorithm whose errors need not follow each element's noise, as an FFT's."""
