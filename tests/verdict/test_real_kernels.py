@@ -1,5 +1,7 @@
 """What kernel authors bring: black boxes, mixed formats, small faults and large results."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -247,3 +249,33 @@ def test_a_jump_that_float64_decides_is_no_other_formula(seed):
 
     x = randn(12, 30, dtype=torch.float32, seed=seed).abs()
     assert answer(scaled, shares, (x,), op=shares)[0] == "neither"
+
+
+@pytest.mark.parametrize("op", [None, "exp", torch.exp])
+def test_unwritten_results_are_blamed_whatever_the_memory_holds(op):
+    def kernel(x):
+        y = torch.empty_like(x)
+        y.numpy()[:32] = np.exp(x.numpy()[:32])
+        return y
+
+    verdict = us.diagnose(kernel, torch.exp, (randn(40, dtype=torch.float32),), op=op)
+    assert (verdict.culprit, verdict.detail) == ("actual", "unwritten results"), str(verdict)
+    assert "never writes 8 of 40 results, the first at [32]" in str(verdict)
+
+
+def test_the_worst_of_several_runs_is_judged():
+    offsets = itertools.cycle([0, 0, 1])
+    racy = black_box(lambda x: np.exp(x) + next(offsets))
+    assert answer(racy, torch.exp, (randn(40, dtype=torch.float32),), op=torch.exp)[0] == "actual"
+
+
+def test_no_constant_is_fitted_to_a_single_point():
+    verdict = us.diagnose(black_box(lambda x: x / (1 + np.exp(-x))), F.gelu, (torch.tensor(0.7),), op=F.gelu)
+    assert verdict.culprit == "actual" and "constant" not in verdict.edit
+
+
+def test_a_table_that_passes_through_16_bits_has_lost_digits():
+    def rotary(x):
+        return x * (torch.arange(64)[:, None] * 1e4 ** (-torch.arange(8) / 8)).half().float().cos()
+
+    assert answer(rotary, "exact", (randn(64, 8, dtype=torch.float32),)) == ("actual", "precision_loss")

@@ -1,5 +1,6 @@
 """Notices when Python code hands its work to code that no interpreter here can follow."""
 
+import dis
 import functools
 import inspect
 import itertools
@@ -34,6 +35,7 @@ _RAW_ACCESS = {"_to_dlpack", "from_buffer", "_run_custom_op"}
 _PADDLE_RAW_ACCESS = {"numpy", "data_ptr", "get_tensor"}
 # A kernel may be named as `self.kernels["forward"]`. These bound the search for it.
 _MOST_STEPS, _MOST_ITEMS = 4, 64
+_LOADS_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 
 
 def _is_trusted(module: Any) -> bool:
@@ -144,7 +146,9 @@ class ForeignCalls:
         if (code := frame.f_code) in self._searched:
             return ""
         self._searched.add(code)
-        used = [frame.f_globals.get(name) for name in code.co_names]
+        used = [
+            frame.f_globals.get(x.argval) for x in dis.get_instructions(code) if x.opname in _LOADS_GLOBAL
+        ]
         return _foreign_among([returned, *used, *frame.f_locals.values()], code.co_names)
 
 

@@ -46,6 +46,12 @@ def refuse_black_box(side: Side, inputs: Inputs) -> None:
         raise NoReference(f"it is a black box ({found.reason})")
 
 
+def runs_kernels_directly(side: Local, inputs: Inputs) -> bool:
+    """Whether it is a black box for another reason than torch.compile."""
+    found = _opacity(side, inputs)
+    return bool(found.reason) and not found.has_eager_source
+
+
 def refers_to_kernel(side: Side, inputs: Inputs) -> bool:
     """For a side that raises on `inputs`: whether it reached, or could go on to, a kernel in this process."""
     if not isinstance(side, Local) or side.source:

@@ -42,6 +42,14 @@ FOR_UNDEFINED_STEP = Advice(
 FOR_ANY_NAN = Advice(
     "The answer fits the format, but a step gives NaN. Look for a 0/0 to guard, or an overflow to avoid."
 )
+NO_EXACT_RESULT = Advice(
+    "The exact result is not known here, as where it cancels to 0. Try another input, or leave this output "
+    "out; for gradients, name another in grad=.",
+    "The exact result is not known here, as where it cancels to 0. Try another input.",
+)
+OTHER_DTYPES = Advice(
+    "Each side is sound in its own dtype. Cast both to the narrower one before comparing them."
+)
 UNALIGNED = Advice(
     "This is no rounding, so no tolerance should cover it. If expected is the definition, actual has a bug: "
     "give that function to diagnose() as op= to say so.",

@@ -94,7 +94,8 @@ def cause_of(fault: Fault) -> Cause:
         return Cause.RANGE
     if own and isinstance(truth, Promoted):
         return Cause.PRECISION_LOSS
-    if not own and (cause := _by_own_formula(fault)):
+    # Against its own replay, a float64 run that agrees shows that the replay has not misread it.
+    if (not own or fault.own.promoted) and (cause := _by_own_formula(fault)):
         return cause
     size = min(accuracy.scale_ulp * fault.form.eps, accuracy.max_rel)
     if fault.side.reruns and (base := _Rerun.of(fault.value, truth, _thinned(fault.where))) and base.worst:

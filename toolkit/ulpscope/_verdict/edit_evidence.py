@@ -25,18 +25,20 @@ _MASK_VALUES = 2
 def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Generator) -> Inputs:
     """The first float input rotated and times `scale`, and the later ones times `others`.
 
-    Signs, zeros and each later input's structure stay. So do masks, indices and scalars.
+    Signs, zeros and each later input's structure stay. So do masks, indices and scalar options.
     """
     arrays, is_first = list(inputs.arrays), True
+    are_all_tiny = all(x.size <= _MASK_VALUES for x in arrays)
     for i, x in enumerate(arrays):
         if is_integer(x.dtype) or (not is_first and others == 1):
             continue
         wide = x.astype(np.result_type(x.dtype, np.float32))
-        if np.isneginf(wide).any() or len(np.unique(wide.flat[:: x.size // 997 + 1])) <= _MASK_VALUES:
+        has_few_values = len(np.unique(wide.flat[:: x.size // 997 + 1])) <= _MASK_VALUES
+        if np.isneginf(wide).any() or (has_few_values and not are_all_tiny):
             continue
         largest = format_of(x.dtype).largest
-        wide = np.roll(wide, rng.integers(1, x.size)) * scale if is_first else wide * others
-        arrays[i], is_first = wide.clip(-largest, largest).astype(x.dtype), False
+        wide = np.roll(wide, rng.integers(1, max(x.size, 2))) * scale if is_first else wide * others
+        arrays[i], is_first = np.asarray(wide.clip(-largest, largest)).astype(x.dtype), False
     return inputs.replaced(arrays, force_layout=True)
 
 

@@ -135,6 +135,10 @@ def _advice_for_undecided(output: Output, accuracies: Sequence[Accuracy]) -> Adv
     statuses = {each.status for each in accuracies}
     if "raised" in statuses and not all(x.size for x in output.inputs.arrays):
         return Advice("A side refuses this 0-size input. behaviour() shows which ones each side takes.")
+    if any(
+        side.is_exact and each.status == "raised" for side, each in zip(output.sides, accuracies, strict=True)
+    ):
+        return advice.NO_EXACT_RESULT
     for status, step in advice.FOR_STATUS.items():
         if status in statuses:
             return step
@@ -200,4 +204,6 @@ def _on_more_accurate(accuracies: Sequence[Accuracy]) -> list[str]:
     ):
         return []
     amount = f"{figure(factor)} times smaller" if accuracies[better].max_abs else "0"
-    return [f"both are sound, but {ROLES[better]} is much more accurate: its largest error is {amount}"]
+    return [
+        f"both are sound, but {ROLES[better]} is much more accurate: its largest absolute error is {amount}"
+    ]

@@ -1,6 +1,7 @@
 """A function as the spec: a definition, or each side's own formula."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,10 @@ import numpy as np
 
 from ulpscope._arrays.blocks import LARGE, same_bits
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import Array, widen
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._compare.difference import gap
+from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.opacity import why_opaque
 from ulpscope._references.agreement import known
 from ulpscope._references.formula import Formula
@@ -158,7 +160,16 @@ class FunctionSpec(Spec):
             raise UlpscopeError(
                 f"A side returns {len(results[0]):,} arrays, but only {MAX_OUTPUTS:,} are judged. Stack them."
             )
-        changes = [_variation(self, side, own, inputs) for side, own in zip(sides, results, strict=True)]
+        repeats = [_repeats(self, side, own, inputs) for side, own in zip(sides, results, strict=True)]
+        changes = [
+            max((_distance(own, x) for x in more), default=0)
+            for own, more in zip(results, repeats, strict=True)
+        ]
+        for index, more in enumerate(repeats):
+            if 0 < changes[index] < np.inf:
+                # One run may be right by luck, so the worst is judged.
+                other = _values(meant) or results[1 - index]
+                results[index] = max([results[index], *more], key=functools.partial(_distance, other))
         for role, side, change in zip(ROLES, sides, changes, strict=True):
             notes += [f"{role}: {note}" for note in side.notes]
             if change:
@@ -276,19 +287,26 @@ def _worst_accuracies(decisions: Iterable[Decision]) -> list[Accuracy]:
     return list(map(worst_of, zip(*(each.final_accuracies() for each in decisions), strict=True)))
 
 
-def _variation(spec: Spec, side: Side, results: Results, inputs: Inputs) -> float:
-    """The largest change of a result between runs."""
-    largest = 0.0
+def _repeats(spec: Spec, side: Side, results: Results, inputs: Inputs) -> list[Results]:
+    """The results of further runs, where they differ from the first."""
+    if not results or not side.reruns or side.is_exact:
+        return []
     # Among many results, one that varies shows at the first repeat.
-    repeats = 1 if sum(x.size for x in results.values()) > LARGE else thresholds.RUNS - 1
-    for _ in range(repeats) if results and side.reruns and not side.is_exact else ():
-        again = spec.run(side, inputs).by_path()
-        for path, x in results.items():
-            if path not in again or again[path].shape != x.shape:
-                return np.inf
-            if not same_bits(again[path], x):
-                with ieee():
-                    largest = max(largest, float(np.nan_to_num(gap(again[path], x)).max()))
+    count = 1 if sum(x.size for x in results.values()) > LARGE else thresholds.RUNS - 1
+    runs = (spec.run(side, inputs).by_path() for _ in range(count))
+    return [again for again in runs if _distance(results, again)]
+
+
+def _distance(first: Results, second: Results) -> float:
+    """The largest gap. It is infinite only if the outputs do not pair up."""
+    if [x.size for x in first.values()] != [x.size for x in second.values()]:
+        return np.inf
+    largest = 0.0
+    for a, b in zip(first.values(), second.values(), strict=True):
+        if not same_bits(a, b := b.reshape(a.shape)):
+            with ieee():
+                gaps = np.where(nonfinite_mismatch(widen(a), widen(b)), np.inf, gap(a, b))
+                largest = max(largest, float(np.nan_to_num(gaps).max(initial=0)))
     return largest
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, widen
 from ulpscope._common.errors import NoReference
@@ -246,6 +247,8 @@ class _EditSearch:
             count = max(len(_SCALES), _FEWEST_RESULTS // self.value.size)
             for scale, others in itertools.islice(itertools.cycle(_SCALES), count):
                 inputs = fresh_inputs(self.inputs, scale * rng.uniform(0.8, 1.2), others, rng)
+                if all(map(same_bits, inputs.arrays, self.inputs.arrays)):
+                    continue  # the same inputs confirm nothing
                 if (value := self.rerun(inputs)) is not None and value.shape == self.value.shape:
                     run = Evidence(self.tape, inputs, value, self.form, self.part)
                     # Inputs that leave the domain or the format's range say nothing about the given ones.

@@ -13,7 +13,9 @@ from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest
 from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.result import count
 from ulpscope._interpreters.traits import Trait
+from ulpscope._interpreters.unwritten import unwritten
 from ulpscope._references.agreement import Split
 from ulpscope._references.derivative import derivative_error
 from ulpscope._references.exact import OperatorTruth
@@ -31,7 +33,7 @@ from .grade import measure
 from .naming import Edit, find_edit
 from .peers import Peers
 from .small_elements import may_be_normwise, tempered
-from .terms import Cause
+from .terms import Cause, Symptom
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,8 @@ class Output:
         if (value := outcome.value) is None:
             return measure(side.label, outcome, truth)
         accuracy = self.measured(value, truth)
+        if (where := unwritten(side, self.inputs, value)) is not None and accuracy._ulps is not None:
+            return _left_unwritten(dataclasses.replace(accuracy, side=side.label), where.reshape(truth.shape))
         if accuracy.grade != "sound" and accuracy._format and (form := self._autocast_format(index)):
             accuracy = self.measured(value, truth := truth.computing_in(form))
             note = f"autocast asks for {form.name}, so it is judged in that"
@@ -242,6 +246,25 @@ class Output:
         """From here on, casts to 8 bits are part of each function's formula."""
         self._candidates = {i: each.with_quantisation() for i, each in self._candidates.items()}
         self.definition = self.definition and self.definition.with_quantisation()
+
+
+def _left_unwritten(accuracy: Accuracy, where: Array) -> Accuracy:
+    first = [int(i) for i in np.unravel_index(where.argmax(), where.shape)]
+    finding = (
+        f"it never writes {np.count_nonzero(where):,} of {count(where.size, 'result')}, the first at {first}"
+    )
+    evidence = "those results hold whatever was in the empty tensor, which may be right by luck"
+    step = "Look at the kernel's bounds, its grid and the mask of its store."
+    symptom = Symptom("unwritten results", evidence, step, Cause.DIFFERENT_FORMULA, is_never_meant=True)
+    return dataclasses.replace(
+        accuracy,
+        grade="faulty",
+        reason="",
+        _finding=finding,
+        _cause=symptom.cause,
+        _symptom=symptom,
+        _decisive=where,
+    )
 
 
 def is_same_code(one: Side, other: Side) -> bool:

@@ -143,7 +143,7 @@ def borrower_computes_something_else(output: Output, decision: Decision) -> Deci
     """That is no fault, unless it depends on the data's place. A stored actual is held to expected."""
     if decision.cause not in (Cause.DIFFERENT_FORMULA, Cause.UNDECIDED):
         return None
-    if decision.symptom and decision.symptom.survives_rotation:
+    if decision.symptom and decision.symptom.is_never_meant:
         return None
     for index in output.references.borrowers:
         role, other = ROLES[index], ROLES[1 - index]
@@ -154,9 +154,11 @@ def borrower_computes_something_else(output: Output, decision: Decision) -> Deci
 
 
 def fault_may_be_chance(output: Output, decision: Decision) -> Decision | None:
-    """A side that is not deterministic is blamed only if float64 shows that it is not random."""
+    """A side that is not deterministic may be meant to be random, unless a definition says otherwise."""
     is_blamed = any(ROLES[index] in decision.culprit.roles for index in output.varying)
-    if not is_blamed or all(output.candidates[index].promoted for index in output.varying):
+    if not is_blamed or (decision.symptom and decision.symptom.is_never_meant):
+        return None
+    if output.definition or all(output.candidates[index].promoted for index in output.varying):
         return None
     return decision.withdrawn(
         "", Advice("Make that side deterministic, so that chance can be told from error.")
@@ -238,7 +240,9 @@ def result_dtypes_differ(output: Output, decision: Decision) -> Decision | None:
         is_usual = truths[0].is_inferred
     if len(dtypes) == 1 or is_usual:
         return None
-    return decision.but(cause=Cause.TYPE_SEMANTICS, advice=advice.FOR_CAUSE[Cause.TYPE_SEMANTICS])
+    has_integers = any(map(is_integer, dtypes))
+    step = advice.FOR_CAUSE[Cause.TYPE_SEMANTICS] if has_integers else advice.OTHER_DTYPES
+    return decision.but(cause=Cause.TYPE_SEMANTICS, advice=step)
 
 
 def shapes_differ(output: Output, decision: Decision) -> Decision | None:

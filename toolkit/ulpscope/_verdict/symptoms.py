@@ -239,7 +239,7 @@ def _faulty_tail(fault: Fault, cause: Cause) -> Symptom | None:
         return None
     if depends := depends_on_place(fault.side, fault.value, fault.inputs, where, there):
         evidence = f"{found.evidence}, and stay there when the inputs are rotated"
-        return found._replace(evidence=evidence, survives_rotation=True)
+        return found._replace(evidence=evidence, is_never_meant=True)
     return found if depends is None and cause in (Cause.DIFFERENT_FORMULA, Cause.UNDECIDED) else None
 
 

@@ -30,5 +30,5 @@ class Symptom(NamedTuple):
     advice: str
     # The cause that it proves, if it proves one.
     cause: Cause | None = None
-    # The errors stay at the end of an axis when the inputs are rotated along it.
-    survives_rotation: bool = False
+    # No definition asks for it: errors that stay in place when the inputs are rotated, or unwritten results.
+    is_never_meant: bool = False

@@ -72,17 +72,16 @@ class Verdict(Result):
     def _message(self) -> Message:
         sides = (self.actual, self.expected)
         mixed = len({side._format for side in sides} - {""}) > 1
-        remarks, limit = [self._gap] if self._gap else [], math.inf
+        remarks, limits = [self._gap] if self._gap else [], [math.inf, math.inf]
         if decider := _decided_by_size(sides):
-            limit, where = (
-                decider.sound_ulp,
-                f"at {list(decider.worst)}" if decider.worst else "on this input",
-            )
-            remarks.append(
-                f"a sound algorithm stays within about {figure(limit)} {decider._unit(mixed)} {where}"
-            )
+            where = f"at {list(decider.worst)}" if decider.worst else "on this input"
+            amount = f"{figure(decider.sound_ulp)} {decider._unit(mixed)}"
+            remarks.append(f"a sound algorithm stays within about {amount} {where}")
+            # A side in another format shows its own limit.
+            limits = [decider.sound_ulp if side._format == decider._format else 1 for side in sides]
         rows = [
-            (role, side.side, side._evidence(mixed, limit)) for role, side in zip(ROLES, sides, strict=True)
+            (role, side.side, side._evidence(mixed, limit))
+            for role, side, limit in zip(ROLES, sides, limits, strict=True)
         ]
         remarks += [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
         label = f" (on a sample of {count(self.sampled, 'result')})" if self.sampled else ""
@@ -174,6 +173,7 @@ def verdict_of(op: str | None, outputs: Mapping[str, Output], decisions: Mapping
         culprit=str(Culprit.among(blamed)) if blamed else worst.culprit,
         notes=tuple(notes),
         outputs=verdicts,
+        _matches=f"in {title(first)}, {worst._matches}",
         _gap=worst._gap
         if len({each._gap for each in verdicts.values()}) == 1
         else f"in {title(first)}, {worst._gap}",
