@@ -279,3 +279,26 @@ def test_a_table_that_passes_through_16_bits_has_lost_digits():
         return x * (torch.arange(64)[:, None] * 1e4 ** (-torch.arange(8) / 8)).half().float().cos()
 
     assert answer(rotary, "exact", (randn(64, 8, dtype=torch.float32),)) == ("actual", "precision_loss")
+
+
+def test_a_quantiser_may_cross_only_as_many_jumps_as_a_sound_one():
+    def reference(x):
+        return (x.float() / (x.float().abs().amax(-1, keepdim=True) / 127)).round().to(torch.int8)
+
+    def kernel(top):
+        return black_box(lambda x: np.rint(x * (top / np.abs(x).max(-1, keepdims=True))), torch.int8)
+
+    x = randn(8, 128)
+    assert answer(kernel(127), reference, (x,), op=reference)[0] == "neither"
+    assert answer(kernel(126), reference, (x,), op=reference)[0] == "actual"
+
+
+def test_a_loss_inside_a_fused_definition_blames_nobody():
+    kernel = black_box(lambda x: 0.5 * x * (1 + torch.tensor(x * 0.5**0.5).erf().numpy()))
+    assert answer(kernel, F.gelu, (randn(1000, dtype=torch.float32, scale=3),), op=F.gelu)[0] == "neither"
+
+
+def test_a_square_that_overflows_in_a_black_box_is_about_range():
+    x = randn(4, 64, dtype=torch.float16) + torch.eye(4, 64).half() * 400
+    kernel = black_box(lambda x: x / np.sqrt(np.square(x.astype("f2")).mean(-1, keepdims=True, dtype="f4")))
+    assert answer(kernel, rms_norm, (x,), op=rms_norm) == ("actual", "range")

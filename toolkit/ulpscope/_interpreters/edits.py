@@ -52,6 +52,7 @@ _SELECTS = ("where", "masked_fill")
 class Kind(enum.IntEnum):
     """From the simplest description to the least simple."""
 
+    OMISSION = enum.auto()
     STRUCTURE = enum.auto()
     NAMED_CONSTANT = enum.auto()
     CONSTANT = enum.auto()
@@ -319,7 +320,7 @@ class Edits:
                 text = "the mask is left out"
             elif step.name == "neg":
                 text = f"the sign of {self.steps[kept].label} is not flipped"
-            yield Change(text, {i: replace(step, run=np.array, args=(kept,))})
+            yield Change(text, {i: replace(step, run=np.array, args=(kept,))}, Kind.OMISSION)
 
     def _swapped(self, i: int) -> Iterator[Change]:
         step = self.steps[i]

@@ -8,6 +8,7 @@ import re
 class Trait(enum.Flag):
     NONE = 0
     RANKS = enum.auto()  # It sorts or selects, so an index may change at a tie.
+    SELECTS = enum.auto()  # It ranks in order to choose, so later steps may jump at a near tie.
     ANY_INDEX = enum.auto()  # Among equal values, it may return the index of any.
     UNORDERED = enum.auto()  # The order of its results is not specified.
     DECOMPOSES = enum.auto()  # It factors a matrix, and the factors' signs or bases are not unique.
@@ -51,6 +52,7 @@ def _one_of(names: str) -> str:
 # names from NumPy and LAPACK, so this one serves any framework that has no table of its own.
 _COMMON = {
     Trait.RANKS: r"sort|top_?k|partition|arg(max|min)|^(cum)?(max|min)$|median|kthvalue|^mode$",
+    Trait.SELECTS: r"top_?k|^arg(max|min|sort|partition)$",
     Trait.ANY_INDEX: r"^(mode|cummax|cummin)$",
     Trait.UNORDERED: r"top_?k|partition|unique",
     Trait.DECOMPOSES: r"(^|_)(eigh?|eigvals|svd|svds|eigsh?|qr|null_space|orth|schur)$",

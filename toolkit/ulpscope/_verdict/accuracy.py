@@ -48,6 +48,8 @@ class Accuracy(Result):
     # Per element, the largest sound error.
     _allowed: Array | None = None
     _norms: Norms = field(default_factory=Norms)
+    # For each jump that it was excused for crossing, whether that led away from zero.
+    _jumps: Array | None = None
     # The finding behind the grade, if that was not the largest error.
     _finding: str = ""
     # The format whose ULPs are counted; none for integers.

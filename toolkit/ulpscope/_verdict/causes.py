@@ -21,8 +21,9 @@ from ulpscope._arrays.formats import (
     widen,
 )
 from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._interpreters.traits import Trait
 from ulpscope._references.agreement import Divergence, has_no_rounding, known, split_of
-from ulpscope._references.inferred import Promoted
+from ulpscope._references.inferred import Inferred, Promoted
 from ulpscope._references.noise import signed_error
 from ulpscope._references.thresholds import SHAKE_RANGE, STABLE_ERROR
 from ulpscope._references.truth import Truth
@@ -102,6 +103,9 @@ def cause_of(fault: Fault) -> Cause:
         if truth.normwise_axes is None:
             size = min(base.worst / (float(np.abs(base.exact).max()) or base.worst), 1.0)
         cause = _by_experiment(fault, base, size)
+        jumps = isinstance(truth, Inferred) and Trait.JUMPS in truth.formula.observed.traits
+        if cause is Cause.PRECISION_LOSS and jumps and not own:
+            return Cause.UNDECIDED  # where the formula rounds, a wrong one's errors look like noise too
         # A kernel that approximates an operation too coarsely has lost digits, not changed its meaning.
         lost = cause is Cause.UNDECIDED or size < thresholds.OWN_FORMULA_LOSS or not base.value.any()
         return Cause.PRECISION_LOSS if own and lost else cause
@@ -234,6 +238,21 @@ def _is_about_types(fault: Fault) -> bool:
     return not widened and measure("", again, fault.truth).grade == "sound"
 
 
+def _is_sound_when_smaller(fault: Fault, peak: float) -> bool:
+    """A square that overflows in a divisor gives zeros. They go away if only the large inputs shrink."""
+    with ieee():
+        arrays = [
+            round_to(widen(x) * 2.0 ** -math.frexp(peak)[1], x.dtype)
+            if not is_integer(x.dtype) and np.abs(widen(x)).max(initial=0) ** 2 > fault.form.largest
+            else x
+            for x in fault.truth.inputs
+        ]
+    try:
+        return measure("", fault.rerun(arrays), fault.truth.at(arrays)).grade == "sound"
+    except UlpscopeError:
+        return False
+
+
 def _is_about_range(fault: Fault) -> bool:
     """For a finite but wrong result: whether a step on the way overflows or underflows."""
     truth, where = fault.truth, fault.where
@@ -247,6 +266,8 @@ def _is_about_range(fault: Fault) -> bool:
         formula = fault.own.formula
         if any(map(formula.leaves, {fault.form, *(FLOATS[name] for name in formula.observed.formats)})):
             return True
+    if fault.side.reruns and peak * peak > fault.form.largest and np.mean(got == 0) > 0.5:
+        return _is_sound_when_smaller(fault, peak)
     # A power of two changes no rounding. If it only scales the exact result, it only moves the range.
     shift = -math.frexp(peak)[1]
     if not fault.side.reruns or abs(shift) < min(-fault.form.emin / 8, thresholds.LEAST_RESCALING):

@@ -36,7 +36,8 @@ def truncation(value: Array, exact: Array, form: Format) -> str:
     mostly_cut = rounds_up.sum() >= thresholds.LEAST_ROUNDING_UP and cut.mean() >= thresholds.CUT_SHARE
     if mostly_cut and not abs(np.corrcoef(errors, mantissas)[0, 1]) > thresholds.MANTISSA_CORRELATION:
         return f"{percent(float(cut.mean()))} of its results are the exact value cut towards zero"
-    if errors.size < thresholds.LEAST_DRIFTING or -errors.mean() < thresholds.TRUNCATION_MEAN:
+    least, most = thresholds.TRUNCATION_MEANS
+    if errors.size < thresholds.LEAST_DRIFTING or not least < -errors.mean() < most:
         return ""
     design = np.stack([np.ones(errors.size), mantissas], axis=1)
     if mantissas.std() < thresholds.MANTISSA_SPREAD:

@@ -31,6 +31,8 @@ class Fault:
     is_sample: bool
     # The references that the side's own function offers.
     own: Candidates
+    # The other side is faulty too, so that the loss may be the formula's.
+    is_shared: bool
 
     @property
     def form(self) -> Format:

@@ -56,6 +56,7 @@ def with_cause(output: Output, decision: Decision) -> Decision:
             truth,
             is_sample,
             output.candidate(index),
+            decision.culprit is Culprit.BOTH,
         )
         cause = cause_of(fault)
         if symptom := symptom_of(fault, cause):

@@ -121,7 +121,9 @@ def _fault_notes(
     if noise.form.precision > thresholds.NARROW_BITS:
         some = np.flatnonzero(errors.finite)[:: value.size // LARGE + 1]
         if short := _held_by(widen(value.ravel()[some]), widen(rounded.ravel()[some])):
-            return False, [f"all its values fit {short}, so they were probably held in such a format"]
+            return False, [
+                f"all its values fit {short}, so they were held in such a format, or are small differences"
+            ]
     return False, []
 
 
@@ -226,6 +228,7 @@ def _excused(accuracy: Accuracy, value: Array, truth: Truth) -> Accuracy:
         notes=(*accuracy.notes, *notes),
         _decisive=rest._decisive,
         _norms=rest._norms,
+        _jumps=(np.abs(widen(value[beyond])) > np.abs(truth.values()[beyond])),
         _cause=kind,
     )
 

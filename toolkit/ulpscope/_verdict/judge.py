@@ -17,6 +17,7 @@ RULES: tuple[rules.Rule, ...] = (
     rules.replay_may_misread,
     rules.threshold_follows_dtype,
     rules.interpolation_rounds_positions,
+    rules.selection_may_flip,
     rules.gradient_cancels,
     rules.both_may_mean_it,
     rules.borrower_loses_far_more,

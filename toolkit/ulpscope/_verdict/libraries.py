@@ -74,6 +74,8 @@ def _if_built_in(output: Output, decision: Decision, op: Operator, convention: C
         return None
     if output.definition and decision.culprit in followers:
         meant = output.definition.formula
+        if measure("", Outcome(meant.value), OperatorTruth(op, output.inputs.arrays)).grade == "sound":
+            return None  # the definition follows it too
         elsewhere = meant.side.run(output.inputs.replaced(avoided)).value
         is_operator = elsewhere is not None and are_alike(_in_float64(op, avoided), elsewhere)
         if is_operator and decision.cause is Cause.DIFFERENT_FORMULA:

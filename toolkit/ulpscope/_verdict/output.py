@@ -146,7 +146,12 @@ class Output:
         peer = self.definition
         if not peer and truth.is_inferred and not self.sides[1 - index].is_exact:
             peer = self.candidates[1 - index]
-        return Peers(truth, peer.formula if peer else None, lambda value: self.measured(value, truth))
+        return Peers(
+            truth,
+            peer.formula if peer else None,
+            self.definition is not None,
+            lambda value: self.measured(value, truth),
+        )
 
     def _graded_side(self, index: int, truth: Truth) -> Accuracy:
         """By its largest error, then by its errors in norm, then by what rounding cannot do."""
@@ -177,6 +182,7 @@ class Output:
             accuracy = dataclasses.replace(accuracy, amplification=0.0)
         if in_norm and accuracy.grade != "faulty":
             accuracy = in_norm
+        accuracy = peers.by_jumps(accuracy)
         if self.checks_drift and not side.is_exact and accuracy._ulps is not None:
             accuracy = checked_beyond_size(accuracy, self.candidate(index), truth, peers)
         is_meant = self.definition is not None or not truth.is_inferred

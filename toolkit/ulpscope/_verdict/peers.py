@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ulpscope._arrays.formats import FLOATS, Array, Format
 from ulpscope._common.result import figure
+from ulpscope._interpreters.traits import Trait
 from ulpscope._references.formula import Formula
 from ulpscope._references.noise import plain_sum
 from ulpscope._references.thresholds import ACCUMULATOR_BITS
@@ -24,6 +25,7 @@ class Peers:
     truth: Truth
     # The definition, or else the other side. An operator has its own evaluation orders instead.
     formula: Formula | None
+    is_definition: bool
     measure: Callable[[Array], Accuracy]
 
     @functools.cached_property
@@ -45,6 +47,32 @@ class Peers:
         if not self.native or self.native.grade != "sound" or not self.stepwise:
             return False
         return own.score <= thresholds.FAULT_FACTOR * self.stepwise.score
+
+    def by_jumps(self, own: Accuracy) -> Accuracy:
+        """Each jump may be within rounding of the input, but a sound side crosses only so many."""
+        if (
+            own.grade != "sound"
+            or own._jumps is None
+            or own._jumps.size <= thresholds.FREE_JUMPS
+            or not self.native
+        ):
+            return own
+        usual = max(
+            0 if x is None or x._jumps is None else x._jumps.size for x in (self.native, self.stepwise)
+        )
+        if own._jumps.size <= thresholds.FREE_JUMPS + thresholds.MOST_JUMPS * usual:
+            return own
+        finding = f"it crosses {own._jumps.size:,} jumps, where a sound run crosses {usual:,}"
+        if max(own._jumps.mean(), 1 - own._jumps.mean()) < thresholds.ONE_WAY_JUMPS:
+            return dataclasses.replace(own, grade="unclear", _finding=finding, _cause=None, notes=())
+        return dataclasses.replace(
+            own,
+            grade="faulty",
+            _finding=f"{finding}, nearly all one way",
+            _cause=None,
+            notes=(),
+            _decisive=own._suspect,
+        )
 
     def _ratios(self, form: Format) -> Iterator[float]:
         """From the cheapest on, what each kind of sound implementation loses in norm."""
@@ -74,6 +102,9 @@ class Peers:
             f"its 2-norm error{where} is {figure(norms.worst_ratio)} times a plain implementation's, "
             f"where sound ones stay within {figure(limit * norms.chance)}"
         )
-        grade = "faulty" if norms.excess > limit * thresholds.NORM_FAULT_FACTOR else "unclear"
+        # One selection that rounding has flipped can make up the whole norm.
+        may_flip = self.formula is not None and Trait.SELECTS in self.formula.observed.traits
+        is_proven = norms.excess > limit * thresholds.NORM_FAULT_FACTOR and not may_flip
+        grade = "faulty" if is_proven else "unclear"
         where_faulty = norms.mask(self.truth.shape)
         return dataclasses.replace(own, grade=grade, reason="", _finding=finding, _decisive=where_faulty)

@@ -96,6 +96,23 @@ def interpolation_rounds_positions(output: Output, decision: Decision) -> Decisi
     return decision.withdrawn(note, advice.SAY_WHAT_IS_MEANT)
 
 
+def selection_may_flip(output: Output, decision: Decision) -> Decision | None:
+    """A near tie in a top-k, as in routing to experts, changes whole rows. A probe may miss that."""
+    if decision.cause not in (Cause.PRECISION_LOSS, Cause.UNDECIDED) or not decision.culprit.roles:
+        return None
+    if not any(Trait.SELECTS in truth.formula.observed.traits for _, truth, _ in _inferred(output)):
+        return None
+    for accuracy in (decision.accuracies[ROLES.index(role)] for role in decision.culprit.roles):
+        if accuracy._suspect is None or accuracy._suspect.ndim < 2 or not accuracy._format:
+            return None
+        if not 0 < accuracy._suspect.any(-1).mean() <= thresholds.FLIPPED_ROWS:
+            return None
+    note = "only a few rows are off, as when rounding flips a near tie in a selection"
+    return decision.withdrawn(
+        note, Advice("Compute the selection once, and give it to both sides as an input.")
+    )
+
+
 def gradient_cancels(output: Output, decision: Decision) -> Decision | None:
     """A backward pass works from rounded results, as in softmax - 1, and no probe moves those."""
     if decision.cause is not Cause.PRECISION_LOSS or decision.symptom:

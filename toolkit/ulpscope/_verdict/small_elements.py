@@ -40,6 +40,11 @@ def tempered(
         return own
     floor = PROMOTED_FLOOR * sizes.max() if isinstance(truth, Promoted) else 0
     spoiled = 0.0 if Trait.NORMWISE in traits else np.mean(own._suspect & (sizes > floor))
+    is_shared = peers.native and not avoidable and own.score <= thresholds.AVOIDABLE_LOSS * peers.native.score
+    if peers.native and is_shared and peers.native._suspect is not None:
+        # A loss that both share counts alike for both, and not at all inside a fused definition.
+        is_fused = peers.is_definition and peers.formula and Trait.ADDS not in peers.formula.observed.traits
+        spoiled = 0.0 if is_fused else min(spoiled, np.mean(peers.native._suspect & (sizes > floor)))
     lost_half = own.score > 2 ** (FLOATS[own._format].precision / 2)
     faulty = dataclasses.replace(own, notes=(*own.notes, f"{_NOTE}, which an atol would hide"))
     if spoiled and own.grade == "faulty":

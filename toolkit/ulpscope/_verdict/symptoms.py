@@ -36,14 +36,19 @@ _ROUNDINGS = {"rounded": None, "truncated": 0.0, "rounded half away": 0.5}
 def symptom_of(fault: Fault, cause: Cause) -> Symptom | None:
     """For a faulty side whose coarse `cause` is known, or undecided."""
     accuracy = fault.accuracy
-    if accuracy._symptom or accuracy._decisive is None or not all(x.size for x in fault.inputs.arrays):
+    if (
+        accuracy._symptom
+        or accuracy._decisive is None
+        or not accuracy._format
+        or not all(x.size for x in fault.inputs.arrays)
+    ):
         return accuracy._symptom
     if accuracy._wide is not None:
         scale = constant_scale(accuracy._wide, fault.truth.values())
         return scale or (None if fault.is_sample else tail(fault.where))
     if found := _flushed(fault) or _faulty_tail(fault, cause):
         return found
-    if found := _accumulator(fault, cause):
+    if not fault.is_shared and (found := _accumulator(fault, cause)):
         return found
     if cause in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and (found := _short_inputs(fault)):
         return found

@@ -23,6 +23,10 @@ HIDDEN_LOSS = 8
 MUCH_MORE_ACCURATE = 4
 # Lost digits in a few small elements count if other implementations lose this many times less.
 AVOIDABLE_LOSS = 16
+# Beyond this many, a side may cross at most this many times the jumps that a sound run does.
+FREE_JUMPS, MOST_JUMPS = 32, 8
+# Rounding crosses them in both directions. With this share in one, it is a fault.
+ONE_WAY_JUMPS = 0.95
 # Beside an exact zero, a count of ULPs is astronomical and says nothing.
 MEANINGFUL_ULP = 1e18
 # An error is also given at the output's scale if it is this many times smaller there.
@@ -60,8 +64,8 @@ UNCANCELLED_ULP = 4
 CUT_SHARE, CUT_SLACK, LEAST_ROUNDING_UP = 0.99, 0.01, 24
 # Truncation costs the same anywhere in a binade. An error that follows the mantissa more is a wrong factor.
 MANTISSA_CORRELATION = 0.6
-# Under other noise, truncation shows as a mean error of at least this, over mantissas of this spread,
-TRUNCATION_MEAN, MANTISSA_SPREAD = 0.35, 0.1
+# Under other noise, truncation shows as a mean error in this range, over mantissas of this spread,
+TRUNCATION_MEANS, MANTISSA_SPREAD = (0.35, 0.8), 0.1
 # whose part that does not follow the mantissa lies around half a ULP.
 TRUNCATION_LEVELS = (0.3, 0.7)
 
@@ -113,6 +117,8 @@ ROTATION_NOISE = 0.25
 
 # Rules
 
+# A selection that rounding has flipped spoils at most this share of the rows.
+FLIPPED_ROWS = 0.25
 # From this many operations on, the advice names trace().
 LEAST_TRACED_STEPS = 4
 # Two references agree up to signs, or at a limit, if they are this close.
