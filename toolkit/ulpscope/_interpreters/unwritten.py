@@ -20,7 +20,7 @@ def _marking() -> Any:
     """A context in which torch's uninitialized float tensors are filled with the mark."""
     torch = sys.modules["torch"]
 
-    class Marking(torch.overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
+    class Marking(torch.overrides.TorchFunctionMode):  # type: ignore[name-defined]
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             result = func(*args, **(kwargs or {}))
             is_blank = getattr(func, "__name__", "") in _BLANK and result.is_floating_point()
