@@ -151,7 +151,7 @@ def behind_its_back(x):
     ("side", "named"),
     [
         (torch.special.airy_ai, "aten.special_airy_ai has no exact form"),
-        (triple, "tests.triple has no exact form"),
+        (triple, "the custom operator tests.triple"),
         (lambda x: x / x.max().item(), "takes a number out of torch"),
         (lambda x: torch.from_numpy(np.exp(x.numpy())), "out of torch with numpy"),
         (lambda x: torch.tensor([x[0, 0], x[1, 1]]), "out of torch"),

@@ -58,7 +58,8 @@ def test_the_faulty_gradient_is_named(dtype, bug, expected, op):
     verdict = us.diagnose(fused(bug), expected, draw((8, 32), (32,), dtype=dtype), op, grad=True)
     culprits = {name: each.culprit for name, each in verdict.outputs.items()}
     assert culprits == {name: "actual" if name == bug else "neither" for name in "xw"}, str(verdict)
-    assert str(verdict).splitlines()[0].endswith(f"in the gradient for {bug}" if bug else "rounding")
+    headline = str(verdict).splitlines()[0]
+    assert headline.count(f"in the gradient for {bug}" if bug else "rounding") == 1
 
 
 @pytest.mark.parametrize("expected", ["exact", "module"])

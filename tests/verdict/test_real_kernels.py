@@ -204,7 +204,7 @@ def test_every_verdict_states_the_gap():
     x = np.float32([1, 2, 3])
     assert "the sides are identical" in str(us.diagnose(np.exp, np.exp, (x,)))
     assert "the sides differ by up to 0.5" in str(us.diagnose(lambda x: x + 0.5, lambda x: x + 0, (x,)))
-    assert "no gap to measure" in str(us.diagnose(lambda x: x[5], np.exp, (x,)))
+    assert "no gap to measure" in str(us.diagnose(lambda x: x.reshape(5), np.exp, (x,)))
 
 
 def test_a_sound_side_never_stands_beside_a_lower_limit():

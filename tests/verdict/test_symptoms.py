@@ -153,7 +153,7 @@ def test_a_kernel_that_takes_only_bfloat16_is_checked_for_drift():
 
     x = torch.tensor(normal(16, 512)).bfloat16()
     us.assert_accurate(locked(0), (x,), op="layer_norm")
-    with pytest.raises(AssertionError, match="drift"):
+    with pytest.raises(AssertionError, match="is 511, not 512"):
         us.assert_accurate(locked(1), (x,), op="layer_norm")
 
 

@@ -15,7 +15,7 @@ LEAST_MAPPED, _MOST_MAPS = 2**22, 120
 # A mapped array is copied this many bytes at a time, and pages may be read in runs of a huge page.
 _SLAB_BYTES, _HUGE_PAGE = 2**24, 2**21
 # The temporaries of a block of this many elements stay in the cache.
-_CACHED = 2**14
+_CACHED = 2**15
 # Past this many elements, an array is worth keeping compact, and worth skipping a check for.
 LARGE = 2**20
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()

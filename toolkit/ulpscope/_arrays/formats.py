@@ -15,6 +15,7 @@ from ulpscope._common.errors import UlpscopeError, unknown
 from .frameworks.bits import is_held_as_bits
 
 Array = NDArray[Any]
+_EXPONENT_BITS = 0x7FF << 52  # of a float64
 
 
 @dataclass(frozen=True)
@@ -54,19 +55,24 @@ class Format:
 
     def ulp(self, x: Array) -> Array:
         """The spacing of this format in the binade of each finite float64 in `x`."""
-        exponent = np.where(x == 0, self.least, np.frexp(x)[1] - self.precision)
-        return np.ldexp(1.0, np.maximum(exponent, self.least))
+        binade = (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        return np.asarray(np.minimum(np.maximum(binade, 2.0**self.emin), 2.0**1023) * self.eps)
 
     def round(self, x: Array) -> Array:
         """Round float64 to nearest, ties to even.
 
         A plain cast goes through float32 for some formats, and so rounds twice.
         """
+        if self.bits >= 32:
+            with np.errstate(over="ignore"):
+                return np.asarray(x).astype(self.dtype)
         step = self.ulp(x)
         near = np.rint(x / step) * step
         if not self.signed_zero:
             near = near + 0.0
-        return np.where(np.abs(near) > self.largest, np.copysign(self.overflow, x), near).astype(self.dtype)
+        if (beyond := np.abs(near) > self.largest).any():
+            near = np.where(beyond, np.copysign(self.overflow, x), near)
+        return np.asarray(near).astype(self.dtype)
 
     def round_ratio(self, numerator: int, denominator: int) -> tuple[float, int, float]:
         """Round an exact ratio: the result, the exponent of its ULP, and (exact - result) in ULPs."""

@@ -61,7 +61,7 @@ class Split:
 
 
 def known(truth: Truth) -> Array:
-    return truth.rounded(truth.float_dtype)._decided
+    return truth.known if isinstance(truth, Promoted) else truth.rounded(truth.float_dtype)._decided
 
 
 def has_no_rounding(truth: Truth) -> bool:
@@ -105,24 +105,31 @@ def _largest(x: Array) -> float:
 
 
 def _at_a_jump(one: Truth, other: Truth, gaps: Array, where: Array) -> tuple[Divergence, Array] | None:
-    """If tiny steps close every gap: whether that is a tie or noise, and the values after the last step.
+    """If tiny steps close every gap: whether that is a tie or noise, and the values after such a step.
 
     Rules for a tie agree at every nearby input. Where float64's own rounding decides a jump, only at some.
     """
-    values, closings = (one.values(), other.values()), []
+    values, closings, openings = (one.values(), other.values()), [], []
+    nearby = np.full(gaps.shape, np.nan)
     for seed in range(thresholds.TIE_TRIES):
         with ieee():
             steps = _shaken(one, thresholds.TIE_STEP, zeros=True, seed=seed)
         near = one.moved(steps), other.moved(steps)
         with ieee():
             limit = np.minimum(gaps[where], np.finfo(float).max) / thresholds.TIE_SHRINK
-            closings.append((_gaps(near[0][where], near[1][where]) < limit) & np.isfinite(near[0][where]))
+            is_open = _gaps(near[0][where], near[1][where]) >= limit
+            # A step may leave the function's domain, and then says nothing.
+            closings.append(~is_open & np.isfinite(near[0][where]))
+            openings.append(is_open)
+            nearby = np.where(np.isfinite(near[0]), near[0], nearby)
             moves = (_gaps(*pair).max() for pair in zip(near, values, strict=True))
             if not seed and not max(moves) > limit.min():
                 return None
     if not np.any(closings, axis=0).all():
         return None
-    return Divergence.TIE if np.all(closings) else Divergence.NOISE, near[0]
+    if not np.any(openings):
+        return Divergence.TIE, nearby
+    return (Divergence.NOISE, nearby) if np.isfinite(gaps[where]).all() else None
 
 
 def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, is_integer, widen
@@ -89,7 +90,10 @@ class Formula:
             for i, x in enumerate(arrays):
                 # Beside floats, integers may be indices or sizes.
                 keep = is_integer(x.dtype) and (not self.all_integers or type(self.inputs.given[i]) is int)
-                exact.append(x if keep else widen(x) if nudges is None else widen(x) + nudges[i])
+                if keep or nudges is None:
+                    exact.append(x if keep else widen(x))
+                else:
+                    exact.append(blockwise(lambda part, step: widen(part) + step, x, np.asarray(nudges[i])))
         watch = watch or self.new_watch()
         progress.step("runs in float64")
         if (result := promote(self.side, self.inputs, exact, watch)).size != self.value.size:

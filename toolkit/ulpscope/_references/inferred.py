@@ -192,17 +192,25 @@ class Promoted(Inferred):
             value = np.asarray(round_to(exact, dtype))
             finite = np.isfinite(wide := widen(value))
             size = np.maximum(np.abs(exact.real), np.abs(exact.imag)) if exact.dtype.kind == "c" else exact
-            unit = np.asarray(form.ulp(np.where(finite, size, 1.0)))
-            offset = np.where(finite, (exact - wide) / unit, 0.0)
+            unit = form.ulp(size if finite.all() else np.where(finite, size, 1.0))
+            offset = np.asarray((exact - wide) / unit)
+            offset[~finite] = 0
             return (value, unit.astype("f4"), offset.astype("f4")) if is_compact else (value, unit, offset)
 
         value, unit, offset = blockwise(rounded, base)
-        known = np.isfinite(base) | ~np.isfinite(self.formula.by_rule)
+        unknown = self.known.size - np.count_nonzero(self.known)
+        return Reference(self.name, value, False, 53, int(unknown), unit, offset, self.known)
+
+    @functools.cached_property
+    def known(self) -> Array:
+        """The elements that float64 can be trusted with."""
         if self._has_cancelled():
-            known = np.zeros(self.shape, bool)
+            return np.zeros(self.shape, bool)
+        if not (known := np.isfinite(base := self.values())).all():
+            known = known | ~np.isfinite(self.formula.by_rule)
         if is_integer(self.dtype) and not is_integer(self.formula.base.dtype):
             known = known & (np.abs(base) < 2**53)
-        return Reference(self.name, value, False, 53, int((~known).sum()), unit, offset, np.asarray(known))
+        return np.asarray(known)
 
     def moved(self, nudges: Sequence[Array]) -> Array:
         try:

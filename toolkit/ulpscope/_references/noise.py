@@ -53,7 +53,7 @@ def count_terms(inputs: Sequence[Array], change: Callable[[list[Array]], Array])
 def signed_error(value: Array, reference: Reference) -> Array:
     """value - exact, or 0 where either is not finite."""
     parts = reference.value, reference._offset, reference._unit
-    return np.asarray(blockwise(_signed_error, value, *parts))
+    return np.asarray(blockwise(error_of_block, value, *parts))
 
 
 def largest_finite(sizes: Array) -> float:
@@ -66,11 +66,11 @@ def lifted(x: Array, unit: Array) -> Array:
     return x.astype(np.float32, copy=False) if unit.dtype == np.float32 and x.itemsize <= 4 else widen(x)
 
 
-def _signed_error(value: Array, rounded: Array, offset: Array, unit: Array) -> Array:
+def error_of_block(value: Array, rounded: Array, offset: Array, unit: Array) -> Array:
     y, rounded = lifted(value, unit), lifted(rounded, unit)
     if "c" in (y.dtype.kind, rounded.dtype.kind):
         real, imag = (
-            _signed_error(part(y), part(rounded), part(offset), unit) for part in (np.real, np.imag)
+            error_of_block(part(y), part(rounded), part(offset), unit) for part in (np.real, np.imag)
         )
         return join_parts(real, imag, np.dtype(complex))
     errors = (y - rounded) - offset * unit
@@ -147,7 +147,7 @@ class Noise:
         if self.unrounded:
             differs = (y != rounded) & ~np.isnan(y) | nonfinite_mismatch(y, rounded)
             return np.where(judged & differs, np.inf, 0.0)
-        errors = np.abs(_signed_error(y, rounded, offset, unit))
+        errors = np.abs(error_of_block(y, rounded, offset, unit))
         if not np.isfinite(y).all():
             # An overflow is only as wrong as the way from the exact value to the end of the range.
             to_the_end = self.form.largest - np.abs(rounded) + unit

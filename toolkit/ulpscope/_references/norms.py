@@ -14,6 +14,8 @@ from .noise import Noise
 # Squares are kept in float32.
 _HUGE = 1e24
 _MOST_TILE_ROWS = 4096
+# About this many elements are summed at a time.
+_BAND = 2**15
 
 
 class Norms(NamedTuple):
@@ -43,12 +45,41 @@ def _as_rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1] if x.ndim else 1)
 
 
-def _sums(x: Array, height: int, width: int) -> Array:
-    """Over tiles of that size."""
-    if height == 1:
-        return widen(x.sum(1, keepdims=True))
-    rows = [x[first : first + height].sum(0, float) for first in range(0, len(x), height)]
-    return np.add.reduceat(rows, np.arange(0, x.shape[1], width), 1)
+class _Sums(NamedTuple):
+    """Along the first axis: the squared errors, those of a plain implementation, and the squares of those."""
+
+    rows: Array
+    columns: Array
+    tiles: Array
+    # The squared errors of rounding once, over all elements.
+    once: float
+
+
+def _summed(errors: Array, noise: Noise, scale: float, height: int) -> _Sums:
+    """In bands of whole tiles, so that no array of the result's size is made."""
+
+    def squares(error: Array, rounded: Array, unit: Array, spread: Array, judged: Array) -> tuple[Array, ...]:
+        rounding = np.square(noise.rounding(rounded, unit) / scale)
+        plain = np.square(spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
+        own = np.minimum(np.square(error / (scale * thresholds.TYPICAL_ROUNDING)), _HUGE)
+        if not judged.all():
+            rounding, plain, own = (np.where(judged, x, 0) for x in (rounding, plain, own))
+        return tuple(np.asarray(x, np.float32) for x in (own, plain, np.square(plain), rounding))
+
+    reference = noise.reference
+    arrays = [_as_rows(x) for x in (errors, reference.value, reference._unit, noise.spread, noise.judged)]
+    length, width = arrays[0].shape
+    band = height * max(_BAND // (height * width), 1)
+    rows, tiles, columns, once = [], [], np.zeros((3, width)), 0.0
+    for first in range(0, length, band):
+        *parts, rounding = blockwise(squares, *(x[first : first + band] for x in arrays))
+        once += float(rounding.sum())
+        rows.append([x.sum(1) for x in parts])
+        for top in range(0, len(rounding), height):
+            strip = widen(np.array([x[top : top + height].sum(0) for x in parts]))
+            tiles.append(np.add.reduceat(strip, np.arange(0, width, thresholds.TILE), 1))
+            columns += strip
+    return _Sums(widen(np.concatenate(rows, 1))[..., None], columns[:, None], np.stack(tiles, 1), once)
 
 
 def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:
@@ -63,35 +94,20 @@ def norms_of(errors: Array, noise: Noise) -> Norms:
     scale = float(noise.level.max(initial=0, where=noise.judged.all() or noise.judged))
     if noise.unrounded or noise.truth.normwise_axes is not None or not scale or not errors.any():
         return Norms()
-    once = 0.0
-
-    def squares(error: Array, rounded: Array, unit: Array, spread: Array, judged: Array) -> tuple[Array, ...]:
-        nonlocal once
-        rounding = np.square(noise.rounding(rounded, unit) / scale)
-        plain = np.square(spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
-        own = np.minimum(np.square(error / (scale * thresholds.TYPICAL_ROUNDING)), _HUGE)
-        if not judged.all():
-            rounding, plain, own = (np.where(judged, x, 0) for x in (rounding, plain, own))
-        once += float(rounding.sum())
-        return tuple(np.asarray(x, np.float32) for x in (own, plain, np.square(plain)))
-
-    reference = noise.reference
-    own, plain, fourth = map(
-        _as_rows, blockwise(squares, errors, reference.value, reference._unit, noise.spread, noise.judged)
-    )
-    rows, columns = own.shape
-    total = [float(x.sum()) for x in (own, plain, fourth)]
-    ratio = math.sqrt(total[0] / total[1])
-    shared = thresholds.SHARED_ROUNDING / math.sqrt(rows)
-    chance = 1 + shared + thresholds.FEW_ELEMENTS * math.sqrt(total[2]) / total[1]
-    found = Norms(ratio, math.sqrt(total[0] / once) if once else math.inf, ratio, chance)
-
+    rows, columns = _as_rows(errors).shape
     # A tall result gets taller tiles, and no more of them than can be gone through quickly.
     tile = max(thresholds.TILE, rows // _MOST_TILE_ROWS), thresholds.TILE
-    for kind, (height, width) in {"row": (1, columns), "column": (rows, 1), "tile": tile}.items():
-        if not 1 < min(height, rows) * min(width, columns) < own.size:
+    sums = _summed(errors, noise, scale, tile[0])
+    own, plain, fourth = map(float, sums.rows.sum((1, 2)))
+    ratio = math.sqrt(own / plain)
+    shared = thresholds.SHARED_ROUNDING / math.sqrt(rows)
+    chance = 1 + shared + thresholds.FEW_ELEMENTS * math.sqrt(fourth) / plain
+    found = Norms(ratio, math.sqrt(own / sums.once) if sums.once else math.inf, ratio, chance)
+
+    parts = {"row": (sums.rows, 1, columns), "column": (sums.columns, rows, 1), "tile": (sums.tiles, *tile)}
+    for kind, ((error, usual, weights), height, width) in parts.items():
+        if not 1 < min(height, rows) * min(width, columns) < errors.size:
             continue
-        error, usual, weights = (_sums(x, height, width) for x in (own, plain, fourth))
         # A part whose results cancel is still made of numbers like the others.
         ratios = np.sqrt(error / (usual + usual.mean() * thresholds.PART_FLOOR))
         chances = thresholds.PART_CHANCE + thresholds.FEW_ELEMENTS * np.nan_to_num(np.sqrt(weights) / usual)

@@ -89,7 +89,7 @@ def _followed(first: Array, second: Array) -> Array | slice:
     return np.union1d(np.random.default_rng(0).integers(first.size, size=_FOLLOWED), furthest)
 
 
-class Perturbation:
+class Neighbourhood:
     """Two functions near one input. `values` are their results at that input, flattened here."""
 
     def __init__(self, runs: Sequence[Run], inputs: Inputs, values: Sequence[Array]) -> None:

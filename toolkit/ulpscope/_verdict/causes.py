@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ulpscope._arrays.blocks import pieces
+from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import (
@@ -83,6 +83,8 @@ def cause_of(fault: Fault) -> Cause:
         return Cause.EMPTY_INPUT
     if accuracy._cause:
         return accuracy._cause
+    if fault.is_explained:
+        return Cause.DIFFERENT_FORMULA
     if _is_about_types(fault):
         return Cause.TYPE_SEMANTICS
     if not accuracy._format:
@@ -159,7 +161,7 @@ def _by_experiment(fault: Fault, base: _Rerun, size: float) -> Cause:
                 return x
             return round_to(widen(x) * (1 + amount * rng.uniform(low, 1, x.shape)), x.dtype)
 
-        return rerun(shake)
+        return rerun(lambda x: blockwise(shake, x))
 
     if any(x.dtype not in (np.float64, np.complex128) for x in base.arrays):
         if fault.takes_other_layouts and (wide := rerun(widen)):

@@ -15,12 +15,15 @@ def _suspects(output: Output, decision: Decision) -> list[int]:
     is_paired = output.references.truths or len({x.shape for x in output.values}) == 1
     if decision.cause not in _OPEN or not decision.reference or not is_paired:
         return []
+    if decision.culprit is Culprit.NEITHER:
+        return []
     if decision.culprit.roles:
         found = [ROLES.index(role) for role in decision.culprit.roles]
     elif output.by_own_formulas and output.references.borrowers:
         found = [i for i in output.references.borrowers if decision.accuracies[i].grade != "sound"]
     else:
         found = [0, 1] if decision.cause is Cause.DIFFERENT_FORMULA and not output.definition else []
+    found = [i for i in found if not output.sides[i].is_exact]
     if decision.cause is Cause.PRECISION_LOSS:
         # That is certain where float64 brought the digits back, or where a finer cause is known.
         found = [i for i in found if not (decision.symptom or output.candidate(i).formula.is_transparent)]

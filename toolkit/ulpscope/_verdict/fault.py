@@ -33,6 +33,8 @@ class Fault:
     own: Candidates
     # The other side is faulty too, so that the loss may be the formula's.
     is_shared: bool
+    # An edit of the formula reproduces the result, so that no rerun has to look for the cause.
+    is_explained: bool
 
     @property
     def form(self) -> Format:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ulpscope._arrays.blocks import LARGE
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, coarsest, format_of, is_integer, widen
@@ -48,6 +49,8 @@ def with_cause(output: Output, decision: Decision) -> Decision:
         value = output.outcomes[index].value
         assert value is not None
         is_sample = output.sampling is not None
+        # Each rerun of a large case costs as much as the search for an edit, which works on a part of it.
+        edit = output.edit(index) if value.size > LARGE and not output.candidate(index).promoted else None
         fault = Fault(
             output.sides[index],
             value.reshape(truth.shape),
@@ -56,7 +59,8 @@ def with_cause(output: Output, decision: Decision) -> Decision:
             truth,
             is_sample,
             output.candidate(index),
-            decision.culprit is Culprit.BOTH,
+            is_shared=decision.culprit is Culprit.BOTH,
+            is_explained=edit is not None and not edit.is_narrowing,
         )
         cause = cause_of(fault)
         if symptom := symptom_of(fault, cause):

@@ -120,14 +120,13 @@ def _if_hidden(output: Output, decision: Decision, standard: Formula) -> Decisio
     """A black box may hold a decomposition. Its mark is that some whole vectors are flipped, but not all."""
     if decision.cause is not Cause.DIFFERENT_FORMULA or (model := standard.value).ndim < 2:
         return None
+    if not why_opaque(standard.side, output.inputs):
+        return None
     for axis in (-1, -2):
-        if all(are_alike(_aligned(x, model, axis), model) for x in output.values):
-            is_mixed = any(not are_alike(x, model) and not are_alike(-x, model) for x in output.values)
-            if is_mixed and why_opaque(standard.side, output.inputs):
-                note = (
-                    "they differ by the signs of whole vectors, which a decomposition inside would leave open"
-                )
-                return decision.withdrawn(note, _FIX_SIGNS).but(split=None)
+        are_flipped = all(are_alike(_aligned(x, model, axis), model) for x in output.values)
+        if are_flipped and any(not are_alike(x, model) and not are_alike(-x, model) for x in output.values):
+            note = "they differ by the signs of whole vectors, which a decomposition inside would leave open"
+            return decision.withdrawn(note, _FIX_SIGNS).but(split=None)
     return None
 
 

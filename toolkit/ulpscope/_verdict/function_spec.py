@@ -66,10 +66,12 @@ class FunctionSpec(Spec):
             raise UlpscopeError(
                 "Without the name of an operator, 'exact' needs a function as the other side."
             )
-        definition = self.definition and detect_framework(self.definition, example)
-        return dataclasses.replace(self, definition=definition), [
-            detect_framework(side, example) for side in sides
-        ]
+        ready = [detect_framework(side, example) for side in sides]
+        if definition := self.definition:
+            # It is often one of the sides, and need not be tried again.
+            same = (new for old, new in zip(sides, ready, strict=True) if is_same_code(old, definition))
+            definition = next(same, None) or detect_framework(definition, example)
+        return dataclasses.replace(self, definition=definition), ready
 
     def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         return inputs

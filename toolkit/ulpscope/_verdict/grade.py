@@ -14,7 +14,7 @@ from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.watch import is_quantised
-from ulpscope._references.noise import Noise, lifted, signed_error
+from ulpscope._references.noise import Noise, error_of_block, lifted
 from ulpscope._references.norms import Norms, norms_of
 from ulpscope._references.reference import Reference
 from ulpscope._references.thresholds import PLAIN_ORDER_MARGIN
@@ -82,10 +82,8 @@ class _Errors:
 
     def __init__(self, value: Array, reference: Reference) -> None:
         self.max_rel, self._outwards, self._signed = 0.0, 0.0, 0
-        parts = reference.value, reference._unit, reference._decided
-        self.sizes, self.ulps, self.finite = blockwise(
-            self._of_block, signed_error(value, reference), value, *parts
-        )
+        parts = reference.value, reference._offset, reference._unit, reference._decided
+        self.sizes, self.ulps, self.finite = blockwise(self._of_block, value, *parts)
         self.bias = self._outwards / max(self._signed, 1)
         self.are_finite = bool(self.finite.all())
         self.unmatched = np.zeros(value.shape, bool)
@@ -95,9 +93,10 @@ class _Errors:
             self.ulps = np.where(self.unmatched, np.inf, self.ulps)
 
     def _of_block(
-        self, signed: Array, y: Array, rounded: Array, unit: Array, known: Array
+        self, y: Array, rounded: Array, offset: Array, unit: Array, known: Array
     ) -> tuple[Array, ...]:
         y, rounded = lifted(y, unit), lifted(rounded, unit)
+        signed = error_of_block(y, rounded, offset, unit)
         finite = np.isfinite(y) & np.isfinite(rounded) & known
         if not finite.all():
             signed, rounded = np.where(finite, signed, 0), np.where(finite, rounded, 0)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.blocks import same_bits
+from ulpscope._arrays.blocks import blockwise, same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, widen
 from ulpscope._common.errors import NoReference
@@ -111,7 +111,7 @@ def _fit_real(runs: Sequence[Evidence], make: Callable[[float], Change], starts:
     for _ in range(16):
         h = max(abs(x) * 1e-4, 1e-9)
         slope = (_residual(runs, make(x + h)) - residual) / h
-        step = -(slope @ residual) / (slope @ slope)
+        step = -np.sum(slope * residual) / np.sum(slope * slope)
         if not _rms(residual + step * slope) < 0.995 * _rms(residual):
             break
         tries = ((x + step * t, _residual(runs, make(x + step * t))) for t in (1, 0.3, 0.03))
@@ -197,9 +197,10 @@ class _EditSearch:
         predicted = self.whole_tape.result_on(arrays, change.steps)
         if change.unwritten:
             predicted = np.where(*change.unwritten, predicted)
-        unit = np.abs(predicted)
-        unit += np.nanmean(unit)
-        worst = np.abs(errors(widen(self.value), predicted, unit)).argmax()
+        typical = np.nanmean(np.abs(predicted.flat[:: predicted.size // _PART | 1]))
+        worst = blockwise(
+            lambda y, x: np.abs(errors(widen(y), x, np.abs(x) + typical)).astype("f4"), self.value, predicted
+        ).argmax()
         return tuple(map(int, np.unravel_index(worst, self.value.shape)))
 
     def name_formula(self) -> Edit | None:

@@ -169,7 +169,9 @@ class Output:
         peers = self._peers(index, truth)
         # Against a result of zeros, errors have no norm to be compared with.
         is_zero = isinstance(truth, Inferred) and not truth.values().any()
-        in_norm = None if side.is_exact or is_zero or self._is_normwise(truth) else peers.in_norm(accuracy)
+        is_open = accuracy.grade != "faulty" or may_be_normwise(accuracy)
+        has_norm = not (side.is_exact or is_zero or self._is_normwise(truth))
+        in_norm = peers.in_norm(accuracy) if is_open and has_norm else None
         is_settled = in_norm is not None and in_norm.grade == "faulty"
         if isinstance(truth, Inferred) and not is_settled and may_be_normwise(accuracy):
             loose, formula, traits = (
@@ -208,7 +210,7 @@ class Output:
         """An error too small to prove a fault by its size still proves one by its shape."""
         if (edit := self.edit(index)) is None or edit.is_narrowing:
             return accuracy
-        finding = "its error is small, but another formula explains it"
+        finding = "rounding could excuse an error of that size, but another formula explains it"
         return dataclasses.replace(
             accuracy, grade="faulty", reason="", _finding=finding, _cause=Cause.DIFFERENT_FORMULA
         )

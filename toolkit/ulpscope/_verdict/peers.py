@@ -50,12 +50,11 @@ class Peers:
 
     def by_jumps(self, own: Accuracy) -> Accuracy:
         """Each jump may be within rounding of the input, but a sound side crosses only so many."""
-        if (
-            own.grade != "sound"
-            or own._jumps is None
-            or own._jumps.size <= thresholds.FREE_JUMPS
-            or not self.native
-        ):
+        if own.grade != "sound" or own._jumps is None or own._jumps.size <= thresholds.FREE_JUMPS:
+            return own
+        # Inputs in 16 bits leave so much room that it hides a wrong rounding rule. Wider inputs near so many
+        # jumps lie on a grid, where a sound side may well cross all of them.
+        if not self.native or self.truth.form.precision > thresholds.NARROW_BITS:
             return own
         usual = max(
             0 if x is None or x._jumps is None else x._jumps.size for x in (self.native, self.stepwise)

@@ -13,7 +13,7 @@ from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Candidates, traits_of_all
-from ulpscope._references.perturbation import RUNS, Perturbation, Response, Run
+from ulpscope._references.perturbation import RUNS, Neighbourhood, Response, Run
 
 from . import advice
 from .accuracy import Accuracy
@@ -64,10 +64,10 @@ def _for_both(cause: Cause, reason: str) -> Finding:
     return Finding(cause, [reason] * 2)
 
 
-class _Gap:
+class _Parting:
     """The difference between two results, and what explains it."""
 
-    def __init__(self, probe: Perturbation, dtype: np.dtype, terms: float, is_normwise: bool) -> None:
+    def __init__(self, probe: Neighbourhood, dtype: np.dtype, terms: float, is_normwise: bool) -> None:
         self.probe, self.form = probe, format_of(dtype)
         self.margins = _MARGINS.get(self.form.precision, _NARROW_MARGINS)
         self.gap = np.nan_to_num(np.abs(probe.values[0] - probe.values[1]))
@@ -183,11 +183,11 @@ def compared(output: Output, runs: Sequence[Run], values: Sequence[Array]) -> Fi
         raise NoReference("it takes floats as inputs and as results")
     longest = max(max(x.shape, default=1) for x in arrays)
     terms = max(*(x.size / values[0].size for x in arrays), min(longest, _BLOCKED_TERMS))
-    probe = Perturbation(runs, output.inputs, values)
+    probe = Neighbourhood(runs, output.inputs, values)
     if nonfinite_mismatch(*probe.values).any():
         raise NoReference("only one result is NaN or infinite somewhere")
     with np.errstate(all="ignore"):
-        return _Gap(probe, dtype, terms, Trait.NORMWISE in traits_of_all(output.candidates)).finding()
+        return _Parting(probe, dtype, terms, Trait.NORMWISE in traits_of_all(output.candidates)).finding()
 
 
 def decided(output: Output, findings: Sequence[Finding | None], reference: str) -> Decision:

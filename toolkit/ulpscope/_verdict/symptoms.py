@@ -48,7 +48,7 @@ def symptom_of(fault: Fault, cause: Cause) -> Symptom | None:
         return scale or (None if fault.is_sample else tail(fault.where))
     if found := _flushed(fault) or _faulty_tail(fault, cause):
         return found
-    if not fault.is_shared and (found := _accumulator(fault, cause)):
+    if not fault.is_shared and not fault.is_explained and (found := _accumulator(fault, cause)):
         return found
     if cause in (Cause.PRECISION_LOSS, Cause.UNDECIDED) and (found := _short_inputs(fault)):
         return found

@@ -55,7 +55,7 @@ NARROW_BITS = 11
 # A drift needs this many elements, this many standard errors and this many ULPs.
 LEAST_DRIFTING, SIGMAS, LEAST_DRIFT = 256, 6, 0.02
 # It is looked for in about this many elements.
-MOST_DRIFTING = 2**18
+MOST_DRIFTING = 2**17
 # Its standard error is also taken over whole rows and columns, if there are this many.
 LEAST_GROUPS = 4
 # Elements further off than this many ULPs have cancelled, and would drown the others.

@@ -168,14 +168,16 @@ def verdict_of(op: str | None, outputs: Mapping[str, Output], decisions: Mapping
         notes.append(f"{len(unlisted)} more, none of them worse, are in .outputs")
     blamed = [role for role in ROLES if any(role in each.culprit.roles for each in decisions.values())]
     alike = [each for each in verdicts.values() if each.culprit in (worst.culprit, *blamed)]
+    faulty_gradients = tuple(name for each in alike for name in each._faulty_gradients)
+    is_named = len(faulty_gradients) == 1 and faulty_gradients == worst._faulty_gradients
     return dataclasses.replace(
         worst,
         culprit=str(Culprit.among(blamed)) if blamed else worst.culprit,
         notes=tuple(notes),
         outputs=verdicts,
-        _matches=f"in {title(first)}, {worst._matches}",
+        _matches=worst._matches if is_named else f"in {title(first)}, {worst._matches}",
         _gap=worst._gap
         if len({each._gap for each in verdicts.values()}) == 1
         else f"in {title(first)}, {worst._gap}",
-        _faulty_gradients=tuple(name for each in alike for name in each._faulty_gradients),
+        _faulty_gradients=faulty_gradients,
     )

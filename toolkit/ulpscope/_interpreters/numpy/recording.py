@@ -15,7 +15,7 @@ _NAMES = {run.__name__: name for name, run in ARITHMETIC.items()} | {"amax": "ma
 _MOVES = ("getitem", "reshape", "transpose", "swapaxes", "expand_dims", "squeeze", "concatenate", "copy")
 
 
-class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
+class TapedArray(np.lib.mixins.NDArrayOperatorsMixin):
     """An array that adds a step to the tape for whatever is done with it."""
 
     def __init__(self, tape: Tape, slot: TapeSlot, value: Any) -> None:
@@ -51,11 +51,11 @@ class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
         return result
 
     def _argument(self, x: Any) -> Any:
-        if type(x) in (list, tuple) and any(type(each) is Recorded for each in x):
+        if type(x) in (list, tuple) and any(type(each) is TapedArray for each in x):
             return self.tape.add("list", lambda *items: type(x)(items), *map(self._argument, x), moves=True)
         if isinstance(x, np.ndarray):
             return self.tape.constant(x)
-        return x.slot if type(x) is Recorded else x.item() if isinstance(x, np.generic) else x
+        return x.slot if type(x) is TapedArray else x.item() if isinstance(x, np.generic) else x
 
     def _call(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         value = np.asarray(func(*_values(args), **kwargs))
@@ -78,14 +78,16 @@ class Recorded(np.lib.mixins.NDArrayOperatorsMixin):
         else:
             run = partial(func, **kwargs)
             slot = tape.add(name, lambda *x: np.asarray(run(*x)), *slots, moves=name in _MOVES)
-        return Recorded(tape, slot, value)
+        return TapedArray(tape, slot, value)
 
 
 def _values(x: Any) -> Any:
-    return type(x)(map(_values, x)) if type(x) in (list, tuple) else x.value if type(x) is Recorded else x
+    return type(x)(map(_values, x)) if type(x) in (list, tuple) else x.value if type(x) is TapedArray else x
 
 
 def call_recorded(function: Callable[[Sequence[Any]], Any], arguments: Sequence[Any], tape: Tape) -> TapeSlot:
     """Add the steps of `function(arguments)` to the tape, and return the slot of its result."""
-    arrays = [Recorded(tape, TapeSlot(i), x) if type(x) is np.ndarray else x for i, x in enumerate(arguments)]
+    arrays = [
+        TapedArray(tape, TapeSlot(i), x) if type(x) is np.ndarray else x for i, x in enumerate(arguments)
+    ]
     return TapeSlot(function(arrays).slot)
