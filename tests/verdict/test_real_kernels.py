@@ -302,3 +302,27 @@ def test_a_square_that_overflows_in_a_black_box_is_about_range():
     x = randn(4, 64, dtype=torch.float16) + torch.eye(4, 64).half() * 400
     kernel = black_box(lambda x: x / np.sqrt(np.square(x.astype("f2")).mean(-1, keepdims=True, dtype="f4")))
     assert answer(kernel, rms_norm, (x,), op=rms_norm) == ("actual", "range")
+
+
+def test_a_small_wrong_factor_is_not_about_range():
+    x = randn(48, 130, dtype=torch.float16) + 20
+    found = answer(black_box(lambda x: x.var(-1)), "exact", (x,), op=lambda x: x.var(-1))
+    assert found == ("actual", "different_formula")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_padding_in_a_variance_is_no_narrow_accumulator(dtype):
+    def body(x):
+        mean = x.mean(-1, keepdims=True)
+        squares = np.square(np.pad(x, [(0, 0), (0, 56)]) - mean).sum(-1, keepdims=True)
+        return (x - mean) / np.sqrt(squares / 200 + 1e-5)
+
+    x = randn(24, 200, dtype=dtype) + 1
+    assert answer(black_box(body), "exact", (x,), op=lambda x: F.layer_norm(x, [200]))[1] != "precision_loss"
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_hermitian_solver_reads_one_triangle(seed):
+    x = randn(4, 5, 5, dtype=torch.float32, seed=seed)
+    assert answer(torch.linalg.eigh, "exact", (x,))[0] == "neither"
+    assert answer(torch.linalg.eigh, lambda x: torch.linalg.eigh(x, "U"), (x,))[1] == "different_formula"

@@ -268,6 +268,8 @@ def _is_about_range(fault: Fault) -> bool:
         formula = fault.own.formula
         if any(map(formula.leaves, {fault.form, *(FLOATS[name] for name in formula.observed.formats)})):
             return True
+    if fault.accuracy._finding:
+        return False  # reruns are graded by their largest error, and that did not show this fault either
     if fault.side.reruns and peak * peak > fault.form.largest and np.mean(got == 0) > 0.5:
         return _is_sound_when_smaller(fault, peak)
     # A power of two changes no rounding. If it only scales the exact result, it only moves the range.

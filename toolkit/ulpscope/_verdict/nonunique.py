@@ -139,6 +139,14 @@ def _operands(sides: Sequence[Candidates]) -> list[Array]:
     return [*sides[0].formula.inputs.arrays, *(key for each in sides for key in each.formula.observed.keys)]
 
 
+def _mirrored(x: Array) -> list[Array]:
+    """A solver for Hermitian matrices reads one triangle, and takes the other to be its mirror image."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2] or is_integer(x.dtype):
+        return []
+    lower, mirror = np.tri(x.shape[-1], dtype=bool), x.conj().swapaxes(-1, -2)
+    return [np.where(lower, x, mirror), np.where(lower, mirror, x)]
+
+
 def _is_generic(matrix: Array) -> bool:
     """A matrix with structure, such as an orthogonal one, makes results valid by accident."""
     values = np.linalg.svd(widen(matrix), compute_uv=False)
@@ -182,7 +190,9 @@ def on_decomposition(parts: Parts) -> Decision | None:
         if not (are_spectra or any(map(looks_decomposed, outputs))):
             return None
     was_seen = Trait.DECOMPOSES in traits_of_all(sides)
-    for matrix in _operands(sides) if was_seen or not are_spectra else ():
+    operands = _operands(sides) if was_seen or not are_spectra else []
+    mirrored = [each for x in operands for each in _mirrored(x)] if was_seen else []
+    for position, matrix in enumerate([*operands, *mirrored]):
         with ieee():
             if not any(readings := [as_decomposition(matrix, own) for own in outputs]):
                 continue
@@ -191,6 +201,8 @@ def on_decomposition(parts: Parts) -> Decision | None:
             if not any(found.valid) or not (was_seen or _is_generic(matrix)):
                 continue
         if not (figures := found.shared):
+            if position >= len(operands):
+                continue  # nothing says which triangle is meant
             return found.without_shared_reading()
         with ieee():
             shapes = [[x.shape for x in own] for own in outputs]

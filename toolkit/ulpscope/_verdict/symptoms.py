@@ -9,12 +9,13 @@ import numpy as np
 
 from ulpscope._arrays.blocks import blockwise
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, widen
+from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, round_to, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait, traits_of
 from ulpscope._references.inferred import Inferred
 from ulpscope._references.truth import Truth
+from ulpscope._sides.draws import main_input
 from ulpscope._sides.side import Inputs, Side
 
 from . import thresholds
@@ -149,6 +150,8 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
                 itertools.takewhile(lambda short: short < full / thresholds.ACCUMULATOR_SHRINK, shorter)
             )
             if len(found) == len(parts) and (not truth.is_inferred or truth.terms):
+                if cause is Cause.DIFFERENT_FORMULA and _scales_along(fault):
+                    return None
                 evidence = (
                     f"its relative error grows with the number of terms, from {found[0]:.2g} for "
                     f"{len(range(length)[parts[0]])} to {full:.2g} for {length:,}"
@@ -156,6 +159,23 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
                 step = "Accumulate in a wider format, or in blocks or pairs, and round once at the end."
                 return Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
     return None
+
+
+def _scales_along(fault: Fault) -> bool:
+    """Whether the wrong result follows a scaled input as the right one does.
+
+    A sum stalls at a power of two, so it would not.
+    """
+    arrays, main = list(fault.inputs.arrays), main_input(fault.inputs)
+    with ieee():
+        arrays[main] = round_to(widen(arrays[main]) * thresholds.OFF_BINADE, arrays[main].dtype)
+    if (value := fault.rerun(arrays).value) is None or value.size != fault.value.size:
+        return False
+    runs = (fault.value, fault.truth), (value, fault.truth.at(arrays))
+    with ieee():
+        before, after = (_some(x) / np.linalg.norm(_some(truth.values())) for x, truth in runs)
+        size = min(_relative_error(fault.value, fault.truth), float(np.linalg.norm(before)))
+        return bool(np.linalg.norm(after - before) < thresholds.SCALED_ALONG * size)
 
 
 def _error_with_terms(fault: Fault, length: int, part: slice) -> float:

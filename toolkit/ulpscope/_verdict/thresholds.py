@@ -108,6 +108,8 @@ LEAST_ACCUMULATED, FEW_TERMS, ACCUMULATOR_SHARE = 64, 8, 0.25
 INTERLEAVED = 16
 # Its error then has to shrink by this factor.
 ACCUMULATOR_SHRINK = 3
+# A formula's error changes by less than the second when the input is scaled by the first.
+OFF_BINADE, SCALED_ALONG = 1.25, 0.15
 # A constant factor needs this many distinct results, and has to shrink the error by this factor.
 LEAST_SCALED_VALUES, SCALE_SHRINK = 4, 8
 # A tail needs an axis of this length, and errors this many times those elsewhere, unlike a running sum.
