@@ -6,8 +6,9 @@ import csv
 import io
 import json
 import re
+import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ulpscope._arrays.formats import is_integer, is_storage_only
@@ -221,3 +222,49 @@ def export(tolerance: Tolerance, format: str, path: Any, also: Any, overwrite: b
         )
     text = _SINGLE[format](tolerance) if format in _SINGLE else _SEVERAL[format]([tolerance, *others])
     return write_text(path, text, overwrite)
+
+
+def default_format(tolerance: Tolerance) -> str:
+    """The format that works when pasted beside these sides."""
+    frameworks = {side.backend or side.framework for side in tolerance._sides}
+    return "torch" if "torch" in frameworks else "numpy"
+
+
+def _covering(tolerances: Tolerances) -> Tolerances:
+    """Each at the widest limits of its dtype."""
+    peers = [[other for other in tolerances if other.dtype == t.dtype] for t in tolerances]
+    return [
+        t._at(max(each.rtol for each in own), max(each.atol for each in own))
+        for t, own in zip(tolerances, peers, strict=True)
+    ]
+
+
+def export_grid(tolerances: Tolerances, left_out: Mapping[str, str], format: str) -> str:
+    """One export for a shape by dtype grid. `left_out` says why each other cell has no tolerance."""
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if not tolerances:
+        raise UlpscopeError("No cell has a tolerance to export.")
+    if format == "json":
+        cells = [t.to_dict() for t in tolerances]
+        return json.dumps({"tolerances": cells, "left_out": dict(left_out)}, indent=2) + "\n"
+    omitted = [f"Left out: {cell}: {why}" for cell, why in left_out.items()]
+    if format == "markdown":
+        return _SEVERAL[format](tolerances) + "".join(f"\n{markdown_text(line)}\n" for line in omitted)
+    header = "".join(map(comment, omitted))
+    if format in ("opinfo", "paddle-dicts"):
+        return header + _SEVERAL[format](list({t.dtype: t for t in _covering(tolerances)}.values()))
+    if format in _SEVERAL:
+        return header + _SEVERAL[format](tolerances)
+    if len(tolerances) == 1:
+        return header + _SINGLE[format](tolerances[0])
+    if format == "pytest":
+        tests = (_SINGLE[format](t).replace("def test_", f"def test_{i}_") for i, t in enumerate(tolerances))
+        return header + "\n\n".join(tests)
+    branches = [
+        f"if dtype == {t.dtype!r} and shape in {t.shapes!r}:\n{textwrap.indent(_SINGLE[format](t), '    ')}"
+        for t in tolerances
+    ]
+    return (
+        f'{header}{"el".join(branches)}else:\n    raise KeyError(f"{{dtype}} {{shape}} was not measured")\n'
+    )

@@ -12,7 +12,7 @@ from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import count, figure, percent
-from ulpscope._operators.distributions import shape_text
+from ulpscope._operators.distributions import Cell, shape_text
 from ulpscope._sides.machine import machine_of, versions
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.decision import Culprit
@@ -20,7 +20,7 @@ from ulpscope._verdict.grade import is_surprising
 from ulpscope._verdict.terms import ROLES, Cause
 from ulpscope._verdict.trial import Spec, Trial
 
-from .fit import Gaps, GapTable, fit, fit_relative, rate_bound
+from .fit import Gaps, GapTable, fit, fit_relative, misses, rate_bound
 from .planted_bugs import ZEROS, plant
 from .portability import OtherImplementations
 from .spec_facts import facts_of
@@ -50,11 +50,6 @@ class NoTolerance(UlpscopeError):
         self.reason = reason
 
 
-def _misses(failures: int, draws: int, rate: float | None) -> bool:
-    """More failures than the rate gives, by over one standard deviation."""
-    return rate is not None and failures > rate * draws + math.sqrt(rate * draws)
-
-
 def culprit_by(faults: Mapping[str, int], cleared: bool) -> str:
     """From each role's faulty draws, and whether every judged draw was sound."""
     if blamed := [role for role in ROLES if faults[role]]:
@@ -66,7 +61,7 @@ class Study:
     """Evidence from trials of two prepared sides.
 
     With several `kinds` of draw in equal shares, each is held to the target rate on its own. `most_judged`
-    limits the first draws that are judged, and also the worst ones.
+    limits the first draws that are judged, and also the worst ones. `cells` say how inputs are drawn.
     """
 
     def __init__(
@@ -77,7 +72,9 @@ class Study:
         seed: int,
         kinds: int = 1,
         most_judged: int = _JUDGED_DRAWS,
+        cells: Sequence[Cell] = (),
     ) -> None:
+        self.cells = tuple(cells)
         self.spec, self.facts, self.sides = spec, facts_of(spec), (sides[0], sides[1])
         self.portable, self.seed, self.kinds, self.most_judged = portable, seed, kinds, most_judged
         self.others = OtherImplementations(spec, sides)
@@ -243,7 +240,7 @@ class Study:
                 self.fresh.append(self._gaps(*_results(trial)))
                 self._suspect(self.fresh[-1], trial)
             failures = GapTable(self.fresh).failures(rtol, atol)
-            if stream == len(rounds) or not _misses(failures, fresh, false_alarm):
+            if stream == len(rounds) or not misses(failures, fresh, false_alarm):
                 break
             self.seen += self.fresh
             self.envelope += self.fresh
@@ -267,7 +264,7 @@ class Study:
             unclear = sum("unclear" in grades for grades in self.grades)
             judged = count(len(self.grades), "judged draw")
             notes.append(f"no side is blamed, but {unclear} of {judged} cleared no one either")
-        if false_alarm and _misses(fresh.failures(rtol, atol), fresh.count, false_alarm):
+        if false_alarm and misses(fresh.failures(rtol, atol), fresh.count, false_alarm):
             notes.append(f"the fresh draws miss the target of {percent(false_alarm)}")
         if hopeless := int(fresh.hopeless.sum()):
             notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
@@ -289,7 +286,7 @@ class Study:
             name: sum(d.relative > limit for d in draws) / len(draws) for name, draws in self.planted.items()
         }
         hides = ", ".join(split_bugs(shares)[1]) or "none of the planted bugs"
-        missed = ", which misses the target" if _misses(failures, len(self.fresh), false_alarm) else ""
+        missed = ", which misses the target" if misses(failures, len(self.fresh), false_alarm) else ""
         return f"{check_text(failures, len(self.fresh))}{missed}; max_relative_error hides {hides}"
 
     def tolerance(
@@ -344,7 +341,12 @@ class Study:
             seed=self.seed,
             machine=self.machine,
             versions=versions(self.sides),
+            params=dict(self.facts.op.params) if self.facts.op else dict(self.samples[0].inputs.options),
+            distributions=tuple(dict.fromkeys(cell.distribution for cell in self.cells)),
+            scales=tuple(dict.fromkeys(cell.scale for cell in self.cells)),
             _evidence=seen,
+            _planted={name: GapTable(draws) for name, draws in self.planted.items()},
+            _fresh=fresh,
             _sides=self.sides,
             _samples=tuple(self.samples),
             _gradients=self.facts.gradients,

@@ -151,6 +151,11 @@ def fit_relative(draws: Sequence[Gaps], rate: float) -> float:
     return round_up(_extrapolate(needs[np.isfinite(needs)], rate) * _SLACK)
 
 
+def misses(failures: int, draws: int, rate: float | None) -> bool:
+    """More failures than the rate gives, by over one standard deviation."""
+    return rate is not None and failures > rate * draws + math.sqrt(rate * draws)
+
+
 def rate_bound(failures: int, draws: int, confidence: float = 0.95) -> float:
     """The one-sided Clopper-Pearson upper bound on a rate."""
     from scipy.special import betaincinv

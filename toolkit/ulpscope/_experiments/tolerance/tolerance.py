@@ -1,5 +1,6 @@
 """A measured tolerance, with the evidence for it."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +13,13 @@ from ulpscope._sides.machine import platform_name
 from ulpscope._sides.side import Side
 from ulpscope._verdict.trial import Trial
 
-from .fit import GapTable, rate_bound, round_up
-from .planted_bugs import CAUGHT
+from .fit import GapTable, misses, rate_bound, round_up
+from .planted_bugs import CAUGHT, ZEROS
 
 # One atol is set by the largest output, so outputs whose sizes differ by this factor get a note.
 _UNLIKE_SIZES = 4
+# The false-alarm rate that limits set by hand are held to.
+_USUAL_RATE = 1e-3
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,6 +64,13 @@ class Tolerance(Result):
     max_relative_error: float | None = None
     # With recordings, each platform's own tolerance. This one then covers them all.
     platforms: Mapping[str, "Tolerance"] = field(default_factory=dict)
+    # The operator's parameters, or a function's keyword inputs that are not arrays.
+    params: Mapping[str, Any] = field(default_factory=dict)
+    # How the inputs were drawn. Both are empty for a draw function.
+    distributions: tuple[str, ...] = ()
+    scales: tuple[float, ...] = ()
+    _planted: Mapping[str, GapTable] = field(default_factory=dict)
+    _fresh: GapTable = field(default_factory=lambda: GapTable([]))
     _relative_check: str = ""
     # The sides compute different formulas, and nothing says which is meant.
     _unaligned: bool = False
@@ -76,6 +86,27 @@ class Tolerance(Result):
         from ulpscope._experiments.export.snippets import export
 
         return export(self, format, path, also, overwrite)
+
+    def _at(self, rtol: float, atol: float) -> "Tolerance":
+        """What the same draws and planted bugs do under other limits."""
+        bugs = {name: table.failures(rtol, atol) / table.count for name, table in self._planted.items()}
+        (caught, hidden), failures = split_bugs(bugs), self._fresh.failures(rtol, atol)
+        return dataclasses.replace(
+            self, rtol=rtol, atol=atol, bugs=bugs, caught=caught, hidden=hidden, fresh_failures=failures
+        )
+
+    def _objection(self) -> str:
+        """Why these limits may not be recommended, as a clause. It is empty if they may."""
+        if ZEROS in self.hidden and (self.rtol or self.atol):
+            return "it would also pass all zeros"
+        if self.stopgap:
+            return f"it is only a stop-gap, since {self._blame()}"
+        if not self.fresh_draws:
+            return "it is not checked on fresh draws"
+        if misses(self.fresh_failures, self.fresh_draws, target := self.false_alarm or _USUAL_RATE):
+            failed = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')}"
+            return f"it fails {failed}, which misses the target of {percent(target)}"
+        return ""
 
     def _limits(self) -> str:
         return f"rtol={self.rtol!r}, atol={self.atol!r}"
