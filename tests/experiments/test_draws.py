@@ -1,5 +1,7 @@
 """Inputs drawn from an example or a draw function."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,116 @@ def test_a_copy_of_a_module_is_cast_and_differentiated():
     assert [(x.dtype, x.shape) for x in inputs.given] == [(torch.float64, (5, 4)), (torch.float64, (5, 3))]
     assert Trial(spec, sides, inputs).accuracies[0].grade == "sound"
     assert module.weight.dtype == torch.float32
+
+
+def band(rows, columns, low=-99, high=0):
+    return np.triu(np.tri(rows, columns, high, dtype=bool), low)
+
+
+def padded(length):
+    return (np.arange(length) < np.array([[length], [length // 2]]))[:, None]
+
+
+def attending(mask, queries=8, keys=8, size=5):
+    return {
+        "q": normal(2, queries, size),
+        "k": normal(2, keys, size),
+        "v": normal(2, keys, size),
+        "mask": mask,
+    }
+
+
+MASKS = {
+    "causal": lambda n: band(n, n),
+    "strictly causal": lambda n: band(n, n, high=-1),
+    "window": lambda n: band(n, n, -2),
+    "window to both sides": lambda n: band(n, n, -2, 2),
+    "padding": padded,
+    "causal with padding": lambda n: band(n, n) & padded(n),
+    "padded queries and keys": lambda n: padded(n) & padded(n).swapaxes(1, 2),
+}
+SPELLINGS = {
+    "boolean": lambda kept: kept,
+    "inverted": lambda kept: ~kept,
+    "integer": lambda kept: kept.astype("int64"),
+    "ones": lambda kept: kept.astype("float32"),
+    **{fill: lambda kept, fill=fill: np.float32(np.where(kept, 0, fill)) for fill in (-np.inf, -1e9, -100)},
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_is_the_one_that_its_author_would_build(name):
+    for (spelling, spell), length in itertools.product(SPELLINGS.items(), (4, 8, 14)):
+        found = draw(attending(spell(MASKS[name](8))), [(2, length, 5)]).arrays[3]
+        wanted = spell(MASKS[name](length))
+        assert found.dtype == wanted.dtype and np.array_equal(found, wanted), (spelling, length)
+
+
+@pytest.mark.parametrize("corner", [lambda rows, columns: 0, lambda rows, columns: columns - rows])
+@pytest.mark.parametrize("width", [3, 99])
+def test_a_mask_that_is_not_square_keeps_to_its_corner(corner, width):
+    def build(*shape):
+        return band(*shape, corner(*shape) - width, corner(*shape))
+
+    for queries, keys in ((1, 9), (3, 11), (7, 7)):
+        shapes = [{"q": (2, queries, 5), "k": (2, keys, 5)}]
+        assert np.array_equal(draw(attending(build(6, 8), 6), shapes).arrays[3], build(queries, keys))
+
+
+BLOCKS = np.kron(np.eye(2), np.ones((4, 4))) > 0
+SLOPES = np.float32(np.subtract.outer(np.arange(8), np.arange(8)) / -4)
+
+
+@pytest.mark.parametrize(
+    ("example", "shape", "message"),
+    [
+        (attending(BLOCKS), (2, 12, 5), "pattern"),
+        (attending(BLOCKS & band(8, 8)), (2, 12, 5), "pattern"),
+        (attending(band(8, 8, -2) | (np.arange(8) < 1)), (2, 12, 5), "pattern"),
+        (attending(band(8, 8) & (SLOPES % 0.5 == 0)), (2, 12, 5), "pattern"),
+        (attending(np.where(band(8, 8), SLOPES, -np.inf)), (2, 12, 5), "pattern"),
+        (attending(np.where(band(8, 8), SLOPES, -1e9)), (2, 12, 5), "pattern"),
+        (attending(band(8, 8), size=8), (2, 12, 8), "either corner"),
+        (attending(band(6, 8, high=2), 6), (2, 12, 5), "a row of this mask"),
+        (attending(np.array([8, 3])), (2, 12, 5), "lengths or offsets"),
+        ((normal(8, 4), np.array([0, 3, 8])), (12, 4), "lengths or offsets"),
+        ((normal(8, 4), np.array([0, 3, 6])), (5, 4), "rising"),
+        ((normal(8, 4), np.array([0, 1, 2, 0, 1, 2, 3, 4])), (12, 4), "rising"),
+        ((normal(2, 8, 5), np.arange(8) < [[7], [3]], np.array([7, 3])), (2, 12, 5), "lengths of a padding"),
+    ],
+)
+def test_structure_that_cannot_follow_is_refused_and_otherwise_kept(example, shape, message):
+    with pytest.raises(us.UlpscopeError, match=f"cannot follow.*{message}"):
+        draw(example, [shape])
+    last = [*example.values()][-1] if isinstance(example, dict) else example[-1]
+    assert np.array_equal(draw(example).arrays[-1], last)
+
+
+def test_random_masks_permutations_and_finite_fills_follow():
+    rng = np.random.default_rng(2)
+    example = (
+        normal(16, 16),
+        rng.random((16, 16)) < 0.5,
+        rng.permutation(16),
+        np.float32(~band(16, 16) * -1e9),
+    )
+    _, mask, order, additive = draw(example, [(24, 24)], "float16").arrays
+    assert 0.3 < mask.mean() < 0.7 and sorted(order) == list(range(24))
+    assert np.array_equal(additive, ~band(24, 24) * -65504)
+
+
+def attention(q, k, v, mask):
+    scores = q @ k.swapaxes(-1, -2) + mask
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def windowed(q, k, v, mask):
+    """It knows its window, as a fused kernel does."""
+    return attention(q, k, v, np.where(band(q.shape[-2], k.shape[-2], -2), 0, -np.inf).astype(q.dtype))
+
+
+def test_a_kernel_that_relies_on_its_mask_is_sound_in_every_shape():
+    example, shapes = attending(SPELLINGS[-1e9](band(8, 8, -2))), [(2, 3, 5), (1, 13, 4)]
+    frame = us.sweep(attention, [windowed], shapes, inputs=example, draws=2).frame
+    assert list(frame.grade) == ["sound"] * 4

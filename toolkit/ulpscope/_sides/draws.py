@@ -12,17 +12,16 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import DTYPES, Array, is_integer, round_to, widen
+from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, round_to, widen
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, is_per_input, shape_text
 from ulpscope._operators.operator import Shape
 
 from .side import Inputs, Local, Side, signature_of
+from .structured import followed, is_mask
 from .tensors import library
 
-# An additive attention mask holds zeros and a value at least this far below them.
-_MASKED = -1e4
 # A larger input would not fit in memory in float64, beside its reference.
 _MAX_ELEMENTS = 10**9
 
@@ -110,9 +109,14 @@ class Example:
             main = dtype
         for i, (old, x) in enumerate(zip(inputs.arrays, values, strict=True)):
             if not is_integer(old.dtype) and not isinstance(inputs.given[i], float | complex):
+                target = dtype if old.dtype == main else old.dtype
                 with ieee():
                     scaled = widen(x) if _is_constant(old) else np.asarray(widen(x) * cell.scale)
-                    values[i] = np.asarray(round_to(scaled, dtype if old.dtype == main else old.dtype))
+                    if old.ndim and scaled.dtype.kind == "f" and is_mask(old):
+                        # A finite mask stays finite: -1e9 would be infinity in float16, and NaN in float8.
+                        lowest = -format_of(target).largest
+                        scaled = np.where(np.isfinite(scaled), np.maximum(scaled, lowest), scaled)
+                    values[i] = np.asarray(round_to(scaled, target))
         return inputs.replaced(values, force_layout=True)
 
     def _values(
@@ -122,7 +126,7 @@ class Example:
         if _is_constant(x) and not is_main:
             name = self.inputs.names[index] if self.inputs.names else index
             try:
-                return _in_range(_resized(x, shape), x, self.inputs.arrays, shapes)
+                return followed(index, self.inputs.arrays, shapes)
             except ValueError as error:
                 problem = f"Input {name} cannot follow shape {shape_text(cell.shape)}: {error}."
                 raise UlpscopeError(f"{problem} Make it in a function draw(rng, shape).") from None
@@ -148,16 +152,9 @@ def main_input(inputs: Inputs) -> int:
     return ranks.index(min(ranks))
 
 
-def _is_mask(x: Array) -> bool:
-    if is_integer(x.dtype):
-        return bool(((x == 0) | (x == 1)).all())
-    values = widen(x).real
-    return bool(np.isneginf(values).any() or ((values == 0) | (values <= _MASKED)).all())
-
-
 def _is_constant(x: Array) -> bool:
     """Scalars, indices and masks would lose their meaning if they were drawn or scaled."""
-    return not x.ndim or is_integer(x.dtype) or _is_mask(x)
+    return not x.ndim or is_integer(x.dtype) or is_mask(x)
 
 
 def _following(shape: Shape, changes: list[tuple[Shape, Shape]]) -> Shape:
@@ -178,41 +175,6 @@ def _following(shape: Shape, changes: list[tuple[Shape, Shape]]) -> Shape:
             )
         found.append(lengths.pop())
     return tuple(found)
-
-
-def _resized(x: Array, shape: Shape) -> Array:
-    """A mask or indices, stretched. Raises ValueError where that would change their meaning."""
-    if x.shape == shape:
-        return x.copy()
-    if x.ndim != len(shape) or not x.size:
-        raise ValueError("it is empty, or has another number of axes")
-    resized = x[np.ix_(*(np.arange(m) * n // max(m, 1) for n, m in zip(x.shape, shape, strict=True)))]
-    if not _is_mask(x):
-        if x.shape[-1] > 2 and (x[..., 1:] > x[..., :-1]).all():
-            raise ValueError("it holds rising positions or offsets")
-        return resized
-    if x.ndim > 1 and x.shape[-1] == x.shape[-2] > 1:
-        below, above = x[..., -1:, :1].flat[0], x[..., :1, -1:].flat[0]
-        if below != above and (x == np.where(np.tri(x.shape[-1]), below, above)).all():
-            return np.broadcast_to(np.where(np.tri(shape[-2], shape[-1]), below, above), shape).copy()
-    for value in np.unique(x) if resized.size and shape[-1] > 1 else ():
-        if (resized == value).all(-1).any() and not (x == value).all(-1).any():
-            raise ValueError(f"a row of this mask would be all {value}, as none of the example's is")
-    return resized
-
-
-def _in_range(indices: Array, x: Array, arrays: tuple[Array, ...], shapes: tuple[Shape, ...]) -> Array:
-    """Indices are taken to point into the shortest axis that holds them, and wrap around if that shrinks.
-
-    `x` is the example's input that they were resized from.
-    """
-    if not is_integer(x.dtype) or not x.ndim or _is_mask(x):
-        return indices
-    pairs = [
-        pair for old, new in zip(arrays, shapes, strict=True) for pair in zip(old.shape, new, strict=False)
-    ]
-    *_, length = min(((n in x.shape, n, m) for n, m in pairs if n > x.max()), default=[0])
-    return np.where(indices > 0, indices % length, indices) if 0 < length <= x.max() else indices
 
 
 def in_dtype(side: Side, dtype: str) -> Side:
