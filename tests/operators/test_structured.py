@@ -12,7 +12,8 @@ from ulpscope._operators.balls import at_precision
 from ulpscope._operators.distributions import Cell
 from ulpscope._operators.lookup import CATALOGUE, find
 from ulpscope._references.exact import OperatorTruth, other_orders
-from ulpscope._sides.resolve import IN_PROCESS
+from ulpscope._sides.inputs import Inputs
+from ulpscope._sides.resolve import IN_PROCESS, resolve
 from ulpscope._sides.side import Outcome
 from ulpscope._verdict.grade import measure
 
@@ -200,6 +201,19 @@ def test_wide_balls_enclose_every_result(name):
             for outer, inner in zip(wide.flat, points.flat, strict=True):
                 assert flint.acb(outer).is_finite()
                 assert flint.acb(outer).contains(flint.acb(inner))
+
+
+@pytest.mark.parametrize("backend", ["numpy", "scipy", "torch", "paddle"])
+def test_every_operator_runs_at_its_default_shapes(backend):
+    pytest.importorskip(backend)
+    if backend == "numpy" and np.__version__.startswith("1."):
+        pytest.skip("NumPy 1 lacks some of the operators")
+    for op in (op for op in CATALOGUE.values() if op.spelling(backend) and not op.elementwise):
+        for shape in op.shapes:
+            inputs = Cell(shape, "float32", "uniform", 1.0).inputs(op, np.random.default_rng(0))
+            run = resolve(backend, op).run(Inputs.of(inputs))
+            assert run.status == "ok", (op.name, shape, run.reason)
+            assert run.value.shape == op.check([x.shape for x in inputs], ()), (op.name, shape)
 
 
 def test_a_wide_ball_below_the_largest_middle_can_still_be_the_largest():

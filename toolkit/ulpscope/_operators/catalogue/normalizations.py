@@ -15,7 +15,7 @@ from ulpscope._operators.enclosures import (
     root,
     squares,
 )
-from ulpscope._operators.operator import Convention, Operator, Shape, spelled_in, with_variants
+from ulpscope._operators.operator import Convention, Operator, Shape, with_variants
 
 from .reductions import ALONG, along_axis, average, total
 from .statistics import log_sum_noise, vector_norm
@@ -106,9 +106,11 @@ def _over_last_axis(name: str, *extra: str) -> Operator:
         ones = (
             "n = Shape<start=-1>(x) ones = ConstantOfShape<value=float[1]{1}>(n) weight = CastLike(ones, x) "
         )
-        spellings = spelled_in(
-            f"nn.functional.layer_norm(x, x.shape[-1:], {weight}, {bias}, eps)", "torch", "paddle"
-        )
+        rest = f"x.shape[-1:], {weight}, {bias}, eps"
+        spellings["torch"] = f"torch.nn.functional.layer_norm(x, {rest})"
+        # Paddle needs an axis before the normalised one.
+        call = "paddle.nn.functional.layer_norm"
+        spellings["paddle"] = f"({call}(x, {rest}) if x.ndim > 1 else {call}(x[None], {rest})[0])"
         spellings["jax"] = "jax.nn.standardize(x, epsilon=eps)" + "".join(
             (" * weight", " + bias")[: len(extra)]
         )
