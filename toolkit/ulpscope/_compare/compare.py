@@ -51,7 +51,8 @@ def _compare(
             name = names.get(item[0], item[0])
             outputs[name] = part.result()
             if part.sample and (worst is None or outputs[name]._badness() > worst[0]):
-                worst = outputs[name]._badness(), dataclasses.replace(part.sample, name=name)
+                sample = dataclasses.replace(part.sample, name=name, printed=part.printed)
+                worst = outputs[name]._badness(), sample
             part.latest = part.sample = None
     tally = merged(parts.values(), limit, problems)
     if tally.found.outside and all(each is None for each in limits):

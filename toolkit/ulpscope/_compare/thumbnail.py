@@ -30,6 +30,8 @@ class Thumbnail:
     shape: tuple[int, ...]
     equal_nan: bool = True
     name: str = ""
+    # A side has lost digits in print, and these are the nearest values that its digits allow.
+    printed: bool = False
 
     @classmethod
     def whole(cls, a: Array, e: Array, equal_nan: bool) -> "Thumbnail":

@@ -77,6 +77,12 @@ def scatter(sample: Thumbnail, lines: Mapping[str, tuple[float, float]], ax: Axe
         ax.plot(grid, limit, dashes, color=colour, label=f"{name}: rtol={rtol:.3g}, atol={atol:.3g}")
     finding = f"{gaps.size:,} of {int(finite.sum()):,} finite values differ"
     finding += f", by\xa0up\xa0to\xa0{gaps.max():.3g}" if gaps.size else ""
+    if sample.printed:
+        finding = f"The printed digits show a gap in {gaps.size:,} of {int(finite.sum()):,} values"
+    if others := int((~finite).sum()):
+        finding += f"; {others:,} with NaN or inf {'is' if others == 1 else 'are'} not drawn"
+    if not finite.any():
+        finding = "Every element has NaN or inf, so none is drawn"
     if not sample.is_whole:
         finding = f"The worst element in each of {every.size:,} blocks"
     set_title(ax, finding)
@@ -109,13 +115,18 @@ def positions(sample: Thumbnail, limit: tuple[float, float, int | None], ax: Axe
         ax.plot(across, down, "o", ms=9, mfc="none", mec=_MAP_COLOURS.get_bad(), mew=2, clip_on=False)
     index = [int(n) for n in np.unravel_index(sample.index.flat[sizes.argmax()], shape)]
     finding = f"The worst gap is {f'{figure(worst)} ULP' if in_ulp else f'{worst:.3g}× its limit'}"
-    finding = finding if worst < math.inf else "A gap has a limit of zero"
+    if not in_ulp and 1 < worst < 1.005:
+        finding = "The worst gap is just over its limit"
+    elif worst == math.inf:
+        finding = "A gap is unbounded beside its limit"
     finding += f", {at_index(index)}" if index else ""
     if unmatched.any():
         finding = f"{int(unmatched.sum()):,}" if sample.is_whole else "Some blocks hold an"
         finding += " unmatched NaN or inf (pink)"
     elif not worst:
-        finding = "Every gap is under one ULP" if sample.gaps().any() else "No finite element differs"
+        small = "far under its limit" if any(limit[:2]) else "under one ULP"
+        none = "The printed digits show no gap" if sample.printed else "No finite element differs"
+        finding = f"Every gap is {small}" if sample.gaps().any() else none
     set_title(ax, finding)
     return ax
 
