@@ -24,7 +24,7 @@ def check_free(path: Path, overwrite: bool) -> None:
             raise UlpscopeError(f"{path} is a folder. Give a file's name.")
         if os.path.lexists(path) and not overwrite:
             text = f"{path} exists already and was left alone. Choose another name, or"
-            raise UlpscopeError(f"{text} ask to overwrite.", shell=f"{text} give --overwrite.")
+            raise UlpscopeError(f"{text} give overwrite=True.", shell=f"{text} give --overwrite.")
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UlpscopeError(f"Cannot write {path}: {error.strerror}.") from error

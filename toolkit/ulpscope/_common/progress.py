@@ -2,8 +2,8 @@
 
 import contextlib
 import contextvars
+import sys
 import time
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,11 +13,41 @@ T = TypeVar("T")
 _PATIENCE = 2.0
 
 
+class _NotebookLine:
+    """A file for tqdm that rewrites one line of a cell's output.
+
+    A widget would be saved with the notebook, and come back as an error without its kernel.
+    """
+
+    encoding = "utf-8"
+    _shown: Any = None
+
+    def write(self, text: str) -> None:
+        from IPython.display import display
+
+        if text in ("", "\r", "\n"):
+            return
+        data = {"text/plain": text.strip()} if text.strip() else {}
+        if self._shown is None:
+            self._shown = display(data, raw=True, display_id=True)
+        else:
+            self._shown.update(data, raw=True)
+
+    def flush(self) -> None:
+        pass
+
+
+def _in_a_notebook() -> bool:
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+
+
 def bar(total: int | None, label: str, show: bool | None, **options: Any) -> Any:
     """With `show=None`, the bar appears once the work has taken a second, and goes when it ends."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        from tqdm.auto import tqdm
+    from tqdm import tqdm
+
+    if _in_a_notebook():
+        # Line 0, since tqdm reaches the line of a second bar with a terminal's escape codes.
+        options |= {"file": _NotebookLine(), "ncols": 100, "position": 0}
     usual = {"disable": show is False, "delay": 0 if show else 1, "leave": bool(show), "unit": "draw"}
     return tqdm(total=total, desc=label, **usual | options)
 

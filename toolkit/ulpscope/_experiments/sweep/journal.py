@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _KIND = "sweep part"
 _PART = re.compile(r"([0-9]{9})-([0-9]{9})-([0-9a-f]{8})\.parquet")
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
-_CHOICE = "Choose another name, or ask to overwrite."
+_CHOICE = "Choose another name, or give overwrite=True (--overwrite in the shell)."
 
 
 class _SavedBatch(NamedTuple):
