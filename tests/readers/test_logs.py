@@ -234,7 +234,7 @@ def test_a_case_is_kept_as_printed():
     failure = only(WRITTEN[-2][0])
     assert (failure.case, failure.backward, failure.compared_dtype) == (CASE, True, "float32")
     assert (failure.actual, failure.expected) == ("tensor([[1.], [2.]])", "tensor([[1.], [4.]])")
-    assert "64 to 128 ULP in bfloat16" in repr(failure) and "--rerun" in repr(failure)
+    assert "64 to 128 ULP in bfloat16" in repr(failure) and "diagnose_cases" in repr(failure)
     assert only(f"[accuracy error] {CASE[:-3]}\n").case is None
 
 

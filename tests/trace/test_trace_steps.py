@@ -183,9 +183,24 @@ def test_the_widget_goes_from_module_to_step_to_comparison(tmp_path):
     panel._module.value = "head"
     panel.wait()
     assert found.steps[panel._step.value].op == "aten.addmm"
-    assert found.steps[panel._step.value].compare()._repr_html_() in panel._comparison.value
+    assert f"{found.steps[panel._step.value].compare().mismatched:,} of " in panel._comparison.value
     assert panel._figure.value != before
-    panel._path.value = str(tmp_path / "head.py")
-    panel._export.click()
-    panel.wait()
+    saving = panel._saving
+    saving.file.value = str(tmp_path / "head.py")
+    (tmp_path / "head.py").write_text("")
+    saving.button.click()
+    assert "tick Overwrite" in saving.status.value
+    saving.overwrite.value = True
+    saving.button.click()
     assert "aten.addmm" in (tmp_path / "head.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("function", "note", "remark"),
+    [(torch.exp, "it overflows", "too large for float16"), (torch.log, "it makes NaN", "in float64 too")],
+)
+def test_the_widget_does_not_call_an_overflow_close(function, note, remark):
+    panel = us.explore(us.trace(function, torch.tensor([20, -1, 2], dtype=torch.float16)))
+    panel.wait()
+    assert note in panel._about.value and remark in panel._comparison.value
+    assert "close" not in re.sub("<[^>]*>", "", panel._comparison.value)

@@ -93,7 +93,7 @@ def test_advice_names_commands_and_names_from_files_are_left_alone(run):
     np.savez("p.npz", **{"diagnose() says": [1.0], "b": [1.0]})
     np.savez("q.npz", **{"diagnose() says": [2.0], "b": [1.0]})
     *evidence, advice = run("compare p.npz q.npz").stdout.splitlines()
-    assert advice == "With the inputs, `ulpscope diagnose` says which side is wrong."
+    assert advice.startswith("With the inputs, `ulpscope diagnose ACTUAL EXPECTED ")
     assert not any("ulpscope diagnose" in line for line in evidence)
     error = run("compare 'ask to overwrite dtype=.npy' a.npy").stderr
     assert error == "Error: Cannot read ask to overwrite dtype=.npy: No such file or directory.\n"

@@ -312,7 +312,7 @@ def test_bad_files_are_explained(tmp_path, change, message):
 def test_the_explorer_follows_its_fields():
     panel = PairExplorer(us.load(STORED))
     first = bytes(panel._figure.value)
-    assert "not close: 1 of 4" in panel._summary.value and "diagnose(pair.actual" in panel._summary.value
+    assert "not close: 1 of 4" in panel._summary.value and "name the Operator" in panel._answer.value
     panel._rtol.box.value = 0.2
     assert "close: 4 elements within rtol=0.2" in panel._summary.value and panel._figure.value != first
     panel._atol.box.value = -1

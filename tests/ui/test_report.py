@@ -1,10 +1,8 @@
 import base64
-from datetime import UTC, datetime
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from helpers.shell import failure
 from markdown_it import MarkdownIt
 
 import ulpscope as us
@@ -80,40 +78,3 @@ def test_a_large_picture_keeps_the_worst_elements(shape):
     a[...] = 0
     assert sample.index.size < 10_000 and {7, e.size // 2, e.size - 1} <= set(sample.index.flat)
     assert np.nanmax(sample.shares(0, 0.1)) == 40 and Thumbnail.whole(a, e, True).is_whole
-
-
-def test_the_panel_follows_a_log(tmp_path):
-    panel = us.investigate(failure([1, 2], [1, 3]) + failure(np.arange(2000), np.arange(2000) + 1))
-    assert [type(each).__name__ for each in panel.results] == ["Failure", "Comparison"]
-    assert panel.results[1].mismatched == 1 and "<img" in panel._view.value
-    panel._name.value = str(tmp_path / "r.html")
-    panel._save.click()
-    assert "1 of 2 values differ" in (tmp_path / "r.html").read_text("utf-8")
-    panel._save.click()
-    assert "no file has yet" in panel._status.value
-    panel._choice.index = 1
-    assert "2,000 of 2,000" in panel._view.value and "no picture" in panel._view.value
-    panel._log.box.value = "all <b>passed</b>"
-    assert "No numerical failure" in panel._view.value
-    panel._log.box.value = "absent.log"
-    assert "No such file" in panel._view.value and panel._save.disabled
-
-
-def test_the_panel_follows_two_files(tmp_path):
-    np.save(tmp_path / "a.npy", np.uint16([16256, 16384]))
-    panel = us.investigate(tmp_path / "a.npy", "[1.0, 2.5]")
-    assert "may be bfloat16" in panel._view.value
-    panel._dtype.value = "bfloat16"
-    assert panel.results[0].max_ulp == 32 and "diagnose" in panel._view.value
-    panel._atol.value = 0.5
-    assert panel.results[0].ok
-    panel._sides[1].upload.value = [
-        {
-            "name": "b.npy",
-            "type": "",
-            "size": 1,
-            "last_modified": datetime.now(UTC),
-            "content": memoryview((tmp_path / "a.npy").read_bytes()),
-        }
-    ]
-    assert panel.results[0].max_ulp == 0 and panel._sides[1].box.value == "b.npy (uploaded)"

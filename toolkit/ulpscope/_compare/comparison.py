@@ -8,6 +8,11 @@ from ulpscope._common.result import Message, Result, count
 from .thumbnail import Thumbnail
 from .ulp import UNBOUNDED
 
+# The next step for two results, in Python and in the shell. Capitals are for the reader to fill in.
+DIAGNOSE = (
+    "us.diagnose(ACTUAL, EXPECTED, INPUTS, op=OP)",
+    "ulpscope diagnose ACTUAL EXPECTED --op OP --inputs INPUTS",
+)
 _LISTED = 20
 _COLUMNS = ("name", "outside", "largest gap", "over largest value", "ULP")
 
@@ -87,8 +92,9 @@ class Comparison(Result):
         if self.ok and self.undecided:
             advice = "Save the values as .npy to compare every digit."
         elif not self.ok and not self.problems:
-            advice = "diagnose() says which side is wrong."
-            shell_advice = "With the inputs, `ulpscope diagnose` says which side is wrong."
+            # Printed results have too few digits to be judged.
+            lead = "With both results as .npy and the inputs," if self.printed else "With the inputs,"
+            advice, shell_advice = (f"{lead} `{call}` says which side is wrong." for call in DIAGNOSE)
         return Message(self._headline(limit), rows, notes, advice, shell_advice=shell_advice)
 
     def _row(self, name: str) -> tuple[str, ...]:
@@ -107,6 +113,8 @@ class Comparison(Result):
         failing = sum(not part.ok for part in self.outputs.values())
         shown = list(self.outputs.items())[: max(failing, _LISTED)]
         answer = f"{failing:,} of {count(len(self.outputs), 'array')} not close, worst first:"
+        if not failing and self.problems:
+            answer = f"The {len(self.outputs):,} arrays that pair up have no mismatch, worst first:"
         rows = [_COLUMNS, *(part._row(name) for name, part in shown)]
         hidden = len(self.outputs) - len(shown)
         remarks = [f"and {hidden:,} more with no mismatch"] if hidden else []

@@ -4,7 +4,7 @@ import json
 import math
 import warnings
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from ulpscope._common.result import Message, Result, printable
 from ulpscope._common.text import reading
 
 from .compare import compare
-from .comparison import Comparison
+from .comparison import DIAGNOSE, Comparison
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**26
@@ -43,6 +43,8 @@ class Pair(Result):
     output: str = ""
     max_ulp: int | None = None
     equal_nan: bool = True
+    # The file that it was read from.
+    _path: str = field(default="", kw_only=True)
 
     def _compare(self) -> Comparison:
         limits: dict[str, Any] = {"rtol": self.rtol, "atol": self.atol, "max_ulp": self.max_ulp}
@@ -63,8 +65,8 @@ class Pair(Result):
         if comparison.ok:
             why = "it may also check dtypes or devices, and it rounds its own arithmetic"
             remarks = [*remarks, f"note: {self.checker or 'the test'} failed all the same: {why}"]
-        advice = "A pair alone cannot say which side is wrong. With the test's inputs, "
-        advice += "diagnose(pair.actual, pair.expected, inputs, op=...) can."
+        call = f"us.investigate({self._path!r}, inputs=INPUTS, op=OP)" if self._path else DIAGNOSE[0]
+        advice = f"A pair alone cannot say which side is wrong. With the test's inputs, `{call}` can."
         rows = [*message.rows, *self._origin()]
         return Message(message.answer, rows, remarks, "" if comparison.problems else advice)
 
@@ -116,7 +118,7 @@ def _read(path: Path) -> Pair:
         fields[name] = None if header[name] is None else check(name, header[name])
     if fields["max_ulp"] is not None and (fields["rtol"], fields["atol"]) != (None, None):
         raise UlpscopeError("it gives two kinds of limit")
-    return Pair(actual, expected, equal_nan=bool(header["equal_nan"]), **fields)
+    return Pair(actual, expected, equal_nan=bool(header["equal_nan"]), _path=str(path), **fields)
 
 
 def read_pair(path: Path) -> Pair:

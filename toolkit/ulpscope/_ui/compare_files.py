@@ -22,7 +22,9 @@ from .load import saved_result
 def arrays_in(source: Source, dtype: Any, shape: Any, as_written: bool = False) -> Arrays:
     """With `as_written`, printed digits count as exact."""
     if (saved := saved_result(source)) is not None:
-        cause = f"it is a saved {type(saved).__name__}, not arrays. Open it with ulpscope.explore"
+        cause = (
+            f"it is a saved {type(saved).__name__}, not arrays. Open it with `us.explore({source.name!r})`"
+        )
         raise unreadable(source.name, cause)
     found = arrays.read_arrays(source, dtype, shape)
     if not as_written:

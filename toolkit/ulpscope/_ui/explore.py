@@ -97,7 +97,7 @@ def explore(
     if isinstance(op, Pair):
         from .widgets.pair import PairExplorer
 
-        return PairExplorer(op)
+        return PairExplorer(op, None, inputs, params)
     if isinstance(op, Trace):
         from .widgets.steps import TraceExplorer
 
@@ -150,20 +150,44 @@ def explore(
 
 
 def investigate(
-    *given: Any, rtol: float = 0.0, atol: float = 0.0, dtype: Any = None, shape: Any = None
+    *given: Any,
+    rtol: float = 0.0,
+    atol: float = 0.0,
+    dtype: Any = None,
+    shape: Any = None,
+    inputs: Any = None,
+    op: Any = None,
+    **params: Any,
 ) -> Any:
     """A widget to paste a log into, or to pick two files in, that shows the comparison and the next step.
 
     It starts empty, with one log, or with two files, folders or printed arrays. Each is a path or the text.
+    A saved pair stands for two files. With `inputs`, as paths or arrays, and with `op` and its parameters as
+    for `diagnose`, it also says which side is wrong.
     """
     from .widgets.failure import Investigator
+    from .widgets.pair import PairExplorer
 
     if len(given) > 2 or not all(isinstance(each, str | os.PathLike) for each in given):
         raise UlpscopeError(
             "investigate() takes one log or two files, as paths or text. compare() takes arrays."
         )
+    if params and op is None:
+        raise UlpscopeError(f"Unknown argument {next(iter(params))!r}. An operator's parameters need op=.")
+    if len(given) == 1 and os.path.isfile(given[0]) and looks_like_pair(as_path(given[0])):
+        if rtol or atol or dtype or shape:
+            raise UlpscopeError("A pair holds its own tolerance, dtypes and shapes.")
+        return PairExplorer(read_pair(as_path(given[0])), op, inputs, params)
+    if len(given) == 1 and (op is not None or inputs is not None):
+        raise UlpscopeError("inputs= and op= judge two files or a saved pair, and a log is neither.")
     limits = non_negative("rtol", rtol), non_negative("atol", atol)
     named = None if dtype is None else as_dtype(dtype).name
     return Investigator(
-        [os.fspath(each) for each in given], limits, named, "" if shape is None else str(shape)
+        [os.fspath(each) for each in given],
+        limits,
+        named,
+        "" if shape is None else str(shape),
+        op,
+        inputs,
+        params,
     )

@@ -53,7 +53,9 @@ class Triage(Result):
     def _messages(self) -> Sequence[Message]:
         messages = [self._message(), *(failure._message() for failure in self.failures[:SHOWN])]
         if (more := len(self) + self._dropped - SHOWN) > 0:
-            messages.append(Message(f"{more:,} more are in .failures; `ulpscope triage` prints them all."))
+            messages.append(
+                Message(f"{more:,} more are in .failures; `ulpscope triage LOG` prints them all.")
+            )
         return messages
 
 

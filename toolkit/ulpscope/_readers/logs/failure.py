@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ulpscope._arrays.formats import DTYPES, FLOATS, Format, format_of, is_integer
 from ulpscope._common.result import Message, Result, figure, percent, printable
+from ulpscope._compare.comparison import DIAGNOSE
 
 # The likely dtypes, each with the default (rtol, atol) of torch.testing.assert_close.
 _LIKELY = {
@@ -231,12 +232,16 @@ class Failure(Result):
     def _advice(self) -> tuple[str, str]:
         """The next step, and its wording for the command line if that differs."""
         if self.case:
-            return "Run `ulpscope triage LOG --rerun` to try this case again here.", ""
+            text = "Run `{}` to try this case again here."
+            return text.format("us.diagnose_cases(LOG)"), text.format("ulpscope triage LOG --rerun")
         if self.problem in ("shape", "dtype"):
             return f"No values were compared. Check which {self.problem} the operator should give.", ""
-        lead, options = "To see which side is wrong,", "--op OP --inputs X.npy"
+        text, (python, shell) = (
+            "To see which side is wrong, save both results and the inputs, and run `{}`.",
+            DIAGNOSE,
+        )
         if self.backward:
-            shell = f"{lead} run `ulpscope diagnose A B {options} --grad all`."
-            return f"{lead} run `us.diagnose(A, B, inputs, op=OP, grad=True)`.", shell
-        steps = "save the test's inputs, get its two results as a pair from `pytest --ulpscope`"
-        return f"{lead} {steps}, and run `ulpscope diagnose FILE.pair {options}`.", ""
+            text = "To judge the gradients, run `{}`. KERNEL is the forward function, or a backend's name."
+            python = "us.diagnose(KERNEL, 'exact', INPUTS, op=OP, grad='all')"
+            shell = "ulpscope diagnose KERNEL --op OP --inputs INPUTS --grad all"
+        return text.format(python), text.format(shell)

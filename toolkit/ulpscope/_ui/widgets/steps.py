@@ -8,14 +8,16 @@ from typing import Any
 import ipywidgets as w
 
 from ulpscope._common.html import render
-from ulpscope._common.result import count, figure
+from ulpscope._common.result import Message, count, figure
+from ulpscope._compare.comparison import Comparison
 from ulpscope._experiments.tolerance.evidence import Track
 from ulpscope._trace import Step, Trace
 from ulpscope._trace.result import SIDES
 from ulpscope._ui.plots.png import RunPicture
 from ulpscope._ui.report import section
 
-from .panel import Jobs, Panel, notice, picture, wrapping_row
+from .panel import Jobs, Panel, picture, wrapping_row
+from .saving import SaveRow
 
 # A browser's list grows slow past this.
 _MOST_LISTED = 2000
@@ -31,6 +33,27 @@ def _label(name: str, added: float, carried: float, is_culprit: bool) -> str:
     return f"▶ {name}: {sizes}" if is_culprit else f"{name}: {sizes}"
 
 
+def _on_its_inputs(step: Step, comparison: Comparison) -> Message:
+    """No tolerance is at stake here, so the words "close" and "not close" would read as a verdict."""
+    message = comparison._message()
+    if comparison.problems:
+        return message
+    what = "This step" if len(step._part) == 1 else f"The {len(step._part)} steps that were widened"
+    other = "float64's, rounded once"
+    if step._versions:
+        what, other = "The first version", "the second's"
+    differing = f"{comparison.mismatched:,} of {count(comparison.total, 'result')} differ from"
+    answer = (
+        f"{what}, on the same inputs: {differing if comparison.mismatched else 'every result equals'} {other}"
+    )
+    remarks = [text for text in message.remarks if "no tolerance" not in text]
+    if comparison.ok and step.note == "it overflows" and not step._versions:
+        remarks.append(f"the exact result is too large for {step.dtype}, so it rounds to infinity too")
+    elif comparison.ok and not step._versions and step.note.startswith("it makes"):
+        remarks.append(f"{step.note} in float64 too, so its inputs or its formula are the cause")
+    return Message(answer, message.rows, remarks)
+
+
 class TraceExplorer(Panel):
     """From a module to one of its steps, and to that step's result beside its reference."""
 
@@ -41,8 +64,7 @@ class TraceExplorer(Panel):
         self._side = w.ToggleButtons(options=sides, value=trace.side or "traced")
         self._module, self._step = (w.Select(rows=8, layout={"width": "98%"}) for _ in range(2))
         self._about, self._comparison = w.HTML(), w.HTML()
-        self._path = w.Text("reproducer.py", layout={"width": "260px"})
-        self._export, self._saved = w.Button(description="Export this step"), w.HTML()
+        self._saving = SaveRow("Export this step", "reproducer.py", self._save)
         lists = [
             w.VBox([w.Label(name), box], layout={"flex": "1 1 340px", "max_width": "525px"})
             for name, box in (("Module", self._module), ("Operation", self._step))
@@ -50,13 +72,12 @@ class TraceExplorer(Panel):
         top = [w.HTML(trace._repr_html_()), self._figure]
         if trace.against:
             top.append(self._side)
-        export = w.HBox([self._path, self._export, self._saved, self._jobs])
+        export = wrapping_row(self._saving, self._jobs)
         static_text = f"{trace!r}\n(The interactive explorer needs a running kernel.)"
         super().__init__([*top, wrapping_row(*lists), self._about, export, self._comparison], static_text)
         self._side.observe(self._list_modules, "value")
         self._module.observe(self._list_steps, "value")
         self._step.observe(self._show, "value")
-        self._export.on_click(self._save)
         self._list_modules()
 
     def __repr__(self) -> str:
@@ -106,29 +127,21 @@ class TraceExplorer(Panel):
         if self._quiet:
             return
         step = self._chosen
-        self._about.value, self._comparison.value, self._saved.value = step._repr_html_(), "", ""
+        self._about.value, self._comparison.value, self._saving.status.value = step._repr_html_(), "", ""
         self._figure.value = self._picture.draw(self.trace, self._by_module[self._module.value], step)
 
         def job(track: Track) -> None:
             if self._chosen is not step:
                 return
             comparison = step.compare()
-            what = "This step" if len(step._part) == 1 else f"The {len(step._part)} steps that were widened"
-            lead = f"{what} (actual), beside float64 on the same inputs, rounded once (expected):"
-            if step._versions:
-                lead = "The first version (actual) beside the second (expected), on the same inputs:"
-            page = render("results", [section(comparison)], before=lead)
+            page = render("results", [([_on_its_inputs(step, comparison)], section(comparison)[1])])
             if self._chosen is step:
                 self._comparison.value = page
 
         self._jobs.start(job)
 
-    def _save(self, _: Any) -> None:
-        step, path = self._chosen, self._path.value
-
-        def job(track: Track) -> None:
-            step.export(path)
-            self._saved.value = notice(f"Saved {path}, with its inputs beside it.")
-
-        self._saved.value = ""
-        self._jobs.start(job)
+    def _save(self, path: str, overwrite: bool) -> str:
+        # The function cannot run twice at once.
+        self.wait()
+        self._chosen.export(path, overwrite=overwrite)
+        return f"Saved {path}, with its inputs beside it."
