@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ulpscope as us
-from ulpscope._experiments.tolerance.fit import Gaps, GapTable, rate_bound, round_up
+from ulpscope._experiments.tolerance.fit import Gaps, GapTable, fit, rate_bound, round_up
 from ulpscope._experiments.tolerance.planted_bugs import plant
 from ulpscope._sides.side import Inputs
 
@@ -180,6 +180,45 @@ def test_a_tolerance_around_zeros_says_so():
     t = us.calibrate(np.zeros_like, "exact", normal("f8", 8), "softmax", draws=20, fresh_draws=0)
     assert (t.stopgap, "all zeros" in t.hidden) == (True, True)
     assert "pass all zeros" in t.export("numpy")
+
+
+def test_a_tolerance_that_passes_zeros_leads_with_that():
+    def cancelling(rng):
+        x = rng.standard_normal(8)
+        return (x - x.mean()).astype("f2")
+
+    t = us.calibrate("numpy", "exact", cancelling, "sum", draws=20, fresh_draws=20)
+    assert "pass all zeros" in t.objection and str(t).startswith(f"not recommended, as {t.objection}")
+    assert t.export("numpy").startswith(f"# NOT RECOMMENDED: {t.objection}")
+    assert t.export("markdown").startswith("**Not recommended:**")
+
+
+def test_an_unchecked_fit_names_no_rate():
+    t = us.calibrate("numpy", "exact", normal("f4", 8), "sum", draws=10, fresh_draws=0)
+    assert t.objection == "it is not checked on fresh draws"
+    assert "false alarms" not in str(t) + t.export("numpy")
+
+
+def test_few_draws_fit_neither_too_tight_nor_too_wide():
+    rng = np.random.default_rng(0)
+
+    def fits(draws):
+        return [fit(GapTable(draws[i : i + 15]), 1e-3) for i in range(0, 600, 15)]
+
+    # Gaps of whole ULPs: most draws tie at one, and one in twenty has two.
+    values = rng.uniform(0.5, 1, (600, 16))
+    tied = [Gaps.between(y + 2.0**-24 * (1 + (rng.random() < 0.05)), y) for y in values]
+    assert max(GapTable(tied).failures(*limits) for limits in fits(tied)) == 0
+    # Relative errors of a few percent, whose spread over 15 draws is wide by chance.
+    spread = [Gaps.between(y * (1 + rng.normal(0, 0.04)), y) for y in values**20]
+    assert not any(GapTable(spread).passes_zeros(*limits) for limits in fits(spread))
+
+
+def test_the_fit_prefers_a_shape_that_catches_zeros():
+    sizes = 1e-10 ** np.arange(21)
+    draws = [Gaps.between(sizes * [1.01, *[3] * 20], sizes)] * 100
+    rtol, atol = fit(GapTable(draws), 1e-3)
+    assert rtol + atol < 0.1
 
 
 def test_portable_leaves_no_room_for_a_faulty_order():

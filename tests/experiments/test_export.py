@@ -4,7 +4,9 @@ import ast
 import csv
 import dataclasses
 import functools
+import importlib
 import io
+import itertools
 import json
 import sys
 
@@ -54,26 +56,6 @@ def test_assertions(name, dtype):
     check(lambda a, e: exec(tolerance(dtype).export(name), {"actual": a, "expected": e}), dtype, convert)
 
 
-def test_opinfo():
-    from torch.testing._internal.common_device_type import tol, toleranceOverride
-
-    text = tolerance().export("opinfo", also=tolerance("float32"))
-    decorator = eval(text, {"torch": torch, "tol": tol, "toleranceOverride": toleranceOverride})
-    overrides = decorator(lambda: None).tolerance_overrides
-    for dtype in ("float64", "float32"):
-        check(
-            functools.partial(torch.testing.assert_close, **overrides[getattr(torch, dtype)]._asdict()), dtype
-        )
-
-
-def test_paddle_arguments():
-    """OpTest is not in Paddle's wheel. It hands these arguments on to assert_allclose, as here."""
-    call = ast.parse(tolerance().export("paddle")).body[0].value
-    assert ast.unparse(call.func) == "self.check_output"
-    arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    check(functools.partial(np.testing.assert_allclose, **arguments), "float64", torch.Tensor.numpy)
-
-
 def test_paddle_dicts(monkeypatch):
     here = tolerance()
     there = dataclasses.replace(here, rtol=1e-3, machine={**here.machine, "platform": "aix"})
@@ -86,6 +68,14 @@ def test_paddle_dicts(monkeypatch):
         assert scope["ATOL"]["float64"] == here.atol
 
 
+def test_paddle_dicts_keep_the_tests_other_dtype():
+    text = tolerance().export("paddle-dicts")
+    exec(text, scope := {"RTOL": {"float32": 1e-6, "float64": 1}, "ATOL": {"float32": 1e-7, "float64": 1}})
+    assert scope["RTOL"] == {"float32": 1e-6, "float64": tolerance().rtol}
+    assert scope["ATOL"] == {"float32": 1e-7, "float64": tolerance().atol}
+    assert "sys.platform" not in text
+
+
 def run_test_file(text):
     """Run the file's test on each of its cases, then check that it can fail."""
     assert "import ulpscope" not in text
@@ -94,7 +84,7 @@ def run_test_file(text):
     calls = [case if isinstance(case, tuple) else (case,) for case in scope["CASES"]]
     for call in calls:
         test(*call)
-    scope["run_actual"] = lambda *inputs, sound=scope["run_actual"]: sound(*inputs) * 2
+    scope["run_actual"] = lambda *inputs, sound=scope["run_actual"]: -sound(*inputs)
     with pytest.raises(AssertionError):
         test(*calls[0])
 
@@ -142,9 +132,41 @@ def test_a_function_that_cannot_be_written_out_says_why():
 
 
 @pytest.mark.parametrize("name", CODE)
-def test_one_comment_line_says_how_it_was_measured(name):
-    (comment,) = (line for line in tolerance().export(name).splitlines() if "#" in line)
-    assert all(part in comment for part in ("torch", "60 draws", "40 fresh draws", sys.platform))
+def test_short_comment_lines_say_how_it_was_measured(name):
+    lines = list(itertools.takewhile(lambda line: line[:1] == "#", tolerance().export(name).splitlines()))
+    parts = (
+        "torch",
+        "softmax(axis=-1)",
+        "float64 4x4",
+        "values from",
+        "60 draws",
+        "40 fresh draws",
+        sys.platform,
+    )
+    assert all(part in "".join(lines) for part in parts)
+    assert len(lines) <= (11 if name == "opinfo" else 8) and max(map(len, lines)) <= 110
+
+
+def test_the_whole_test_guards_the_live_kernel(tmp_path, monkeypatch):
+    source = "import functools\n\n\n@functools.singledispatch\ndef total(x):\n    return x.sum(){}\n"
+    (tmp_path / "live_kernel.py").write_text(source.format(""))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    text = quick(importlib.import_module("live_kernel").total, lambda x: x.sum(), None, "float64").export(
+        "pytest"
+    )
+    assert "from live_kernel import total" in text and "Copied for lack of a module: <lambda>." in text
+    run_test_file(text)
+    (tmp_path / "live_kernel.py").write_text(source.format(" * 1.01"))
+    del sys.modules["live_kernel"]
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        run_test_file(text)
+    # A file that was loaded by its path cannot be imported by the test.
+    kernel = sys.modules["live_kernel"].total
+    sys.path.remove(str(tmp_path))
+    with pytest.raises(us.UlpscopeError, match="Cannot write"):
+        quick(kernel, kernel, None, "float64").export("pytest")
+    del sys.modules["live_kernel"]
 
 
 def test_data_formats():

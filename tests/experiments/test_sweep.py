@@ -60,6 +60,17 @@ def test_integer_draws_stay_in_range(dtype):
     assert set(sweep.frame["grade"]) == {"sound"}
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
+@pytest.mark.parametrize("distribution", ["uniform", "symmetric", "normal"])
+def test_integer_draws_span_their_range_and_do_not_saturate(dtype, distribution):
+    sweep = us.sweep("max", "numpy", [(200,)], dtype, distributions=distribution, scales=1e30, draws=1)
+    (x,) = sweep.inputs(0)
+    assert x.max() > np.iinfo(dtype).max / 2 and np.unique(x, return_counts=True)[1].max() < 12
+    del sweep.plan["integers"]
+    with pytest.raises(us.UlpscopeError, match="clipped its draws"):
+        sweep.inputs(0)
+
+
 @pytest.mark.parametrize("name", ["s.parquet", "a folder/é"])
 def test_saved_and_loaded_whole(tmp_path, name):
     sweep = small(out=tmp_path / name, axis=(0,))

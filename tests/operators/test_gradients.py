@@ -311,26 +311,17 @@ def test_bad_requests(op, inputs, grad):
         us.diagnose("torch", "exact", tuple(map(np.ones, inputs)), op, grad=grad)
 
 
-class Harness:
-    """Applies check_grad's arguments by the definition in docs/method.md."""
-
-    outputs = ("Y",)
-
-    def __init__(self, actual):
-        self.actual = actual
-
-    def check_grad(
-        self, names, outputs, max_relative_error, user_defined_grads, user_defined_grad_outputs, atol=0
-    ):
-        (reference,), passed = user_defined_grads, True
-        for a, e in zip(self.actual.astype(float).flat, reference.astype(float).flat, strict=True):
-            size = abs(e)
-            if reference.dtype == np.float64:
-                size = 1e-3 if size < 1e-10 else size * (1e4 if size <= 1e-8 else 1e2 if size <= 1e-6 else 1)
-            elif reference.dtype.name != "bfloat16" and size < 1e-3:
-                size = 1
-            passed &= abs(a - e) <= atol + max_relative_error * size
-        self.passed = passed
+def within_max_relative_error(t, actual, reference):
+    """By the definition in docs/method.md."""
+    passed, atol = True, t.atol if t.dtype == "bfloat16" else 0
+    for a, e in zip(actual.astype(float).flat, reference.astype(float).flat, strict=True):
+        size = abs(e)
+        if reference.dtype == np.float64:
+            size = 1e-3 if size < 1e-10 else size * (1e4 if size <= 1e-8 else 1e2 if size <= 1e-6 else 1)
+        elif reference.dtype.name != "bfloat16" and size < 1e-3:
+            size = 1
+        passed &= abs(a - e) <= atol + t.max_relative_error * size
+    return passed
 
 
 @pytest.mark.parametrize(
@@ -343,19 +334,13 @@ def test_max_relative_error_keeps_its_rate_and_catches_a_bug(dtype, scale):
         )
 
     t = us.calibrate("torch", "exact", draw, "unfold", 0.01, False, draws=150, fresh_draws=0, grad=True)
-    code, rng, failures = compile(t.export("paddle"), "export", "exec"), np.random.default_rng(9), 0
-    side = t._sides[0]
-
-    def passes(actual, expected, dy):
-        exec(code, {"self": (harness := Harness(actual)), "expected": expected, "dy": dy})
-        return harness.passed
-
+    side, rng, failures = t._sides[0], np.random.default_rng(9), 0
     for _ in range(200):
         x, dy = draw(rng)
         actual, expected = side(x, dy).double().numpy(), us.exact("unfold", x, dy, grad=True).value
-        failures += not passes(actual, expected, dy)
+        failures += not within_max_relative_error(t, actual, expected)
     assert failures <= 6
-    assert not passes(actual * 1.1, expected, dy)
+    assert not within_max_relative_error(t, actual * 1.1, expected)
 
 
 def test_the_whole_test_of_a_gradient_runs(paddle):

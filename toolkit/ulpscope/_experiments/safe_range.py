@@ -80,7 +80,7 @@ def _edges(shape: Shape, dtype: np.dtype, bound: int) -> Iterator[Array]:
         yield from (np.full(shape, sign * bound, dtype), np.full(shape, sign * (bound - 1), dtype), dented)
 
 
-def _probes(shapes: Sequence[Shape], dtype: np.dtype, bound: int, draws: int) -> Iterator[tuple[Array, ...]]:
+def probes(shapes: Sequence[Shape], dtype: np.dtype, bound: int, draws: int) -> Iterator[tuple[Array, ...]]:
     yield from itertools.product(*(_edges(shape, dtype, bound) for shape in shapes))
     rng = np.random.default_rng([bound, *shapes[0]])
     lows = (-bound if dtype.kind == "i" else 0, bound // 2, max(bound - 16, 0), max(bound - 3, 0))
@@ -94,7 +94,7 @@ class _Prober:
         self.tried, self.rule = 0, ""
 
     def examples(self, shape: Shape, bound: int, draws: int) -> Iterator[SideCase]:
-        for n, arrays in enumerate(_probes(input_shapes(self.op, shape), self.dtype, bound, draws)):
+        for n, arrays in enumerate(probes(input_shapes(self.op, shape), self.dtype, bound, draws)):
             trial = self.prepared.trial(Inputs.of(arrays))
             (outcome,) = trial.outcomes
             self.tried += 1
@@ -155,8 +155,15 @@ def safe_range(op: str, side: Any, shapes: Any, dtype: Any, *, draws: int = 20, 
         if 0 in shape:
             raise UlpscopeError("An empty input has no magnitude. behaviour() shows what sides do with one.")
     draws = whole_number("draws", draws, 1)
-    example = Inputs.of(next(_probes(input_shapes(operator, shapes[0]), kind, 1, 0)))
-    prober = _Prober(operator, Prepared.of(spec, [isolated(side)], example), kind)
+    example = Inputs.of(next(probes(input_shapes(operator, shapes[0]), kind, 1, 0)))
+    return range_of(operator, Prepared.of(spec, [isolated(side)], example), shapes, kind, draws)
+
+
+def range_of(
+    operator: Operator, prepared: Prepared, shapes: Sequence[Shape], kind: np.dtype, draws: int
+) -> SafeRange:
+    """Of the one side in `prepared`. A shape may be a tuple with one for each input."""
+    prober = _Prober(operator, prepared, kind)
     results = operator_results(
         [e for shape in shapes for bound in (1, 7) for e in prober.examples(shape, bound, 4)]
     )

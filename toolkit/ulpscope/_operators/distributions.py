@@ -40,6 +40,8 @@ DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape], Any]] = {
     "wide": lambda rng, shape: np.ldexp(2 * rng.random(shape) - 1, rng.integers(-19, 1, shape)),
     "near_singular": _near_singular,
 }
+# The size that hardly any value of a distribution exceeds, where that is not 1.
+_REACH = {"normal": 4}
 _SHAPE = re.compile(r"(\+ ?)?(?:(\w+)=)?(?:[(\[]([^()\[\]]*)[)\]]|([^\s,;+()\[\]]+)|([^\s,;]))")
 
 
@@ -145,6 +147,19 @@ class Cell:
         """The number of elements of its largest shape."""
         return max(map(math.prod, self.shape if is_per_input(self.shape) else [self.shape]))
 
+    @property
+    def drawn_scale(self) -> float:
+        """The scale, but no more than an integer dtype has room for."""
+        if (dtype := DTYPES[self.dtype]).kind not in "iu":
+            return self.scale
+        return min(self.scale, (np.iinfo(dtype).max + 1) / _REACH.get(self.distribution, 1))
+
+    @property
+    def is_refitted(self) -> bool:
+        """Whether its values are scaled down or made positive to fit an integer dtype."""
+        is_folded = DTYPES[self.dtype].kind == "u" and self.distribution != "uniform"
+        return is_folded or self.drawn_scale != self.scale
+
     def rng(self, seed: int, draw: int) -> np.random.Generator:
         """A stream of its own per case, so that adding a shape or a draw changes no other row."""
         key = f"{shape_text(self.shape)} {self.distribution} {seed} {draw}"
@@ -168,12 +183,12 @@ class Cell:
         dtype, sample = DTYPES[self.dtype], DISTRIBUTIONS[self.distribution]
         if dtype.kind == "b":
             return np.asarray(rng.random(shape) < 0.5)
-        values = np.asarray(sample(rng, shape) * self.scale)
+        values = np.asarray(sample(rng, shape) * self.drawn_scale)
         if dtype.kind == "c":
             values = np.asarray(values + 1j * (sample(rng, shape) * self.scale))
         if not is_integer(dtype):
             return round_to(values, dtype)
-        limits = np.iinfo(dtype)
+        limits, values = np.iinfo(dtype), np.abs(values) if dtype.kind == "u" else values
         return np.asarray(np.clip(np.rint(values), limits.min, np.nextafter(limits.max + 1.0, 0))).astype(
             dtype
         )

@@ -144,14 +144,36 @@ def _library_path(value: Any) -> tuple[str, str] | None:
     return None
 
 
-class Script:
-    """Imports and statements that define sides' functions. `bound` names what is defined already."""
+def _own_path(value: Any) -> tuple[str, str] | None:
+    """The module and name under which a new process, with this one's sys.path, finds the user's `value`."""
+    home, name = str(getattr(value, "__module__", "")), getattr(value, "__name__", "")
+    module, package = sys.modules.get(home), home.partition(".")[0]
+    if home == "__main__" or module is None or vars(module).get(name) is not value:
+        return None
+    # A file that was loaded by its path is in sys.modules too. Editable installs have finders of their own.
+    found = next(filter(None, (finder.find_spec(package, None) for finder in sys.meta_path)), None)
+    is_same = found is not None and found.origin == getattr(sys.modules.get(package), "__file__", None)
+    return (home, name) if is_same else None
 
-    def __init__(self, bound: dict[str, Any] | None = None) -> None:
+
+class Script:
+    """Imports and statements that define sides' functions. `bound` names what is defined already.
+
+    With `live`, the user's functions and classes are imported where they have a module, and else copied.
+    """
+
+    def __init__(self, bound: dict[str, Any] | None = None, live: bool = False) -> None:
+        self.live = live
+        # The names of the user's functions and classes whose source was written out.
+        self.copied: dict[str, None] = {}
         self.imports: list[str] = []
         self.statements: list[str] = []
         self.bound = dict(bound or {})
         self._weight_bytes = 0
+
+    def path(self, value: Any) -> tuple[str, str] | None:
+        """The module and name to import `value` by, if it is not to be copied."""
+        return _library_path(value) or (_own_path(value) if self.live else None)
 
     def add(self, name: str, side: Side, output: str = "", parameter: str = "") -> None:
         """Define `name` as the side's function of its backend's tensors.
@@ -186,7 +208,7 @@ class Script:
         if side.source and side.backend:
             self.imports += [f"import {module}" for module in FRAMEWORKS[side.backend].imports]
             self.statements.append(side.source.replace("def run", f"def {names[0]}", 1).rstrip())
-        elif isinstance(function, types.FunctionType) or _library_path(function):
+        elif isinstance(function, types.FunctionType) or self.path(function):
             self.bind(names[0], function, function)
         elif function is None:
             raise UlpscopeError(
@@ -219,11 +241,13 @@ class Script:
             self.imports.append(
                 f"import {name}" if name == value.__name__ else f"import {value.__name__} as {name}"
             )
-        elif path := _library_path(value):
+        elif path := self.path(value):
             self.imports.append(f"from {path[0]} import {path[1]} as {name}")
         elif isinstance(value, types.FunctionType):
+            self.copied[value.__name__] = None
             self.define(name, value)
         elif isinstance(value, type) and name == value.__name__:
+            self.copied[name] = None
             self._define_class(value)
         elif _is_module(value):
             blank = vars(sys.modules["torch"].nn.Module())
@@ -257,12 +281,7 @@ class Script:
         if isinstance(value, float) and not math.isfinite(value):
             return f"float('{value}')"
         is_weight = FRAMEWORKS["torch"].owns(value) and _is_module(owner)
-        if (
-            is_weight
-            or _is_module(value)
-            or isinstance(value, type | types.FunctionType)
-            or _library_path(value)
-        ):
+        if is_weight or _is_module(value) or isinstance(value, type | types.FunctionType) or self.path(value):
             fresh = value.__name__ if isinstance(value, type) else f"_stored_{len(self.bound)}"
             known = (key for key, own in self.bound.items() if own is value and not isinstance(value, type))
             self.bind(variable := next(known, fresh), value, owner)

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ulpscope._arrays.convert import framework_of, to_array
-from ulpscope._arrays.formats import Array, is_integer, is_storage_only
+from ulpscope._arrays.formats import Array, is_storage_only
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.result import count
 from ulpscope._sides.side import Inputs, Local, Side
 from ulpscope._sides.source import Script
 from ulpscope._sides.state import keeping_modules
-from ulpscope._verdict.trial import Trial
+from ulpscope._verdict.terms import ROLES
 
+from . import assertions as code
 from .codegen import MAX_ELEMENTS, arguments, literal, tensor
+from .header import bugs_text, header
 
 if TYPE_CHECKING:
     from ulpscope._experiments.tolerance.tolerance import Tolerance
 
 # For the frameworks with tensors of their own, the cast of a format that NumPy lacks.
 _WIDEN = {"torch": ".double()", "paddle": ".astype('float32')"}
+_X64 = 'jax.config.update("jax_enable_x64", True)'
 _INSTEAD = "Use the numpy or torch export."
-
-
-def numpy_assertion(tolerance: Tolerance) -> tuple[str, str]:
-    """The function of numpy.testing to call, and its arguments after the two sides."""
-    if tolerance.rtol == tolerance.atol == 0 and all(map(is_integer, tolerance._result_dtypes)):
-        return "assert_array_equal", ""  # assert_allclose goes through float64, and misses 2**53 + 1
-    return "assert_allclose", f", rtol={tolerance.rtol!r}, atol={tolerance.atol!r}"
 
 
 def _argument(name: str, x: Array, given: Any, side: Side) -> str:
@@ -44,38 +43,38 @@ def _argument(name: str, x: Array, given: Any, side: Side) -> str:
     return f"{name}.view('{given.dtype.str}').copy()" if raw else f"{name}.copy()"
 
 
-def _step(role: str, side: Side, inputs: Inputs) -> str:
-    """The line that runs a side and leaves its values, not its bits, in a variable."""
+def _steps(role: str, call: str, side: Side, inputs: Inputs, checks_dtype: bool) -> list[str]:
+    """The lines that run a side through `call`, and leave its values, not its bits, in a variable."""
     pairs = enumerate(zip(inputs.arrays, inputs.given, strict=True))
     values = ", ".join(_argument(f"inputs[{i}]", x, given, side) for i, (x, given) in pairs)
     with keeping_modules(side.function):
         result = side.call(inputs) if isinstance(side, Local) else side.run(inputs).value
-    dtype, line = to_array(result, inputs.bits).dtype, f"    {role} = run_{role}({values})"
+    dtype, lines = to_array(result, inputs.bits).dtype, [f"{role} = {call}({values})"]
     framework = side.backend if side.build else framework_of(result)
     if framework in _WIDEN:
+        if checks_dtype:
+            lines.append(code.tensor_dtype(role, dtype))
         read = f".detach().cpu(){_WIDEN[framework] if is_storage_only(dtype) else ''}.numpy()"
-        if side.build and side.title:
-            # The user's function may return a tensor or an array, and only its values come back from there.
-            return f"{line}\n    {role} = {role}{read} if hasattr({role}, 'detach') else {role}"
-        return line + read
-    is_raw = isinstance(result, np.ndarray | np.generic) and result.dtype.name != dtype.name
-    return f"{line}.view('{dtype}')" if is_raw else line
+        # The user's function may return a tensor or an array, and only its values come back from there.
+        either = f" if hasattr({role}, 'detach') else {role}" if side.build and side.title else ""
+        return [*lines, f"{role} = {role}{read}{either}"]
+    if isinstance(result, np.ndarray | np.generic) and result.dtype.name != dtype.name:
+        lines[0] += f".view('{dtype}')"
+    return [*lines, f"assert np.asarray({role}).dtype == {dtype.name!r}"] if checks_dtype else lines
 
 
-def _cases(samples: Sequence[Trial]) -> str:
-    """The draws that fit in the file, with their results if those are exact."""
-    rows, room = [], MAX_ELEMENTS
-    for trial in samples:
+def _cases(t: Tolerance, room: int) -> dict[int, str]:
+    """By position, the draws that fit in the file, with their results if those are exact."""
+    rows, most = {}, room
+    for index, trial in enumerate(t._samples):
         exact = trial.outcomes[1].value if trial.sides[1].is_exact else None
         room -= sum(x.size for x in trial.inputs.arrays) + (0 if exact is None else exact.size)
         if room >= 0:
             inputs = arguments(map(literal, trial.inputs.arrays), "[]")
-            rows.append(inputs if exact is None else arguments([inputs, literal(exact)]))
+            rows[index] = inputs if exact is None else arguments([inputs, literal(exact)])
     if not rows:
-        raise UlpscopeError(f"The test stores its inputs, up to {MAX_ELEMENTS:,} numbers. {_INSTEAD}")
-    is_dense = all(trial.inputs.is_dense for trial in samples)
-    remark = "" if is_dense else "# These inputs are contiguous, unlike the draws that were calibrated.\n"
-    return f"{remark}CASES = {arguments(rows, '[]')}"
+        raise UlpscopeError(f"The test stores its inputs, up to {most:,} numbers. {_INSTEAD}")
+    return rows
 
 
 def _check_exportable(tolerance: Tolerance) -> None:
@@ -96,35 +95,90 @@ def _check_exportable(tolerance: Tolerance) -> None:
         raise UlpscopeError(f"The keyword inputs that are not arrays differ between draws. {_INSTEAD}")
 
 
-def whole_test(tolerance: Tolerance) -> str:
-    """The file's text, without the comment line. Exact results are stored; other sides run live."""
-    _check_exportable(tolerance)
-    (actual, expected), first = tolerance._sides, tolerance._samples[0].inputs
-    cases, imports = _cases(tolerance._samples), {"numpy as np", "pytest"}
-    if any(map(is_storage_only, [*tolerance._result_dtypes, *(x.dtype for x in first.arrays)])):
-        imports.add("ml_dtypes")
-    script, steps = Script({"np": np}), []
-    for role, side in (("actual", actual), ("expected", expected)):
-        if not side.is_exact:
-            frameworks = {side.backend} if side.backend else set(map(framework_of, first.given))
-            imports |= {name for name in _WIDEN if name in frameworks}
-            script.add(f"run_{role}", side)
-            steps.append(_step(role, side, first))
-    plain_jax = any(side.framework == "jax" and side.backend is None for side in (actual, expected))
-    if plain_jax and any(x.dtype in (np.float64, np.complex128) for x in first.arrays):
-        imports.add("jax")
-        script.statements.insert(0, 'jax.config.update("jax_enable_x64", True)')
-    name, limits = numpy_assertion(tolerance)
-    wide = ", 'complex128'" if any(dtype.kind == "c" for dtype in tolerance._result_dtypes) else ", 'float64'"
-    wide = wide if limits else ""
-    names = "inputs, expected" if expected.is_exact else "inputs"
-    test = [
-        f"@pytest.mark.parametrize({names!r}, CASES)",
-        f"def test_{tolerance.op or 'sides_agree'}_{tolerance.dtype}({names}):",
-        *steps,
-        f"    actual, expected = np.asarray(actual{wide}), np.asarray(expected{wide})",
-        "    assert actual.shape == expected.shape",
-        f"    np.testing.{name}(actual, expected{limits})\n",
+class _File:
+    """The imports, the sides' functions and the tests."""
+
+    def __init__(self) -> None:
+        self.script, self.imports = Script({"np": np}), {"numpy as np", "pytest"}
+        # Each side that is defined, with the name of its function.
+        self.runs: list[tuple[Side, str]] = []
+        self.tests: list[str] = []
+
+    def _function(self, role: str, side: Side, suffix: str) -> str:
+        if known := next((name for other, name in self.runs if other == side), None):
+            return known
+        name = f"run_{role}{suffix if any(own == f'run_{role}' for _, own in self.runs) else ''}"
+        # Another interpreter need not have the user's module, nor what that imports.
+        self.script.live = side.build is None
+        self.script.add(name, side)
+        self.runs.append((side, name))
+        return name
+
+    def add(self, t: Tolerance, room: int, suffix: str) -> list[str]:
+        """Returns lines for the comment, which say what this test catches."""
+        _check_exportable(t)
+        rows, first = _cases(t, room), t._samples[0].inputs
+        (stored, failed), steps = t._on_samples(list(rows)), []
+        notes = [f"On its {count(len(rows), 'stored case')} it {bugs_text(stored)}."] if stored.bugs else []
+        if failed:
+            notes.insert(0, f"As measured, it fails {failed} of its {count(len(rows), 'stored case')}.")
+        if not all(trial.inputs.is_dense for trial in t._samples):
+            notes.append("These inputs are contiguous, unlike the draws that were calibrated.")
+        if any(map(is_storage_only, [*t._result_dtypes, *(x.dtype for x in first.arrays)])):
+            self.imports.add("ml_dtypes")
+        for role, side in zip(ROLES, t._sides, strict=True):
+            if not side.is_exact:
+                frameworks = {side.backend} if side.backend else set(map(framework_of, first.given))
+                self.imports |= {name for name in _WIDEN if name in frameworks}
+                call = self._function(role, side, suffix)
+                steps += _steps(role, call, side, first, t.exact and role == "actual")
+        if copied := ", ".join(self.script.copied):
+            notes.append(f"Copied for lack of a module: {copied}. Import your code instead, to guard it.")
+        plain_jax = any(side.framework == "jax" and side.backend is None for side in t._sides)
+        if plain_jax and any(x.dtype in (np.float64, np.complex128) for x in first.arrays):
+            self.imports.add("jax")
+            if _X64 not in self.script.statements:
+                self.script.statements.insert(0, _X64)
+        pair = code.pairs_of(t)[0]._replace(names=("actual", "expected"))
+        steps += [code.numpy_shape(pair), code.numpy_values(t, pair, t._limits())]
+        names, cases = "inputs, expected" if t._sides[1].is_exact else "inputs", f"CASES{suffix.upper()}"
+        self.tests += [
+            f"{cases} = {arguments(rows.values(), '[]')}",
+            f"@pytest.mark.parametrize({names!r}, {cases})\n"
+            f"def test_{_identifier(t.op or 'sides_agree')}{suffix or f'_{t.dtype}'}({names}):\n"
+            + textwrap.indent("\n".join(steps), "    "),
+        ]
+        return notes
+
+
+def _identifier(text: str) -> str:
+    return re.sub(r"\W+", "_", text).strip("_")
+
+
+def whole_test(tolerances: Sequence[Tolerance], left_out: Mapping[str, str]) -> str:
+    """One test for each tolerance. Exact results are stored; other sides run live."""
+    file, omitted, written, room = _File(), dict(left_out), [], MAX_ELEMENTS // len(tolerances)
+    for number, t in enumerate(tolerances, 1):
+        suffix = f"_{number}_{_identifier(f'{t.dtype} {t.shapes[0]}')}" if len(tolerances) > 1 else ""
+        try:
+            if suffix:
+                _File().add(t, room, suffix)  # so that a refusal leaves nothing half written
+            written.append((t, file.add(t, room, suffix)))
+        except UlpscopeError as error:
+            if not written and number == len(tolerances):
+                raise
+            omitted[t._cell()] = str(error)
+    names, *helpers = code.preamble("\n".join(file.tests[1::2]), "numpy")
+    imports = [*sorted({f"import {module}" for module in file.imports} | set(file.script.imports)), names]
+    blocks = [
+        "\n".join(imports),
+        *file.script.statements,
+        *helpers,
+        *code.range_table(tolerances),
+        *file.tests,
     ]
-    header = sorted({f"import {module}" for module in imports} | set(script.imports))
-    return "\n\n\n".join(["\n".join(header), *script.statements, cases, "\n".join(test)])
+    return (
+        header([t for t, _ in written], omitted, [notes for _, notes in written])
+        + "\n\n\n".join(blocks)
+        + "\n"
+    )

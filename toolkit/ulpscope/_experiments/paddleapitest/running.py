@@ -45,6 +45,7 @@ _untracked = functools.partial(tracked, show=False)
 
 
 def _fitted(study: Study, case: Drawer, draws: int) -> Tolerance:
+    study.finds_range = False
     study.run(case, draws, [FRESH_PER_DRAW * draws] * ROUNDS, FALSE_ALARM, _untracked, _BUG_DRAWS)
     return study.tolerance(*study.limits, FALSE_ALARM)
 
@@ -133,7 +134,7 @@ def _judged(line: Case, call: ApiCall, shrunk: Shrunk, wrt: str | None, seed: in
         except NoTolerance as error:
             reason = error.reason
             study.judge_suspects(_untracked)
-    if tolerance and (tolerance.rtol or tolerance.atol) and any(map(is_integer, study.result_dtypes)):
+    if tolerance and study.least_wrong and any(map(is_integer, study.result_dtypes)):
         tolerance, reason = None, "the sides give different integers, which no tolerance should pass"
     worst = max([trial, *study.worst], key=lambda each: _badness(each.verdict))
     if worst.verdict.actual.grade == "faulty":

@@ -104,6 +104,8 @@ class Job:
             name: list(dict.fromkeys(getattr(cell, name[:-1]) for cell in self.cells))
             for name in ("shapes", "dtypes", "distributions", "scales")
         }
+        if any(cell.is_refitted for cell in self.cells):
+            plan["integers"] = "fitted to their range"
         return plain(plan | {"draws": self.draws, "seed": self.seeds})
 
     def place(self) -> dict[str, Any]:

@@ -86,6 +86,11 @@ class Sweep(Result):
                 f"These inputs came from {self.plan['inputs']}, which is not saved. Repeat the call to "
                 "sweep() and ask its result. With the same out=, it runs no case again."
             )
+        if cell.is_refitted and "integers" not in self.plan:
+            raise UlpscopeError(
+                f"This sweep clipped its draws at the ends of {cell.dtype}, and they cannot be drawn again. "
+                "Run it anew."
+            )
         spec = self._spec or as_spec(str(self.plan.get("op")), self.plan.get("params", {}))
         if isinstance(spec, OperatorSpec) and not spec.example:
             check_cells(spec.op, [cell])

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,8 +12,8 @@ import numpy as np
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._common.result import count, figure, percent
-from ulpscope._operators.distributions import Cell, shape_text
+from ulpscope._common.result import count, figure, plain
+from ulpscope._operators.distributions import Cell
 from ulpscope._sides.machine import machine_of, versions
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.decision import Culprit
@@ -20,11 +21,12 @@ from ulpscope._verdict.grade import is_surprising
 from ulpscope._verdict.terms import ROLES, Cause
 from ulpscope._verdict.trial import Spec, Trial
 
+from .equality import RANGE_REFERENCES, Cut, Range, cut_of, has_range, magnitude, safe_for, shapes_text, whole
 from .fit import Gaps, GapTable, fit, fit_relative, misses, rate_bound
 from .planted_bugs import ZEROS, plant
 from .portability import OtherImplementations
 from .spec_facts import facts_of
-from .tolerance import Tolerance, check_text, notes_on_outputs, split_bugs
+from .tolerance import Tolerance, notes_on_outputs, split_bugs
 
 MIN_DRAWS = 10
 _BUG_DRAWS = 20
@@ -100,13 +102,24 @@ class Study:
         self.result_dtypes: set[np.dtype] = set()
         self.notes = list(self.facts.notes)
         self.has_nan = False
+        self.span = ""
         # The rtol and atol that `check` arrived at.
         self.limits = (0.0, 0.0)
+        # No result so far involves rounding, so the only right test is equality.
+        self.exact = True
+        self.cut: Cut | None = None
+        # Whether `check` looks for the safe range of integer inputs.
+        self.finds_range = True
+        self.range = Range()
+        # Per shape, the smallest magnitude of integer inputs on which the sides differed.
+        self.least_wrong: dict[str, int] = {}
+        # For each of `samples`, the gaps of the bugs planted there.
+        self.sample_bugs: list[dict[str, Gaps]] = []
 
     def fork(self) -> "Study":
         """A copy to add draws to, so that work cancelled halfway changes nothing."""
         twin = copy.copy(self)
-        for name in ("seen", "envelope", "grades", "suspects", "notes"):
+        for name in ("seen", "envelope", "grades", "suspects", "notes", "least_wrong"):
             setattr(twin, name, copy.copy(getattr(self, name)))
         return twin
 
@@ -126,7 +139,8 @@ class Study:
         """Fit on `draws` cases of stream 0, and check on the streams after it."""
         for index in track(range(draws), draws, "fitting"):
             self.draw(case(0, index), with_bugs=index < bug_draws)
-        if len({tuple(x.tobytes() for x in trial.inputs.arrays) for trial in self.samples}) == 1:
+        drawn = {b"".join(x.tobytes() for x in trial.inputs.arrays) for trial in self.samples}
+        if len(drawn) == 1 and any(drawn):
             self.note("the first draws were all the same input, so the rate may hold for that input only")
         self.check(case, rounds, false_alarm, track)
 
@@ -144,8 +158,10 @@ class Study:
     def measure(self, trial: Trial, with_bugs: bool) -> None:
         """Add the gaps between the sides, which needs no reference. Raises if no tolerance applies."""
         inputs, (actual, expected) = trial.inputs, _results(trial)
-        shape = " and ".join(shape_text(x.shape) for x in inputs.arrays)
-        if len(self.samples) < (_SAMPLES if shape in self.shapes else _MOST_SAMPLES):
+        shape = shapes_text(inputs)
+        if not self.samples:
+            self.cut, self.span = cut_of(trial), _span(inputs)
+        if is_sample := len(self.samples) < (_SAMPLES if shape in self.shapes else _MOST_SAMPLES):
             self.samples.append(_snapshot(trial))
         dtype = working_dtype(inputs.arrays)
         self.shapes[shape] = self.dtypes[dtype.name] = None
@@ -155,18 +171,41 @@ class Study:
         dtypes |= {x.dtype for x in outputs if is_integer(x.dtype) == is_integer(actual.dtype)}
         self.result_dtypes |= dtypes
         self.has_nan |= bool(np.isnan(widen(expected)).any())
-        for role, value in zip(ROLES, (actual, expected), strict=True):
-            if is_surprising(value.dtype, dtype, self.facts.op.result if self.facts.op else None):
+        declared = self.facts.op.result if self.facts.op else None
+        for role, side, value in zip(ROLES, self.sides, (actual, expected), strict=True):
+            if not side.is_exact and is_surprising(value.dtype, dtype, declared):
                 self.note(f"{role} returns {value.dtype} for {dtype} inputs")
-        self.seen.append(gaps := self._gaps(actual, expected))
-        if self.portable:
+        is_empty = not actual.size or not any(x.size for x in inputs.arrays)
+        exact = is_empty or any(map(is_integer, dtypes)) or self.facts.is_unrounded(inputs)
+        self.exact &= exact
+        self.seen.append(gaps := self._measured(trial))
+        if self.portable and not exact:
             gaps = self.others.widened(gaps, inputs, (actual, expected), dtypes)
         self.envelope.append(gaps)
-        if with_bugs:
-            # A gradient's last input is dy.
-            main = -1 if self.facts.gradients else 0
-            for name, result in plant(actual, inputs, lambda x: self.spec.run(self.sides[0], x).value, main):
-                self.planted[name].append(self._gaps(result, expected))
+        bugs = self._planted_in(trial) if with_bugs or is_sample else {}
+        for name, planted in bugs.items():
+            self.planted[name].append(planted)
+        if is_sample:
+            self.sample_bugs.append(bugs)
+
+    def _measured(self, trial: Trial) -> Gaps:
+        gaps = self._gaps(*_results(trial))
+        if self.exact and gaps.gaps.size:
+            shape, size = shapes_text(trial.inputs), magnitude(trial.inputs)
+            self.least_wrong[shape] = min(size, self.least_wrong.get(shape, size))
+        return gaps
+
+    def _planted_in(self, trial: Trial) -> dict[str, Gaps]:
+        """The gaps under each bug that changes this draw's result."""
+        actual, expected = _results(trial)
+        # An exact test is meant for inputs on which the sides are equal.
+        expected = actual if self.exact else expected
+        # A gradient's last input is dy.
+        main = -1 if self.facts.gradients else 0
+        bugs = plant(actual, trial.inputs, lambda x: self.spec.run(self.sides[0], x).value, main)
+        return {
+            name: self._gaps(result, expected) for name, result in bugs if name != ZEROS or expected.any()
+        }
 
     def judge(self, trial: Trial) -> None:
         """Add the sides' grades. The first trial also shows which evaluation orders do not deserve room."""
@@ -195,7 +234,7 @@ class Study:
         self.suspects = []
 
     def _gaps(self, actual: Array, expected: Array) -> Gaps:
-        return Gaps.between(actual, expected, self.facts.has_relative_limit)
+        return Gaps.between(whole(actual, self.cut), whole(expected, self.cut), self.facts.has_relative_limit)
 
     def _budget(self, inputs: Inputs) -> int:
         if not (affordable := self.facts.affordable_references(inputs)):
@@ -219,6 +258,8 @@ class Study:
                 f"on {hopeless} of {table.count} draws one side has a NaN or infinity that the other lacks",
                 "No tolerance passes that: diagnose() such an input, or draw smaller values.",
             )
+        if self.exact:
+            return 0.0, 0.0
         if not table.sample.size:
             raise NoTolerance("the results hold no finite values, so there is nothing to fit a tolerance to")
         return fit(table, false_alarm / self.kinds)
@@ -237,37 +278,53 @@ class Study:
             self.fresh = []
             for index in track(range(fresh), fresh, "checking"):
                 trial = Trial(self.spec, self.sides, case(stream, index))
-                self.fresh.append(self._gaps(*_results(trial)))
+                self.fresh.append(self._measured(trial))
                 self._suspect(self.fresh[-1], trial)
             failures = GapTable(self.fresh).failures(rtol, atol)
-            if stream == len(rounds) or not misses(failures, fresh, false_alarm):
+            if self.exact or stream == len(rounds) or not misses(failures, fresh, false_alarm):
                 break
             self.seen += self.fresh
             self.envelope += self.fresh
         self.judge_suspects(track)
+        if self.exact and self.finds_range and not self.range.limits and all(map(has_range, self.samples)):
+            self._find_range()
         self.limits = rtol, atol
         return self.limits
+
+    def _find_range(self) -> None:
+        affordable = min(self.facts.affordable_references(trial.inputs) for trial in self.samples)
+        if affordable < RANGE_REFERENCES or self.shapes.keys() != {
+            shapes_text(t.inputs) for t in self.samples
+        }:
+            self.note(
+                "these shapes are too large or too many to probe here; safe_range() finds the safe range"
+            )
+            return
+        try:
+            self.range = safe_for(self.samples, self.cut, self.least_wrong)
+        except UlpscopeError as error:
+            self.note(f"no safe range was found: {str(error).rstrip('.')}")
+        else:
+            self.samples = list(self.range.edges)
+            self.sample_bugs = list(map(self._planted_in, self.samples))
 
     def _remarks(
         self, rtol: float, atol: float, false_alarm: float | None, culprit: str, pooled: bool
     ) -> list[str]:
         notes, fresh = [*self.notes, *self.others.notes()], GapTable(self.fresh)
         first = self.samples[0]
-        notes += notes_on_outputs(first.outcomes[1].outputs, self.facts.gradients, rtol, atol)
-        unrounded = any(map(is_integer, self.result_dtypes)) or self.facts.is_unrounded(first.inputs)
-        if unrounded and (rtol or atol):
-            notes.append(
-                "these results involve no rounding, so no tolerance is right; test for equality on inputs "
-                "where both sides are exact"
-            )
+        notes += notes_on_outputs(first.outcomes[1].outputs, self.facts.gradients)
+        actual, expected = (x.dtype for x in _results(first))
+        if self.exact and actual != expected and not self.cut:
+            notes.append(f"actual gives {actual} and expected {expected}; the test demands {actual}")
         if culprit == "undecided" and self.grades and not self.unaligned:
             unclear = sum("unclear" in grades for grades in self.grades)
             judged = count(len(self.grades), "judged draw")
             notes.append(f"no side is blamed, but {unclear} of {judged} cleared no one either")
-        if false_alarm and misses(fresh.failures(rtol, atol), fresh.count, false_alarm):
-            notes.append(f"the fresh draws miss the target of {percent(false_alarm)}")
         if hopeless := int(fresh.hopeless.sum()):
             notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
+        if self.exact:
+            return notes
         used = float(GapTable([*self.seen, *self.fresh]).needed(rtol, atol).max(initial=0))
         if false_alarm and 0 < used < 1 / _LOOSE and not pooled:
             notes.append(
@@ -275,19 +332,6 @@ class Study:
                 "may tighten it"
             )
         return notes
-
-    def relative_failures(self, limit: float) -> int:
-        return sum(draw.relative > limit for draw in self.fresh)
-
-    def _relative_check(self, limit: float, false_alarm: float | None) -> str:
-        """What max_relative_error does, which is another test than rtol and atol."""
-        failures = self.relative_failures(limit)
-        shares = {
-            name: sum(d.relative > limit for d in draws) / len(draws) for name, draws in self.planted.items()
-        }
-        hides = ", ".join(split_bugs(shares)[1]) or "none of the planted bugs"
-        missed = ", which misses the target" if misses(failures, len(self.fresh), false_alarm) else ""
-        return f"{check_text(failures, len(self.fresh))}{missed}; max_relative_error hides {hides}"
 
     def tolerance(
         self,
@@ -299,8 +343,11 @@ class Study:
     ) -> Tolerance:
         """Report on any rtol and atol. `false_alarm` is their target, or None if they were not fitted.
 
-        `pooled` limits come from other builds too, so they may be far wider than these sides need.
+        `pooled` limits come from other builds too, so they may be far wider than these sides need. Results
+        that involve no rounding get limits of zero, whatever is asked for.
         """
+        if self.exact:
+            rtol = atol = 0.0
         bugs = {
             name: GapTable(draws).failures(rtol, atol) / len(draws) for name, draws in self.planted.items()
         }
@@ -309,7 +356,8 @@ class Study:
         culprit = culprit_by(faults, cleared=set(self.grades) == {("sound", "sound")})
         seen, fresh = GapTable(self.seen), GapTable(self.fresh)
         failures = fresh.failures(rtol, atol)
-        zeros = ["this tolerance would also pass all zeros"] if ZEROS in hidden else []
+        # Keyword inputs may be any objects, and JSON has to hold them.
+        options = json.loads(json.dumps(plain(self.samples[0].inputs.options), default=repr))
         if self.facts.has_relative_limit and "bfloat16" in self.dtypes:
             relative = rtol  # there OpTest passes it to assert_allclose as rtol
         elif relative is None and false_alarm is not None:
@@ -335,15 +383,15 @@ class Study:
             culprit=culprit,
             judged=len(self.grades),
             faults=faults,
-            stopgap=any(faults.values()) or self.unaligned,
+            stopgap=(any(faults.values()) or self.unaligned) and not self.range.limits,
             _unaligned=self.unaligned,
-            notes=(*self._remarks(rtol, atol, false_alarm, culprit, pooled), *zeros),
+            notes=tuple(self._remarks(rtol, atol, false_alarm, culprit, pooled)),
             seed=self.seed,
             machine=self.machine,
             versions=versions(self.sides),
-            params=dict(self.facts.op.params) if self.facts.op else dict(self.samples[0].inputs.options),
+            params=dict(self.facts.op.params) if self.facts.op else options,
             distributions=tuple(dict.fromkeys(cell.distribution for cell in self.cells)),
-            scales=tuple(dict.fromkeys(cell.scale for cell in self.cells)),
+            scales=tuple(dict.fromkeys(cell.drawn_scale for cell in self.cells)),
             _evidence=seen,
             _planted={name: GapTable(draws) for name, draws in self.planted.items()},
             _fresh=fresh,
@@ -353,7 +401,12 @@ class Study:
             _result_dtypes=frozenset(self.result_dtypes),
             _has_nan=self.has_nan,
             max_relative_error=relative,
-            _relative_check="" if relative is None else self._relative_check(relative, false_alarm),
+            exact=self.exact,
+            safe_range=dict(self.range.limits),
+            _beyond=self.range.beyond,
+            _cut=self.cut,
+            _span=self.span,
+            _sample_bugs=tuple(self.sample_bugs),
         )
 
 
@@ -368,6 +421,14 @@ def _results(trial: Trial) -> tuple[Array, Array]:
     if actual.shape != expected.shape:
         raise NoTolerance(f"the results' shapes differ: {actual.shape} against {expected.shape}")
     return actual, expected
+
+
+def _span(inputs: Inputs) -> str:
+    """The scale of a draw, for inputs whose distribution has no name."""
+    values = [widen(x).real for x in inputs.arrays]
+    if not (finite := [own for x in values if (own := x[np.isfinite(x)]).size]):
+        return ""
+    return f"the first with values from {min(map(np.min, finite)):.2g} to {max(map(np.max, finite)):.2g}"
 
 
 def _snapshot(trial: Trial) -> Trial:

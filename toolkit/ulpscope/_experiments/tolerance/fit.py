@@ -12,6 +12,8 @@ from ulpscope._arrays.formats import Array, widen
 from ulpscope._compare.difference import gap
 from ulpscope._compare.ulp import nonfinite_mismatch
 
+from .planted_bugs import CAUGHT
+
 _SIZE_SAMPLE = 64
 # Float64 evaluates the tolerance with a rounding or two, here and in whatever runs the pasted test.
 _SLACK = 1 + 2.0**-40
@@ -19,6 +21,10 @@ _SLACK = 1 + 2.0**-40
 _TAIL = 8
 # Fewer than these give no slope, and the largest need is doubled instead.
 _LEAST_TAIL = 3
+# Few draws show the body of the distribution and not its tail: their slope is 0 if the gaps tie at one ULP,
+# and several times too steep by chance. So it is blended with a usual one, which has no weight from here on.
+_ENOUGH = 60
+_USUAL_SLOPE = 0.25
 # In log width: a later shape of tolerance must win by more than sampling noise.
 _CLEAR_WIN = 0.05
 
@@ -45,6 +51,8 @@ class Gaps:
     relative: float
     # The largest gap, relative to its element or a typical one. It ranks draws before any fit.
     severity: float
+    # The largest |expected|.
+    peak: float
 
     @classmethod
     def between(cls, actual: Array, expected: Array, optest: bool = False) -> "Gaps":
@@ -65,13 +73,13 @@ class Gaps:
         gaps, sizes = gaps[order], sizes[order]
         relative = 0.0 if optest is None else float((gaps / _optest_divisor(sizes, optest)).max(initial=0))
         step = math.ceil(sizes.size / _SIZE_SAMPLE) or 1
-        sample = sizes[step // 2 :: step].copy()
+        sample, peak = sizes[step // 2 :: step].copy(), float(sizes.max(initial=0))
         is_record = gaps > np.concatenate([[0.0], np.maximum.accumulate(gaps)])[:-1]
         gaps, sizes = gaps[is_record], sizes[is_record]
         if hopeless:
-            return cls(gaps, sizes, sample, hopeless, math.inf, math.inf)
+            return cls(gaps, sizes, sample, hopeless, math.inf, math.inf, peak)
         severity = float((gaps / (sizes + sample[sample.size // 2])).max()) if gaps.size else 0.0
-        return cls(gaps, sizes, sample, hopeless, relative, severity)
+        return cls(gaps, sizes, sample, hopeless, relative, severity, peak)
 
 
 class GapTable:
@@ -80,6 +88,7 @@ class GapTable:
     def __init__(self, draws: Sequence[Gaps]) -> None:
         self.count = len(draws)
         self.hopeless = np.array([draw.hopeless for draw in draws], bool)
+        self.peaks = np.array([draw.peak for draw in draws if draw.peak])
         self.owner = np.repeat(np.arange(self.count), [draw.gaps.size for draw in draws])
         self.gaps, self.sizes, self.sample = (
             np.concatenate([np.zeros(0), *(getattr(draw, name) for draw in draws)])
@@ -95,6 +104,10 @@ class GapTable:
 
     def failures(self, rtol: float, atol: float) -> int:
         return int((self.needed(rtol, atol) > 1).sum())
+
+    def passes_zeros(self, rtol: float, atol: float) -> bool:
+        """Whether a result of all zeros passes too often to count as caught."""
+        return bool((self.peaks > atol + rtol * self.peaks).sum() < CAUGHT * self.peaks.size)
 
 
 def round_up(x: float) -> float:
@@ -112,6 +125,7 @@ def _extrapolate(needs: Array, rate: float) -> float:
         return 2 * math.exp(positive[0])
     # The slope comes from few points, so take it one standard error high.
     slope = float(np.mean(positive[:tail] - positive[tail])) * (1 + 1 / math.sqrt(tail))
+    slope += (_USUAL_SLOPE - slope) * max(1 - needs.size / _ENOUGH, 0)
     fitted = positive[tail] + slope * max(math.log(tail / (needs.size * rate)), 0)
     # Never below the draws themselves, beyond the share that the rate lets fail.
     seen = positive[min(int(rate * needs.size / 2), positive.size - 1)]
@@ -119,7 +133,10 @@ def _extrapolate(needs: Array, rate: float) -> float:
 
 
 def fit(table: GapTable, rate: float) -> tuple[float, float]:
-    """The tightest rtol and atol, of the shape k * (c + |y|), that about `rate` of draws will exceed."""
+    """The tightest rtol and atol, of the shape k * (c + |y|), that about `rate` of draws will exceed.
+
+    One that passes all zeros is chosen only if every shape does.
+    """
     if not table.gaps.size:
         return 0.0, 0.0
     with ieee():
@@ -131,7 +148,7 @@ def fit(table: GapTable, rate: float) -> tuple[float, float]:
         # A purely relative tolerance is only safe if results stay away from zero.
         if table.sample.min() > 0 and table.sizes.min() > 0:
             shapes.insert(0, (1.0, 0.0))
-        best, result = math.inf, (math.inf, math.inf)
+        best, result = (True, math.inf), (math.inf, math.inf)
         for rtol, atol in shapes:
             needs = table.needed(rtol, atol)[~table.hopeless]
             if not np.isfinite(needs).all():
@@ -140,9 +157,10 @@ def fit(table: GapTable, rate: float) -> tuple[float, float]:
                 return 0.0, 0.0
             # The geometric mean of the limit.
             width = math.log(k) + float(np.mean(np.log(atol + rtol * sample)))
-            if width < best - _CLEAR_WIN:
-                best, result = width, (k * rtol, k * atol)
-        return round_up(result[0]), round_up(result[1])
+            limits = round_up(k * rtol), round_up(k * atol)
+            if (blind := table.passes_zeros(*limits), width + _CLEAR_WIN) < best:
+                best, result = (blind, width), limits
+        return result
 
 
 def fit_relative(draws: Sequence[Gaps], rate: float) -> float:

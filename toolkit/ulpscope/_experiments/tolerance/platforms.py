@@ -21,9 +21,8 @@ from ulpscope._verdict.terms import ROLES
 from ulpscope._verdict.trial import Spec
 
 from .evidence import MIN_DRAWS, Study, Track, culprit_by
-from .fit import rate_bound
 from .spec_facts import facts_of
-from .tolerance import Tolerance, split_bugs
+from .tolerance import Tolerance, weakest_of
 
 # Recorded inputs count as unlike the draws below this p-value of a Kolmogorov-Smirnov test.
 _UNLIKE = 1e-5
@@ -186,21 +185,12 @@ def _widest(studies: Sequence[Study], rate: float) -> Tolerance:
     first, *others = reports
     if not others:
         return first
-    weakest = max(reports, key=lambda report: report.false_alarm_bound)
     faults = {role: sum(report.faults[role] for report in reports) for role in ROLES}
-    check = ("fresh_draws", "fresh_failures", "false_alarm_rate", "false_alarm_bound")
-    bounds = [rate_bound(study.relative_failures(relative or 0), len(study.fresh)) for study in studies]
-    bugs = {name: min(r.bugs.get(name, 1.0) for r in reports) for report in reports for name in report.bugs}
-    caught, hidden = split_bugs(bugs)
     return dataclasses.replace(
         first,
-        **{name: getattr(weakest, name) for name in check},
+        **weakest_of(reports),
         draws=sum(report.draws for report in reports),
         judged=sum(report.judged for report in reports),
-        _relative_check=reports[bounds.index(max(bounds))]._relative_check,
-        bugs=bugs,
-        caught=caught,
-        hidden=hidden,
         faults=faults,
         stopgap=any(report.stopgap for report in reports),
         _unaligned=any(study.unaligned for study in studies),

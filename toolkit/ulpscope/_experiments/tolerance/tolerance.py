@@ -1,6 +1,7 @@
 """A measured tolerance, with the evidence for it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,11 +10,13 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.result import Message, Result, count, figure, percent
+from ulpscope._operators.distributions import LIKE_EXAMPLE
 from ulpscope._sides.machine import platform_name
 from ulpscope._sides.side import Side
 from ulpscope._verdict.trial import Trial
 
-from .fit import GapTable, misses, rate_bound, round_up
+from .equality import Cut, whole
+from .fit import Gaps, GapTable, misses, rate_bound, round_up
 from .planted_bugs import CAUGHT, ZEROS
 
 # One atol is set by the largest output, so outputs whose sizes differ by this factor get a note.
@@ -69,19 +72,33 @@ class Tolerance(Result):
     # How the inputs were drawn. Both are empty for a draw function.
     distributions: tuple[str, ...] = ()
     scales: tuple[float, ...] = ()
+    # The results involve no rounding, so both limits are zero.
+    exact: bool = False
+    # For integer inputs, per shape, the largest |input| for which both sides are exact.
+    safe_range: Mapping[str, int] = field(default_factory=dict)
+    # Why it is not recommended. It is empty if it is.
+    objection: str = field(init=False)
+    _beyond: str = ""
+    _cut: Cut | None = None
+    # The range of the first draws' values, in words.
+    _span: str = ""
+    # For each of `_samples`, the gaps of the bugs planted there.
+    _sample_bugs: Sequence[Mapping[str, Gaps]] = ()
     _planted: Mapping[str, GapTable] = field(default_factory=dict)
     _fresh: GapTable = field(default_factory=lambda: GapTable([]))
-    _relative_check: str = ""
     # The sides compute different formulas, and nothing says which is meant.
     _unaligned: bool = False
     # The builds that were pooled, each at this limit.
     _runs: tuple["Tolerance", ...] = ()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "objection", self._objection())
+
     def export(self, format: str, path: Any = None, *, also: Any = (), overwrite: bool = False) -> str:
         """The tolerance as text to paste, also written to `path` if one is given.
 
         `format` is numpy, torch, opinfo, paddle, paddle-dicts, pytest, json, csv or markdown.
-        `also` adds tolerances for other dtypes to the formats that hold several.
+        `also` adds tolerances for other dtypes, shapes or platforms.
         """
         from ulpscope._experiments.export.snippets import export
 
@@ -89,47 +106,128 @@ class Tolerance(Result):
 
     def _at(self, rtol: float, atol: float) -> "Tolerance":
         """What the same draws and planted bugs do under other limits."""
+        if (rtol, atol) == (self.rtol, self.atol):
+            return self
+        if runs := tuple(run._at(rtol, atol) for run in self._runs):
+            return dataclasses.replace(self, rtol=rtol, atol=atol, _runs=runs, **weakest_of(runs))
         bugs = {name: table.failures(rtol, atol) / table.count for name, table in self._planted.items()}
         (caught, hidden), failures = split_bugs(bugs), self._fresh.failures(rtol, atol)
         return dataclasses.replace(
-            self, rtol=rtol, atol=atol, bugs=bugs, caught=caught, hidden=hidden, fresh_failures=failures
+            self,
+            rtol=rtol,
+            atol=atol,
+            bugs=bugs,
+            caught=caught,
+            hidden=hidden,
+            fresh_failures=failures,
+            false_alarm_rate=failures / self.fresh_draws if self.fresh_draws else math.nan,
+            false_alarm_bound=rate_bound(failures, self.fresh_draws),
         )
+
+    def _on_samples(self, indices: Sequence[int]) -> tuple["Tolerance", int]:
+        """As a test of those samples alone, where one failure catches a bug; and how many fail anyway."""
+
+        def failures(draws: Sequence[Gaps]) -> int:
+            return GapTable(draws).failures(self.rtol, self.atol)
+
+        planted = [self._sample_bugs[index] for index in indices]
+        names = dict.fromkeys(name for own in (self.bugs, *planted) for name in own)
+        bugs = {name: float(failures([own[name] for own in planted if name in own]) > 0) for name in names}
+        caught, hidden = split_bugs(bugs)
+        results = ([each.value for each in self._samples[index].outcomes] for index in indices)
+        gaps = [
+            Gaps.between(whole(a, self._cut), whole(e, self._cut))
+            for a, e in results
+            if a is not None and e is not None
+        ]
+        return dataclasses.replace(self, bugs=bugs, caught=caught, hidden=hidden), failures(gaps)
+
+    def _zeros(self) -> str:
+        """Where a result of all zeros would pass, as a clause."""
+        if ZEROS in self.hidden:
+            share = f" on {percent(1 - self.bugs[ZEROS])} of draws" if self.bugs[ZEROS] else ""
+            return f"it would also pass all zeros{share}"
+        sizes = _sizes(self._samples[0].outcomes[1].outputs)
+        blind = [path for path, x in sizes.items() if (x <= self.atol + self.rtol * x).all()]
+        return f"it would also pass all zeros in {', '.join(blind)}" if blind and len(sizes) > 1 else ""
 
     def _objection(self) -> str:
         """Why these limits may not be recommended, as a clause. It is empty if they may."""
-        if ZEROS in self.hidden and (self.rtol or self.atol):
-            return "it would also pass all zeros"
+        if zeros := self._zeros():
+            return zeros
+        for run in self._runs or [self]:
+            if run.exact and not run.safe_range and (failed := run._failed() + run.fresh_failures):
+                return f"the sides differ on {failed:,} of {count(run.draws + run.fresh_draws, 'draw')}"
         if self.stopgap:
             return f"it is only a stop-gap, since {self._blame()}"
+        if self.safe_range:
+            return ""  # probes checked it, and the draws may lie beyond it
         if not self.fresh_draws:
             return "it is not checked on fresh draws"
         if misses(self.fresh_failures, self.fresh_draws, target := self.false_alarm or _USUAL_RATE):
-            failed = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')}"
-            return f"it fails {failed}, which misses the target of {percent(target)}"
+            failed_fresh = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')}"
+            return f"it fails {failed_fresh}, which misses the target of {percent(target)}"
         return ""
+
+    def _failed(self) -> int:
+        return self._evidence.failures(self.rtol, self.atol)
 
     def _limits(self) -> str:
         return f"rtol={self.rtol!r}, atol={self.atol!r}"
 
+    def _answer(self) -> str:
+        """The test, in a few words."""
+        if not self.exact:
+            return self._limits()
+        return f"test for equality, with {self._range()}" if self.safe_range else "test for equality"
+
+    def _range(self) -> str:
+        limits = (f"{limit:,} for shape {shape}" for shape, limit in self.safe_range.items())
+        return f"|input| <= {', '.join(limits)}"
+
     def _subject(self) -> str:
-        shapes = ", ".join(self.shapes[:6]) + (", ..." if len(self.shapes) > 6 else "")
+        """The sides, and what they compute."""
         pairs = dict.fromkeys(f"{run.actual} against {run.expected}" for run in self._runs or [self])
-        what = self.op or ("gradients in" if self._gradients else "")
-        return f"{' and '.join(pairs)}, " + f"{what} {self.dtype} {shapes}".lstrip()
+        params = ", ".join(f"{name}={value!r:.60}" for name, value in self.params.items())
+        what = f"{self.op}({params})" if self.op and params else self.op or params
+        parts = [" and ".join(pairs), "gradients" if self._gradients and not self.op else "", what]
+        return ", ".join(filter(None, parts))
+
+    def _cell(self) -> str:
+        return f"{self.dtype} {', '.join(self.shapes[:6])}{', ...' if len(self.shapes) > 6 else ''}"
+
+    def _drawn(self) -> str:
+        """Where the inputs came from."""
+        if self.distributions:
+            names = ["like the example" if name == LIKE_EXAMPLE else name for name in self.distributions]
+            return f"{' or '.join(names)} at scale {' or '.join(f'{scale:g}' for scale in self.scales)}"
+        source = "from a draw function" if all(side.reruns for side in self._sides) else "as recorded"
+        return f"{source}, {self._span}" if self._span else source
 
     def _where(self) -> str:
         return " and ".join(dict.fromkeys(platform_name(run.machine) for run in self._runs or [self]))
 
     def _origin(self) -> str:
+        if self.exact:
+            cut = f"; the fraction is {self._cut.rule}" if self._cut else ""
+            return f"these results involve no rounding, so the test is for equality{cut}"
         if self.false_alarm is None:
-            failed = self._evidence.failures(self.rtol, self.atol)
-            return f"set by hand, and fails {failed:,} of {count(self.draws, 'explored draw')}"
+            return f"set by hand, and fails {self._failed():,} of {count(self.draws, 'explored draw')}"
         scope = "other sound evaluation orders included" if self.portable else "these builds only"
-        return f"fitted on {count(self.draws, 'draw')} for {percent(self.false_alarm)} false alarms, {scope}"
+        # A fit only aims at a rate, so none is named before fresh draws have checked it.
+        target = f" for {percent(self.false_alarm)} false alarms" if self.fresh_draws else ""
+        return f"fitted on {count(self.draws, 'draw')}{target}, {scope}"
 
     def _check(self) -> str:
-        text = check_text(self.fresh_failures, self.fresh_draws)
-        return f"{text} on the least tested build" if self._runs else text
+        if self.safe_range:
+            beyond = f"; beyond it, {self._beyond}" if self._beyond else ""
+            return f"the safe range is probed, not proven{beyond}"
+        if not self.fresh_draws:
+            return "not checked on fresh draws"
+        bound = percent(round_up(self.false_alarm_bound))
+        failed = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')} failed"
+        scope = " on the least tested build" if self._runs else ""
+        return f"{failed} (rate under {bound} at 95% confidence){scope}"
 
     def _blame(self) -> str:
         """Who is at fault, as a clause."""
@@ -162,32 +260,44 @@ class Tolerance(Result):
     def _message(self) -> Message:
         rows = [
             ("for", f"{self._subject()}, on {self._where()}"),
+            ("inputs", f"{self._cell()}, {self._drawn()}"),
             ("method", self._origin()),
             ("checked", self._check()),
             ("verdict", self._blame()),
-            ("catches", "; ".join(self.caught) or "none of the planted bugs"),
-            ("hides", "; ".join(self._hides()) or "none of the planted bugs"),
         ]
+        if self.bugs:
+            rows.append(("catches", "; ".join(self.caught) or "none of the planted bugs"))
+            rows.append(("hides", "; ".join(self._hides()) or "none of the planted bugs"))
         for name, own in self.platforms.items():
             rows.append((name, f"{own._limits()}{', a stop-gap' if own.stopgap else ''}; {own._check()}"))
-        answer = f"{self._limits()} is only a stop-gap" if self.stopgap else self._limits()
-        advice = self._fix() if self.stopgap else ""
+        answer, advice = self._answer(), self._fix() if self.stopgap else ""
+        if zeros := self._zeros():
+            answer = f"not recommended, as {zeros}: {answer}{' is only a stop-gap' if self.stopgap else ''}"
+            tighter = ", or pass portable=False" if self.portable else ""
+            advice = advice or f"Draw inputs whose results stand out from their rounding errors{tighter}."
+        elif self.stopgap and not self.exact:
+            answer += " is only a stop-gap"
+        elif self.objection:
+            answer = f"{'a ' if self.exact else ''}{answer} is not recommended: {self.objection}"
         return Message(answer, rows, [f"note: {note}" for note in self.notes], advice)
 
 
-def notes_on_outputs(
-    outputs: Mapping[str, Array], gradients: Sequence[str], rtol: float, atol: float
-) -> list[str]:
+def _sizes(outputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The finite |values| of each float output that is not all zeros."""
+    floats = {path: widen(x) for path, x in outputs.items() if not is_integer(x.dtype)}
+    sizes = {path: np.abs(x[np.isfinite(x)]) for path, x in floats.items()}
+    return {path: x for path, x in sizes.items() if x.any()}
+
+
+def notes_on_outputs(outputs: Mapping[str, Array], gradients: Sequence[str]) -> list[str]:
     """What one tolerance over several outputs or gradients leaves unchecked."""
     if len(outputs) < 2:
         return []
     noun = "gradient" if gradients else "output"
     notes = [f"one tolerance covers {count(len(outputs), noun)}"]
-    floats = {path: widen(x) for path, x in outputs.items() if not is_integer(x.dtype)}
-    if 0 < len(floats) < len(outputs):
+    if len({is_integer(x.dtype) for x in outputs.values()}) > 1:
         notes.append("the integer outputs are left out; test those for equality")
-    sizes = {path: np.abs(x[np.isfinite(x)]) for path, x in floats.items()}
-    means = sorted((float(x.mean()), path) for path, x in sizes.items() if x.any())
+    means = sorted((float(x.mean()), path) for path, x in _sizes(outputs).items())
     if means and means[-1][0] > _UNLIKE_SIZES * means[0][0]:
         scales = " and ".join(f"{path} about {figure(mean)}" for mean, path in (means[0], means[-1]))
         how = f"by name, as in grad={gradients[0]!r}" if gradients else "on its own"
@@ -195,16 +305,20 @@ def notes_on_outputs(
             f"the {noun}s differ in scale, with {scales}, so it may be loose for the smaller ones; "
             f"calibrate each {how}"
         )
-    if blind := [path for _, path in means if (sizes[path] <= atol + rtol * sizes[path]).all()]:
-        notes.append(f"it would pass all zeros in {', '.join(blind)}")
     return notes
 
 
-def check_text(failures: int, draws: int) -> str:
-    if not draws:
-        return "not checked on fresh draws"
-    bound = percent(round_up(rate_bound(failures, draws)))
-    return f"{failures:,} of {count(draws, 'fresh draw')} failed (rate under {bound} at 95% confidence)"
+def weakest_of(runs: Sequence[Tolerance]) -> dict[str, Any]:
+    """The fields for one limit on several builds: the weakest check, and the bugs all catch."""
+    weakest = max(runs, key=lambda run: run.false_alarm_bound)
+    check = ("fresh_draws", "fresh_failures", "false_alarm_rate", "false_alarm_bound")
+    bugs = {name: min(each.bugs.get(name, 1.0) for each in runs) for run in runs for name in run.bugs}
+    caught, hidden = split_bugs(bugs)
+    return {name: getattr(weakest, name) for name in check} | {
+        "bugs": bugs,
+        "caught": caught,
+        "hidden": hidden,
+    }
 
 
 def split_bugs(bugs: Mapping[str, float]) -> tuple[tuple[str, ...], tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """ulpscope diagnose."""
 
+import dataclasses
 import functools
 import sys
 from typing import Any
@@ -151,7 +152,8 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         if given["export"]:
             draw = functools.partial(cell.inputs, meant)
             tolerance = calibrate(pair[0], pair[1], draw, meant, seed=given["seed"], **_effort(given))
-            results.append(tolerance)
+            drawn: dict[str, Any] = {"distributions": (cell.distribution,), "scales": (cell.drawn_scale,)}
+            results.append(tolerance := dataclasses.replace(tolerance, **drawn))
             code = tolerance.export(given["export"])
             data |= {"tolerance": tolerance.to_dict(), "export": code}
     facts = [("actual", actual), ("expected", actual if saved else expected), *assumed]
