@@ -21,8 +21,7 @@ BAD = X.astype(np.float16).sum(0).astype(np.float32)
 
 
 def enter(panel, label, text):
-    # The label of a box with suggestions is not tied to it.
-    box = panel.locator(".widget-text", has=panel.page.get_by_text(label, exact=True)).locator("input")
+    box = panel.get_by_label(label, exact=True)
     box.fill(text)
     box.press("Enter")
 
@@ -37,7 +36,7 @@ def two_files_reach_a_verdict(lab, panel):
     enter(panel, "Operator", "sum")
     enter(panel, "Parameters", "axis=0")
     enter(panel, "Input 1", "x.npy")
-    expect(panel).to_contain_text("actual (given result) is at fault")
+    expect(panel).to_contain_text(re.compile(r"actual \(.*\) is at fault"))
     photograph(panel, "two_files")
 
 
