@@ -50,7 +50,9 @@ def refresh(path):
     notebook = execute(path)
     for cell in notebook.cells:
         for output in list(cell.get("outputs", ())):
-            if output.get("data", {}).pop(WIDGET, None) and "interactive" not in output.data["text/plain"]:
+            is_widget = output.get("data", {}).pop(WIDGET, None)
+            # A progress bar that has ended leaves an empty output.
+            if output.get("data") == {} or (is_widget and "interactive" not in output.data["text/plain"]):
                 cell.outputs.remove(output)
     nbformat.write(notebook, path)
     check(notebook, path.name)

@@ -108,6 +108,8 @@ def test_the_panel_follows_two_files_and_uploads(no_pictures):
 def test_what_has_changed_is_withdrawn_and_read_again(no_pictures):
     panel = us.investigate("good.npy", "good.npy", inputs="x.npy", op="sum", axis=0)
     assert panel.results[1].culprit == "neither"
+    verdict, panel._rtol.value = panel.results[1], 0.5
+    assert panel.results[1] is verdict and panel.results[0].rtol == 0.5
     for change, wanted in (
         (lambda: np.save("x.npy", 2 * X), "both sides are at fault"),
         (lambda: np.save("good.npy", 2 * X.sum(0)), "neither side is at fault"),

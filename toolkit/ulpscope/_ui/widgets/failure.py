@@ -19,6 +19,7 @@ from ulpscope._readers.arrays import source_of
 from ulpscope._readers.logs import Failure, triage
 from ulpscope._ui.compare_files import compare_files
 from ulpscope._ui.report import FORMATS, Facts, rendered, section
+from ulpscope._verdict.verdict import Verdict
 
 from .judging import JudgingControls, beside, no_verdict, values_in
 from .panel import Panel, error_notice, notice, wrapping_row
@@ -101,8 +102,10 @@ class Investigator(Panel):
         super().__init__([self._tabs, self._view, self._saving], static_text)
         self.add_class("ulpscope")
         self._watch = Watch(self, lambda: self._guarded(self._await_change), self._update)
-        for option in options:
+        for option in (self._dtype, self._shape):
             option.observe(lambda _: self._update(), "value")
+        for option in (self._rtol, self._atol):
+            option.observe(lambda _: self._limit_changed(), "value")
         self._tabs.observe(lambda _: self._update(), "selected_index")
         self._choice.observe(self._chosen, "index")
         self._rerun.on_click(lambda _: self._guarded(self._run_case))
@@ -113,6 +116,15 @@ class Investigator(Panel):
 
     def _update(self) -> None:
         self._guarded(self._read_files if self._tabs.selected_index else self._read_log)
+
+    def _limit_changed(self) -> None:
+        """A verdict does not depend on the limit, and may have taken long."""
+        with self._lock:
+            self._watch.look()
+            verdict = next((each for each in self.results if isinstance(each, Verdict)), None)
+            self._guarded(
+                lambda: self._read_files(verdict) if self._tabs.selected_index else self._read_log()
+            )
 
     def _guarded(self, work: Callable[[], None]) -> None:
         with self._lock:
@@ -170,7 +182,9 @@ class Investigator(Panel):
         if isinstance(printed := _printed_arrays(failure), str):
             return self._show([failure], [message], notice(printed))
         (compared,) = _without_advice(printed)
-        compared = compared._replace(answer=f"by their printed digits, {compared.answer}")
+        # The log has decided the elements that the digits leave open.
+        rows = [row for row in compared.rows if row[0] != "undecided"]
+        compared = compared._replace(answer=f"by their printed digits, {compared.answer}", rows=rows)
         self._show([failure, printed], [message, compared])
 
     def _run_case(self) -> None:
@@ -180,7 +194,7 @@ class Investigator(Panel):
         again = first._replace(answer=f"run again on new inputs, {first.answer}")
         self._show([failure, case], [*_without_advice(failure), again, *others])
 
-    def _read_files(self) -> None:
+    def _read_files(self, verdict: Verdict | None = None) -> None:
         given = [side.given() for side in self._sides]
         self._watch.reading([*given, *self._judging.names()])
         if not all([arrived(each) for each in given]):
@@ -197,8 +211,9 @@ class Investigator(Panel):
             return self._show([compared], _without_advice(compared), notice(step))
         first, *others = _without_advice(compared)
         try:
-            actual, expected = (values_in(source, dtype, shape) for source in sources)
-            verdict = self._judging.verdict(actual, expected, dtype)
+            if verdict is None:
+                actual, expected = (values_in(source, dtype, shape) for source in sources)
+                verdict = self._judging.verdict(actual, expected, dtype)
         except UlpscopeError as error:
             return self._show([compared], [first, *others], no_verdict(error))
         first = beside(verdict, first, compared)
