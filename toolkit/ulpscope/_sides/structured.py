@@ -73,7 +73,7 @@ def _as_band(kept: Array, shape: Shape, on_scores: bool) -> Array | None:
         if not (kept == band & rows & columns).all():
             continue
         if (shift := _shift(kept.shape, shape, low, high, on_scores)) is not None:
-            return _band(shape, low + shift, high + shift) & _stretched(rows & columns, shape)
+            return _band(shape, low + shift, high + shift) & _stretched(np.asarray(rows & columns), shape)
     return None
 
 

@@ -25,7 +25,7 @@ FOR_CAUSE = {
 }
 FOR_STATUS = {
     "raised": Advice(
-        "Make that side run on these inputs, a tuple. If it needs tensors, on('torch', fn) makes them."
+        "Make that side run on these inputs, a tuple. If it needs tensors, us.on('torch', fn) makes them."
     ),
     "crashed": Advice(
         "A crash is a bug whatever the input. Report it, and judge the other side against 'exact'."
