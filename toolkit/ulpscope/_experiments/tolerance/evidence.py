@@ -2,19 +2,16 @@
 
 import copy
 import dataclasses
-import json
-import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._common.result import count, figure, plain
 from ulpscope._operators.distributions import Cell
-from ulpscope._sides.machine import machine_of, versions
+from ulpscope._sides.machine import machine_of
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.decision import Culprit
 from ulpscope._verdict.grade import is_surprising
@@ -22,11 +19,12 @@ from ulpscope._verdict.terms import ROLES, Cause
 from ulpscope._verdict.trial import Spec, Trial
 
 from .equality import RANGE_REFERENCES, Cut, Range, cut_of, has_range, magnitude, safe_for, shapes_text, whole
-from .fit import Gaps, GapTable, fit, fit_relative, misses, rate_bound
+from .fit import Gaps, GapTable, fit, fit_relative, misses
 from .planted_bugs import ZEROS, plant
 from .portability import OtherImplementations
+from .report import report
 from .spec_facts import facts_of
-from .tolerance import Tolerance, notes_on_outputs, split_bugs
+from .tolerance import Tolerance
 
 MIN_DRAWS = 10
 _BUG_DRAWS = 20
@@ -36,8 +34,6 @@ _MOST_SAMPLES = 12
 # References are costly, so at most the first draws and those with the largest gaps are judged.
 _JUDGED_DRAWS = 30
 _SUSPECTS = 10
-# A tolerance that is this many times the largest gap gets a note.
-_LOOSE = 30
 
 Track = Callable[[Iterable[int], int, str], Iterable[int]]
 # From the number of a random stream and an index to a draw.
@@ -50,13 +46,6 @@ class NoTolerance(UlpscopeError):
     def __init__(self, reason: str, advice: str = "") -> None:
         super().__init__(f"{reason[0].upper()}{reason[1:]}. {advice}".rstrip())
         self.reason = reason
-
-
-def culprit_by(faults: Mapping[str, int], cleared: bool) -> str:
-    """From each role's faulty draws, and whether every judged draw was sound."""
-    if blamed := [role for role in ROLES if faults[role]]:
-        return str(Culprit.among(blamed))
-    return "neither" if cleared else "undecided"
 
 
 class Study:
@@ -308,31 +297,6 @@ class Study:
             self.samples = list(self.range.edges)
             self.sample_bugs = list(map(self._planted_in, self.samples))
 
-    def _remarks(
-        self, rtol: float, atol: float, false_alarm: float | None, culprit: str, pooled: bool
-    ) -> list[str]:
-        notes, fresh = [*self.notes, *self.others.notes()], GapTable(self.fresh)
-        first = self.samples[0]
-        notes += notes_on_outputs(first.outcomes[1].outputs, self.facts.gradients)
-        actual, expected = (x.dtype for x in _results(first))
-        if self.exact and actual != expected and not self.cut:
-            notes.append(f"actual gives {actual} and expected {expected}; the test demands {actual}")
-        if culprit == "undecided" and self.grades and not self.unaligned:
-            unclear = sum("unclear" in grades for grades in self.grades)
-            judged = count(len(self.grades), "judged draw")
-            notes.append(f"no side is blamed, but {unclear} of {judged} cleared no one either")
-        if hopeless := int(fresh.hopeless.sum()):
-            notes.append(f"{count(hopeless, 'fresh draw')} had an unmatched NaN or infinity")
-        if self.exact:
-            return notes
-        used = float(GapTable([*self.seen, *self.fresh]).needed(rtol, atol).max(initial=0))
-        if false_alarm and 0 < used < 1 / _LOOSE and not pooled:
-            notes.append(
-                f"it is {figure(1 / used)} times the largest gap measured; more draws or portable=False "
-                "may tighten it"
-            )
-        return notes
-
     def tolerance(
         self,
         rtol: float,
@@ -346,68 +310,7 @@ class Study:
         `pooled` limits come from other builds too, so they may be far wider than these sides need. Results
         that involve no rounding get limits of zero, whatever is asked for.
         """
-        if self.exact:
-            rtol = atol = 0.0
-        bugs = {
-            name: GapTable(draws).failures(rtol, atol) / len(draws) for name, draws in self.planted.items()
-        }
-        caught, hidden = split_bugs(bugs)
-        faults = {role: sum(grades[i] == "faulty" for grades in self.grades) for i, role in enumerate(ROLES)}
-        culprit = culprit_by(faults, cleared=set(self.grades) == {("sound", "sound")})
-        seen, fresh = GapTable(self.seen), GapTable(self.fresh)
-        failures = fresh.failures(rtol, atol)
-        # Keyword inputs may be any objects, and JSON has to hold them.
-        options = json.loads(json.dumps(plain(self.samples[0].inputs.options), default=repr))
-        if self.facts.has_relative_limit and "bfloat16" in self.dtypes:
-            relative = rtol  # there OpTest passes it to assert_allclose as rtol
-        elif relative is None and false_alarm is not None:
-            relative = self.fit_relative(false_alarm)
-        return Tolerance(
-            rtol=rtol,
-            atol=atol,
-            op=self.spec.operator_name,
-            actual=self.sides[0].label,
-            expected=self.sides[1].label,
-            dtype=next(iter(self.dtypes)),
-            shapes=tuple(self.shapes),
-            portable=self.portable and not self.others.are_unknown and false_alarm is not None,
-            false_alarm=false_alarm,
-            draws=len(self.seen),
-            fresh_draws=fresh.count,
-            fresh_failures=failures,
-            false_alarm_rate=failures / fresh.count if fresh.count else math.nan,
-            false_alarm_bound=rate_bound(failures, fresh.count),
-            bugs=bugs,
-            caught=caught,
-            hidden=hidden,
-            culprit=culprit,
-            judged=len(self.grades),
-            faults=faults,
-            stopgap=(any(faults.values()) or self.unaligned) and not self.range.limits,
-            _unaligned=self.unaligned,
-            notes=tuple(self._remarks(rtol, atol, false_alarm, culprit, pooled)),
-            seed=self.seed,
-            machine=self.machine,
-            versions=versions(self.sides),
-            params=dict(self.facts.op.params) if self.facts.op else options,
-            distributions=tuple(dict.fromkeys(cell.distribution for cell in self.cells)),
-            scales=tuple(dict.fromkeys(cell.drawn_scale for cell in self.cells)),
-            _evidence=seen,
-            _planted={name: GapTable(draws) for name, draws in self.planted.items()},
-            _fresh=fresh,
-            _sides=self.sides,
-            _samples=tuple(self.samples),
-            _gradients=self.facts.gradients,
-            _result_dtypes=frozenset(self.result_dtypes),
-            _has_nan=self.has_nan,
-            max_relative_error=relative,
-            exact=self.exact,
-            safe_range=dict(self.range.limits),
-            _beyond=self.range.beyond,
-            _cut=self.cut,
-            _span=self.span,
-            _sample_bugs=tuple(self.sample_bugs),
-        )
+        return report(self, rtol, atol, false_alarm, relative, pooled)
 
 
 def _results(trial: Trial) -> tuple[Array, Array]:

@@ -20,7 +20,8 @@ from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.terms import ROLES
 from ulpscope._verdict.trial import Spec
 
-from .evidence import MIN_DRAWS, Study, Track, culprit_by
+from .evidence import MIN_DRAWS, Study, Track
+from .report import culprit_by
 from .spec_facts import facts_of
 from .tolerance import Tolerance, weakest_of
 
