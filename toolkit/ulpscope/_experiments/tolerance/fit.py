@@ -135,7 +135,7 @@ def _extrapolate(needs: Array, rate: float) -> float:
 def fit(table: GapTable, rate: float) -> tuple[float, float]:
     """The tightest rtol and atol, of the shape k * (c + |y|), that about `rate` of draws will exceed.
 
-    One that passes all zeros is chosen only if every shape does.
+    One that is within a factor of two of passing all zeros is chosen only if every shape is.
     """
     if not table.gaps.size:
         return 0.0, 0.0
@@ -158,7 +158,9 @@ def fit(table: GapTable, rate: float) -> tuple[float, float]:
             # The geometric mean of the limit.
             width = math.log(k) + float(np.mean(np.log(atol + rtol * sample)))
             limits = round_up(k * rtol), round_up(k * atol)
-            if (blind := table.passes_zeros(*limits), width + _CLEAR_WIN) < best:
+            # Without the margin, an rtol just under 1 would win by catching zeros and little else.
+            blind = table.passes_zeros(2 * limits[0], 2 * limits[1])
+            if (blind, width + _CLEAR_WIN) < best:
                 best, result = (blind, width), limits
         return result
 
