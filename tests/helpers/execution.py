@@ -42,7 +42,7 @@ def check(notebook, name):
     if name.startswith("08"):
         shown = [output.get("data", {}).get("text/plain", "") for output in found]
         assert sum(each.startswith("no step is at fault") for each in shown) == 2
-        assert sum(each.startswith("aten._to_copy in transformer.h.3.attn.c_attn") for each in shown) == 2
+        assert sum(each.startswith("aten._to_copy in transformer.h.3.attn.c_attn") for each in shown) == 3
 
 
 def refresh(path):
