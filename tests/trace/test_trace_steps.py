@@ -17,6 +17,7 @@ from torch import nn
 
 import ulpscope as us
 from ulpscope import plots
+from ulpscope._trace.result import ADVICE
 
 
 def roundings(got, want):
@@ -204,3 +205,10 @@ def test_the_widget_does_not_call_an_overflow_close(function, note, remark):
     panel.wait()
     assert note in panel._about.value and remark in panel._comparison.value
     assert "close" not in re.sub("<[^>]*>", "", panel._comparison.value)
+
+
+def test_the_advice_to_export_runs_as_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = us.trace(lambda x: x.half().float() * 3, normal(50, dtype=torch.float32))
+    (code,) = re.findall("`(.*?)`", ADVICE["faulty operation"])
+    assert eval(f"found{code}", {"found": found}) == (tmp_path / "reproducer.py").read_text()

@@ -12,10 +12,11 @@ from .step import Step
 if TYPE_CHECKING:
     import pandas as pd
 
+_REPRODUCE = "This trace's `.culprit.export('reproducer.py')` saves a reproducer."
 ADVICE = {
     "stray cast": "Remove the cast, move it later, or cast to a wider format.",
-    "faulty operation": "Fix this kernel, or give it wider inputs. culprit.export() saves a reproducer.",
-    "truncating store": "Round its result to nearest. culprit.export() saves a reproducer.",
+    "faulty operation": f"Fix this kernel, or give it wider inputs. {_REPRODUCE}",
+    "truncating store": f"Round its result to nearest. {_REPRODUCE}",
     "overflow": "Rescale before this step, as by subtracting the maximum, or compute it in a wider format.",
     "underflow": "Rescale before this step, or compute it in a wider format.",
     "NaN": "Keep its inputs inside its domain, or use a form that has no such point.",
@@ -29,7 +30,7 @@ ADVICE = {
     "different code": "Align the two definitions, or confirm that the change is meant.",
     "rounding": "No step needs fixing. calibrate() measures a tolerance for the result.",
     "ill_conditioned": "No step is at fault. Change the input, or use a wider format throughout.",
-    "undecided": "Look at that place in explore(trace), or trace it apart from the rest.",
+    "undecided": "Look at that place with us.explore() on this trace, or trace it apart from the rest.",
 }
 SIDES = {"traced": "the first version", "against": "the second version"}
 
