@@ -28,7 +28,8 @@ def enter(panel, label, text):
 
 def photograph(panel, name):
     if folder := os.environ.get("ULPSCOPE_SCREENSHOTS"):
-        panel.screenshot(path=Path(folder) / f"{name}.png")
+        panel.evaluate("element => element.scrollIntoView()")
+        panel.page.screenshot(path=Path(folder) / f"{name}.png")
 
 
 def two_files_reach_a_verdict(lab, panel):
@@ -94,6 +95,10 @@ def a_pair_is_judged_by_a_function_of_the_notebook(lab, panel):
     enter(panel, "Input 1", "absent.npy")
     expect(panel).to_contain_text("No verdict. Cannot read absent.npy")
     expect(panel).not_to_contain_text("at fault")
+    # The second box has appeared since the panel was drawn.
+    enter(panel, "Input 1", "")
+    panel.locator("input[type=file]").nth(1).set_input_files(lab.folder / "x.npy")
+    expect(panel).to_contain_text("on x = x.npy (uploaded)")
 
 
 def progress_leaves_no_widget_in_the_notebook(lab, cell):

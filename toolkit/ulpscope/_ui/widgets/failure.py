@@ -24,7 +24,7 @@ from ulpscope._verdict.verdict import Verdict
 from .judging import JudgingControls, beside, no_verdict, values_in
 from .panel import Panel, error_notice, notice, wrapping_row
 from .saving import SaveRow
-from .sources import ENTRY, LABEL, SourceBox, Uploading, Watch, arrived, nearby_files
+from .sources import ENTRY, LABEL, FileWatch, SourceBox, Uploading, arrived, nearby_files
 
 _LISTED = 500
 _RERUN = "Run its case again"
@@ -101,7 +101,7 @@ class Investigator(Panel):
         static_text = "The panel is interactive: run this cell in JupyterLab to give a log or two files."
         super().__init__([self._tabs, self._view, self._saving], static_text)
         self.add_class("ulpscope")
-        self._watch = Watch(self, lambda: self._guarded(self._await_change), self._update)
+        self._watch = FileWatch(self, lambda: self._guarded(self._await_change), self._update)
         for option in (self._dtype, self._shape):
             option.observe(lambda _: self._update(), "value")
         for option in (self._rtol, self._atol):

@@ -17,7 +17,7 @@ from ulpscope._verdict.verdict import Verdict
 from .judging import JudgingControls, beside, no_verdict
 from .limits import ToleranceSlider, slider_values
 from .panel import Panel, error_notice, notice, picture, wrapping_row
-from .sources import Watch
+from .sources import FileWatch
 
 
 class PairExplorer(Panel):
@@ -45,7 +45,7 @@ class PairExplorer(Panel):
         parts = [self._judging, self._answer, self._summary, controls, self._figure, self._errors]
         super().__init__(parts if drawable else parts[:3], repr(pair))
         self.add_class("ulpscope")
-        self._watch = Watch(self, self._withdraw, self._judge)
+        self._watch = FileWatch(self, self._withdraw, self._judge)
         self._back.on_click(self._reset)
         self._reset()
         self._judge()

@@ -121,7 +121,7 @@ def _stamp(name: str) -> list[object]:
     return found
 
 
-class Watch:
+class FileWatch:
     """Calls `changing` as soon as something that was read differs, and `changed` once it is at rest.
 
     It looks from the kernel's event loop, so between cells, and only while `panel` is on a page.
