@@ -140,7 +140,8 @@ def opinfo(tolerances: Tolerances, left_out: Mapping[str, str]) -> str:
             lines = [f"An override only loosens, so torch enforces {_with_bugs(loose)}."]
         if loose is not t or (t.exact and not t.rtol + t.atol):
             lines.append(f"The assertion below applies {_with_bugs(t)}.")
-            explicit[f"torch.{t.dtype}"] = code.torch_lines(t, t._limits(), tensors=True)
+            if not t.exact or f"torch.{t.dtype}" not in explicit:
+                explicit[f"torch.{t.dtype}"] = code.torch_lines(t, t._limits(), tensors=True)
         claims.append(lines)
     table = {t.dtype: f"torch.{t.dtype}: tol(atol={t.atol!r}, rtol={t.rtol!r})" for t in covering}
     scope = comments(["The override applies to any shape. Other dtypes keep torch's defaults."])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,17 +37,19 @@ def objection(t: Tolerance) -> str:
     return t._zeros() if t.stopgap else t.objection
 
 
-def _facts(t: Tolerance, cell: str, claims: Sequence[str]) -> list[str]:
-    is_at_fault = t.safe_range and any(t.faults.values())
+def _facts(t: Tolerance, alone: bool, claims: Sequence[str]) -> list[str]:
+    faulty = " and ".join(getattr(t, role) for role, n in t.faults.items() if n)
+    # An input beyond each cell's safe range would make a grid's comment long.
+    check = (t if alone else dataclasses.replace(t, _beyond=""))._check()
     lines = [
         f"NOT RECOMMENDED: {objection(t)}." if objection(t) else "",
         f"STOP-GAP: {t._blame()}." if t.stopgap else "",
         f"ulpscope: {t._subject()}, on {t._where()}.",
-        f"Inputs: {cell}{t._drawn()}.",
+        f"Inputs: {t._cell()}, {t._drawn()}." if alone else f"Inputs: {t._drawn()}.",
         sentence(t._origin()),
         f"Keep {t._range()}." if t.safe_range else "",
-        f"On the inputs as drawn, {t._blame()}." if is_at_fault else "",
-        sentence(t._check()) if t.fresh_draws or t.safe_range or t.stopgap or t._zeros() else "",
+        f"At fault on the larger inputs that were drawn: {faulty}." if t.safe_range and faulty else "",
+        sentence(check) if t.fresh_draws or t.safe_range or t.stopgap or t._zeros() else "",
         *claims,
         *(f"Note: {note}." for note in t.notes),
     ]
@@ -58,7 +61,10 @@ def claim(t: Tolerance) -> list[str]:
 
 
 def left_out_lines(left_out: Mapping[str, str]) -> list[str]:
-    return [f"Left out, {cell}: {why.rstrip('.')}." for cell, why in left_out.items()]
+    cells = defaultdict(list)
+    for cell, why in left_out.items():
+        cells[why.rstrip(".")].append(cell)
+    return [f"Left out, {', '.join(own)}: {why}." for why, own in cells.items()]
 
 
 def _label(some: Sequence[Tolerance], tolerances: Sequence[Tolerance]) -> str:
@@ -84,7 +90,7 @@ def header(
     """
     holders = defaultdict(list)
     for t, own in zip(tolerances, claims or list(map(claim, tolerances)), strict=True):
-        for line in _facts(t, f"{t._cell()}, " if len(tolerances) == 1 else "", own):
+        for line in _facts(t, len(tolerances) == 1, own):
             holders[line].append(t)
     labels = {
         line: "" if len(some) == len(tolerances) else f"[{_label(some, tolerances)}] "

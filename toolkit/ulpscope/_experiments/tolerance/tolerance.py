@@ -200,7 +200,7 @@ class Tolerance(Result):
         """Where the inputs came from."""
         if self.distributions:
             names = ["like the example" if name == LIKE_EXAMPLE else name for name in self.distributions]
-            return f"{' or '.join(names)} at scale {' or '.join(f'{scale:g}' for scale in self.scales)}"
+            return f"{' or '.join(names)} at scale {' or '.join(f'{scale:.12g}' for scale in self.scales)}"
         source = "from a draw function" if all(side.reruns for side in self._sides) else "as recorded"
         return f"{source}, {self._span}" if self._span else source
 
