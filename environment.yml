@@ -6,6 +6,7 @@ channels:
   - nodefaults
 dependencies:
   - python=3.12
+  - anywidget>=0.9.13
   - distributed>=2024.4
   - ipywidgets>=8.1
   - jax>=0.4.35

@@ -38,10 +38,10 @@ def redraws(out: Path) -> str:
     panel = us.explore(out)
     times = [time.perf_counter() - began]
     for against in ("size", "magnitude", "norm"):
-        before, began = panel._figure.value, time.perf_counter()
-        panel._against.value = against
+        before, began = panel._errors, time.perf_counter()
+        panel._handle("against", against)
         times.append(time.perf_counter() - began)
-        assert panel._figure.value != before
+        assert panel._errors != before
     return f"{times[0]:.2f} s | {max(times[1:]):.2f} s"
 
 

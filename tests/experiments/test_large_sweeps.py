@@ -19,6 +19,7 @@ import pandas as pd
 import psutil
 import pytest
 from click.testing import CliRunner
+from helpers.explorer import shown
 
 import ulpscope as us
 from ulpscope._experiments.sweep import processes
@@ -382,7 +383,7 @@ def test_an_unfinished_sweep_says_so_wherever_it_goes(begun, tmp_path):
         part, panel = us.load(begun["out"] / "sweep.parquet"), us.explore(begun["out"])
     pd.testing.assert_frame_equal(part.frame, small(sides=begun["sides"]).frame[:40])
     assert "unfinished: 40 more" in str(part)
-    assert "unfinished: 40 more" in panel._verdict.value
+    assert "unfinished: 40 more" in shown(panel)
     part.save(tmp_path / "copy.parquet")
     with pytest.warns(us.UlpscopeWarning, match="unfinished"):
         assert us.load(tmp_path / "copy.parquet").to_dict()["missing"] == 40

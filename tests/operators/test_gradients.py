@@ -4,6 +4,7 @@ import pytest
 import scipy.special
 import torch
 from helpers.catalogue import SETTINGS
+from helpers.explorer import controls, use
 from helpers.oracle import dtype_of, rounded, to_mp
 
 import ulpscope as us
@@ -355,12 +356,9 @@ def test_the_whole_test_of_a_gradient_runs(paddle):
 
 def test_the_explorer_switches_pass():
     panel = us.explore("matmul", sides=["numpy", "torch"], draws=10)
-    panel._pass.value = "y"
-    panel.wait()
-    assert "gradient for y" in panel._verdict.value
-    panel._operator.value = "greater_than"
-    panel.wait()
-    assert (panel._pass.value, panel._jobs.message.value) == ("", "")
+    assert "this is the gradient for y" in use(panel, "pass", "gradient for y")
+    assert "neither side is at fault" in use(panel, "operator", "greater_than")
+    assert controls(panel)["pass"].options == ["forward"]
 
 
 def test_the_gradient_for_a_scalar_operand():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers.execution import ROOT
+from helpers.explorer import shown, use
 from helpers.moody import moody
 from helpers.rms_kernels import Block, small_eps
 from helpers.shell import cli
@@ -158,15 +159,10 @@ def test_a_recording_of_something_else_is_not_pooled(actual, draw, op, cause):
 
 def test_the_explorer_overlays(sums):
     panel = us.explore(us.load(sums), draws=10)
-    panel.wait()
-    assert "recorded on" in panel._verdict.value
-    assert len(panel._results["float32"].all_rows()) == 30
-    panel._shapes.value = "2x2"
-    panel.wait()
-    assert "nothing was recorded for these settings" in panel._verdict.value
-    panel._files.value = "missing.json.gz"
-    panel.wait()
-    assert "Cannot read missing.json.gz" in panel._jobs.message.value
+    assert "recorded on" in shown(panel)
+    assert len(panel._state.measurement.all_rows()) == 30
+    assert "nothing was recorded for these settings" in use(panel, "shapes of x", "2x2")
+    assert "Cannot read missing.json.gz" in use(panel, "overlay", "missing.json.gz")
 
 
 def test_live_where_present_and_otherwise_recorded(bare, tmp_path, monkeypatch):

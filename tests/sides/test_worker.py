@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from helpers.explorer import shown
 from helpers.moody import moody
 
 import ulpscope as us
@@ -119,8 +120,7 @@ def test_an_environment_gives_what_this_process_gives(bare):
         == 0
     )
     panel = us.explore("sum", sides=[bare, "exact"], draws=10)
-    panel.wait()
-    assert "(bare)" in panel._verdict.value
+    assert "(bare)" in shown(panel)
 
 
 def test_executors_share_no_pipe(bare):

@@ -1,134 +1,181 @@
-"""`ulpscope lab` in a real Chromium: run a notebook, change a widget, export."""
+"""The explorer in JupyterLab. Each test walks through several steps, as a browser is slow to start."""
 
-import json
 import os
 import re
-import secrets
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import nbformat
 import numpy as np
 import pytest
-from helpers import chromium
 from helpers.execution import IN_THE_BROWSER, check
-from playwright.sync_api import expect, sync_playwright
+from helpers.lab import NOTEBOOK
+from playwright.sync_api import expect
 
-IDLE = "() => window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+pytestmark = pytest.mark.browser
 
+# The second cell keeps the kernel busy until a file appears, and counts the calls that are made meanwhile.
+KERNEL = """
+import os, time
+import ulpscope as us
 
-@pytest.fixture
-def lab(tmp_path):
-    # The user's own kernel of that name has no ulpscope, and must not be taken.
-    (kernel := tmp_path / "jupyter/kernels/python3").mkdir(parents=True)
-    (kernel / "kernel.json").write_text(json.dumps({"argv": ["false"], "display_name": "Another Python"}))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, token = probe.getsockname()[1], secrets.token_hex()
-    (settings := tmp_path / "config/lab/user-settings/@jupyterlab/notebook-extension").mkdir(parents=True)
-    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
-    command = [
-        *(sys.executable, "-m", "ulpscope", "lab", "lab", "--", "--no-browser", "--expose-app-in-browser"),
-        *("--ip=127.0.0.1", f"--port={port}", f"--IdentityProvider.token={token}", "--LabApp.news_url=None"),
-        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
-        "--LabApp.extension_manager=readonly",
-    ]
-    folders = {
-        "JUPYTER_CONFIG_DIR": str(tmp_path / "config"),
-        "JUPYTER_PATH": str(tmp_path / "jupyter"),
-        "JUPYTER_RUNTIME_DIR": str(tmp_path / "runtime"),
-    }
-    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders) as server:
-        try:
-            for _ in range(600):
-                with socket.socket() as client:
-                    if client.connect_ex(("127.0.0.1", port)) == 0 or server.poll() is not None:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}/?token={token}"
-        finally:
-            server.terminate()
+calls = []
+
+def kernel(x):
+    calls.append(1)
+    return x.sum()
+"""
+BUSY = """
+before = len(calls)
+print("busy")
+while not os.path.exists("go"):
+    time.sleep(0.02)
+os.remove("go")
+print(len(calls) - before, "calls meanwhile")
+"""
+EXPLORE = 'us.explore("sum", sides=[kernel, "exact"], shapes=[(8,)], draws=10, fresh_draws=100)'
 
 
-@pytest.fixture
-def page():
-    path = chromium.find() or pytest.fail(chromium.HELP)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=QUIET)
-        permissions = ["clipboard-read", "clipboard-write"]
-        page = browser.new_context(
-            viewport={"width": 1280, "height": 1400}, permissions=permissions
-        ).new_page()
-        page.set_default_timeout(300_000)
-        expect.set_options(timeout=60_000)
-        yield page
-        browser.close()
+class Seen:
+    """The parts of an explorer on the page."""
+
+    def __init__(self, lab, area):
+        self.lab, self.panel = lab, area.locator(".us-panel")
+        self.answer, self.export = self.panel.get_by_role("status"), self.control("Export")
+
+    def control(self, label):
+        return self.panel.get_by_label(label, exact=True)
+
+    def button(self, name):
+        return self.panel.get_by_role("button", name=name, exact=True)
+
+    def enter(self, label, text):
+        self.control(label).fill(text)
+        self.control(label).press("Enter")
+
+    def cell(self, name):
+        return self.panel.locator(f"button[value='{name}']")
+
+    def settled(self):
+        expect(self.lab.page.locator(".us-awaited")).to_have_count(0)
+        expect(self.button("Run")).to_be_visible()
+        expect(self.panel.locator(".us-late")).to_have_count(0)
 
 
-@pytest.mark.browser
-def test_from_run_all_to_an_exported_file(lab, page, tmp_path):
-    page.goto(lab)
-    page.wait_for_function(IDLE)
-    expect(page.get_by_role("heading", name="Start here")).to_be_visible()
-    page.get_by_role("link", name=IN_THE_BROWSER.removesuffix(".ipynb")).click()
-    expect(page.get_by_role("heading", name="Why did Paddle's")).to_be_visible()
-    page.wait_for_function(IDLE)
-    page.evaluate("() => window.jupyterapp.commands.execute('application:toggle-left-area')")
-    page.evaluate("() => window.jupyterapp.commands.execute('notebook:run-all-cells').then(() => null)")
-    page.wait_for_function(IDLE)
-    saved = page.evaluate("() => JSON.stringify(window.jupyterapp.shell.currentWidget.model.toJSON())")
-    check(nbformat.reads(saved, as_version=4), IN_THE_BROWSER)
-    panel = page.locator(".ulpscope")
-    panel.scroll_into_view_if_needed()
-    expect(panel).to_contain_text("at fault")
-    expect(panel).to_contain_text("0% of draws fail")
-    expect(panel).to_contain_text("fitted on")
-    if folder := os.environ.get("ULPSCOPE_SCREENSHOTS"):
-        page.evaluate("() => document.querySelector('.jp-toastContainer, .Toastify')?.remove()")
-        panel.screenshot(path=Path(folder) / "explorer.png")
+def drawing_the_panel_is_no_move_of_the_user(lab):
+    _, area, busy = lab.run(KERNEL, f"(panel := {EXPLORE})", BUSY, wait=False)
+    seen = Seen(lab, area)
+    expect(busy).to_contain_text("busy")
+    expect(seen.control("rtol slider")).to_be_visible()
+    expect(seen.answer).to_contain_text("neither side is at fault")
+    (lab.folder / "go").touch()
+    expect(busy).to_contain_text(re.compile(r"\b0 calls meanwhile"))
+    expect(seen.answer).to_contain_text("recommended")
+    expect(seen.export).to_have_value(re.compile("100 fresh draws"))
+    assert "by hand" not in seen.panel.inner_text()
+    return seen
 
-    # The browser must not take a new proposal, far from the last one, for a move of the sliders.
-    proposed = panel.locator("textarea").input_value()
-    for dtype in ("float32", "float64"):
-        panel.get_by_label("Dtypes").select_option(dtype)
-        expect(panel.locator("textarea")).to_have_value(re.compile(dtype))
-        page.wait_for_timeout(1500)
-        expect(panel).to_contain_text("fitted on")
-    assert panel.locator("textarea").input_value() == proposed
 
-    figure, text = panel.locator("img").first, panel.locator("textarea")
-    before, shapes = figure.screenshot(), panel.get_by_label("Shapes")
-    shapes.fill("4y4")
-    shapes.press("Enter")
-    expect(panel).to_contain_text("Cannot read '4y4' as a shape")
-    shapes.fill("3x3, 2x4x4")
-    shapes.press("Enter")
-    panel.get_by_label("Expected").select_option("exact")
-    page.wait_for_function(
-        "() => /against exact.*3x3, 2x4x4/.test(document.querySelector('.ulpscope textarea').value)"
+def a_change_withdraws_the_export_while_the_kernel_is_busy(lab, seen):
+    lab.page.evaluate(
+        f"code => {{ {NOTEBOOK}.sessionContext.session.kernel.requestExecute({{code}}) }}",
+        BUSY,
     )
-    assert figure.screenshot() != before
+    seen.control("Scale").fill("2")
+    assert seen.export.input_value() == ""
+    seen.control("Scale").fill("1")
+    assert "assert_allclose" in seen.export.input_value()
+    seen.control("Actual").select_option("numpy")
+    assert seen.export.input_value() == ""
+    assert seen.button("Copy").is_disabled() and seen.button("Save").is_disabled()
+    assert float(seen.panel.locator(".us-results").evaluate("e => getComputedStyle(e).opacity")) < 0.5
+    expect(seen.panel.get_by_text("Waiting for the kernel")).to_be_visible()
+    (lab.folder / "go").touch()
+    expect(seen.export).to_have_value(re.compile(r"numpy \S+ against exact"))
 
-    panel.get_by_label("Draws").fill("20000")
-    panel.get_by_label("Draws").press("Enter")
-    panel.get_by_role("button", name="Cancel").click()
-    expect(panel).to_contain_text("Cancelled")
-    panel.get_by_label("Draws").fill("15")
-    panel.get_by_label("Draws").press("Enter")
 
-    panel.get_by_role("slider").first.press("ArrowRight")
-    expect(panel).to_contain_text("set by hand")
-    panel.get_by_role("button", name="Use proposed").click()
-    expect(panel).to_contain_text("fitted on")
-    panel.get_by_role("button", name="Save").click()
-    expect(panel).to_contain_text("Saved")
-    panel.get_by_role("button", name="Copy").click()
-    saved = (tmp_path / "lab/notebooks/tolerance.py").read_text()
-    assert saved == text.input_value() == page.evaluate("() => navigator.clipboard.readText()")
-    exec(saved, {"actual": np.ones(3), "expected": np.nextafter(np.ones(3), 2)})
+def a_limit_set_by_hand_outlasts_another_dtype(seen):
+    seen.control("rtol slider").press("ArrowRight")
+    expect(seen.answer).to_contain_text("set by hand")
+    seen.enter("rtol", "0.002")
+    seen.control("float32").check()
+    expect(seen.cell("float32 8")).to_contain_text("rtol=")
+    expect(seen.cell("float64 8")).to_contain_text("rtol=0.002")
+    seen.button("Use proposed").click()
+    expect(seen.answer).to_contain_text("recommended")
+
+
+def a_click_opens_a_cell(seen):
+    seen.settled()
+    before = [image.get_attribute("src") for image in seen.panel.locator("img").all()]
+    seen.cell("float32 8").click()
+    expect(seen.answer).to_contain_text("float32 8: neither side")
+    seen.settled()
+    after = [image.get_attribute("src") for image in seen.panel.locator("img").all()]
+    assert len({*before, *after}) == 4
+
+
+def mistakes_and_cancel_leave_nothing_to_copy(seen):
+    seen.control("float32").uncheck()
+    seen.enter("Shapes of x", "4y4")
+    expect(seen.panel).to_contain_text("Cannot read '4y4' as a shape")
+    expect(seen.control("Shapes of x")).to_have_value("4y4")
+    expect(seen.button("Copy")).to_be_disabled()
+    seen.enter("Draws", "90000")
+    seen.enter("Shapes of x", "3")
+    expect(seen.panel).to_contain_text("of 90,000 draws")
+    seen.button("Cancel").click()
+    expect(seen.panel).to_contain_text("Cancelled")
+    expect(seen.button("Copy")).to_be_disabled()
+    seen.enter("Draws", "10")
+    expect(seen.answer).to_contain_text("recommended")
+
+
+def what_is_saved_and_copied_is_what_is_shown(lab, seen):
+    (path := lab.folder / "tolerance.py").write_text("mine")
+    seen.button("Save").click()
+    expect(seen.panel).to_contain_text("tick Overwrite")
+    seen.control("Overwrite").check()
+    seen.button("Save").click()
+    expect(seen.panel).to_contain_text("Saved")
+    seen.button("Copy").click()
+    assert path.read_text() == seen.export.input_value() == lab.clipboard()
+    exec(lab.clipboard(), {"actual": np.float64(1), "expected": np.nextafter(1, 2)})
     with pytest.raises(AssertionError):
-        exec(saved, {"actual": np.ones(3), "expected": np.ones(3) + 1e-12})
-    assert page.locator("[data-mime-type='application/vnd.jupyter.stderr']").count() == 0
+        exec(lab.clipboard(), {"actual": np.float64(1), "expected": np.float64(1 + 1e-12)})
+
+
+def pictures_follow_the_theme(lab, seen):
+    for theme, is_inverted in (("Dark", True), ("Light", False)):
+        lab.theme(theme)
+        applied = seen.panel.locator("img").first.evaluate("e => getComputedStyle(e).filter")
+        assert ("invert" in applied) == is_inverted
+
+
+def test_the_panel_and_its_export_describe_one_measurement(lab):
+    seen = drawing_the_panel_is_no_move_of_the_user(lab)
+    a_change_withdraws_the_export_while_the_kernel_is_busy(lab, seen)
+    a_limit_set_by_hand_outlasts_another_dtype(seen)
+    a_click_opens_a_cell(seen)
+    mistakes_and_cancel_leave_nothing_to_copy(seen)
+    what_is_saved_and_copied_is_what_is_shown(lab, seen)
+    pictures_follow_the_theme(lab, seen)
+    assert lab.errors() == []
+
+
+def test_run_all_in_a_notebook(lab):
+    cells = nbformat.read(lab.folder / IN_THE_BROWSER, as_version=4).cells
+    lab.run(*(cell.source for cell in cells if cell.cell_type == "code"))
+    saved = lab.page.evaluate(f"() => JSON.stringify({NOTEBOOK}.model.toJSON())")
+    check(nbformat.reads(saved, as_version=4), IN_THE_BROWSER)
+    seen = Seen(lab, lab.page)
+    seen.settled()
+    expect(seen.answer).to_contain_text("at fault")
+    expect(seen.export).to_have_value(re.compile("STOP-GAP"))
+    assert "by hand" not in seen.panel.inner_text()
+    seen.panel.evaluate("e => e.closest('.jp-Cell').scrollIntoView()")
+    for part in (seen.control("Operator"), seen.answer, seen.cell("float64 5x5"), seen.button("Save")):
+        expect(part).to_be_in_viewport(ratio=0.99)
+    if folder := os.environ.get("ULPSCOPE_SCREENSHOTS"):
+        lab.page.set_viewport_size({"width": 1440, "height": 1700})
+        seen.panel.screenshot(path=Path(folder) / "explorer.png")
+        lab.page.set_viewport_size({"width": 1440, "height": 900})

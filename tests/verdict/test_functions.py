@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers.draws import T, attention, bf16, gram_schmidt, normal, qkv, whole
+from helpers.explorer import shown, use
 from torch import nn
 
 import ulpscope as us
@@ -143,12 +144,9 @@ def test_the_explorer_begins_with_the_example():
         (torch.tensor(X + 100),),
         draws=10,
     )
-    panel.wait(60)
-    assert (
-        "is at fault: precision loss" in panel._verdict.value
-        and "actual (lambda on torch" in panel._verdict.value
-        and "faulty on 10" in panel._verdict.value
-    )
+    text = shown(panel)
+    assert "is at fault: precision loss" in text and "actual (lambda on torch" in text
+    assert "faulty on 10" in text
 
 
 def test_an_exported_jax_test_keeps_float64():
@@ -246,9 +244,6 @@ def test_the_explorer_takes_functions(inputs):
         inputs,
         draws=10,
     )
-    panel.wait(60)
-    assert "neither side is at fault" in panel._verdict.value
-    assert panel._figure.value and panel._results
-    panel._dtypes.value = ("float16",)
-    panel.wait(60)
-    assert panel._results["float16"].tolerance().dtype == "float16"
+    assert "neither side is at fault" in shown(panel) and panel._errors
+    use(panel, "dtypes", ["float16"])
+    assert panel._state.selected.tolerance.dtype == "float16"

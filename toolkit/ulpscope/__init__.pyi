@@ -8,6 +8,7 @@ from ._compare.pair import Pair as Pair
 from ._compare.ulp import ulp_distance as ulp_distance
 from ._experiments.behaviour import Behaviour as Behaviour
 from ._experiments.behaviour import behaviour as behaviour
+from ._experiments.grid.calibrate import calibrate_grid as calibrate_grid
 from ._experiments.paddleapitest import Cases as Cases
 from ._experiments.paddleapitest import diagnose_cases as diagnose_cases
 from ._experiments.record import record as record

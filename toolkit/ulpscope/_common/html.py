@@ -1,11 +1,11 @@
-"""All of the package's HTML: the macros in templates.html, filled in with autoescape."""
+"""All of the package's HTML: the macros in this folder's templates, filled in with autoescape."""
 
 import functools
 from typing import Any
 
 
 @functools.cache
-def _macros() -> Any:
+def _macros(file: str) -> Any:
     # Imported on first use, so that text output and the pytest plugin do not pay for it.
     import jinja2
 
@@ -16,8 +16,10 @@ def _macros() -> Any:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("templates.html").module
+    return environment.get_template(f"{file}.html").module
 
 
 def render(macro: str, *args: Any, **kwargs: Any) -> str:
-    return str(getattr(_macros(), macro)(*args, **kwargs))
+    """`macro` is one of templates.html, or like "explorer.panel" one of another file."""
+    file, _, name = macro.rpartition(".")
+    return str(getattr(_macros(file or "templates"), name)(*args, **kwargs))

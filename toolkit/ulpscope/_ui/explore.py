@@ -4,149 +4,82 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from ulpscope._arrays.formats import as_dtype
-from ulpscope._common.errors import UlpscopeError, as_limits, non_negative, several, whole_number
+from ulpscope._common.errors import UlpscopeError, as_limits, non_negative
 from ulpscope._common.files import as_path
 from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
-from ulpscope._experiments.overlay import plan_of
-from ulpscope._experiments.sweep import Sweep, is_saved, read_saved
-from ulpscope._experiments.tolerance.calibrate import check_rate
-from ulpscope._experiments.tolerance.evidence import MIN_DRAWS
-from ulpscope._operators.lookup import find
-from ulpscope._operators.operator import Operator
-from ulpscope._sides.recording import Recording, as_recordings
-from ulpscope._sides.resolve import IN_PROCESS, resolve
-from ulpscope._sides.side import signature_of
+from ulpscope._experiments.grid.arguments import FIRST_OPERATOR, read_settings, subject_and_op
+from ulpscope._experiments.sweep import Sweep
+from ulpscope._experiments.tolerance.calibrate import FRESH_DRAWS
+from ulpscope._sides.state import keeping_random_state
 from ulpscope._trace import Trace
-from ulpscope._verdict.operator_spec import OperatorSpec
-from ulpscope._verdict.specs import as_spec
 
 
-def _names_a_sweep(given: Any) -> bool:
-    """Whether `given` is the path of a saved sweep. An operator's name wins over a folder of that name."""
-    if not isinstance(given, str | os.PathLike):
-        return False
-    try:
-        find(given)
-    except UlpscopeError as error:
-        if is_saved(as_path(given)):
-            return True
-        raise UlpscopeError(f"There is no saved sweep at {given!s:.200}. {error}") from None
-    return False
-
-
-def _default_sides(operator: Operator, planned: Sequence[str]) -> list[str]:
-    """An environment may be slow to start, so it is only chosen if a saved sweep had it."""
-    from .widgets.explorer import usable_sides
-
-    usable = usable_sides(OperatorSpec(operator))
-    names = [name for name in planned if name in usable] + [name for name in usable if name in IN_PROCESS]
-    if not names:
-        able = ", ".join(name for name in IN_PROCESS if operator.spelling(name))
-        raise UlpscopeError(
-            f"No installed library has {operator.name}. Install one of {able}, or give sides=."
-        )
-    return [*dict.fromkeys(names), "exact"][:2]
-
-
-def _default_example(sides: Sequence[Any]) -> tuple[Any, ...]:
-    """A normal 16x16 matrix for each argument that the functions require."""
-    counts = [1]
-    for function in filter(None, (resolve(side, None).function for side in sides)):
-        found = signature.parameters.values() if (signature := signature_of(function)) else ()
-        required = [p for p in found if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-        counts.append(getattr(function, "nin", len(required)))
-    return tuple(np.random.default_rng(0).standard_normal((max(counts), 16, 16), np.float32))
+def _opened(given: Any) -> Any:
+    """The failing pair, if `given` is the path of one."""
+    is_path = isinstance(given, str | os.PathLike)
+    if is_path and (str(given).endswith(".pair") or looks_like_pair(as_path(given))):
+        return read_pair(as_path(given))
+    return given
 
 
 def explore(
-    op: Any = "matrix_exp",
+    subject: Any = FIRST_OPERATOR,
+    /,
     expected: Any = None,
     inputs: Any = None,
     *,
+    op: Any = None,
     sides: Sequence[Any] | None = None,
     shapes: Any = None,
     dtypes: Any = None,
     distribution: str | None = None,
     scale: float | None = None,
     draws: int = 15,
+    fresh_draws: int = FRESH_DRAWS,
     false_alarm: float = 1e-3,
+    portable: bool = True,
     seed: int = 0,
     current: tuple[float, float] | None = None,
     recordings: Any = (),
     **params: Any,
 ) -> Any:
-    """A widget that gives the verdict and a tolerance for the case chosen in it.
+    """A widget that gives a verdict and a checked tolerance for each shape and dtype chosen in it.
 
-    `op` is an operator, or a sweep or its path, a trace, a recording or a saved failing pair to show.
-    `sides` is (actual, expected): names, "exact" or functions. `explore(actual, expected, inputs)` needs no
-    operator: `inputs` is an example that the draws resemble, or a function `draw(rng)`.
+    `explore(actual, expected, inputs)` takes two functions. `inputs` is an example that the draws resemble,
+    or a function `draw(rng)`, and `op` may say what is meant, as in `diagnose`. `explore(op, sides=...)`
+    takes an operator and (actual, expected): names, "exact" or functions. The first argument may also be a
+    sweep or its path, a trace, a recording or a saved failing pair to show.
 
     `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
     machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
-    are the operator's parameters.
+    are the parameters of the operator or of the functions.
     """
-    from .widgets.explorer import Explorer
-
-    if isinstance(op, str | os.PathLike) and (str(op).endswith(".pair") or looks_like_pair(as_path(op))):
-        op = read_pair(as_path(op))
-    if _names_a_sweep(op):
-        op = read_saved(as_path(op))
-    if isinstance(op, Pair):
+    subject, op = subject_and_op(_opened(subject), _opened(op))
+    if isinstance(subject, Pair):
         from .widgets.pair import PairExplorer
 
-        return PairExplorer(op, None, inputs, params)
-    if isinstance(op, Trace):
+        return PairExplorer(subject, op, inputs, params)
+    if isinstance(subject, Trace):
         from .widgets.steps import TraceExplorer
 
-        return TraceExplorer(op)
-    if callable(op) or op is None or isinstance(op, list | tuple):
-        if callable(op) == (sides is not None) and not isinstance(op, list | tuple):
-            raise UlpscopeError(
-                "Give two functions as explore(actual, expected), or an operator with sides=."
-            )
-        sides = (op, "exact" if expected is None else expected) if callable(op) else op or sides
-        if inputs is None:
-            inputs, distribution = _default_example(several("sides", sides)), distribution or "normal"
-    elif expected is not None or inputs is not None:
-        raise UlpscopeError(
-            "explore(actual, expected, inputs) takes two functions. With an operator, give sides=(actual, "
-            "expected)."
+        return TraceExplorer(subject)
+    from .widgets.explorer import Explorer
+
+    saved = subject if isinstance(subject, Sweep) else None
+    with keeping_random_state():
+        settings = read_settings(
+            *(subject, expected, inputs, op, sides, shapes, dtypes, distribution, scale, params, recordings),
+            draws=draws,
+            fresh_draws=fresh_draws,
+            false_alarm=false_alarm,
+            portable=bool(portable),
+            seed=seed,
         )
-    saved = op if isinstance(op, Sweep) else None
-    plan: dict[str, Any] = saved.plan if saved else {"op": op}
-    overlaid = as_recordings(recordings)
-    if isinstance(op, Recording):
-        plan, overlaid = plan_of(op), [op, *overlaid]
-    if "inputs" in plan:
-        raise UlpscopeError(
-            f"This sweep's inputs came from {plan['inputs']}. Draw its frame with ulpscope.plots, or call "
-            "explore(actual, expected, inputs)."
-        )
-    load_sides = not saved or sides is not None
-    if inputs is None:
-        operator = find(plan.get("op"), plan.get("params", {}) | params)
-        sides = _default_sides(operator, plan.get("sides", ())) if sides is None else sides
-    spec = OperatorSpec(operator) if inputs is None else as_spec(None, params, inputs)
-    if len(sides := several("sides", sides)) != 2:
-        raise UlpscopeError("sides is a pair, (actual, expected). For one side alone, pair it with 'exact'.")
-    current = as_limits("current", current)
-    cells = spec.cells(
-        plan.get("shapes") if shapes is None else shapes,
-        plan.get("dtypes") if dtypes is None else dtypes,
-        plan.get("distributions", [None])[0] if distribution is None else [distribution],
-        [plan.get("scales", [1.0])[0] if scale is None else scale],
-    )
-    draws, seed = whole_number("draws", draws, MIN_DRAWS), whole_number("seed", seed)
-    rate = check_rate(false_alarm)
-    panel = Explorer(spec, sides, cells, draws, rate, seed, current, overlaid, load_sides)
-    if saved:
-        panel._show_saved(saved)
-    else:
-        panel._run()
-    return panel
+        # Loading a framework takes seconds, which saved rows need not wait for.
+        if not saved or sides is not None:
+            settings.resolved_sides()
+    return Explorer(settings, as_limits("current", current), saved)
 
 
 def investigate(

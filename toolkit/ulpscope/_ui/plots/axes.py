@@ -7,15 +7,18 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
+from matplotlib.transforms import ScaledTranslation
 
 _CHARS_PER_INCH = 13
+# The room under the axes for the ticks and the label, in inches.
+_UNDER_LABEL = 0.5
 
 
 def _without_math(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 3.4)) -> Axes:
+def axes_for(ax: Axes | None, size: tuple[float, float] = (6.4, 3.8)) -> Axes:
     if ax is None:
         import matplotlib.pyplot as plt
 
@@ -64,10 +67,25 @@ def error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
     ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
 
 
-def add_legend(ax: Axes, place: Any = "best", **options: Any) -> None:
+def add_legend(ax: Axes, **options: Any) -> None:
+    """Under the axes unless `options` place it, so that it covers no data."""
     # Matplotlib calls a line without a label "_child0", "_child1" and so on.
     if lines := [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]:
         room = int(ax.bbox.width / ax.figure.dpi * _CHARS_PER_INCH)
-        labels = [textwrap.fill(_without_math(str(line.get_label())), max(room, 36)) for line in lines]
-        size = 8.5 if len(labels) < 4 or room > 50 else 7
-        ax.legend(lines, labels, loc=place, fontsize=size, framealpha=0.7, edgecolor="none", **options)
+        labels = [textwrap.fill(_without_math(str(line.get_label())), max(room, 60)) for line in lines]
+        shift = ScaledTranslation(-0.4, -_UNDER_LABEL, ax.figure.dpi_scale_trans)
+        below = {
+            "loc": "upper left",
+            "bbox_to_anchor": (0, 0),
+            "bbox_transform": ax.transAxes + shift,
+            "ncols": 2 if len(labels) > 3 or 2 * max(map(len, labels)) < room else 1,
+            "columnspacing": 1,
+            "labelspacing": 0.3,
+            "borderpad": 0,
+        }
+        style: dict[str, Any] = {
+            "fontsize": 8.5 if len(labels) < 7 else 7,
+            "frameon": False,
+            "borderaxespad": 0,
+        }
+        ax.legend(lines, labels, **style, **(options or below))

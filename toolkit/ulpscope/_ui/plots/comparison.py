@@ -21,15 +21,26 @@ from .axes import add_legend, axes_for, decades, log_axis, set_ticks, set_title
 
 _BINS = 300
 _MAP_CELLS = 96
-_MAP_COLOURS = colormaps["cividis"].with_extremes(bad="#CC79A7")
+# More error is more ink, which also holds once a dark theme has inverted the picture.
+_MAP_COLOURS = colormaps["GnBu"].with_extremes(bad="#CC79A7")
 
 
 def map_on(ax: Axes) -> tuple[Any, Any]:
     """The heat map on these axes and its colour bar. They are made once, and reused by a redraw."""
     if not ax.images:
         image = ax.imshow([[1]], cmap=_MAP_COLOURS, aspect="auto", interpolation="nearest")
-        ax.figure.colorbar(image, ax=ax, ticks=[])
+        ax.figure.colorbar(image, ax=ax, ticks=[], pad=0.09)
     return ax.images[0], ax.images[0].colorbar
+
+
+def mark_limit(bar: Any, limit: float | None, label: str = "limit") -> None:
+    """A labelled line across the colour bar, in place of any earlier one."""
+    for old in (*bar.ax.lines, *bar.ax.texts):
+        old.remove()
+    if limit is not None:
+        bar.ax.axhline(limit, -0.4, 1, color="#D55E00", linewidth=2, clip_on=False)
+        place = bar.ax.get_yaxis_transform()
+        bar.ax.text(-0.5, limit, label, transform=place, rotation=90, ha="right", va="center", fontsize=8)
 
 
 def fill_map(ax: Axes, grid: Any, shape: tuple[int, ...]) -> None:
@@ -105,6 +116,7 @@ def positions(sample: Thumbnail, limit: tuple[float, float, int | None], ax: Axe
     else:
         image.set_norm(LogNorm(0.01, 100))
         bar.set_ticks([0.01, 0.1, 1, 10, 100], labels=["≤ 0.01", "0.1", "1", "10", "≥ 100"])
+    mark_limit(bar, None if in_ulp else 1)
     bar.ax.set_xlabel("ULP" if in_ulp else "gap / limit", labelpad=9)
     fill_map(ax, np.clip(shares, *image.get_clim()).reshape(sample.index.shape), shape)
     for line in ax.lines:

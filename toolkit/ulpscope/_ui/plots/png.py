@@ -22,15 +22,15 @@ from ulpscope._verdict.verdict import Verdict
 from . import comparison
 from . import results as plots
 from . import trace as trace_plots
-from .axes import add_legend, axes_for
+from .axes import axes_for
 
 
 class _Canvas:
     """Axes that are drawn on again and again. Building axes and ticks anew would double a redraw."""
 
     def __init__(self, width: float = 10.5, count: int = 2, left: float = 0.075, right: float = 0.95) -> None:
-        self.figure = Figure((width, 3.2), dpi=100)
-        self.figure.subplots_adjust(left=left, right=right, bottom=0.155, top=0.86, wspace=0.3)
+        self.figure = Figure((width, 3.7), dpi=100)
+        self.figure.subplots_adjust(left=left, right=right, bottom=0.28, top=0.88, wspace=0.3)
         self.canvas = FigureCanvasAgg(self.figure)
         self.axes = self.figure.subplots(1, count, squeeze=False)[0]
         self.lock = threading.Lock()
@@ -40,10 +40,10 @@ class _Canvas:
             for artist in filter(None, (*ax.lines, ax.get_legend())):
                 artist.remove()
 
-    def errors_and_trend(self, frame: Any, against: str) -> None:
-        """Draw a sweep's table on the first two axes, with one legend."""
+    def errors_and_trend(self, frame: Any, trend: Any, against: str) -> None:
+        """Draw two tables like a sweep's on the first two axes, with one legend."""
         plots.error_distribution(frame, self.axes[0])
-        if legend := plots.error_against(frame, against, self.axes[1]).get_legend():
+        if legend := plots.error_against(trend, against, self.axes[1]).get_legend():
             legend.remove()
 
     def png(self) -> bytes:
@@ -64,10 +64,12 @@ class Overview(_Canvas):
     def __init__(self) -> None:
         super().__init__(11.5, 3, left=0.065, right=0.97)
 
-    def draw(self, frame: Any, against: str, verdict: Verdict | None, side: str = "") -> bytes:
+    def draw(self, frame: Any, trend: Any, against: str, verdict: Verdict | None, side: str = "") -> bytes:
+        """`frame` holds the rows of one shape, and `trend` those of all shapes."""
         with self.lock:
             self.wipe()
-            self.errors_and_trend(frame, against)
+            self.errors_and_trend(frame, trend, against)
+            self.axes[1].set_xlabel(f"{self.axes[1].get_xlabel()}, in all shapes")
             for ax in self.figure.axes[2:]:
                 ax.set_visible(verdict is not None)
             if verdict:
@@ -83,10 +85,10 @@ class TolerancePicture(_Canvas):
     def __init__(self) -> None:
         super().__init__(5.6, 1, left=0.135, right=0.98)
 
-    def draw(self, tolerance: Tolerance, others: Mapping[str, tuple[float, float]]) -> bytes:
+    def draw(self, tolerance: Tolerance, lines: Mapping[str, tuple[float, float]]) -> bytes:
         with self.lock:
             self.wipe()
-            plots.tolerance_lines(tolerance, others, self.axes[0])
+            plots.gaps_under(tolerance._evidence, lines, axes_for(self.axes[0]))
             return self.png()
 
 
@@ -131,7 +133,8 @@ def pictures(result: Any) -> Iterator[tuple[str, bytes]]:
     elif isinstance(result, Pair):
         yield from pictures(result._compare())
     elif isinstance(result, Tolerance):
-        yield "The measured gaps under the tolerance", TolerancePicture().draw(result, {})
+        lines = {"proposed": (result.rtol, result.atol)}
+        yield "The measured gaps under the tolerance", TolerancePicture().draw(result, lines)
     elif isinstance(result, Trace):
         caption = "The versions' gap, module by module" if result.against else "Error along the run"
         yield caption, RunPicture().draw(result)
@@ -151,6 +154,5 @@ def pictures(result: Any) -> Iterator[tuple[str, bytes]]:
         for dtype, rows in result.frame.groupby("dtype", sort=False):
             canvas = _Canvas(right=0.97)
             against = next((name for name in ("size", "scale") if rows[name].nunique() > 1), "norm")
-            canvas.errors_and_trend(rows, against)
-            add_legend(canvas.axes[0])
+            canvas.errors_and_trend(rows, rows, against)
             yield f"Each side's error in {dtype}, and its trend", canvas.png()

@@ -11,12 +11,13 @@ from matplotlib.colors import SymLogNorm
 
 from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._common.result import figure, percent
+from ulpscope._experiments.tolerance.fit import GapTable
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._verdict.terms import ROLES
 from ulpscope._verdict.verdict import Verdict
 
 from .axes import add_legend, axes_for, decades, error_axis, log_axis, set_ticks, set_title
-from .comparison import at_index, fill_map, map_on
+from .comparison import at_index, fill_map, map_on, mark_limit
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -113,7 +114,7 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
     unit = {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")
     set_title(ax, _ranking(worst, unit))
-    add_legend(ax, "lower right" if len(sides) < 3 else "best")
+    add_legend(ax)
     return ax
 
 
@@ -182,6 +183,8 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     set_title(ax, f"{accuracy.side}: {finding}")
     bar.ax.set_xlabel("ULP")
     set_ticks(bar.ax, "y", [0.0, *decades(0, math.floor(math.log10(top)))])
+    # It is the limit at the worst element.
+    mark_limit(bar, accuracy.sound_ulp if 0 < accuracy.sound_ulp <= top else None, "sound")
     return ax
 
 
@@ -189,26 +192,25 @@ def tolerance_lines(
     tolerance: Tolerance, others: Mapping[str, tuple[float, float]] | None = None, ax: Axes | None = None
 ) -> Axes:
     """The gaps behind a tolerance, under its limit. `others` adds labelled (rtol, atol) pairs."""
-    ax, evidence = axes_for(ax, (7.4, 3.6)), tolerance._evidence
     lines = {"proposed": (tolerance.rtol, tolerance.atol), **(others or {})}
+    return gaps_under(tolerance._evidence, lines, axes_for(ax, (7.4, 4)))
+
+
+def gaps_under(evidence: GapTable, lines: Mapping[str, tuple[float, float]], ax: Axes) -> Axes:
     low, high = log_axis(ax, "x", np.concatenate([evidence.sizes, evidence.sample]), "|expected|")
     sizes = np.geomspace(low, high, 60)
     with np.errstate(over="ignore"):
         limits = {name: atol + rtol * sizes for name, (rtol, atol) in lines.items()}
-    heights = np.concatenate([evidence.gaps, *limits.values()])
-    if (heights := np.log(heights[np.isfinite(heights) & (heights > 0)])).size:
-        # Room for the legend, below everything else.
-        heights = np.append(heights, heights.min() - (np.ptp(heights) + 1) * 0.13 * (len(lines) + 1))
-    log_axis(ax, "y", np.exp(heights), "|actual − expected|")
+    log_axis(ax, "y", np.concatenate([evidence.gaps, *limits.values()]), "|actual − expected|")
     shown = np.argsort(evidence.gaps)[::-1][:: math.ceil(evidence.gaps.size / _MAX_POINTS) or 1]
-    size, alpha = (7, 0.9) if shown.size < 200 else (3, 0.5)
+    size, alpha = (7, 0.9) if shown.size < 200 else (4, 0.6)
     points = np.maximum(evidence.sizes[shown], sizes[0]), evidence.gaps[shown]
-    ax.plot(*points, ".", ms=size, color="#777777", alpha=alpha, mew=0, label="each draw's largest gaps")
+    ax.plot(*points, ".", ms=size, color="#777777", alpha=alpha, mew=0, label="largest gaps")
     findings = []
     for i, (name, (rtol, atol)) in enumerate(lines.items()):
         findings.append(f"{name} fails {percent(evidence.failures(rtol, atol) / evidence.count)}")
         colour, dashes = ("#000000", *_SPARE)[i % 7], ("-", "--", "-.", ":")[i % 4]
         ax.plot(sizes, limits[name], dashes, color=colour, label=f"{name}: rtol={rtol:.2g}, atol={atol:.2g}")
     set_title(ax, f"Of {evidence.count:,} draws, {', '.join(findings)}")
-    add_legend(ax, "lower right")
+    add_legend(ax)
     return ax

@@ -89,7 +89,7 @@ def error_along(trace: Trace, ax: Axes | None = None) -> Axes:
         if trace.widened and trace.removed:
             title += f". Widening removes {percent(trace.removed)} of the final error"
     set_title(ax, title, 1.08)
-    add_legend(ax, "lower left", bbox_to_anchor=(0, 1), ncols=4, borderaxespad=0, frameon=False)
+    add_legend(ax, loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
     return ax
 
 

@@ -1,1 +1,1 @@
-"""The explorer: thin wiring between ipywidgets and an Exploration."""
+"""The notebook panels."""

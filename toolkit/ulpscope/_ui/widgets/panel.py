@@ -33,7 +33,9 @@ def error_notice(error: Exception) -> str:
 
 
 def picture(max_width: str | None = None) -> w.Image:
-    return w.Image(layout={"width": "100%", "max_width": max_width, "height": "auto"})
+    return w.Image(layout={"width": "100%", "max_width": max_width, "height": "auto"}).add_class(
+        "ulpscope-picture"
+    )
 
 
 def wrapping_row(*children: w.Widget, **layout: str) -> w.Box:
@@ -61,7 +63,7 @@ class Panel(Controls, w.VBox):
     _jobs: Any = None
 
     def __init__(self, children: Sequence[w.Widget], static_text: str) -> None:
-        super().__init__(children)
+        super().__init__([*children, w.HTML(render("picture_style", tag=True))])
         self._static_text = static_text
 
     def wait(self, timeout: float | None = None) -> None:

@@ -1,27 +1,23 @@
 """Recorded results as rows beside the explorer's own."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._experiments.sweep import trial_rows
+from ulpscope._experiments.tolerance.evidence import Track
 from ulpscope._operators.distributions import Cell
 from ulpscope._sides.recording import Recording
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.operator_spec import OperatorSpec
 from ulpscope._verdict.trial import Spec, Trial
 
-from .sweep import trial_rows
-from .tolerance.evidence import Track
 
-
-def overlay(
-    recording: Recording, spec: Spec, cells: Sequence[Cell], draws: int, track: Track
-) -> list[dict[str, Any]]:
-    """The first `draws` recorded cases of each cell, measured here against the exact result."""
+def overlay(recording: Recording, spec: Spec, cell: Cell, draws: int, track: Track) -> list[dict[str, Any]]:
+    """The first `draws` recorded cases of the cell, measured here against the exact result."""
     cases = [
         case
         for case in (recording._of(spec.op) if isinstance(spec, OperatorSpec) else ())
-        if case.origin and case.origin[0] in cells and case.origin[2] < draws
+        if case.origin and case.origin[0] == cell and case.origin[2] < draws
     ]
     sides = [spec.side(recording[name]) for name in recording.sides] if cases else []
     rows = []

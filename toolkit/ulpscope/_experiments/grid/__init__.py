@@ -1,0 +1,1 @@
+"""A verdict and a tolerance for each shape and dtype: what the explorer shows, without any widget."""
