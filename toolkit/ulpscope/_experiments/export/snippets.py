@@ -109,7 +109,7 @@ _WRITERS: dict[str, Callable[[Tolerances, Mapping[str, str]], str]] = {
     "csv": _csv,
     "markdown": _markdown,
 }
-FORMATS = HOLD_SEVERAL = tuple(_WRITERS)
+FORMATS = tuple(_WRITERS)
 
 
 def default_format(tolerance: Tolerance) -> str:
