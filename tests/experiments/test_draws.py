@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from helpers.explorer import send, shown
 
 import ulpscope as us
 from ulpscope._operators.distributions import as_input_shapes, shape_text
@@ -200,3 +201,14 @@ def test_a_kernel_that_relies_on_its_mask_is_sound_in_every_shape():
     example, shapes = attending(SPELLINGS[-1e9](band(8, 8, -2))), [(2, 3, 5), (1, 13, 4)]
     frame = us.sweep(attention, [windowed], shapes, inputs=example, draws=2).frame
     assert list(frame.grade) == ["sound"] * 4
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kept", "wanted"),
+    [(windowed, band(8, 8, -2), "neither side is at fault"), (attention, BLOCKS, "cannot follow")],
+)
+def test_the_explorer_keeps_a_mask_or_says_that_it_cannot(kernel, kept, wanted):
+    panel = us.explore(kernel, attention, attending(SPELLINGS[-np.inf](kept)), draws=10, fresh_draws=20)
+    send(panel, "shapes of q", "2x13x5")
+    panel.wait()
+    assert wanted in shown(panel) and "2x13x5" in shown(panel) and "different formula" not in shown(panel)

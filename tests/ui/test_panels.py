@@ -166,7 +166,7 @@ def test_named_inputs_are_matched_by_name(no_pictures):
 
 def test_a_pair_gets_a_verdict_and_loses_it_with_its_inputs():
     pair = us.Pair(np.load("bad.npy"), np.load("good.npy"), 1e-6, 0.0, "test_sum")
-    panel = pair_panel.PairExplorer(pair, "sum", X, {"axis": 0})
+    panel = us.explore(pair, inputs=X, op="sum", axis=0)
     assert panel.verdict.culprit == "actual" and "<img" in panel._errors.value
     panel._rtol.box.value = 0.1
     assert "does not catch the fault" in shown(panel._summary)
