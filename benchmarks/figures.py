@@ -1,9 +1,10 @@
 """Prints some of the tables in docs/tables/. Name sections to run only those."""
 
-import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -71,17 +72,41 @@ def false_alarms() -> None:
         row(f"{op} {dtype} {t.shapes[0]}", f"{actual}, {expected}", *cells)
 
 
+# Moves a control, and gives the milliseconds until the frames that show its answer and then its pictures.
+MOVE = """async ([label, value]) => {
+    const control = document.querySelector(`.us-panel [aria-label="${label}"]`), start = performance.now();
+    const until = async (waiting) => {
+        do await new Promise(requestAnimationFrame); while (document.querySelector(waiting));
+        return performance.now() - start;
+    };
+    control.value = value;
+    control.dispatchEvent(new Event(control.type === "range" ? "input" : "change", {bubbles: true}));
+    const unanswered = ".us-awaited, .us-answer[data-state='not measured']";
+    const undrawn = ".us-late, .us-panel:not(:has(img[data-name=errors]))";
+    return [await until(unanswered), await until(undrawn)];
+}"""
+
+
 def explorer() -> None:
-    """Seconds from a change of a control to finished pictures: the median and the slowest of ten."""
-    for op in ("matrix_exp", "matmul", "sum", "softmax"):
-        panel, times = us.explore(op), []
-        panel.wait()
-        for distribution in ("normal", "uniform") * 5:
-            start = time.perf_counter()
-            panel._distribution.value = distribution
-            panel.wait()
-            times.append(time.perf_counter() - start)
-        row(op, f"{statistics.median(times):.2f}", f"{max(times):.2f}")
+    """Seconds in Chromium from a move to its answer and to its pictures: the median and slowest of ten."""
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from helpers.lab import browsing, serving
+
+    with (
+        tempfile.TemporaryDirectory() as name,
+        serving(folder := Path(name)) as address,
+        browsing(address, folder) as lab,
+    ):
+        for op in ("matrix_exp", "matmul", "sum", "softmax"):
+            (area,) = lab.run(f"import ulpscope as us\nus.explore({op!r})")
+            area.get_by_role("button", name="Cancel").wait_for()
+            times = [lab.page.evaluate(MOVE, ["Distribution", each]) for each in ("normal", "uniform") * 5]
+            began = time.perf_counter()
+            area.get_by_role("button", name="Run").wait_for()
+            checked = time.perf_counter() - began
+            slides = [lab.page.evaluate(MOVE, ["rtol slider", -14 + n / 10]) for n in range(10)]
+            columns = np.hstack([slides, times]).T / 1000
+            row(op, *(f"{np.median(each):.2f}, {each.max():.2f}" for each in columns), f"{checked:.1f}")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,12 @@ def test_a_tolerance_that_passes_zeros_is_left_out():
         us.calibrate_grid(forgetful, "exact", op="sum", shapes="5", **QUICK).export()
 
 
+def test_a_narrow_softmax_gets_a_tolerance_that_catches_something():
+    grid = us.calibrate_grid("softmax", sides=["torch", "exact"], shapes="8", dtypes="bfloat16", **QUICK)
+    (t,) = grid.tolerances.values()
+    assert t.rtol < 0.1 and t.fresh_draws == 50 and not t.objection
+
+
 def test_a_fault_that_only_the_check_meets_changes_the_verdict():
     def rarely(x):
         return x.sum() * (1 + 1e-9 * (x[0] < 0.02))
@@ -57,7 +63,7 @@ def test_a_fault_that_only_the_check_meets_changes_the_verdict():
         ({"sides": ["numpy", "nupmy"]}, "Unknown side"),
         ({"axes": 0}, "Did you mean 'axis'"),
         ({"fresh_draws": 0}, "fresh_draws must be"),
-        ({"shapes": [(n,) for n in range(201)]}, "up to 200 cells"),
+        ({"scale": 0}, "scale must be"),
     ],
 )
 def test_bad_arguments(options, message):

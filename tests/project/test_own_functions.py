@@ -4,6 +4,7 @@ import matplotlib.pyplot as plt
 import nbformat
 import pytest
 from helpers.execution import ROOT
+from helpers.explorer import shown
 
 FAULTY_NUMPY = """
 def reference(x, w):
@@ -44,7 +45,7 @@ def test_it_runs_to_its_end_and_speaks_of_them(functions, answer, printed, capsy
     cells[place].source = functions
     for cell in (cell for cell in cells if cell.cell_type == "code"):
         if cell.source.startswith("us.explore("):
-            eval(cell.source, names).wait()
+            assert "Unexpected" not in shown(eval(cell.source, names))
         else:
             exec(cell.source, names)
     plt.close("all")

@@ -9,6 +9,7 @@ from helpers.explorer import controls, exported, send, shown, use
 
 import ulpscope as us
 from ulpscope import plots
+from ulpscope._operators.lookup import CATALOGUE
 
 QUICK = {"draws": 10, "fresh_draws": 20}
 X = np.random.default_rng(0).standard_normal((4, 8), "f4")
@@ -193,7 +194,7 @@ def test_the_work_keeps_clear_of_the_callers_code_and_random_state():
 
 def test_a_saved_sweep_is_labelled_and_can_be_rerun():
     panel = us.explore(us.sweep("sum", ["numpy"], [(9,)], ["float32"], draws=3), **QUICK)
-    assert "Recorded earlier" in shown(panel) and panel._errors and exported(panel) == ""
+    assert "recorded earlier" in shown(panel) and panel._errors and exported(panel) == ""
     assert "neither side" in use(panel, "run")
     panel.wait()
     assert "float32" in exported(panel)
@@ -215,6 +216,18 @@ def test_an_operators_parameters_and_inputs_are_controls():
         "parameter padding_mode": "choice",
         "parameter align_corners": "flag",
     }
+    send(panel, "cancel")
+
+
+def test_every_operator_has_controls():
+    panel = us.explore("sum", sides=["numpy", "exact"], **QUICK)
+    for name, op in CATALOGUE.items():
+        send(panel, "operator", name)
+        expected = {
+            *(f"parameter {each}" for each in op.params),
+            *(f"shapes of {each}" for each in op.inputs),
+        }
+        assert expected <= controls(panel).keys() and panel._state.job, name
     send(panel, "cancel")
 
 

@@ -1,11 +1,12 @@
 """One cell of a grid, in two steps: a first look at a few judged draws, and the check of its tolerance."""
 
 import dataclasses
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import Message, count
@@ -40,13 +41,15 @@ class Suspicion(NamedTuple):
     is_faulty: bool = False
     is_unclear: bool = False
     score: float = -1.0
+    # An integer result has no score, and is ranked by this.
+    error: float = 0.0
 
     @classmethod
     def of(cls, trial: Trial) -> "Suspicion":
         grades = {each.grade for each in trial.accuracies}
-        # An integer result has a grade, but no score.
-        score = max(0 if math.isnan(each.score) else each.score for each in trial.accuracies)
-        return cls("faulty" in grades, "unclear" in grades, score)
+        figures = [(each.score, each.max_ulp) for each in trial.accuracies]
+        score, error = np.nan_to_num(figures).max(axis=0)
+        return cls("faulty" in grades, "unclear" in grades, score, error)
 
 
 @dataclass(frozen=True, eq=False)

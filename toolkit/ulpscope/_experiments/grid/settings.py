@@ -19,7 +19,6 @@ from ulpscope._verdict.specs import as_spec
 from ulpscope._verdict.trial import Spec
 
 MAX_DRAWS = 100_000
-MAX_CELLS = 200
 
 
 def is_literal(value: Any) -> bool:
@@ -61,12 +60,11 @@ class Settings:
         whole_number("fresh_draws", self.fresh_draws, 1)
         whole_number("seed", self.seed)
         check_rate(self.false_alarm)
-        if not self.dtypes:
-            raise UlpscopeError("Choose at least one dtype.")
         for name in self.params.keys() - self.parameters.keys():
             raise unknown("parameter", name, self.parameters)
-        if len(self.cells) > MAX_CELLS:
-            raise UlpscopeError(f"A grid holds up to {MAX_CELLS} cells. Use sweep() for more.")
+        # Listing the cells checks each of them.
+        if not self.dtypes or not self.cells:
+            raise UlpscopeError("Choose at least one dtype.")
 
     @functools.cached_property
     def spec(self) -> Spec:

@@ -50,7 +50,9 @@ def log_axis(ax: Axes, which: str, values: Any, label: str) -> tuple[float, floa
     low, high = (values.min() / 1.5, values.max() * 1.5) if values.size else (0.5, 2.0)
     first, last = math.log10(low), math.log10(high)
     ticks = decades(math.ceil(first), max(math.floor(last), math.ceil(first)))
-    if high < low * 100:
+    # Long labels would run into each other.
+    is_crowded = which == "x" and high > low * 15 and not 0.005 < low < high < 2000
+    if high < low * 100 and not is_crowded:
         ticks = [m * 10.0**n for n in range(math.floor(first), math.ceil(last)) for m in (1, 2, 5)]
     ax.set(**{f"{which}lim": (low, high), f"{which}label": label})
     (ax.set_xscale if which == "x" else ax.set_yscale)("log")

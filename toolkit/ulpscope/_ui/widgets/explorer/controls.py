@@ -77,7 +77,8 @@ def _named(sides: Sequence[Any]) -> dict[str, Any]:
             found[side] = side
         elif not any(side is each for each in found.values()):
             name = getattr(side, "__name__", None) or getattr(side, "name", type(side).__name__)
-            found[f"{name} (yours{', second' if f'{name} (yours)' in found else ''})"] = side
+            number = sum(each.startswith(f"{name} (yours") for each in found) + 1
+            found[f"{name} (yours{f', #{number}' if number > 1 else ''})"] = side
     return found
 
 
@@ -120,7 +121,7 @@ def _subject(s: Settings, origin: Settings) -> Iterator[tuple[str, Control]]:
         yield "operator", _choice("Operator", "What both sides compute", names, s.op.name, with_operator)
         inputs = [*s.op.gradients, s.grad]
     else:
-        functions = [each for each in (origin.op, *origin.sides) if callable(each)]
+        functions = [each for each in (*origin.sides, origin.op) if callable(each)]
         meant, tip = {_OWN_FORMULA: None, **_named(functions)}, "The function that says what is meant: op="
         yield "definition", _choice("Definition", tip, meant, s.op, lambda op: dataclasses.replace(s, op=op))
         passes["all gradients"] = True

@@ -55,7 +55,7 @@ def page(state: State, pictures: Mapping[str, str]) -> str:
     for each in state.entries:
         rows.setdefault(shape_text(each.cell.shape), []).append((name_of(each.cell), each))
     if state.saved:
-        evidence = list(state.saved._messages())
+        evidence = state.saved.messages
     else:
         evidence = [found.message()._replace(answer="", advice="")] if found and found.verdict else []
     return render(

@@ -11,9 +11,7 @@ from ulpscope._experiments.grid.table import BY_HAND, UNCHECKED, UNMEASURED
 from ulpscope._experiments.sweep import as_frame
 from ulpscope._ui.plots.png import Overview, TolerancePicture
 
-from .state import State, recorded_rows
-
-_DRAWN = ("side", "build", "scale_ulp", "nonfinite_mismatches")
+from .state import State
 
 
 class Wanted(NamedTuple):
@@ -43,11 +41,11 @@ def errors(state: State) -> Wanted | None:
     """The cell's errors, their trend over all shapes of its dtype, and the map of its worst draw."""
     cell, against, mapped = state.selected.cell, state.against, state.mapped
     if saved := state.saved:
-        frame = saved.frame[[*_DRAWN, against]]
-        own, column = frame[recorded_rows(saved, cell)], frame[recorded_rows(saved, cell, whole_column=True)]
-        if not (own["scale_ulp"] > 0).any():
+        if not saved.has_errors(cell):
             return None
-        return Wanted((saved, cell, against), lambda: _overview().draw(own, column, against, None))
+        return Wanted(
+            (saved, cell, against), lambda: _overview().draw(*saved.tables(cell, against), against, None)
+        )
     found = state.measurement
     if not found or not _has_errors(found.all_rows()):
         return None

@@ -12,19 +12,15 @@ from ulpscope._experiments.export.snippets import default_format
 from ulpscope._experiments.grid.measurement import Limits, Measurement
 from ulpscope._experiments.grid.settings import Settings
 from ulpscope._experiments.grid.table import (
-    AT_FAULT,
-    NO_RESULT,
-    SOUND,
     STATES,
-    UNDECIDED,
     GridEntry,
     ToleranceGrid,
     name_of,
 )
-from ulpscope._experiments.sweep import Sweep
-from ulpscope._operators.distributions import Cell, shape_text
+from ulpscope._operators.distributions import Cell
 
 from .controls import Form, form_of, literal
+from .saved import SavedSweep
 from .turns import Background
 
 LIMITS = ("rtol", "atol")
@@ -57,7 +53,7 @@ class State:
     # The (rtol, atol) that the test has now.
     current: Limits | None = None
     # A sweep that is shown until something is measured.
-    saved: Sweep | None = None
+    saved: SavedSweep | None = None
     # By control. While there is one, no result is shown.
     mistakes: Mapping[str, Mistake] = field(default_factory=dict)
     # Only ever of `settings`.
@@ -85,7 +81,7 @@ class State:
     @functools.cached_property
     def entries(self) -> list[GridEntry]:
         if self.saved:
-            return [_recorded(self.saved, cell) for cell in self.settings.cells]
+            return [self.saved.entry(cell) for cell in self.settings.cells]
         measured = {} if self.mistakes else self.measured
         return [
             GridEntry.of(measured[cell], self.by_hand.get(name_of(cell)))
@@ -132,28 +128,6 @@ class State:
             return Remark(self.grid.export(self.export_format))
         except UlpscopeError as error:
             return Remark(str(error), True)
-
-
-def recorded_rows(saved: Sweep, cell: Cell, whole_column: bool = False) -> Any:
-    """Which of a sweep's rows belong to the cell."""
-    in_column = saved.frame["dtype"] == cell.dtype
-    return in_column if whole_column else in_column & (saved.frame["shape"] == shape_text(cell.shape))
-
-
-def _recorded(saved: Sweep, cell: Cell) -> GridEntry:
-    rows = saved.frame.loc[recorded_rows(saved, cell), ["side", "status", "grade"]]
-    reason = "a sweep stores only errors. Press Run to measure a tolerance here"
-    if rows.empty:
-        return GridEntry(cell, reason=reason)
-    if faulty := list(rows["side"][rows["grade"] == "faulty"].unique()):
-        state, verdict = AT_FAULT, f"faulty on some cases: {', '.join(faulty)}"
-    elif (rows["status"] != "ok").any():
-        state, verdict = NO_RESULT, "a side gave no result on some cases"
-    elif (rows["grade"] != "sound").any():
-        state, verdict = UNDECIDED, "no side is faulty, but some cases are unclear"
-    else:
-        state, verdict = SOUND, "every side is sound on every case"
-    return GridEntry(cell, state, f"Recorded earlier, not run here; {verdict}", reason=reason)
 
 
 def _with_entry(state: State, name: str, value: Any) -> State:

@@ -19,6 +19,7 @@ from ulpscope._experiments.sweep import Sweep
 from .controls import form_of
 from .page import page
 from .pictures import PICTURES, Wanted
+from .saved import SavedSweep
 from .state import Remark, State, after
 from .turns import TURNS, Background
 
@@ -45,7 +46,8 @@ class Explorer(anywidget.AnyWidget):
     _errors = traitlets.Tuple().tag(sync=True)
 
     def __init__(self, settings: Settings, current: Limits | None, saved: Sweep | None) -> None:
-        self._state = State(settings, settings, form_of(settings, settings), current, saved)
+        shown = SavedSweep(saved) if saved else None
+        self._state = State(settings, settings, form_of(settings, settings), current, shown)
         super().__init__()
         self._lock, self._painting, self._keys = threading.RLock(), threading.Lock(), itertools.count()
         # By name, each picture that the page calls for with its key, and the key last drawn.
