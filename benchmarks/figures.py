@@ -12,6 +12,9 @@ import ulpscope as us
 from ulpscope._operators.distributions import Cell
 from ulpscope._operators.lookup import CATALOGUE, find
 
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from helpers.lab import browsing, serving
+
 
 def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
@@ -89,9 +92,6 @@ MOVE = """async ([label, value]) => {
 
 def explorer() -> None:
     """Seconds in Chromium from a move to its answer and to its pictures: the median and slowest of ten."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from helpers.lab import browsing, serving
-
     with (
         tempfile.TemporaryDirectory() as name,
         serving(folder := Path(name)) as address,

@@ -51,7 +51,7 @@ class _Canvas:
             # Placing a label by hand spares matplotlib measuring every tick label twice.
             width, height = ax.bbox.size
             ax.xaxis.set_label_coords(0.5, -26 / height)
-            ax.yaxis.set_label_coords(-54 / width, 0.5)
+            ax.yaxis.set_label_coords(-60 / width, 0.5)
         data = io.BytesIO()
         with np.errstate(all="ignore"):  # values at the ends of the range overflow in the axes' transforms
             self.canvas.print_png(data, pil_kwargs={"compress_level": 1})

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from ulpscope._experiments.grid.measurement import Rows
-from ulpscope._experiments.grid.table import BY_HAND, UNCHECKED, UNMEASURED
+from ulpscope._experiments.grid.table import BY_HAND, REFUSED, UNCHECKED, UNMEASURED, GridEntry
 from ulpscope._experiments.sweep import as_frame
 from ulpscope._ui.plots.png import Overview, TolerancePicture
 
@@ -66,7 +66,8 @@ def gaps(state: State) -> Wanted | None:
     entry, found = state.selected, state.measurement
     if not found or not (proposal := found.proposal) or proposal.exact or not proposal._evidence.gaps.size:
         return None
-    lines = {UNCHECKED if found.needs_check else "proposed": (proposal.rtol, proposal.atol)}
+    label = {UNCHECKED: UNCHECKED, REFUSED: "refused"}.get(GridEntry.of(found).standing, "proposed")
+    lines = {label: (proposal.rtol, proposal.atol)}
     if state.current:
         lines["current"] = state.current
     if entry.tolerance and entry.standing == BY_HAND:

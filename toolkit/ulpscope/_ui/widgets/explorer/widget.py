@@ -3,6 +3,7 @@
 import functools
 import itertools
 import threading
+import time
 from collections.abc import Callable, Hashable
 from importlib import resources
 from typing import Any
@@ -25,6 +26,8 @@ from .turns import TURNS, Background
 
 # The first look is waited for this long, so that the panel has an answer while later cells run.
 _WAIT_SECONDS = 1.5
+# The kernel sends from another thread, which would otherwise compete with the drawing for the interpreter.
+_SEND_SECONDS = 0.005
 _STATIC_TEXT = "The explorer is interactive: run this notebook in JupyterLab to use it."
 _FILES = resources.files(__package__)
 
@@ -123,6 +126,7 @@ class Explorer(anywidget.AnyWidget):
             for name in PICTURES:
                 picture, key = self._wanted.get(name, (None, ""))
                 if picture and self._drawn.get(name) != key:
+                    time.sleep(_SEND_SECONDS)
                     setattr(self, f"_{name}", (key, picture.as_url()))
                     self._drawn[name] = key
 
