@@ -21,15 +21,26 @@ from .axes import add_legend, axes_for, decades, log_axis, set_ticks, set_title
 
 _BINS = 300
 _MAP_CELLS = 96
-_MAP_COLOURS = colormaps["cividis"].with_extremes(bad="#CC79A7")
+# More error is more ink, which also holds once a dark theme has inverted the picture.
+_MAP_COLOURS = colormaps["GnBu"].with_extremes(bad="#CC79A7")
 
 
 def map_on(ax: Axes) -> tuple[Any, Any]:
     """The heat map on these axes and its colour bar. They are made once, and reused by a redraw."""
     if not ax.images:
         image = ax.imshow([[1]], cmap=_MAP_COLOURS, aspect="auto", interpolation="nearest")
-        ax.figure.colorbar(image, ax=ax, ticks=[])
+        ax.figure.colorbar(image, ax=ax, ticks=[], pad=0.09)
     return ax.images[0], ax.images[0].colorbar
+
+
+def mark_limit(bar: Any, limit: float | None, label: str = "limit") -> None:
+    """A labelled line across the colour bar, in place of any earlier one."""
+    for old in (*bar.ax.lines, *bar.ax.texts):
+        old.remove()
+    if limit is not None:
+        bar.ax.axhline(limit, -0.4, 1, color="#D55E00", linewidth=2, clip_on=False)
+        place = bar.ax.get_yaxis_transform()
+        bar.ax.text(-0.5, limit, label, transform=place, rotation=90, ha="right", va="center", fontsize=8)
 
 
 def fill_map(ax: Axes, grid: Any, shape: tuple[int, ...]) -> None:
@@ -77,6 +88,12 @@ def scatter(sample: Thumbnail, lines: Mapping[str, tuple[float, float]], ax: Axe
         ax.plot(grid, limit, dashes, color=colour, label=f"{name}: rtol={rtol:.3g}, atol={atol:.3g}")
     finding = f"{gaps.size:,} of {int(finite.sum()):,} finite values differ"
     finding += f", by\xa0up\xa0to\xa0{gaps.max():.3g}" if gaps.size else ""
+    if sample.printed:
+        finding = f"The printed digits show a gap in {gaps.size:,} of {int(finite.sum()):,} values"
+    if others := int((~finite).sum()):
+        finding += f"; {others:,} with NaN or inf {'is' if others == 1 else 'are'} not drawn"
+    if not finite.any():
+        finding = "Every element has NaN or inf, so none is drawn"
     if not sample.is_whole:
         finding = f"The worst element in each of {every.size:,} blocks"
     set_title(ax, finding)
@@ -99,6 +116,7 @@ def positions(sample: Thumbnail, limit: tuple[float, float, int | None], ax: Axe
     else:
         image.set_norm(LogNorm(0.01, 100))
         bar.set_ticks([0.01, 0.1, 1, 10, 100], labels=["≤ 0.01", "0.1", "1", "10", "≥ 100"])
+    mark_limit(bar, None if in_ulp else 1)
     bar.ax.set_xlabel("ULP" if in_ulp else "gap / limit", labelpad=9)
     fill_map(ax, np.clip(shares, *image.get_clim()).reshape(sample.index.shape), shape)
     for line in ax.lines:
@@ -109,13 +127,18 @@ def positions(sample: Thumbnail, limit: tuple[float, float, int | None], ax: Axe
         ax.plot(across, down, "o", ms=9, mfc="none", mec=_MAP_COLOURS.get_bad(), mew=2, clip_on=False)
     index = [int(n) for n in np.unravel_index(sample.index.flat[sizes.argmax()], shape)]
     finding = f"The worst gap is {f'{figure(worst)} ULP' if in_ulp else f'{worst:.3g}× its limit'}"
-    finding = finding if worst < math.inf else "A gap has a limit of zero"
+    if not in_ulp and 1 < worst < 1.005:
+        finding = "The worst gap is just over its limit"
+    elif worst == math.inf:
+        finding = "A gap is unbounded beside its limit"
     finding += f", {at_index(index)}" if index else ""
     if unmatched.any():
         finding = f"{int(unmatched.sum()):,}" if sample.is_whole else "Some blocks hold an"
         finding += " unmatched NaN or inf (pink)"
     elif not worst:
-        finding = "Every gap is under one ULP" if sample.gaps().any() else "No finite element differs"
+        small = "far under its limit" if any(limit[:2]) else "under one ULP"
+        none = "The printed digits show no gap" if sample.printed else "No finite element differs"
+        finding = f"Every gap is {small}" if sample.gaps().any() else none
     set_title(ax, finding)
     return ax
 
