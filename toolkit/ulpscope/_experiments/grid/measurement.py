@@ -1,6 +1,7 @@
 """One cell of a grid, in two steps: a first look at a few judged draws, and the check of its tolerance."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -68,7 +69,6 @@ class Measurement:
     overlays: Sequence[tuple[Recording, Rows]] = ()
     study: Study | None = None
     proposal: Tolerance | None = None
-    _by_hand: dict[Limits, Tolerance] = field(default_factory=dict, init=False)
 
     @property
     def needs_check(self) -> bool:
@@ -76,12 +76,21 @@ class Measurement:
 
     def tolerance(self, limits: Limits | None) -> Tolerance | None:
         """The proposal, or what limits that were set by hand do on the same draws."""
-        if limits is None or self.study is None or self.proposal is None:
+        if limits is None or self.proposal is None or self.proposal.exact:
             return self.proposal
-        if (found := self._by_hand.get(limits)) is None:
-            self._by_hand.clear()
-            found = self._by_hand[limits] = _report(self.study, self.settings, limits, None)
-        return found
+        found = self._by_hand._at(*limits)
+        # Where OpTest's limit for a gradient is not fitted, it is rtol.
+        return (
+            found
+            if found.max_relative_error is None
+            else dataclasses.replace(found, max_relative_error=limits[0])
+        )
+
+    @functools.cached_property
+    def _by_hand(self) -> Tolerance:
+        """A report that claims no target. Moving its limits is quicker than making another."""
+        assert self.study and self.proposal
+        return _report(self.study, self.settings, (self.proposal.rtol, self.proposal.atol), None)
 
     def all_rows(self) -> Rows:
         return [*self.rows, *(row for _, rows in self.overlays for row in rows)]

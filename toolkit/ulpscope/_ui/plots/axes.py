@@ -69,18 +69,22 @@ def error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
     ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
 
 
-def add_legend(ax: Axes, **options: Any) -> None:
-    """Under the axes unless `options` place it, so that it covers no data."""
+def add_legend(ax: Axes, rows: int = 0, **options: Any) -> None:
+    """Under the axes unless `options` place it, so that it covers no data. `rows` limits its height."""
     # Matplotlib calls a line without a label "_child0", "_child1" and so on.
     if lines := [line for line in ax.get_lines() if not str(line.get_label()).startswith("_child")]:
         room = int(ax.bbox.width / ax.figure.dpi * _CHARS_PER_INCH)
-        labels = [textwrap.fill(_without_math(str(line.get_label())), max(room, 60)) for line in lines]
+        labels = [
+            textwrap.fill(_without_math(str(line.get_label())), 200 if rows else max(room, 60))
+            for line in lines
+        ]
         shift = ScaledTranslation(-0.4, -_UNDER_LABEL, ax.figure.dpi_scale_trans)
+        columns = 2 if len(labels) > 3 or 2 * max(map(len, labels)) < room else 1
         below = {
             "loc": "upper left",
             "bbox_to_anchor": (0, 0),
             "bbox_transform": ax.transAxes + shift,
-            "ncols": 2 if len(labels) > 3 or 2 * max(map(len, labels)) < room else 1,
+            "ncols": math.ceil(len(labels) / rows) if rows else columns,
             "columnspacing": 1,
             "labelspacing": 0.3,
             "borderpad": 0,

@@ -22,7 +22,7 @@ from ulpscope._verdict.verdict import Verdict
 from . import comparison
 from . import results as plots
 from . import trace as trace_plots
-from .axes import axes_for
+from .axes import add_legend, axes_for
 
 
 class _Canvas:
@@ -42,7 +42,7 @@ class _Canvas:
 
     def errors_and_trend(self, frame: Any, trend: Any, against: str) -> None:
         """Draw two tables like a sweep's on the first two axes, with one legend."""
-        plots.error_distribution(frame, self.axes[0])
+        add_legend(plots.error_distribution(frame, self.axes[0]), rows=3)
         if legend := plots.error_against(trend, against, self.axes[1]).get_legend():
             legend.remove()
 
