@@ -8,6 +8,8 @@ from ._compare.pair import Pair as Pair
 from ._compare.ulp import ulp_distance as ulp_distance
 from ._experiments.behaviour import Behaviour as Behaviour
 from ._experiments.behaviour import behaviour as behaviour
+from ._experiments.check.check import check as check
+from ._experiments.check.result import Check as Check
 from ._experiments.grid.calibrate import calibrate_grid as calibrate_grid
 from ._experiments.paddleapitest import Cases as Cases
 from ._experiments.paddleapitest import diagnose_cases as diagnose_cases

@@ -19,6 +19,7 @@ from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, is_per_input, 
 from ulpscope._operators.operator import Shape
 
 from .side import Inputs, Local, Side, signature_of
+from .state import seeded
 from .structured import followed, is_mask
 from .tensors import library
 
@@ -28,7 +29,10 @@ _MAX_ELEMENTS = 10**9
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """What `inputs=` gave: one set of inputs, or a function draw(rng) that may take `shape` and `dtype`."""
+    """What `inputs=` gave: one set of inputs, or a function draw(rng) that may take `shape` and `dtype`.
+
+    Its other arguments with a whole number as their default are sizes, and with those `rng` is optional.
+    """
 
     given: Any
     # How to read raw bits.
@@ -36,12 +40,21 @@ class Example:
     # The first shape and dtype that were asked for, for a draw function that has no default for them.
     asked: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    @property
+    def _parameters(self) -> Mapping[str, inspect.Parameter]:
+        signature = signature_of(self.given) if callable(self.given) else None
+        return signature.parameters if signature else {}
+
     @functools.cached_property
     def takes(self) -> dict[str, inspect.Parameter]:
         """Which of `shape` and `dtype` the draw function has as parameters."""
-        signature = signature_of(self.given) if callable(self.given) else None
-        found = signature.parameters if signature else {}
-        return {name: found[name] for name in ("shape", "dtype") if name in found}
+        return {name: each for name, each in self._parameters.items() if name in ("shape", "dtype")}
+
+    @functools.cached_property
+    def sizes(self) -> dict[str, int]:
+        """The draw function's named sizes, with their defaults."""
+        defaults = {name: each.default for name, each in self._parameters.items()}
+        return {name: n for name, n in defaults.items() if type(n) is int and n > 0 and name != "seed"}
 
     @functools.cached_property
     def inputs(self) -> Inputs:
@@ -70,7 +83,11 @@ class Example:
 
     def call(self, rng: np.random.Generator, keywords: Mapping[str, Any]) -> Inputs:
         try:
-            given = self.given(rng, **keywords)
+            if next(iter(self._parameters), "") not in self.sizes:
+                given = self.given(rng, **keywords)
+            else:
+                with seeded(int(rng.integers(2**32))):
+                    given = self.given(**keywords, **({"rng": rng} if "rng" in self._parameters else {}))
         except Exception as error:
             shown = "".join(f", {name}={value!r}" for name, value in keywords.items())
             raise UlpscopeError(f"draw(rng{shown}) raised {type(error).__name__}: {error}") from error
@@ -93,10 +110,10 @@ class Example:
         changes = [(arrays[i].shape, shape) for i, shape in given.items()]
         return tuple(given[i] if i in given else _following(x.shape, changes) for i, x in enumerate(arrays))
 
-    def draw(self, cell: Cell, rng: np.random.Generator, as_given: bool = False) -> Inputs:
+    def draw(self, cell: Cell, rng: np.random.Generator, as_given: bool = False, /, **sizes: int) -> Inputs:
         """With `as_given`, an input that has the example's shape keeps the example's values."""
         if callable(self.given):
-            inputs = self.call(rng, {name: getattr(cell, name) for name in self.takes})
+            inputs = self.call(rng, {name: getattr(cell, name) for name in self.takes} | sizes)
             values = list(inputs.arrays)
         else:
             inputs, shapes = self.inputs, self.shapes(cell.shape)
@@ -111,7 +128,7 @@ class Example:
             if not is_integer(old.dtype) and not isinstance(inputs.given[i], float | complex):
                 target = dtype if old.dtype == main else old.dtype
                 with ieee():
-                    scaled = widen(x) if _is_constant(old) else np.asarray(widen(x) * cell.scale)
+                    scaled = widen(x) if is_constant(old) else np.asarray(widen(x) * cell.scale)
                     if old.ndim and scaled.dtype.kind == "f" and is_mask(old):
                         # A finite mask stays finite: -1e9 would be infinity in float16, and NaN in float8.
                         lowest = -format_of(target).largest
@@ -123,7 +140,7 @@ class Example:
         self, index: int, shapes: tuple[Shape, ...], cell: Cell, rng: np.random.Generator, as_given: bool
     ) -> Array:
         x, shape, is_main = self.inputs.arrays[index], shapes[index], index == main_input(self.inputs)
-        if _is_constant(x) and not is_main:
+        if is_constant(x) and not is_main:
             name = self.inputs.names[index] if self.inputs.names else index
             try:
                 return followed(index, self.inputs.arrays, shapes)
@@ -148,11 +165,11 @@ class Example:
 
 def main_input(inputs: Inputs) -> int:
     """The position of the input that a cell's shape and dtype describe."""
-    ranks = [(_is_constant(x), not x.ndim, is_integer(x.dtype)) for x in inputs.arrays]
+    ranks = [(is_constant(x), not x.ndim, is_integer(x.dtype)) for x in inputs.arrays]
     return ranks.index(min(ranks))
 
 
-def _is_constant(x: Array) -> bool:
+def is_constant(x: Array) -> bool:
     """Scalars, indices and masks would lose their meaning if they were drawn or scaled."""
     return not x.ndim or is_integer(x.dtype) or is_mask(x)
 

@@ -48,6 +48,18 @@ def keeping_random_state() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Within this, what the global generators draw follows from `seed`."""
+    with keeping_random_state():
+        random.seed(seed)
+        np.random.seed(seed)
+        for name, setter in (("torch", "manual_seed"), ("paddle", "seed")):
+            if name in sys.modules:
+                getattr(sys.modules[name], setter)(seed)
+        yield
+
+
 def _with_modules() -> list[Framework]:
     return [each for each in FRAMEWORKS.values() if each.module_class and each.name in sys.modules]
 

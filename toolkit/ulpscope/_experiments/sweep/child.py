@@ -74,6 +74,9 @@ class Server:
     def batch(self, cases: range) -> Batch:
         return self.job.batch(cases)
 
+    def apply(self, function: Any, *arguments: Any) -> Any:
+        return function(self.job, *arguments)
+
     def rows(self, index: int, known: dict[int, Outcome], undefined: str = "") -> list[Row]:
         return self.job.rows(index, known, undefined)
 

@@ -1,0 +1,178 @@
+"""The call itself: its arguments, the start of the child process, and the order of the work."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ulpscope._arrays.formats import DTYPES, as_dtype, format_of, is_integer
+from ulpscope._common.errors import UlpscopeError, non_negative, several, unknown, whole_number
+from ulpscope._common.progress import bar
+from ulpscope._common.result import count
+from ulpscope._experiments.sweep.child import Died
+from ulpscope._experiments.sweep.job import Job
+from ulpscope._operators.families import FINITE, LAYOUTS, VALUES
+from ulpscope._sides.draws import main_input
+from ulpscope._sides.gradients import input_names
+from ulpscope._sides.state import keeping_random_state
+from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.specs import as_spec
+
+from .axes import chosen_lengths, fixed_axes, learn_axes, structure_of
+from .case import Case, Space
+from .failures import failures_of
+from .outcomes import REFUSED, Judged
+from .plan import Plan
+from .process import Process, can_fork
+from .result import Check, doubt_about, frame_of
+from .runner import Runner
+
+
+def _names(what: str, given: Any, usual: Sequence[str], known: Collection[str]) -> list[str]:
+    names = usual if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise unknown(what, name, known)
+    return list(names)
+
+
+def _dtypes(given: Any, own: str) -> list[str]:
+    """The most precise comes first, since a fault shows best in it."""
+    names = list(
+        dict.fromkeys(as_dtype(each).name for each in several("dtypes", own if given is None else given))
+    )
+    if strange := [name for name in names if is_integer(DTYPES[name]) and name != own]:
+        raise UlpscopeError(f"The inputs are {own}, which cannot be rounded to {strange[0]}.")
+    return sorted(
+        names, key=lambda name: 0 if is_integer(DTYPES[name]) else -format_of(DTYPES[name]).precision
+    )
+
+
+@contextlib.contextmanager
+def _started(job: Job, space: Space, first: Case, timeout: float | None, progress: Any) -> Iterator[Runner]:
+    """With the axes learnt and the example tried, in a new interpreter if both sides work in one."""
+    ways = [False, True] if can_fork() else [False]
+    for forked in ways:
+        with contextlib.ExitStack() as stack:
+            try:
+                runner = Runner(Process(job, forked), space, timeout, progress)
+                stack.callback(runner.process.stop)
+                runner.space = _learnt(runner, first)
+            except UlpscopeError:
+                if forked is ways[-1]:
+                    raise
+                continue
+            # An operator that this process has registered is missing from a new one.
+            if runner.visit(first.but(sizes=runner.space.sizes)).outcome != REFUSED or forked is ways[-1]:
+                yield runner
+                return
+
+
+def _learnt(runner: Runner, first: Case) -> Space:
+    def is_defined(space: Space, length: int) -> bool:
+        return not runner.undefined(space, first.but(sizes=(length,)))
+
+    space = runner.space
+    if callable(space.example.given):
+        space = learn_axes(space, is_defined)
+    if reason := runner.undefined(space, first.but(sizes=space.sizes)):
+        raise UlpscopeError(f"The example has no defined result in {first.dtype}: {reason.rstrip('.')}.")
+    return learn_axes(space, is_defined)
+
+
+def _check_gradients(plan: Plan, base: Case, is_full: bool, setbacks: dict[object, int]) -> list[str]:
+    """Gives notes on the gradients that could not be checked."""
+    runner = plan.runner
+    try:
+        runner.wrt[base.dtype], missing = runner.differentiable(base)
+    except Died as death:
+        runner.judged[base.but(grad=True)] = Judged("crashed", str(death))
+        return []
+    if runner.wrt[base.dtype]:
+        plan.run(base.but(grad=True), is_full, setbacks)
+    return [f"the kernel's result carries no gradient for {', '.join(missing)}"] if missing else []
+
+
+def _notes(runner: Runner) -> Iterator[str]:
+    space = runner.space
+    if fixed := fixed_axes(space):
+        yield f"not varied, since the reference or an input's structure fixes the length: {', '.join(fixed)}"
+    if not callable(space.example.given):
+        for name, x in zip(space.names, space.example.inputs.arrays, strict=True):
+            if structure := structure_of(x):
+                yield f"{name} is {structure}, so it is kept as it is; a function of sizes can vary it"
+    elif not space.axes:
+        yield "no shape was varied; give the function named sizes, as in draw(rng, rows=4, columns=32)"
+    if unsteady := sum(found.is_unsteady and not found.fails for found in runner.judged.values()):
+        yield f"the kernel's results vary between runs in {count(unsteady, 'case')}, within rounding"
+
+
+@keeping_random_state()
+def check(
+    kernel: Any,
+    reference: Any,
+    inputs: Any,
+    *,
+    dtypes: Any = None,
+    sizes: Any = None,
+    values: Any = None,
+    layouts: Any = None,
+    grad: bool = True,
+    seed: int = 0,
+    timeout: float | None = None,
+    progress: bool | None = None,
+) -> Check:
+    """Look for the shapes, layouts and values on which `kernel` or its gradients differ from `reference`.
+
+    `inputs` is one example, as a tuple or a dict, or a function of named sizes with defaults, such as
+    `draw(rng, rows=4, columns=32)`. `dtypes` defaults to the example's.
+
+    `sizes` lists the lengths to try on every axis, or on some by name: `{"x.1": [64, 4096]}`. `values` and
+    `layouts` list the families to try; `[]` leaves them out. Cases run in a child process, where one that
+    takes more than `timeout` seconds counts as a hang.
+    """
+    if not callable(kernel) or not callable(reference):
+        raise UlpscopeError("check takes two functions or modules: the kernel, and then its reference.")
+    spec = as_spec(reference, {}, inputs)
+    assert isinstance(spec, FunctionSpec)
+    assert spec.definition
+    if (example := spec.example) is None:
+        raise UlpscopeError("check needs inputs: an example, or a function of named sizes.")
+    families = _names("family of values", values, [each.__name__ for each in FINITE], VALUES)
+    layouts, seed = _names("layout", layouts, list(LAYOUTS), LAYOUTS), whole_number("seed", seed)
+    if timeout is not None and not non_negative("timeout", timeout):
+        raise UlpscopeError("timeout must be above 0.")
+    if "dtype" in example.takes and dtypes is not None:
+        example.asked["dtype"] = as_dtype(several("dtypes", dtypes)[0]).name
+    own = example.inputs.arrays[main_input(example.inputs)].dtype.name
+    dtypes, job = _dtypes(dtypes, own), Job(spec, [spec.side(kernel)], [], [seed], 1)
+    space = Space(example, tuple(input_names(spec.definition, example.inputs)))
+    first, notes = Case(own if own in dtypes else dtypes[0], (), seed=seed), []
+    with (
+        contextlib.closing(bar(None, "check", progress, unit=" cases")) as shown,
+        _started(job, space, first, timeout, shown) as runner,
+    ):
+        plan = Plan(runner, chosen_lengths(runner.space, sizes), families, layouts)
+        setbacks: dict[object, int] = {}
+        for dtype in dtypes:
+            start, is_full = Case(dtype, runner.space.sizes, seed=seed), dtype == dtypes[0]
+            if (base := plan.run(start, is_full, setbacks)) and grad:
+                notes += _check_gradients(plan, base, is_full, setbacks)
+        failures = failures_of(plan)
+    doubt = "" if failures else doubt_about(runner.judged)
+    return Check(
+        kernel=job.sides[0].name,
+        reference=spec.name,
+        ok=not (failures or doubt),
+        failures=failures,
+        doubt=doubt,
+        outcomes=dict(Counter(found.outcome for found in runner.judged.values()).most_common()),
+        notes=tuple(dict.fromkeys([*notes, *_notes(runner)])),
+        seed=seed,
+        frame=frame_of(runner.space, runner.judged, failures),
+        _job=job,
+        _space=runner.space,
+        _judged=runner.judged,
+        _wrt=runner.wrt,
+        _forked=runner.process.is_forked,
+    )

@@ -1,0 +1,227 @@
+"""The child process's end. A case goes through three stages, so that a death shows whose it was."""
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import numpy as np
+
+from ulpscope._arrays.convert import to_array
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import Array, is_integer, widen
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._experiments.sweep.job import Job
+from ulpscope._sides.detect import detect_framework
+from ulpscope._sides.draws import in_dtype, is_constant
+from ulpscope._sides.gradients import differentiable, input_names
+from ulpscope._sides.layout import same_bits
+from ulpscope._sides.side import Inputs, Local, Outcome, Side
+from ulpscope._verdict.accuracy import worst_of
+from ulpscope._verdict.decision import Culprit
+from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.gradient_spec import GradientSpec
+from ulpscope._verdict.memory import refuse_too_large
+from ulpscope._verdict.trial import Trial
+from ulpscope._verdict.verdict import Verdict
+
+from .case import Case, Space, laid_out
+from .outcomes import REFUSED, SOUND, UNDECIDED, UNDEFINED, Judged
+
+# After one of these, every later call in the process fails too.
+_POISONED = re.compile(r"CUDA error|Error \[CUDA\]|CUDA_ERROR|HIP error")
+_UNUSABLE_DEVICE = re.compile(r"illegal|misaligned|device-side assert|launch fail", re.I)
+_KERNEL, _REFERENCE = 0, 1
+
+
+class Bench:
+    """The kernel and the reference in one process. A stage gives None if the case goes on to the next."""
+
+    def __init__(self, job: Job) -> None:
+        spec = job.spec
+        assert isinstance(spec, FunctionSpec)
+        assert spec.example
+        assert spec.definition
+        self._example, self._given = spec.example, (job.sides[0], spec.definition)
+        self._sides: dict[tuple[int, str], Side] = {}
+
+    def _side(self, which: int) -> Side:
+        """With its modules in the case's dtype, and its framework known once it has given a result."""
+        key, side = (which, self._case.dtype), self._given[which]
+        if key not in self._sides:
+            own = self._example.has_dtype(self._case.dtype)
+            self._sides[key] = side if own else in_dtype(side, self._case.dtype)
+        if (side := detect_framework(self._sides[key], self._inputs)).framework:
+            self._sides[key] = side
+        return side
+
+    def _run(self, which: int) -> Outcome:
+        return FunctionSpec().run(self._side(which), self._inputs)
+
+    def prepare(self, space: Space, case: Case) -> Judged | None:
+        """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
+        try:
+            self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
+            self._meant = self._run(_REFERENCE)
+        except UlpscopeError as error:
+            return Judged(UNDEFINED, str(error))
+        if self._meant.value is None:
+            return Judged(UNDEFINED, f"the reference raises {self._meant.reason}")
+        is_drawn = case.values or case.layout or case.sizes != space.sizes
+        # A reference that masks its result gives infinities on ordinary values too.
+        is_broken = _has_nonfinite(self._meant) if case.values else np.isnan(widen(self._meant.value)).any()
+        if is_drawn and is_broken and case.values not in ("infinite", "nan"):
+            return Judged(UNDEFINED, "the reference gives NaN or infinity")
+        return None if self._meant.value.size else Judged(UNDEFINED, "the result is empty")
+
+    def run(self, wrt: tuple[str, ...]) -> Judged | None:
+        """Runs the kernel, and with `wrt` its backward pass, and finds the faults that need no reference."""
+        if (outcome := self._run(_KERNEL)).value is None:
+            return _without_result(outcome)
+        sides, inputs, meant = [self._side(_KERNEL), self._side(_REFERENCE)], self._inputs, self._meant
+        spec: Any = FunctionSpec(sides[_REFERENCE])
+        if wrt:
+            try:
+                spec, sides = GradientSpec(sides[_REFERENCE], wrt).prepared(sides, inputs)
+                inputs = spec.case(inputs, np.random.default_rng(0))
+            except UlpscopeError as error:
+                return Judged(UNDECIDED, str(error))
+            if max(self._case.targets, default=0) >= len(self._inputs.arrays):
+                inputs = laid_out(inputs, self._case)
+            if (meant := spec.run(sides[_REFERENCE], inputs)).value is None or _has_nonfinite(meant):
+                return Judged(UNDEFINED, meant.reason or "the reference's gradient is NaN or infinity")
+            if (outcome := spec.run(sides[_KERNEL], inputs)).value is None:
+                return _without_result(outcome)
+        self._trial = Trial(spec, sides, inputs, {_KERNEL: outcome, _REFERENCE: meant})
+        self._varies = [
+            not _same(spec.run(side, inputs), own) for side, own in zip(sides, (outcome, meant), strict=True)
+        ]
+        found, wanted = ([x.shape for x in each.by_path().values()] for each in (outcome, meant))
+        if found != wanted:
+            shapes = [", ".join(map(str, each)) for each in (found, wanted)]
+            return Judged("misshapen", f"its result has shape {shapes[0]}, not {shapes[1]}")
+        if wrt:
+            return None
+        if written := _written(sides[_KERNEL], inputs) - _written(sides[_REFERENCE], inputs):
+            names = input_names(sides[_REFERENCE], inputs)
+            return Judged("overwrites", f"it writes to {' and '.join(names[i] for i in sorted(written))}")
+        if left := _left_empty(lambda: self._run(_KERNEL)):
+            return Judged("unwritten", f"it never writes {left:,} of the results in its np.empty")
+        return None
+
+    def judge(self) -> Judged:
+        """The verdict's answer, without its search for the edit."""
+        try:
+            refuse_too_large(self._trial.inputs.arrays, self._meant.by_path().values())
+            decisions = list(self._trial.decisions.values())
+        except UlpscopeError as error:
+            return Judged(UNDECIDED, str(error))
+        kernel, reference = map(worst_of, zip(*(each.final_accuracies() for each in decisions), strict=True))
+        varies = self._varies[_KERNEL] and not self._varies[_REFERENCE]
+        found = Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
+        if kernel.grade == "sound":
+            return found
+        if reference.grade == "faulty":
+            return found.but(UNDEFINED, f"the reference is itself {reference._evidence()}")
+        if varies and (kernel.grade == "faulty" or "random" in kernel.reason):
+            return found.but("varies", kernel._evidence())
+        if not any(each.culprit is Culprit.ACTUAL for each in decisions):
+            notes = [note for each in decisions if each.culprit is Culprit.UNDECIDED for note in each.notes]
+            return found.but(UNDECIDED, kernel.reason or next(iter(notes), "") or kernel._evidence())
+        is_unwritten = kernel._symptom and kernel._symptom.name == "unwritten results"
+        return found.but("unwritten" if is_unwritten else "faulty", kernel._evidence())
+
+    def verdict(self) -> Verdict:
+        return self._trial.verdict
+
+    def differentiable(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Of the reference's gradients, the names of those that the kernel carries, and of the rest."""
+        kernel, reference, inputs = self._side(_KERNEL), self._side(_REFERENCE), self._inputs
+        named = list(zip(input_names(reference, inputs), inputs.given, inputs.arrays, strict=True))
+        # Where the example says which inputs require gradients, the others are constants.
+        flags = [getattr(x, "requires_grad", False) for x in self._example.inputs.given]
+        constants = [
+            name
+            for (name, _, x), flag in zip(named, flags, strict=True)
+            if not flag and (any(flags) or is_constant(x))
+        ]
+        try:
+            names = [name for name in differentiable(reference, inputs) if name not in constants]
+        except UlpscopeError:
+            return (), ()
+        names = [name for name in names if _carries(reference, reference, inputs, name)]
+        carried = [name for name in names if _carries(kernel, reference, inputs, name)]
+        return tuple(carried), tuple(name for name in names if name not in carried)
+
+
+def _carries(side: Side, reference: Side, inputs: Inputs, name: str) -> bool:
+    with contextlib.suppress(UlpscopeError):
+        spec, (backward,) = GradientSpec(reference, (name,)).prepared([side], inputs)
+        return spec.run(backward, spec.case(inputs, np.random.default_rng(0))).value is not None
+    return False
+
+
+def _without_result(outcome: Outcome) -> Judged:
+    is_dead = _POISONED.search(outcome.reason) and _UNUSABLE_DEVICE.search(outcome.reason)
+    is_lost = outcome.status in ("crashed", "timed_out")
+    return Judged("crashed" if is_dead or is_lost else REFUSED, outcome.reason)
+
+
+def _has_nonfinite(outcome: Outcome) -> bool:
+    with ieee():
+        return not all(np.isfinite(widen(x)).all() for x in outcome.by_path().values())
+
+
+def _same(first: Outcome, second: Outcome) -> bool:
+    one, other = first.by_path(), second.by_path()
+    return one.keys() == other.keys() and all(same_bits(one[path], other[path]) for path in one)
+
+
+def _written(side: Side, inputs: Inputs) -> set[int]:
+    """The positions of the inputs that a run changes."""
+    if not isinstance(side, Local):
+        return set()
+    with side.keeping_state(), contextlib.suppress(Exception):
+        side = side.prepared(inputs)
+        side.apply(arguments := side.arguments(inputs))
+        after = [to_array(x, inputs.bits) for x in arguments]
+        return {i for i, x in enumerate(inputs.arrays) if not same_bits(x, after[i])}
+    return set()
+
+
+def _left_empty(run: Callable[[], Outcome]) -> int:
+    """How many results keep what NumPy's uninitialized arrays held. The verdict does this for torch's."""
+    made = []
+
+    def marking(make: Callable[..., Array], mark: float) -> Callable[..., Array]:
+        def marked(*arguments: Any, **keywords: Any) -> Array:
+            if (
+                type(x := make(*arguments, **keywords)) is np.ndarray
+                and np.can_cast(x.dtype, complex)
+                and not is_integer(x.dtype)
+            ):
+                made.append(True)
+                x.fill(mark)
+            return x
+
+        return marked
+
+    kept: Any = True
+    for mark in (-96.0, 224.0):
+        with mock.patch.multiple(np, empty=marking(np.empty, mark), empty_like=marking(np.empty_like, mark)):
+            value = run().value
+        if not made or value is None or not np.any(kept := kept & (value == mark)):
+            return 0
+    return int(np.count_nonzero(kept))
+
+
+_bench: list[Bench] = []
+
+
+def on_bench(job: Job, stage: str, *arguments: Any) -> Any:
+    """What the caller sends to the child, which has one job for all its life."""
+    if not _bench:
+        _bench.append(Bench(job))
+    return getattr(_bench[0], stage)(*arguments)

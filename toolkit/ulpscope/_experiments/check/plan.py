@@ -1,0 +1,157 @@
+"""Which cases a check tries. The outcomes so far choose the next ones, and nothing else does."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ulpscope._arrays.frameworks.base import adapter_of
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._operators.families import LEAST_AXES, LENGTHS
+from ulpscope._sides.draws import is_constant, main_input
+
+from .axes import structure_of, takes_values
+from .case import Case
+from .outcomes import SKIPPED, SOUND, Judged
+from .runner import SETBACKS, Runner
+
+# The most precise dtype gets every length. The others, and the gradients, get these.
+_FEW_LENGTHS = (1, 2, 7, 17, 32, 33, 128, 129, 1025)
+# Where the example itself fails, these look for a shape that passes.
+_ROUND_LENGTHS = (1, 2, 8, 16, 17, 32, 33, 48, 64, 128)
+# Above this many elements in an input, the axes that are not being varied are shortened.
+_ELEMENTS = 2**12
+# Cases in which every axis has another length.
+_MIXED, _MIXED_LENGTHS = 4, (3, 7, 17, 33, 65)
+# Zeros in a tile's padding, a maximum that changes in a late tile, and a long sum that grows.
+_VALUES_AT = {"negative": 33, "spike": 129, "positive": 1025}
+_FOR_EVERY_INPUT = ("tiny", "large", "sparse", "spike")
+# At a tie or a zero, a gradient may have more than one right value.
+_FOR_GRADIENTS = ("tiny", "large", "offset")
+# The lengths of one axis, the layouts and the values each stop after crashes and hangs of this weight.
+_MOST_SETBACKS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    runner: Runner
+    # By the position of an axis, the only lengths that it may have besides the example's.
+    chosen: Mapping[int, Sequence[int]]
+    values: Sequence[str]
+    layouts: Sequence[str]
+
+    @property
+    def moves(self) -> list[tuple[int, ...]]:
+        """Each axis alone. Those of one length in the example also move together, as a kernel may require."""
+        axes = self.runner.space.axes
+        alike = (tuple(i for i, b in enumerate(axes) if b.length == a.length > 1 and b.slots) for a in axes)
+        return list(dict.fromkeys([*((i,) for i in range(len(axes))), *filter(None, alike)]))
+
+    def lengths(self, move: tuple[int, ...], usual: Sequence[int]) -> list[int]:
+        chosen = [set(self.chosen[i]) for i in move if i in self.chosen]
+        return sorted(set.intersection(*chosen) if chosen else usual)
+
+    def _elements(self, case: Case) -> int:
+        with contextlib.suppress(UlpscopeError):
+            return max(map(math.prod, self.runner.space.shapes(case)))
+        return 0
+
+    def passing(self, move: tuple[int, ...], like: Case) -> list[int]:
+        """The lengths that these axes have had in a sound case."""
+        judged = self.runner.judged.items()
+        sound = [case for case, found in judged if found.outcome == SOUND and case.dtype == like.dtype]
+        sizes = ({case.sizes[i] for i in move} for case in sound)
+        return sorted({min(each) for each in sizes if len(each) == 1})
+
+    def _fitted(self, case: Case, kept: tuple[int, ...] = ()) -> Case:
+        """Quick to judge: other axes, the leading ones first, get short lengths that have passed."""
+        for move in sorted(self.moves, key=lambda each: (-len(each), each)):
+            shorter = [n for n in self.passing(move, case) if 1 < n < min(case.sizes[i] for i in move)]
+            while shorter and not set(move) & set(kept) and self._elements(case) > _ELEMENTS:
+                case = case.resized(move, shorter.pop())
+        return case
+
+    def _visit(self, case: Case, setbacks: dict[object, int], topic: object) -> None:
+        if setbacks.get(topic, 0) >= _MOST_SETBACKS:
+            self.runner.judged.setdefault(case, Judged(SKIPPED, "after crashes on similar cases"))
+        elif not case.grad or not self.runner.judged.get(case.but(grad=False), Judged(SOUND)).fails:
+            setbacks[topic] = setbacks.get(topic, 0) + SETBACKS.get(self.runner.visit(case).outcome, 0)
+
+    def run(self, start: Case, is_full: bool, setbacks: dict[object, int]) -> Case | None:
+        """Varies `start` in every way. Gives a sound case with ordinary values, if there is one."""
+        fails = self.runner.visit(start).fails
+        usual = _ROUND_LENGTHS if fails else LENGTHS if is_full else _FEW_LENGTHS
+        steps = sorted((n, move) for move in self.moves for n in self.lengths(move, usual))
+        for length, move in steps:
+            self._visit(self._fitted(start.resized(move, length), move), setbacks, move)
+        if not (base := self._sound_case(start)):
+            return None
+        for case in self._mixed(base):
+            self._visit(case, setbacks, "mixed")
+        for case in self._laid_out(base, is_full):
+            self._visit(case, setbacks, "layout")
+        for case in self._revalued(base, is_full):
+            self._visit(case, setbacks, "values")
+        return base
+
+    def _sound_case(self, start: Case) -> Case | None:
+        """`start` if that is sound, or else the sound case nearest to it, and in either event a small one."""
+
+        def distance(case: Case) -> float:
+            return sum(abs(math.log(n / m)) for n, m in zip(case.sizes, start.sizes, strict=True))
+
+        judged = self.runner.judged.items()
+        sound = [c for c, found in judged if found.outcome == SOUND and c.but(sizes=start.sizes) == start]
+        if not (nearest := min(sound, key=distance, default=None)):
+            return None
+        small = self._fitted(nearest)
+        return small if self.runner.visit(small).outcome == SOUND else nearest
+
+    def _mixed(self, base: Case) -> Iterator[Case]:
+        rng, axes = np.random.default_rng(base.seed), range(len(base.sizes))
+        for usual in [(1,), *[_MIXED_LENGTHS] * _MIXED] if len(axes) > 1 else ():
+            case = base
+            for axis in map(int, rng.permutation(axes)):
+                lengths = self.lengths((axis,), usual) or [case.sizes[axis]]
+                other = case.resized((axis,), int(rng.choice(lengths)))
+                case = other if self._elements(other) <= 4 * _ELEMENTS else case
+            yield case
+
+    def _laid_out(self, base: Case, is_full: bool) -> Iterator[Case]:
+        inputs = self.runner.space.ordinary(base)
+        takers = [i for i, given in enumerate(inputs.given) if _has_views(given)]
+        if not is_full:
+            takers = [i for i in takers if i == main_input(inputs)]
+        for layout in self.layouts:
+            for i in takers:
+                x = inputs.arrays[i]
+                # A broadcast changes the values, and makes ties.
+                is_valid = layout != "broadcast" or not (is_constant(x) or structure_of(x) or base.grad)
+                if x.ndim >= LEAST_AXES.get(layout, 1) and x.size > 1 and is_valid:
+                    yield base.but(layout=layout, targets=(i,))
+            if base.grad and takers and layout != "permuted":
+                yield base.but(layout=layout, targets=(len(inputs.arrays),))
+
+    def _revalued(self, base: Case, is_full: bool) -> Iterator[Case]:
+        example = self.runner.space.example.inputs
+        for family in self.values:
+            takers = tuple(i for i, x in enumerate(example.arrays) if takes_values(x, family))
+            if not takers or (base.grad and family not in _FOR_GRADIENTS):
+                continue
+            for i in takers if is_full and family in _FOR_EVERY_INPUT and not base.grad else takers[:1]:
+                yield base.but(values=family, targets=(i,))
+            if family in ("large", "far"):
+                yield base.but(values=family, targets=takers)
+            for move in self.moves if family in _VALUES_AT else ():
+                # The longest that passes, up to the length at which these values tell most.
+                if lengths := [n for n in self.passing(move, base) if n <= _VALUES_AT[family]]:
+                    case = self._fitted(base.resized(move, lengths[-1]), move)
+                    if self.runner.visit(case).outcome == SOUND:
+                        yield case.but(values=family, targets=takers)
+
+
+def _has_views(given: object) -> bool:
+    adapter = adapter_of(given)
+    return adapter.has_views if adapter else type(given) is np.ndarray

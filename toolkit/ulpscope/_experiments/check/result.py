@@ -1,0 +1,136 @@
+"""The result of `check`."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.result import Message, Result, count, plain
+from ulpscope._experiments.sweep.job import Job
+from ulpscope._operators.distributions import per_input, shape_text
+
+from .case import Case, Space
+from .failures import Failure, twist_of
+from .outcomes import LOST, REFUSED, SKIPPED, SOUND, UNDECIDED, Judged
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_NAMED_CASES = 3
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Check(Result):
+    """The result of `check`. `frame` has a row for each case."""
+
+    kernel: str
+    reference: str
+    # No case fails, and enough were judged. If it is False without a failure, `doubt` says why.
+    ok: bool
+    failures: tuple[Failure, ...]
+    doubt: str
+    # The number of cases by outcome.
+    outcomes: Mapping[str, int]
+    # What was not checked, and why.
+    notes: tuple[str, ...]
+    seed: int
+    frame: "pd.DataFrame"
+    # Unprepared: `_job.spec` has the reference as its definition, and `_job.sides[0]` is the kernel.
+    _job: Job
+    # `_space.inputs(case)` gives the inputs of a case.
+    _space: Space
+    _judged: Mapping[Case, Judged]
+    # By dtype, the inputs and parameters whose gradients were judged.
+    _wrt: Mapping[str, tuple[str, ...]]
+    # Whether the child was a fork: `Process(_job, _forked)` starts another like it.
+    _forked: bool
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"frame": plain(self.frame.to_dict("records"))}
+
+    def _listed(self, outcome: str) -> list[str]:
+        """A line that names the first cases with this outcome."""
+        if not (cases := [case for case, found in self._judged.items() if found.outcome == outcome]):
+            return []
+        names = "; ".join(case_text(self._space, case) for case in cases[:_NAMED_CASES])
+        more = f"; and {len(cases) - _NAMED_CASES:,} more" if len(cases) > _NAMED_CASES else ""
+        return [f"{outcome}: {names}{more} ({self._judged[cases[0]].reason.rstrip('.')})"]
+
+    def _message(self) -> Message:
+        sound = [case for case, found in self._judged.items() if found.outcome == SOUND]
+        if self.failures:
+            answer = f"{count(len(self.failures), 'fault')} found"
+        elif self.ok:
+            dtypes = " and ".join(dict.fromkeys(case.dtype for case in sound))
+            answer = f"no fault in {count(len(sound), 'case')} of {dtypes}"
+            answer += ", gradients among them" if any(case.grad for case in sound) else ""
+        else:
+            answer = f"undecided, since {self.doubt}"
+        remarks = []
+        for number, failure in enumerate(self.failures, 1):
+            message = failure._message()
+            remarks += [f"{number}. {message.answer}", *(f"   {line}" for line in message.remarks)]
+        tally = ", ".join(f"{n:,} {outcome}" for outcome, n in self.outcomes.items())
+        remarks.append(f"{count(len(self._judged), 'case')}: {tally}")
+        remarks += [line for outcome in (LOST, UNDECIDED, REFUSED, SKIPPED) for line in self._listed(outcome)]
+        remarks += [f"note: {note}" for note in self.notes]
+        advice = "Each of .failures has the .inputs of its smallest case, and the .verdict on them."
+        return Message(
+            f"{self.kernel} against {self.reference}: {answer}",
+            remarks=remarks,
+            advice=advice if self.failures else "",
+            shell_advice="Add --json for every case." if self.failures else "",
+        )
+
+
+def _shape(space: Space, case: Case) -> str:
+    try:
+        return shape_text(per_input(space.shapes(case)))
+    except UlpscopeError:  # the function of sizes refuses these
+        return ""
+
+
+def case_text(space: Space, case: Case) -> str:
+    parts = [_shape(space, case), case.dtype, twist_of(space, case), "backward" if case.grad else ""]
+    return " ".join(filter(None, parts))
+
+
+def doubt_about(judged: Mapping[Case, Judged]) -> str:
+    """Why these cases would not clear the kernel even if none failed, or ""."""
+    outcomes = Counter(found.outcome for found in judged.values())
+    if outcomes[LOST]:
+        return "the process died, as it does some time after a kernel has written outside its buffers"
+    if not outcomes[SOUND]:
+        return "no case could be judged"
+    for dtype, grad in dict.fromkeys((case.dtype, case.grad) for case in judged):
+        own = Counter(found.outcome for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
+        if (open_ := own[UNDECIDED] + own[SKIPPED]) * 3 > own[SOUND]:
+            kind = "gradient case" if grad else "case"
+            return f"{open_:,} of {count(open_ + own[SOUND], kind)} in {dtype} could not be judged"
+    return ""
+
+
+def frame_of(space: Space, judged: Mapping[Case, Judged], failures: tuple[Failure, ...]) -> "pd.DataFrame":
+    import pandas as pd
+
+    numbers = {case: number for number, failure in enumerate(failures) for case in failure._cases}
+    rows = [
+        {
+            "dtype": case.dtype,
+            "shape": _shape(space, case),
+            "layout": case.layout or "example",
+            "values": case.values or "example",
+            "of": " and ".join(map(space.name_of, case.targets)),
+            "grad": case.grad,
+            "outcome": found.outcome,
+            "max_ulp": found.max_ulp,
+            "reason": found.reason,
+            "failure": numbers.get(case, -1),
+        }
+        for case, found in judged.items()
+    ]
+    return pd.DataFrame(rows)
