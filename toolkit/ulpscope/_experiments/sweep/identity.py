@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib
+import operator
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,23 @@ from .rows import side_names
 # A function that fills a cache or counts its calls is still the same function. By its id and the digest
 # that a sweep left it with, this holds the digest that it had before.
 _earlier: dict[tuple[int, str | None], str | None] = {}
+# What changes torch's rounding or its choice of kernel. A name that ends in () is called.
+_TORCH_SETTINGS = (
+    "get_default_dtype()",
+    "get_default_device()",
+    "get_float32_matmul_precision()",
+    "are_deterministic_algorithms_enabled()",
+    *(f"backends.{each}.fp32_precision" for each in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
+    *(f"backends.mkldnn.{each}.fp32_precision" for each in ("matmul", "conv", "rnn")),
+    *(f"backends.mkldnn.{each}" for each in ("enabled", "deterministic", "allow_tf32")),
+    *(f"backends.cudnn.{each}" for each in ("enabled", "deterministic", "benchmark", "allow_tf32")),
+    *(f"backends.cuda.matmul.allow_{each}_reduced_precision_reduction" for each in ("fp16", "bf16")),
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    *(f"backends.cuda.{each}_sdp_enabled()" for each in ("flash", "mem_efficient", "math", "cudnn")),
+    "backends.cuda.fp16_bf16_reduction_math_sdp_allowed()",
+    "backends.mha.get_fastpath_enabled()",
+    "backends.opt_einsum.enabled",
+)
 
 
 @functools.cache
@@ -94,11 +112,16 @@ class Identity:
 
     def _settings(self) -> dict[str, str]:
         found = {"ulpscope's code": own_code(), "flush-to-zero mode": str(_flushing())}
+        for name in _TORCH_SETTINGS if self.torch else ():
+            # A release lacks some, and the older switches raise once the newer ones have been used.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                value = operator.attrgetter(name.removesuffix("()"))(self.torch)
+                found[f"torch.{name}"] = str(value() if name.endswith("()") else value)
         if self.torch:
-            found["torch's default dtype"] = str(self.torch.get_default_dtype())
-            # It raises once the newer switches for each backend have been used.
-            with contextlib.suppress(RuntimeError):
-                found["torch's matmul precision"] = self.torch.get_float32_matmul_precision()
+            dtypes = (
+                self.torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if self.torch.is_autocast_enabled(x)
+            )
+            found["torch.autocast"] = ", ".join(map(str, dtypes)) or "off"
         return found
 
     def stored(self) -> dict[str, str | None]:

@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Iterator
 
+from ulpscope._sides.worker.client import kill_on_close
+
 from .child import Children
 from .job import Batch, Job
 from .parcel import Parcel
@@ -44,6 +46,7 @@ def _follow() -> None:
     global _following
     if not _following and (parent := multiprocessing.parent_process()):
         _following = True
+        kill_on_close(parent.sentinel, os.getpid())
 
         def wait() -> None:
             parent.join()

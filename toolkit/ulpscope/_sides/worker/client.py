@@ -20,6 +20,19 @@ STARTUP_SECONDS = 600.0
 CASE_SECONDS = 60.0
 
 
+def kill_on_close(reader: int, target: int) -> None:
+    """Have Linux kill a process, or the group -`target`, once the pipe of `reader` has no writer left.
+
+    The kernel sends the signal, so this also ends a process that is stuck in C with the GIL held.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(reader, fcntl.F_SETOWN, target)
+        fcntl.fcntl(reader, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)  # named from Python 3.11
+        fcntl.fcntl(reader, fcntl.F_SETFL, fcntl.fcntl(reader, fcntl.F_GETFL) | os.O_ASYNC)
+
+
 def _kill(process: Any) -> None:
     with contextlib.suppress(OSError):
         if sys.platform == "win32":
@@ -39,6 +52,8 @@ class Worker:
         self.lock = threading.RLock()
         self.process: Any = None
         self.log: Any = None
+        # The writing end of a pipe that carries nothing. It closes however this process ends.
+        self.lifeline: Any = None
         self.about: dict[str, Any] = {}
 
     def describe(self) -> dict[str, Any]:
@@ -64,13 +79,15 @@ class Worker:
             self.process = None
             _kill(process)
             process.wait()
-            for stream in (process.stdin, process.stdout, self.log):
+            for stream in (process.stdin, process.stdout, self.log, self.lifeline):
                 with contextlib.suppress(OSError):
                     stream.close()
 
     def _start(self) -> None:
         self.stop()
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        reader, writer = os.pipe()
+        self.lifeline = os.fdopen(writer, "wb")
         try:
             self.process = subprocess.Popen(
                 self.command,
@@ -79,11 +96,16 @@ class Worker:
                 stderr=self.log,
                 env=self.variables,
                 start_new_session=True,
+                pass_fds=[reader] if sys.platform == "linux" else [],
             )
+            kill_on_close(reader, -self.process.pid)
         except OSError as error:
             self.log.close()
+            self.lifeline.close()
             self.about = {"status": "crashed", "reason": f"its Python does not start: {error.strerror}"}
             return
+        finally:
+            os.close(reader)
         self.about = self._exchange({}, STARTUP_SECONDS, first=True)
         if self.about["status"] != "ok":
             self.stop()
