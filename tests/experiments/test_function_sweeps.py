@@ -48,7 +48,7 @@ def test_the_summary_names_the_shapes(saved, tmp_path):
 
 def test_a_shape_that_the_definition_refuses_does_not_pass():
     found = us.sweep(np.matmul, [np.dot], [(4, 4), (2, 3), ((2, 3), (3, 5))], inputs=(X[:, :3],) * 2, draws=1)
-    assert found.frame["status"].tolist() == ["ok", "undefined", "ok"] and found._failed()
+    assert found.frame["status"].tolist() == ["ok", "undefined", "ok"] and found._outcome()[0]
     assert "as the reference fails on shape 2x3 (1 of 1)" in str(found)
     assert [x.shape for x in found.inputs(2)] == [(2, 3), (3, 5)]
 

@@ -42,12 +42,17 @@ def _in_a_notebook() -> bool:
 
 
 def bar(total: int | None, label: str, show: bool | None, **options: Any) -> Any:
-    """With `show=None`, the bar appears once the work has taken a second, and goes when it ends."""
+    """With `show=None`, the bar appears once the work has taken a second, and goes when it ends.
+
+    It then stays out of a standard error that is no terminal.
+    """
     from tqdm import tqdm
 
     if _in_a_notebook():
         # Line 0, since tqdm reaches the line of a second bar with a terminal's escape codes.
         options |= {"file": _NotebookLine(), "ncols": 100, "position": 0}
+    elif show is None and not (sys.stderr and sys.stderr.isatty()):
+        show = False
     usual = {"disable": show is False, "delay": 0 if show else 1, "leave": bool(show), "unit": "draw"}
     return tqdm(total=total, desc=label, **usual | options)
 

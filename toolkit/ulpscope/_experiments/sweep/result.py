@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -111,12 +112,19 @@ class Sweep(Result):
         else:
             yield self.frame[list(columns)]
 
-    def _failed(self) -> bool:
-        """Whether a side is faulty, or it or the definition gave no usable result, on some case."""
-        return any(
-            ((rows["grade"] == "faulty") | rows["status"].isin(FAILURES)).any()
-            for rows in self._pieces("grade", "status")
+    def _outcome(self) -> tuple[bool, bool, str]:
+        """Whether a case failed, whether each side has a sound one, and which sides have other cases."""
+        failed = False
+        cases, sound = Counter[str](), Counter[str]()
+        for rows in self._pieces("side", "grade", "status"):
+            failed |= bool(((rows["grade"] == "faulty") | rows["status"].isin(FAILURES)).any())
+            cases.update(rows["side"])
+            sound.update(rows["side"][(rows["grade"] == "sound") & (rows["status"] == "ok")])
+        rest = (
+            f"{side} is neither sound nor faulty on {n:,} of {count(cases[side], 'case')}"
+            for side, n in (cases - sound).items()
         )
+        return failed, sound.keys() == cases.keys(), "; ".join(rest)
 
     def _message(self) -> Message:
         file = vars(self).get("_file")

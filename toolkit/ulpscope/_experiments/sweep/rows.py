@@ -52,8 +52,9 @@ def graded(trial: Trial) -> tuple[list[Array], list[Accuracy]]:
         if not expected or run is None or run.value is None:
             continue
         values = list(run.outputs.values()) or [run.value]
-        # Libraries differ in the axes of length 1 that an operator keeps. A definition leaves no doubt.
-        is_loose = trial.spec.operator_name and all(map(fits, values, wanted))
+        # Libraries differ in the axes of length 1 that an operator keeps. The user's code has no excuse.
+        is_library = trial.spec.operator_name and (trial.sides[i].source or not trial.sides[i].function)
+        is_loose = is_library and all(map(fits, values, wanted))
         if (shapes := [x.shape for x in values]) != wanted and not is_loose:
             found, meant = (", ".join(map(str, each)) for each in (shapes, wanted))
             reason = accuracies[i].reason or f"its result has shape {found}, not {meant}"

@@ -1,5 +1,7 @@
 """The command line."""
 
+import os
+import sys
 import warnings
 from typing import Any
 
@@ -21,6 +23,15 @@ class _BadInput(click.ClickException):
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **options: Any) -> Any:
+        try:
+            return super().main(*args, **options)
+        except OSError as error:
+            # Python would fail once more on what is left in the buffer, and change the status.
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+            click.echo(printable(f"Error: {error}."), err=True)
+            sys.exit(2)
+
     def invoke(self, ctx: click.Context) -> Any:
         # Held back, so that bad input ends in a single line.
         with warnings.catch_warnings(record=True) as caught:
@@ -48,5 +59,6 @@ class _Commands(click.Group):
 def main() -> None:
     """Find out which side of a failing numerical test is wrong.
 
-    The exit status is 0 for agreement or success, 1 for a mismatch or a side at fault, and 2 for bad input.
+    The exit status is 0 for agreement or success, 1 for a mismatch or a side at fault, 2 for bad input, and
+    3 if nothing failed but something was left unchecked.
     """

@@ -2,15 +2,14 @@
 
 import dataclasses
 import functools
-import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 import numpy as np
 from click.core import ParameterSource
 
 from ulpscope._common.errors import UlpscopeError, whole_number
-from ulpscope._common.result import Result, printable
+from ulpscope._common.result import Result, count, printable
 from ulpscope._experiments.export.snippets import FORMATS
 from ulpscope._experiments.paddleapitest import diagnose_cases
 from ulpscope._experiments.sweep import check_cells
@@ -27,7 +26,17 @@ from . import options, output, sides
 
 # With --sample only the sides meet the whole of a random input, which still has to fit in memory.
 _MOST_DRAWN = 30 * MAX_WORK
-_WITH_CASES = {"cases", "device", "draws", "seed", "as_json", "html", "markdown", "overwrite"}
+_WITH_CASES = {
+    "cases",
+    "device",
+    "draws",
+    "seed",
+    "as_json",
+    "html",
+    "markdown",
+    "overwrite",
+    "allow_unchecked",
+}
 
 
 def _from_files(op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
@@ -53,15 +62,18 @@ def _random(op: Operator, given: dict[str, Any]) -> tuple[Cell, str]:
     return cell, f"{kind}, seed {whole_number('seed', given['seed'])}"
 
 
-def _cases(given: dict[str, Any]) -> int:
-    """Run PaddleAPITest's cases, and return the exit status."""
+def _cases(given: dict[str, Any]) -> NoReturn:
+    """Run PaddleAPITest's cases. One is checked if it ran and has a decided verdict."""
     shown = output.Destinations(given, [given["cases"]])
     with output.quiet():
         found = diagnose_cases(given["cases"], seed=given["seed"], device=given["device"], **_effort(given))
     facts = [("cases", given["cases"][:200]), ("seed", str(given["seed"]))]
     shown.finish([found], facts, found.to_dict()["cases"])
     verdicts, at_fault = [case.verdict for case in found if case.verdict], ("actual", "expected", "both")
-    return int(any(each.culprit in at_fault or each.actual.status != "ok" for each in verdicts))
+    failed = any(each.culprit in at_fault or each.actual.status != "ok" for each in verdicts)
+    cleared = sum(each.culprit == "neither" for each in verdicts)
+    rest = f"{len(found) - cleared:,} of {count(len(found), 'case')} did not run, or stayed undecided"
+    output.leave(failed, cleared > 0, rest if cleared < len(found) else "", given["allow_unchecked"])
 
 
 def _definition(op: str | None, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -75,7 +87,7 @@ def _definition(op: str | None, given: dict[str, Any]) -> tuple[Any, dict[str, A
 
 
 def _effort(given: dict[str, Any]) -> dict[str, Any]:
-    return {"progress": output.progress()} | ({} if given["draws"] is None else {"draws": given["draws"]})
+    return {} if given["draws"] is None else {"draws": given["draws"]}
 
 
 @click.command()
@@ -94,6 +106,7 @@ def _effort(given: dict[str, Any]) -> dict[str, Any]:
 @click.option("--cases", metavar="FILE", help="Run PaddleAPITest's cases instead, from a list or a log.")
 @click.option("--device", default="cpu", show_default=True, help="For --cases.")
 @click.option("--draws", type=int, help="Inputs that a tolerance is fitted on.")
+@output.allow_unchecked
 @output.options
 def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) -> None:
     """Say which side is wrong, and why.
@@ -114,7 +127,7 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
     if given["cases"] is not None:
         if stray := ", ".join(sorted(named - _WITH_CASES)):
             raise UlpscopeError(f"--cases takes all from its lines, so {stray} cannot be given.")
-        sys.exit(_cases(given))
+        _cases(given)
     if "device" in named:
         raise UlpscopeError("--device is for --cases. Name a side's device as in torch:cuda.")
     if actual is None:
@@ -159,4 +172,4 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
     facts = [("actual", actual), ("expected", actual if saved else expected), *assumed]
     footer = printable("; ".join(f"{name}: {text}" for name, text in assumed))
     shown.finish(results, facts, data, f"({footer})\n\n{code}")
-    sys.exit(int(verdict.culprit != "neither"))
+    output.leave(verdict.culprit != "neither", checked=True)

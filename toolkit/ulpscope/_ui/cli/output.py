@@ -1,18 +1,18 @@
-"""Prints a result and saves its reports."""
+"""Prints a result, saves its reports, and decides the exit status."""
 
 import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.files import as_path, check_free, write_text
-from ulpscope._common.result import Message, Result
+from ulpscope._common.result import Message, Result, printable
 from ulpscope._ui.report import Facts, rendered
 
 from .options import together
@@ -22,6 +22,9 @@ options = together(
     click.option("--html", metavar="FILE", help="Save one self-contained page with the pictures."),
     click.option("--markdown", metavar="FILE", help="Save Markdown for a review, or with -, print it."),
     click.option("--overwrite", is_flag=True, help="Replace any output file that exists."),
+)
+allow_unchecked = click.option(
+    "--allow-unchecked", is_flag=True, help="Exit with 0, not 3, if a part is unchecked and the rest passes."
 )
 
 
@@ -41,9 +44,29 @@ def progress() -> bool | None:
     return None if sys.stderr.isatty() else False
 
 
-def quiet() -> contextlib.AbstractContextManager[Any]:
-    """What frameworks and the user's functions print must not end up in the JSON."""
-    return contextlib.redirect_stdout(sys.stderr)
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Frameworks and the user's code must neither print into the JSON nor set the exit status."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except SystemExit as error:
+        raise UlpscopeError(
+            f"The code under test called sys.exit({error.code!r:.80}), so it was not judged."
+        ) from error
+
+
+def leave(failed: bool, checked: bool, unchecked: str = "", allowed: bool = False) -> NoReturn:
+    """Exit. Success needs something `checked`, and nothing `unchecked` unless `allowed`."""
+    if failed:
+        sys.exit(1)
+    if not checked:
+        click.echo(printable(f"Incomplete: {unchecked or 'nothing was checked'}."), err=True)
+        sys.exit(3)
+    if unchecked and not allowed:
+        click.echo(printable(f"Incomplete: {unchecked}. To accept that, give --allow-unchecked."), err=True)
+        sys.exit(3)
+    sys.exit(0)
 
 
 class Destinations:

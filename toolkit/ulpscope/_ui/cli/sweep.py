@@ -54,6 +54,7 @@ def _inputs(names: tuple[str, ...]) -> Any:
 )
 @click.option("--jobs", "-j", type=int, metavar="N", help="Run on N local processes.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster, such as tcp://127.0.0.1:8786.")
+@output.allow_unchecked
 @output.options
 def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **given: Any) -> None:
     """Measure each side against exact, over shapes and dtypes.
@@ -62,7 +63,7 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     default to the example's.
 
     A side is a backend, an environment, a recording, or a function as MODULE:NAME or FILE.py:NAME. The exit
-    status is 1 if a side is faulty, or fails to run, on some case.
+    status is 1 if a side is faulty, or fails to run, on some case, and 3 if a case is not graded.
 
     \b
     ulpscope sweep softmax --sides torch,scipy --shapes 4x64,4x4096 --dtypes float32 --draws 20
@@ -88,12 +89,12 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
                 name: None for name in ("dtypes", "distributions") if source(name) is ParameterSource.DEFAULT
             }
             job = Job.of(spec, list(map(sides.side, names)), **options.axes(given) | unset)
-            result = run_job(job, executor, out, given["overwrite"], output.progress())
+            result = run_job(job, executor, out, given["overwrite"], progress=None)
     except KeyboardInterrupt:
         click.echo("Stopped." if out is None else "Stopped. The same command resumes the sweep.", err=True)
         sys.exit(130)
     shown.finish([result], ())
-    sys.exit(int(result._failed()))
+    output.leave(*result._outcome(), given["allow_unchecked"])
 
 
 @click.command()
