@@ -87,7 +87,8 @@ def test_layouts_and_names_that_say_nothing(saved):
         "note": "text",
         "all": [torch.ones(1)],
     }
-    found = us.load(saved("pytorch_model.bin", torch_bytes(state)))
+    with pytest.warns(us.UlpscopeWarning, match="note: it is a str"):
+        found = us.load(saved("pytorch_model.bin", torch_bytes(state)))
     assert list(found) == ["model.w", "epoch", "all.0"] and same(found["model.w"], x.T)
     like_a_pickle = np.frombuffer(b"\x80\x04\x00\x3f\x00\x00\x00.", np.float32)
     assert same(us.load(saved("x.raw", like_a_pickle.tobytes()), dtype="float32", shape=2), like_a_pickle)
@@ -137,6 +138,7 @@ def test_bits_are_never_guessed(saved):
         json.dumps({"shape": [2, 3], "data": [1234.5625, -0.25, 3e-05, "NaN", "-inf", 0.1 + 0.2]}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*is no row of the table")
 def test_text_as_people_save_it(saved, data):
     assert same(us.load(saved("x.txt", data)), TABLE)
 
@@ -157,7 +159,7 @@ def test_text_as_people_save_it(saved, data):
         ("1.2345-100\n0.5\n0.25\n", "'1.2345-100' at line 1"),
         ("******** ********\n1.0 2.0\n", "line 1, column 1"),
         ("1.25e+00\n" * 4 + "3.25", "truncated in its last number"),
-        ("0 1\n2 3 4\n", "line 2 has 3 values"),
+        ("5 1\n2 3 4\n", "line 2 has 3 values"),
         ("1 2\n1ı 2\n", "no number"),
         ("array([1], dtype=a)\n", "dtype a is not supported"),
         ("a,b\n", "no rows of numbers"),
@@ -334,7 +336,7 @@ BAD = [
     ("x.csv", lambda _: written(np.save, np.ones(1)), "is a .npy file"),
     ("x.npy", lambda _: written(np.save, np.array(["a"])), "not numbers"),
     ("x.npy", lambda runs: written(np.save, np.array([runs])), "pickle"),
-    ("x.npz", lambda runs: written(np.savez, w=np.array([runs])), "'w.npy'.*pickle"),
+    ("x.npz", lambda runs: written(np.savez, w=np.array([runs])), "w: .*pickle"),
     ("x.npy", pickle.dumps, "pickle"),
     ("x.pdparams", pickle.dumps, "pickle"),
     ("x.pt", pickle.dumps, "pickle"),

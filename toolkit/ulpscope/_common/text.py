@@ -21,11 +21,15 @@ PICKLE = "a pickle, which ulpscope never opens, as that could run code"
 # Text may have this share of stray control characters. More means binary data.
 _MOST_CONTROLS = 0.02
 _PASTED = "the pasted text"
-_NOT_TEXT = {
+NOT_TEXT = {
     b"\x93NUMPY": "a .npy file",
     b"PK\x03\x04": "a zip archive",
     b"PAR1": "a Parquet file",
     b"\x89HDF": "an HDF5 file",
+    b"MATLAB 5.0 MAT": "a MATLAB file",
+    b"MATLAB 7.3 MAT": "a MATLAB file",
+    b"GGUF\x02": "a GGUF file",
+    b"GGUF\x03": "a GGUF file",
     b"\x89PNG": "a picture",
     b"\x7fELF": "a program",
     b"%PDF-": "a PDF file",
@@ -125,7 +129,7 @@ def decoded(stream: IO[bytes]) -> IO[str]:
         raise UlpscopeError("it is empty")
     if is_pickle(start):
         raise UlpscopeError(f"it is {PICKLE}")
-    for magic, kind in _NOT_TEXT.items():
+    for magic, kind in NOT_TEXT.items():
         if start.startswith(magic):
             raise UlpscopeError(f"it is {kind}, not text")
     encoding, seen = decode_start(start)

@@ -42,6 +42,8 @@ class Comparison(Result):
     printed: bool = False
     # Where there are several arrays, the comparison of each by its name, worst first.
     outputs: Mapping[str, "Comparison"] = field(default_factory=dict, compare=False)
+    # What the files hold besides the arrays that were compared, unless both hold the very same.
+    unchecked: tuple[str, ...] = ()
     # The largest gap over the largest |expected|, which ranks the outputs.
     _scaled: float = field(default=0.0, compare=False)
     _sample: Thumbnail | None = field(default=None, compare=False)
@@ -62,6 +64,8 @@ class Comparison(Result):
                 f"undecided: no mismatch shows, but {self.undecided:,} of {count(self.total, 'element')} "
                 f"{'has' if self.undecided == 1 else 'have'} too few printed digits to check {limit}"
             )
+        if self.ok and self.unchecked:
+            return f"incomplete: {count(self.total, 'element')} within {limit}, but not all was checked"
         if self.ok:
             return f"close: {count(self.total, 'element')} within {limit}"
         if self.problems:
@@ -85,7 +89,10 @@ class Comparison(Result):
                 gaps = f"{size} absolute, {self.max_rel:.3g} relative, {ulps} ULP"
                 rows.append(("largest gap", f"at least {gaps}" if self.printed else gaps))
             rows.append(("worst", self.worst))
-        notes = [f"note: {note}" for note in self.notes[:_LISTED]]
+        notes = [f"unchecked: {each}" for each in self.unchecked[:_LISTED]]
+        if len(self.unchecked) > _LISTED:
+            notes.append(f"and {len(self.unchecked) - _LISTED:,} more unchecked")
+        notes += [f"note: {note}" for note in self.notes[:_LISTED]]
         if len(self.notes) > _LISTED:
             notes.append(f"and {count(len(self.notes) - _LISTED, 'more note')}")
         advice = shell_advice = ""

@@ -3,18 +3,21 @@
 import math
 import os
 import re
+import warnings
 from typing import Any
 
 import numpy as np
 
 from ulpscope._arrays.formats import Array, as_dtype
-from ulpscope._common.errors import UlpscopeError, asking_for
-from ulpscope._common.text import Source
+from ulpscope._common.errors import UlpscopeError, UlpscopeWarning, asking_for
+from ulpscope._common.result import printable
+from ulpscope._common.text import Source, unreadable
 from ulpscope._operators.distributions import as_shapes
 
 from .binary import Arrays
 from .files import read_file
-from .folders import read_folder
+from .folders import INDEX, read_folder
+from .limits import Unread
 
 _PASTED = re.compile(
     r"\s*(?:\[[^/\\]*$"  # [1, 2]
@@ -42,12 +45,30 @@ def _shape(given: Any) -> tuple[int, ...] | None:
     return shape
 
 
-def read_arrays(source: Source, dtype: Any = None, shape: Any = None) -> Arrays:
-    """One array, or several by name."""
+def read_arrays(source: Source, dtype: Any = None, shape: Any = None) -> tuple[Arrays, dict[str, Unread]]:
+    """One array or several by name, and all else that the source holds."""
     options = None if dtype is None else as_dtype(dtype), _shape(shape)
-    if source.path and os.path.isdir(source.path):
-        return read_folder(source.path, *options, source.mapped)
-    return read_file(source, *options)
+    if source.path and (os.path.isdir(source.path) or source.path.name.endswith(INDEX)):
+        entries = read_folder(source.path, *options, source.mapped)
+    else:
+        entries = read_file(source, *options)
+    unread = {name: x for name, x in entries.items() if isinstance(x, Unread)}
+    if not (found := {name: x for name, x in entries.items() if name not in unread}):
+        raise unreadable(source.name, "; ".join(["it holds no array", *described(unread)[:3]]))
+    return found[""] if found.keys() == {""} else found, unread
+
+
+def described(unread: dict[str, Unread]) -> list[str]:
+    return [f"{name:.200}: {x.why}" if name else x.why for name, x in unread.items() if not x.columns]
+
+
+def warn_unread(source: Source, unread: dict[str, Unread]) -> None:
+    """For a caller that takes the arrays alone."""
+    if lines := described(unread):
+        listed = "; ".join(lines[:8]) + (f"; and {len(lines) - 8:,} more" if lines[8:] else "")
+        warnings.warn(
+            printable(f"In {source.name}, not read as arrays: {listed}."), UlpscopeWarning, stacklevel=3
+        )
 
 
 def by_name(found: Arrays) -> dict[str, Array]:

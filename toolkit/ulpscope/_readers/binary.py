@@ -1,12 +1,13 @@
 """Binary array files. Each header is checked against the file before anything is allocated."""
 
+import hashlib
 import io
 import json
 import math
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from ulpscope._arrays.frameworks.bits import is_held_as_bits
 from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import PICKLE
 
-from .limits import MAX_UNPACKED, check_shape, collected, named
+from .limits import MAX_UNPACKED, Entries, NoNumbers, Unread, attempt, check_shape, collected, named
 
 Arrays = Array | dict[str, Array]
 Shape = tuple[int, ...] | None
@@ -72,9 +73,9 @@ def npy(stream: IO[bytes], size: int | None = None, pages: Array | None = None) 
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
         shape, fortran, dtype = read(io.BytesIO(prefix + header))
     if dtype.hasobject:
-        raise UlpscopeError(f"its objects are in {PICKLE}")
+        raise NoNumbers(f"its objects are in {PICKLE}")
     if dtype.kind not in "biufcV" or dtype.names or dtype.shape or not dtype.itemsize:
-        raise UlpscopeError(f"it holds {dtype!s:.80}, not numbers")
+        raise NoNumbers(f"it holds {dtype!s:.80}, not numbers")
     needed, held = check_shape(shape, dtype.itemsize), size - 8 - len(prefix + header)
     if needed > held:
         raise UlpscopeError(f"it is truncated: its header claims {needed:,} bytes, but {held:,} follow")
@@ -101,30 +102,35 @@ def is_torch(stream: IO[bytes]) -> bool:
         return any(name.endswith("/data.pkl") for name in _checked_zip(stream).namelist())
 
 
-def npz(stream: IO[bytes]) -> Arrays:
-    def member(info: zipfile.ZipInfo) -> tuple[str, Array]:
+def npz(stream: IO[bytes]) -> Entries:
+    def member(info: zipfile.ZipInfo) -> Array | Unread:
         try:
             with archive.open(info) as inner:
-                return info.filename.removesuffix(".npy"), npy(inner, info.file_size)
+                if not inner.peek(6).startswith(b"\x93NUMPY") and not info.filename.endswith(".npy"):
+                    raise NoNumbers("it is no .npy file")
+                return npy(inner, info.file_size)
+        except NoNumbers as error:
+            return Unread(str(error), hashlib.sha256(archive.read(info)).digest())
         except UlpscopeError as error:
             raise error.reworded(lambda text: f"in {info.filename!r:.80}, {text}") from error
 
     with _parsing(".npz file"):
         archive = _checked_zip(stream)
         infos = [each for each in archive.infolist() if not each.filename.startswith("__MACOSX/")]
-        return collected(member(each) for each in infos if not each.is_dir())
+        return collected((x.filename.removesuffix(".npy"), member(x)) for x in infos if not x.is_dir())
 
 
-def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Arrays:
+def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Entries:
     size = _size(stream)
     if (claimed := int.from_bytes(stream.read(8), "little")) > size - 8:
         claim = f"its header claims {claimed:,} of {size:,} bytes"
         raise UlpscopeError(f"it is truncated or no safetensors file: {claim}")
     stream.seek(0)
 
-    def tensor(name: str, entry: dict[str, Any]) -> tuple[str, Array]:
+    def tensor(name: str, entry: dict[str, Any]) -> tuple[str, Array | Unread]:
         if (dtype := _SAFETENSORS.get(entry["dtype"])) is None:
-            raise UlpscopeError(f"{name!r:.80} has the unsupported dtype {entry['dtype']}")
+            content = entry["dtype"], entry["shape"], hashlib.sha256(entry["data"]).digest()
+            return name, Unread(f"it has the unsupported dtype {entry['dtype']}", content)
         check_shape(entry["shape"], 1)
         return name, little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
 
@@ -144,42 +150,82 @@ def _library(name: str) -> Any:
     try:
         return __import__(name)
     except ImportError as error:
-        raise UlpscopeError(f"that needs {name}. Install it with: pip install {name}") from error
+        raise NoNumbers(f"that needs {name}. Install it with: pip install {name}") from error
 
 
-def torch_file(stream: IO[bytes]) -> Arrays:
+class _Inert:
+    """Is loaded in place of each class or function that a checkpoint names, so that none of those runs."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    __setstate__ = __init__
+
+
+def _check_checkpoint(archive: zipfile.ZipFile) -> None:
+    names = {name.partition("/")[2]: name for name in archive.namelist()}
+    if "constants.pkl" in names:
+        raise NoNumbers("it is a TorchScript program. Save torch.jit.load(path).state_dict() with torch.save")
+    if (protocol := archive.open(names["data.pkl"]).read(2)[1]) > 3:
+        raise NoNumbers(
+            f"torch cannot load pickle protocol {protocol} safely. Save it without pickle_protocol="
+        )
+
+
+def torch_file(stream: IO[bytes]) -> Entries:
+    def entry(x: Any) -> Array | Unread:
+        if isinstance(x, _Inert):
+            return Unread(f"it is a pickled object, and loading {' or '.join(unsafe):.200} could run code")
+        if not isinstance(x, torch.Tensor | int | float | complex):
+            return Unread(
+                f"it is a {type(x).__name__}",
+                [x] if isinstance(x, str | bytes | None | torch.dtype) else None,
+            )
+        if isinstance(x, torch.Tensor) and x.is_sparse:
+            torch._validate_sparse_coo_tensor_args(x._indices(), x._values(), x.shape)
+        elif isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_quantized):
+            return Unread("it is a quantised or compressed sparse tensor")
+        return attempt(lambda: to_array(x))
+
     torch = _library("torch")
     if torch.__version__ < (2, 6):
         raise UlpscopeError("torch before 2.6 can run code even when it loads only weights. Upgrade torch")
-    size = _size(stream)
     with _parsing("torch file"):
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stream):
-            raise UlpscopeError(
-                f"it holds a pickled {min(unsafe):.80}, and loading that could run code. Save only tensors, "
-                "such as a state_dict()"
-            )
+        _check_checkpoint(zipfile.ZipFile(stream))
+        size = _size(stream)
+        unsafe = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(stream))
         stream.seek(0)
-        tree = torch.load(stream, map_location="cpu", weights_only=True)
-        found = named(tree, lambda value: isinstance(value, torch.Tensor | int | float | complex))
+        try:
+            with torch.serialization.safe_globals([(_Inert, name) for name in unsafe]):
+                tree = torch.load(stream, map_location="cpu", weights_only=True)
+        except Exception as error:
+            if not unsafe:
+                raise
+            raise NoNumbers(f"it holds a pickled {unsafe[0]:.80}, and loading that could run code") from error
+        found = named(tree, lambda value: False)
         tensors = [value for value in found.values() if isinstance(value, torch.Tensor)]
         # Expanded and sparse tensors take no room in the file. Tied weights appear a few times.
         if sum(check_shape(x.shape, x.element_size()) for x in tensors) > 4 * size + MAX_UNPACKED:
             raise UlpscopeError(f"its tensors expand to more than {MAX_UNPACKED // 2**30} GiB past its size")
-        for x in tensors:
-            if x.is_sparse:
-                torch._validate_sparse_coo_tensor_args(x._indices(), x._values(), x.shape)
-            elif x.layout != torch.strided or x.is_quantized:
-                raise UlpscopeError("it holds a quantised or compressed sparse tensor. Save a plain one")
-        arrays = {name: to_array(value) for name, value in found.items()}
-    return arrays[""] if isinstance(tree, torch.Tensor) else arrays
+        return {name: entry(value) for name, value in found.items()}
 
 
 def tensor_proto(stream: IO[bytes]) -> Array:
-    onnx = _library("onnx")
+    onnx, data = _library("onnx"), stream.read()
+    # Protobuf names no type, so one message can parse as another.
+    for what, evidence in (
+        ("sequence or optional", lambda: onnx.SequenceProto.FromString(data).tensor_values[0].data_type),
+        ("model", lambda: onnx.ModelProto.FromString(data).graph.node[0].op_type),
+    ):
+        is_other = False
+        with suppress(Exception):
+            is_other = evidence()
+        if is_other:
+            raise NoNumbers(f"it is an ONNX {what}, not a tensor. Save each tensor on its own")
     with _parsing("ONNX TensorProto"):
-        tensor = onnx.load_tensor_from_string(stream.read())
+        tensor = onnx.load_tensor_from_string(data)
         if (kind := onnx.TensorProto.DataType.Name(tensor.data_type)) not in _ONNX:
-            raise UlpscopeError(f"it is no ONNX TensorProto of a supported type (its type reads as {kind})")
+            raise NoNumbers(f"it is no ONNX TensorProto of a supported type (its type reads as {kind})")
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise asking_for("its data lies in another file. Read that one as raw, with", "dtype", "shape")
         check_shape(tensor.dims, 1)

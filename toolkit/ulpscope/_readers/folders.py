@@ -1,24 +1,26 @@
 """A folder of dumps, or a sharded checkpoint, as named arrays."""
 
+import json
 import os
 import re
-import warnings
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
-from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
-from ulpscope._common.result import printable
+from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.text import Source, reading
 
 from .binary import Shape
 from .files import SUFFIXES, read_file
-from .limits import MAX_ARRAYS, NoNumbers, check_depth, collected
+from .limits import MAX_ARRAYS, Entries, NoNumbers, Unread, check_depth, collected
 
-_SHARD = re.compile(r"(?:.*-\d+-of-\d+|model|(?:diffusion_)?pytorch_model)\.(?:safetensors|bin)")
+INDEX = (".safetensors.index.json", ".bin.index.json")
+_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)(\.safetensors|\.bin)")
+_SHARD = re.compile(rf"{_NUMBERED.pattern}|(?:model|(?:diffusion_)?pytorch_model)\.(?:safetensors|bin)")
+_SETTINGS = re.compile(r"(?:.*config|tokenizer|vocab|merges|.*tokens(?:_map)?)\.(?:json|txt)")
+# What tools leave in a folder unasked.
+_LITTER = re.compile(r"\.(?:git.*|cache|ipynb_checkpoints|DS_Store)|__pycache__|__MACOSX")
 
 
 def _files(folder: Path) -> list[Path]:
@@ -27,48 +29,79 @@ def _files(folder: Path) -> list[Path]:
 
     found = []
     for root, inner, names in os.walk(folder, onerror=fail):
-        inner[:] = [name for name in inner if not name.startswith((".", "__"))]
+        inner[:] = [name for name in inner if not _LITTER.fullmatch(name)]
         check_depth(len(Path(root).relative_to(folder).parts))
-        # os.walk does not follow a link to a folder. It is named among what was left out.
+        # os.walk does not follow a link to a folder.
         names += [name for name in inner if os.path.islink(Path(root, name))]
-        found += [Path(root, name) for name in names if not name.startswith(".")]
+        found += [Path(root, name) for name in names if not _LITTER.fullmatch(name)]
         if len(found) > MAX_ARRAYS:
             raise UlpscopeError(f"it holds more than {MAX_ARRAYS:,} files")
+    parts = Counter((x.parent, *match.groups()) for x in found if (match := _NUMBERED.fullmatch(x.name)))
+    for (_, stem, total, _), held in parts.items():
+        if held != int(total):
+            raise UlpscopeError(f"it holds {held:,} of the {int(total):,} shards of {stem:.80}")
     return sorted(found)
 
 
-def read_folder(folder: Path, dtype: np.dtype | None, shape: Shape, mapped: bool = False) -> dict[str, Array]:
-    """A name is the file's path without its ending, so that a.npy matches a.pt in another folder."""
-    with reading(folder):
-        every = _files(folder)
-    shards = [path for path in every if path.parent == folder and _SHARD.fullmatch(path.name)]
-    shards = [path for path in shards if path.suffix == ".safetensors"] or shards
-    known = [path for path in every if path.suffix.lower() in SUFFIXES]
-    paths = shards or [path for path in known if path.is_file() or not path.exists()]
-    stems = Counter(path.with_suffix("") for path in paths)
-    skipped = set(every) - set(paths)
+def _listed(index: Path) -> dict[str, Path]:
+    """The shard of each tensor that a checkpoint's index names."""
+    with reading(index):
+        try:
+            weights = json.loads(index.read_bytes())["weight_map"]
+            return {name: index.with_name(shard) for name, shard in weights.items()}
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise UlpscopeError("it is no checkpoint's index, with a weight_map") from error
 
-    def arrays() -> Iterator[tuple[str, Array]]:
-        for path in paths:
-            try:
-                found = read_file(Source(str(path), path, mapped=mapped), dtype, shape)
-            except UlpscopeError as error:
-                if not isinstance(error.__cause__, NoNumbers):
-                    raise
-                skipped.add(path)
-                continue
-            stem = path.with_suffix("")
-            name = (path if stems[stem] > 1 else stem).relative_to(folder).as_posix()
-            if isinstance(found, dict):
-                yield from ((key if shards else f"{name}/{key}", x) for key, x in found.items())
-            else:
-                yield name, found
 
-    items = list(arrays())
-    with reading(folder):
-        found = collected(items)
-    if skipped:
-        names = sorted(path.relative_to(folder).as_posix() for path in skipped)
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")
-        warnings.warn(printable(f"In {folder}, not read as arrays: {listed}."), UlpscopeWarning, stacklevel=2)
-    return found
+def _entries(path: Path, dtype: np.dtype | None, shape: Shape, mapped: bool) -> Entries:
+    """Only damage to a file that is meant to hold arrays refuses the whole folder."""
+    kind = SUFFIXES.get(path.suffix.lower())
+    if path.exists() and not path.is_file():
+        return {"": Unread("it is a link to a folder, or a special file")}
+    if kind is None:
+        return {"": Unread("its ending is none of an array's file", path)}
+    try:
+        return read_file(Source(str(path), path, mapped=mapped), dtype, shape)
+    except UlpscopeError as error:
+        may_be_other = kind in ("text", "JSON", "raw") and not _SHARD.fullmatch(path.name)
+        if not (may_be_other or isinstance(error.__cause__, NoNumbers)):
+            raise
+        return {"": Unread(str(error.__cause__).rstrip("."), path)}
+
+
+def read_folder(given: Path, dtype: np.dtype | None, shape: Shape, mapped: bool = False) -> Entries:
+    """A folder, or the shards that an index names.
+
+    A name is the file's path without its ending, so that a.npy matches a.pt in another folder. The tensors of
+    a checkpoint at the top keep their own names, however it is sharded.
+    """
+    if given.is_dir():
+        with reading(folder := given):
+            paths = _files(folder)
+        indices = [path for path in paths if path.name.endswith(INDEX)]
+        copies = [path for path in paths if path.parent == folder and _SHARD.fullmatch(path.name)]
+    else:
+        folder, indices = given.parent, [given]
+        paths = copies = sorted({*_listed(given).values()})
+    shards = [path for path in copies if path.suffix == ".safetensors"] or copies
+    files: dict[Path, Entries] = {}
+    for path in (path for path in paths if path not in indices):
+        if path not in shards and (path in copies or (shards and _SETTINGS.fullmatch(path.name))):
+            files[path] = {"": Unread("it is the checkpoint's settings, or a second copy of it", path)}
+        else:
+            files[path] = _entries(path, dtype, shape, mapped)
+    wanted = [item for index in indices for item in _listed(index).items()]
+    stems = Counter(path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES)
+    items = []
+    for path, entries in files.items():
+        keeps_ending = stems[path.with_suffix("")] > 1 or isinstance(entries.get(""), Unread)
+        name = (path if keeps_ending else path.with_suffix("")).relative_to(folder).as_posix()
+        prefix = "" if path in shards else f"{name}/"
+        items += [(prefix + key if key else name, x) for key, x in entries.items()]
+    with reading(given):
+        for name, path in wanted:
+            if not {name, ""} & files.get(path, {}).keys():
+                raise UlpscopeError(
+                    f"its index puts {name!r:.80} in {path.name:.80}, which lacks it or is missing"
+                )
+        return collected(items)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from ulpscope._arrays.convert import MAX_NESTING
 from ulpscope._common.errors import UlpscopeError
@@ -14,7 +14,28 @@ MAX_ARRAYS = 100_000
 
 
 class NoNumbers(UlpscopeError):
-    """The file is intact, but holds no arrays. A folder may hold such files."""
+    """A file or an entry is intact, but is no array that can be read. What lies beside it is still read."""
+
+
+class Unread(NamedTuple):
+    """A file, entry or line that gave no array. Readers return it in its place, and drop nothing."""
+
+    why: str
+    # The file's path, or a value that is equal only for equal content. None equals nothing.
+    content: Any = None
+    # The cells of a table's header, if they hold no number.
+    columns: tuple[str, ...] = ()
+
+
+# By name, which is "" for an array that has none.
+Entries = dict[str, Any]
+
+
+def attempt(read: Callable[[], Any], content: Any = None) -> Any:
+    try:
+        return read()
+    except UlpscopeError as error:
+        return Unread(str(error).rstrip("."), content)
 
 
 def check_depth(depth: int) -> None:
@@ -52,13 +73,11 @@ def collected(items: Iterable[tuple[str, Any]]) -> dict[str, Any]:
         found[name] = value
         if len(found) > MAX_ARRAYS:
             raise UlpscopeError(f"it holds more than {MAX_ARRAYS:,} arrays")
-    if not found:
-        raise NoNumbers("it holds no array")
     return found
 
 
 def named(tree: Any, is_array: Callable[[Any], bool]) -> dict[str, Any]:
-    """The arrays in nested dictionaries and lists, with dotted names. Anything else is left out."""
+    """The arrays and all other leaves of nested dictionaries and lists, with dotted names."""
     visits = 0
 
     def walk(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
@@ -67,13 +86,12 @@ def named(tree: Any, is_array: Callable[[Any], bool]) -> dict[str, Any]:
         # A checkpoint can refer to one list many times over, at no cost in size.
         if (visits := visits + 1) > 10 * MAX_ARRAYS:
             raise UlpscopeError(f"it holds more than {10 * MAX_ARRAYS:,} entries")
-        if is_array(value):
+        if is_array(value) or not isinstance(value, Mapping | list | tuple):
             yield ".".join(path), value
-        elif isinstance(value, Mapping | list | tuple):
-            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                if not isinstance(key, tuple):
-                    yield from walk(item, (*path, str(key)))
-                elif all(isinstance(part, str | int) for part in key):
-                    yield from walk(item, (*path, *map(str, key)))
+            return
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            parts = key if isinstance(key, tuple) else (key,)
+            # The text of nested tuples could be of any length.
+            yield from walk(item, (*path, *("(...)" if isinstance(x, tuple) else str(x) for x in parts)))
 
     return collected(walk(tree, ()))

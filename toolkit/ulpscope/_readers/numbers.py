@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 import numpy as np
@@ -14,6 +14,7 @@ from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, join_
 from ulpscope._arrays.printed import printed
 from ulpscope._common.errors import UlpscopeError, asking_for
 
+from .limits import Entries, Unread
 from .precision import check_holds, printing_in
 
 # A float64 written out in full takes 1,077.
@@ -26,6 +27,8 @@ _REAL = rf"(?:{_DECIMAL}f?|{_HEX}|{_NAN}|{_INF})"
 _NUMBER = re.compile(rf"[+-]?{_REAL}|true|false", re.I | re.ASCII)
 _COMPLEX = re.compile(rf"\(?(?:([+-]?{_REAL}) *\+?(?=[+-]))?([+-]?) *({_REAL})[ji]\)?", re.I | re.ASCII)
 _WHOLE = re.compile(r"[+-]?(?:[0-9]+|0x[0-9a-f]+)|true|false")
+# A digit that is no part of a name such as conv1, a value in hex, or a word that stands for a value.
+_ANY_NUMBER = re.compile(r"(?<!\w)\d|\b[0-9a-f]{8}\b|\b(?:nan|inf|infinity)\b|∞", re.I)
 
 
 def tidy(text: str) -> str:
@@ -40,6 +43,12 @@ def tidy(text: str) -> str:
 
 def is_number(token: str) -> bool:
     return len(token) <= MAX_LENGTH and bool(_NUMBER.fullmatch(token) or _COMPLEX.fullmatch(token))
+
+
+def skipped(lines: Iterable[tuple[int, str]], why: str) -> Entries:
+    """Those of the numbered lines that hold a number."""
+    found = ((n, text.strip()) for n, text in lines if _ANY_NUMBER.search(text))
+    return {f"line {n}": Unread(f"{text!r:.60} {why}", text) for n, text in found}
 
 
 def stated_dtype(name: str) -> np.dtype:

@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import DTYPES, Array
+from ulpscope._arrays.formats import DTYPES
 from ulpscope._common.errors import UlpscopeError
 
-from .limits import check_depth, check_shape, flattened
-from .numbers import is_number, stated_dtype, to_values
+from .limits import Entries, check_depth, check_shape, flattened
+from .numbers import is_number, skipped, stated_dtype, to_values
 
 _CALL = re.compile(
     r"(?<![\w])(?:(array|tensor|Tensor|Array|DeviceArray|matrix)|(?:np|numpy)\.(\w{3,12}))"
     r"\(\s{0,200}(?=\[|shape=|[-+.(]?[\d.]+(?:[eE][-+]?\d+)?(?:[-+][\d.e+-]+j\)?)?[,)]|-?nan|-?inf|True|False)"
 )
-_MARGIN = re.compile(r"^(?:E(?= )|>+(?= )|\d+:(?= ))", re.M)
+_MARGIN = re.compile(r"^(?:E(?= )|>+(?= )|(?:\d+|(?:Out)?\[(?:rank)?\d+\]):(?=\s))", re.M)
 _TOKEN = re.compile(r"[\[\]]|[^\s,\[\]]+")
 _DTYPE = re.compile(r"dtype=(?:dtype\()?['\"]?([\w.<>|=]{1,40})")
 _SHAPE = re.compile(r"(?:shape|size)=[(\[]([\d, ]{0,400})[)\]]")
+_KNOWN = re.compile(r"\b(?:dtype|device|place|shape|size)=(?:\w*[(\[][^)\]]*|[^,]*)")
+_INDEXED = re.compile(r"\s*(\w{1,99})((?:\[\d{1,18}\])+) *= *([^\s;]+);?\s*")
 _WHOLE = re.compile(r"-?\d+|True|False")
 _ELIDED = (
     "the print leaves elements out ('...'). Save the array with np.save, or print all of it after "
@@ -27,7 +29,22 @@ _ELIDED = (
 
 
 def is_printed(text: str) -> bool:
-    return bool(_CALL.search(text) or re.match(r"\s*\[\s*(?:[\[\]\d.+(-]|nan|inf|true|false)", text, re.I))
+    is_list = re.match(r"\s*(?:\[rank\d+\]:\s*)?\[\s*(?:[\[\]\d.+(-]|nan|inf|true|false)", text, re.I)
+    return bool(is_list or ("(" in text and (_CALL.search(text) or "masked_array(" in text)))
+
+
+def indexed(text: str, dtype: np.dtype | None) -> Entries | None:
+    """Lines such as `out[0][1] = 0.5`, as a loop in C prints them. None for other text."""
+    if not _INDEXED.match(text):
+        return None
+    lines = [_INDEXED.fullmatch(line) for line in text.split("\n") if line.strip()]
+    found = [each for each in lines if each and is_number(each[3])]
+    indices = [tuple(map(int, re.findall(r"\d+", each[2]))) for each in found]
+    shape = tuple(n + 1 for n in indices[-1]) if indices else ()
+    is_whole = len({each[1] for each in found}) == 1 and len(lines) == len(found) == check_shape(shape, 1)
+    if not is_whole or indices != list(np.ndindex(shape)):
+        raise UlpscopeError("its lines are not one array's NAME[INDEX] = NUMBER, with every index in order")
+    return {"": to_values([each[3] for each in found], "table", None, dtype).reshape(shape)}
 
 
 def _brackets(text: str) -> tuple[list[Any], int]:
@@ -57,13 +74,14 @@ def _brackets(text: str) -> tuple[list[Any], int]:
     return stack[0], end
 
 
-def pasted(text: str, dtype: np.dtype | None) -> Array:
+def pasted(text: str, dtype: np.dtype | None) -> Entries:
+    if "masked_array(" in text:
+        raise UlpscopeError("it is a masked array, whose print hides values. Save its data and its mask")
     text = _MARGIN.sub("", text)
     if "j" in text:
         # NumPy pads between the parts of a complex number.
         text = re.sub(r"(?<=[\d.nf]) +(?=[+-][^\s,\[\]]{1,60}j)", "", text)
-    is_bare_list = text.lstrip().startswith("[") and not re.match(r"\s*\[\d+\]:", text)
-    call = None if is_bare_list else _CALL.search(text)
+    call = None if text.lstrip().startswith("[") else _CALL.search(text)
     head, body = "", text[call.end() if call else 0 :].lstrip()
     if call and body.startswith("shape="):
         paddle = re.match(r".{0,600}?stop_gradient=\w+,\s*", body, re.S)
@@ -97,4 +115,11 @@ def pasted(text: str, dtype: np.dtype | None) -> Array:
         shape = tuple(map(int, re.findall(r"\d+", claimed[1])))
         if check_shape(shape, 1) != len(tokens):
             raise UlpscopeError(f"it claims the shape {shape}, but prints {len(tokens):,} values")
-    return to_values(tokens, "pasted", stated, dtype).reshape(shape)
+    # The array's own text is blanked, so that the lines keep their numbers.
+    start, stop = call.start() if call else 0, len(text) - len(rest)
+    inside = len(options) - len(head)
+    around = (
+        text[:start] + "\n" * text.count("\n", start, stop) + _KNOWN.sub("", rest[:inside]) + rest[inside:]
+    )
+    others = skipped(enumerate(around.split("\n"), 1), "stands beside the printed array")
+    return {"": to_values(tokens, "pasted", stated, dtype).reshape(shape)} | others

@@ -4,16 +4,16 @@ import contextlib
 import csv
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning, asking_for
 from ulpscope._common.result import printable
 
-from .limits import NoNumbers
-from .numbers import is_number, to_values
+from .bulk import Body
+from .limits import Entries, NoNumbers, Unread
+from .numbers import is_number, skipped, to_values
 
 Row = tuple[int, list[str]]
 _COMMENT = re.compile(r"#(?!N/A|NUM!|DIV/0|VALUE!|REF!|NAME\?)|%|//|[|: +]*[-=]{3}[-=|: +]*$")
@@ -23,6 +23,8 @@ _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}(?:[,.' ][0-9]{3})+(?:[.,][0-9]+)?")
 _WHOLE = re.compile(r"[+-]?[0-9]+")
 # It takes this many numbers, with as many decimals, to show that a writer gives all one length.
 _UNIFORM = 4
+# A table's layout is judged by this many characters. The rest of a plain one is parsed in bulk.
+_HEAD = 2**17
 
 
 def _warn(name: str, text: str) -> None:
@@ -66,26 +68,28 @@ def _is_heading(cells: Sequence[str], width: int) -> bool:
     data = [_numeric(cell) or _MISSING.fullmatch(cell) or not re.search(r"[^\W\d]", cell) for cell in filled]
     if filled and re.match(r"\d{1,4}([-/.])\d\d?\1\d{2,4}\b", filled[0]):
         return True
-    if len(filled) < width and not any(map(_numeric, filled)) and len(cells) != width:
-        return True
     if all(data):
-        # A row of units has a dash for each column without one.
-        return set(filled) <= {"-"} and width > 1
+        # A rule under a title, or a row of units with a dash for each column that has none.
+        is_rule = len(cells) < width and not re.search(r"\w", "".join(filled))
+        return is_rule or (set(filled) <= {"-"} and width > 1)
     if len(filled) < width:
         return True
+    if _counts_up(cells[1:], 0) and len(cells) > 2:
+        return True
+    if width > 1 and all(map(_numeric, filled[-width:])):
+        return False
     return 2 * sum(map(bool, data)) < len(filled) or (filled[0].endswith(":") and len(filled) == 2)
 
 
-def _split(text: str, name: str) -> tuple[list[Row], list[Row], str, bool]:
+def _split(lines: list[str], name: str) -> tuple[list[Row], list[Row], str, bool]:
     """The headings, the rows, the separator, and whether the file names that."""
-    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(" ")]
-    numbered = [(n, line) for n, line in numbered if not _COMMENT.match(line.lstrip())]
+    numbered = [(n, x) for n, x in enumerate(lines, 1) if x.strip(" ") and not _COMMENT.match(x.lstrip())]
     told = re.fullmatch(r'"?sep=(.)"?', numbered[0][1].strip(" ")) if numbered else None
     tail = [line for _, line in numbered[-1000:]]
     separator = told[1] if told and told[1] in ",;\t| " else _separator(tail)
     rows = [(n, _cells(line, separator)) for n, line in numbered[bool(told) :]]
     bare = [n for n, cells in rows if len(cells) > 1 and not any(cells)]
-    rows = [(n, cells) for n, cells in rows if any(cells) or (cells == [""] and '"' in text)]
+    rows = [(n, cells) for n, cells in rows if any(cells) or (cells == [""] and '"' in lines[n - 1])]
     last = next((cells for _, cells in reversed(rows) if all(map(_numeric, filter(None, cells)))), None)
     width = sum(map(bool, last or (rows[-1][1] if rows else ())))
     data = (i for i, (_, cells) in enumerate(rows) if cells == [""] or not _is_heading(cells, width))
@@ -110,28 +114,34 @@ def _counts_up(cells: Sequence[str], start: int) -> bool:
     return all(cell == str(n) for n, cell in enumerate(cells, start))
 
 
-def _without_labels(headings: list[Row], rows: list[Row], name: str) -> list[Row]:
-    """Drop the row numbers that pandas and R write, and the column numbers that pandas writes."""
+def _without_labels(headings: list[Row], rows: list[Row], name: str) -> tuple[list[Row], list[str], int]:
+    """The rows of data, the columns' names, and 1 if pandas or R has numbered the rows, or else 0."""
     (line, top), rest = rows[0], rows[1:]
     numbers = bool(rest and any(top)) and _counts_up(top[not top[0] :], 0)
     labelled = all(cells[:1] == [str(n)] and len(cells) == len(top) + 1 for n, (_, cells) in enumerate(rest))
     if numbers and (labelled or not top[0]):
         headings, rows = rows[:1], rest
-    elif numbers and not headings and not any(_WHOLE.fullmatch(x) for _, cells in rest for x in cells):
-        # Of such numbers, only Python's 2.0 shows that a zero would have been written 0.0.
-        if len(top) > 1 or any(row[0].endswith(".0") for _, row in rest):
+    elif numbers and not headings:
+        has_integers = any(_WHOLE.fullmatch(x) for _, cells in rest for x in cells)
+        # In one column, only Python's 2.0 shows that a zero would have been written 0.0.
+        if not has_integers and (len(top) > 1 or any(row[0].endswith(".0") for _, row in rest)):
             _warn(name, f"line {line} is taken for column numbers. If it is data, write 0.0 for its 0")
-            return rest
-        _warn(name, f"the 0 on line {line} counts as data. If it is the header that pandas writes, delete it")
+            return rest, top, 0
+        doubt = "If it is column numbers, the header that pandas writes, delete it"
+        _warn(name, f"line {line} counts as data. {doubt}")
     names, index = headings[-1][1] if headings else [], [cells[0] for _, cells in rows]
     counted, width = _counts_up(index, 0) or _counts_up(index, 1), len(rows[0][1])
-    if len(names) == width > 1 and not names[0] and not counted:
-        raise UlpscopeError("its unnamed first column could be row labels or data. Name or delete it")
-    if not (counted and names and len(names) - (not names[0]) == width - 1 > 0):
-        return rows
-    if names[0] and not _counts_up(names, 0):
-        _warn(name, "the first column is taken for row numbers, as the header has no name for it")
-    return [(n, cells[1:]) for n, cells in rows]
+    if len(names) == width > 1 and (not names[0] or _counts_up(names[1:], 0)):
+        if not counted:
+            raise UlpscopeError(
+                "its first column could be row labels or data. Name each column, or delete it"
+            )
+        return rows, names[1:], 1
+    if counted and len(names) == width - 1 > 0:
+        if not _counts_up(names, 0):
+            _warn(name, "the first column is taken for row numbers, as the header has no name for it")
+        return rows, names, 1
+    return rows, names if len(names) == width else [], 0
 
 
 def _check_end(text: str, tokens: Sequence[str], name: str) -> None:
@@ -184,31 +194,62 @@ def _check_two_columns(text: str, headings: list[Row], rows: list[Row], name: st
     _warn(name, f"two columns are read, but {doubt}")
 
 
-def _refusal(line: int, column: int, cell: str) -> UlpscopeError:
-    place = f"line {line}, column {column}"
-    if not cell or _MISSING.fullmatch(cell):
-        what = repr(cell[:40]) if cell else "empty"
-        return UlpscopeError(f"{place} is {what}, which could be NaN or a missing value. For NaN, write nan")
-    hint = ". Save it without thousands separators" if _GROUPED.fullmatch(cell[:100]) else ""
-    return UlpscopeError(f"{cell[:40]!r} at {place} is no number{hint}")
+def _check_rows(rows: Iterable[Row], first: Row, any_layout: bool) -> None:
+    for line, cells in rows:
+        for column, cell in enumerate(cells, 1):
+            if is_number(cell):
+                continue
+            place = f"line {line}, column {column}"
+            if not cell or _MISSING.fullmatch(cell):
+                what = f"{cell!r:.40}" if cell else "empty"
+                raise UlpscopeError(f"{place} is {what}, which could be NaN or missing. For NaN, write nan")
+            hint = ". Save it without thousands separators" if _GROUPED.fullmatch(cell[:100]) else ""
+            raise UlpscopeError(f"{cell[:40]!r} at {place} is no number{hint}")
+        if len(cells) != len(first[1]) and not any_layout:
+            lengths = f"line {line} has {len(cells):,} values, but line {first[0]} has {len(first[1]):,}"
+            raise asking_for(f"{lengths}. It is truncated, or needs", "shape")
 
 
-def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool) -> Array:
+def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool, in_bulk: bool = True) -> Entries:
     """A single row or column is one-dimensional. With `any_layout`, rows may differ in length."""
-    headings, rows, separator, told = _split(text, name)
+    # At least a header and two rows come before the cut, however wide they are.
+    three = re.match(r"(?:.*\n){3}", text) if in_bulk and len(text) > 2 * _HEAD else None
+    cut = text.find("\n", max(three.end(), _HEAD)) + 1 if three else 0
+    lines = text[: cut or None].split("\n")
+    headings, rows, separator, told = _split(lines, name)
+    if cut and not (len(rows) > 1 and re.fullmatch(rf"[-+.\w\s{separator}]+", lines[-2]) and rows[-1][1][0]):
+        return table(text, dtype, name, any_layout, in_bulk=False)
     if not rows:
         raise NoNumbers("it holds no rows of numbers")
+    if sum(line.startswith("# name: ") for line in lines) > 1:
+        raise UlpscopeError("it holds several of Octave's variables. Save each on its own")
     if separator == "," and not told:
         _check_two_columns(text, headings, rows, name)
-    rows = _without_labels(headings, _trimmed(headings, rows), name)
+    before = [*headings, rows[0]]
+    rows, names, labels = _without_labels(headings, _trimmed(headings, rows), name)
     _replace_decimal_commas(rows, separator)
-    width = len(rows[0][1])
-    for line, cells in rows:
-        if not all(map(is_number, cells)):
-            raise next(_refusal(line, i, cell) for i, cell in enumerate(cells, 1) if not is_number(cell))
-        if len(cells) != width and not any_layout:
-            lengths = f"line {line} has {len(cells):,} values, but line {rows[0][0]} has {width:,}"
-            raise asking_for(f"{lengths}. It is truncated, or needs", "shape")
-    _check_end(text, tokens := [cell for _, cells in rows for cell in cells], name)
+    _check_rows(rows, rows[0], any_layout)
+    tokens, width = [cell for _, cells in rows for cell in cells[labels:]], len(rows[0][1]) - labels
+    body = None
+    if cut:
+        body = Body(separator, width, int(rows[-1][1][0]) + 1 if labels else None, dtype)
+        if odd := body.read(text, cut, len(lines)):
+            plain = [
+                (n, line)
+                for n, line in odd
+                if line.strip(f" {separator}") and not _COMMENT.match(line.lstrip())
+            ]
+            cells = [(n, _cells(line, separator)[: width + labels]) for n, line in plain]
+            _replace_decimal_commas(cells, separator)
+            _check_rows(cells, rows[0], any_layout)
+            return table(text, dtype, name, any_layout, in_bulk=False)
+        tokens += body.sample
+    _check_end(text, tokens, name)
     values = to_values(tokens, "table", None, dtype, width)
-    return values if any_layout or 1 in (width, len(rows)) else values.reshape(len(rows), width)
+    values = body.completed(values) if body else values
+    found: Entries = {"": values if any_layout or width in (1, values.size) else values.reshape(-1, width)}
+    # Whatever gave no values is accounted for here, by whichever rule it was passed over.
+    numbering = [n for n, cells in before if names and cells[-len(names) :] == names and _counts_up(names, 0)]
+    used = {*numbering, *(n for n, _ in rows)}
+    others = skipped([(n, x) for n, x in enumerate(lines, 1) if n not in used], "is no row of the table")
+    return found | others | ({"header": Unread("", columns=tuple(names))} if names else {})

@@ -1,8 +1,11 @@
 """Compares two files, folders or pasted texts, for the command line and the notebook."""
 
+import contextlib
 import dataclasses
+import hashlib
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,26 +13,73 @@ import numpy as np
 from ulpscope._arrays.blocks import blocks, release
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
+from ulpscope._common.result import printable
 from ulpscope._common.text import Source, unreadable
 from ulpscope._compare.compare import compare
 from ulpscope._compare.comparison import Comparison
 from ulpscope._readers import arrays
 from ulpscope._readers.binary import Arrays
+from ulpscope._readers.limits import Unread
 
 from .load import saved_result
 
 
-def arrays_in(source: Source, dtype: Any, shape: Any, as_written: bool = False) -> Arrays:
-    """With `as_written`, printed digits count as exact."""
+def contents_of(source: Source, dtype: Any, shape: Any) -> tuple[Arrays, dict[str, Unread]]:
     if (saved := saved_result(source)) is not None:
         cause = (
             f"it is a saved {type(saved).__name__}, not arrays. Open it with `us.explore({source.name!r})`"
         )
         raise unreadable(source.name, cause)
-    found = arrays.read_arrays(source, dtype, shape)
-    if not as_written:
-        return found
+    return arrays.read_arrays(source, dtype, shape)
+
+
+def arrays_in(source: Source, dtype: Any, shape: Any) -> Arrays:
+    found, unread = contents_of(source, dtype, shape)
+    arrays.warn_unread(source, unread)
+    return found
+
+
+def _as_written(found: Arrays) -> Arrays:
     return {key: np.asarray(x) for key, x in found.items()} if isinstance(found, dict) else np.asarray(found)
+
+
+def _is_identical(own: Unread, other: Unread | None) -> bool:
+    if other is None or own.content is None:
+        return False
+    if isinstance(own.content, Path) and isinstance(other.content, Path):
+        with contextlib.suppress(OSError), own.content.open("rb") as x, other.content.open("rb") as y:
+            return hashlib.file_digest(x, "sha256").digest() == hashlib.file_digest(y, "sha256").digest()
+        return False
+    return bool(own.content == other.content)
+
+
+def _with_unread(result: Comparison, actual: dict[str, Unread], expected: dict[str, Unread]) -> Comparison:
+    """What is no array counts as checked only if both sides hold the very same."""
+    same = {name: None for name, x in actual.items() if _is_identical(x, expected.get(name))}
+    unchecked = [
+        printable(f"in {role}, {line}")
+        for role, own in (("actual", actual), ("expected", expected))
+        for line in arrays.described({name: x for name, x in own.items() if name not in same})
+    ]
+    notes, problems = list(result.notes), list(result.problems)
+    if same:
+        listed = ", ".join([*same][:8]) + (f" and {len(same) - 8:,} more" if len(same) > 8 else "")
+        notes.append(f"not read as arrays, but identical on both sides: {listed}")
+    for name in (name for name in actual if name in expected):
+        a, e = actual[name].columns, expected[name].columns
+        if a and e and a != e:
+            text = f"{name}: {', '.join(a)!r:.80} and {', '.join(e)!r:.80}"
+            shared = {*a} & {*e}
+            if any(x != y and {x, y} & shared for x, y in zip(a, e, strict=False)):
+                problems.append(f"the columns are in different orders ({text})")
+            else:
+                notes.append(f"the columns have different names, and are matched by position ({text})")
+    changes: dict[str, Any] = {
+        "notes": tuple(notes),
+        "problems": tuple(problems),
+        "unchecked": tuple(unchecked),
+    }
+    return dataclasses.replace(result, ok=result.ok and not problems, **changes)
 
 
 def _same_bits(x: Array, y: Array) -> bool:
@@ -75,13 +125,17 @@ def _hints(actual: dict[str, Array], expected: dict[str, Array]) -> list[str]:
 def compare_files(
     sources: Sequence[Source], dtypes: Sequence[Any], shape: Any, as_written: bool = False, **limits: Any
 ) -> Comparison:
-    """The readers' warnings become notes of the comparison, so that a report has them too."""
+    """The readers' warnings become notes of the comparison, so that a report has them too.
+
+    With `as_written`, printed digits count as exact.
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UlpscopeWarning)
-        sides = [
-            arrays_in(dataclasses.replace(source, mapped=True), dtype, shape, as_written)
+        contents = [
+            contents_of(dataclasses.replace(source, mapped=True), dtype, shape)
             for source, dtype in zip(sources, dtypes, strict=True)
         ]
+    sides = [_as_written(found) if as_written else found for found, _ in contents]
     notes = [str(each.message).rstrip(".") for each in caught if each.category is UlpscopeWarning]
     for dtype in dict.fromkeys(dtypes):
         arrays.check_used(dtype, shape, [source.name for source in sources], sides)
@@ -100,4 +154,5 @@ def compare_files(
         # The same remarks are among the comparison's notes.
         warnings.simplefilter("ignore", UlpscopeWarning)
         result = compare(*sides, **limits)
-    return dataclasses.replace(result, notes=(*notes, *result.notes))
+    result = dataclasses.replace(result, notes=(*dict.fromkeys(notes), *result.notes))
+    return _with_unread(result, *(unread for _, unread in contents))

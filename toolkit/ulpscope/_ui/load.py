@@ -42,7 +42,8 @@ def load(path: Any, *, dtype: Any = None, shape: Any = None, mmap: bool = False)
     source = arrays.source_of(path)
     if (saved := saved_result(source)) is not None:
         return saved
-    found = arrays.read_arrays(dataclasses.replace(source, mapped=bool(mmap)), dtype, shape)
+    found, unread = arrays.read_arrays(dataclasses.replace(source, mapped=bool(mmap)), dtype, shape)
+    arrays.warn_unread(source, unread)
     if dtype is None and (names := arrays.maybe_bits(found)):
         warnings.warn(str(arrays.bits_doubt(source, names[0])), UlpscopeWarning, stacklevel=2)
     arrays.check_used(dtype, shape, [source.name], [found])

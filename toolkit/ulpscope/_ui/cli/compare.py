@@ -1,7 +1,6 @@
 """ulpscope compare."""
 
 import dataclasses
-import sys
 from typing import Any
 
 import click
@@ -22,6 +21,7 @@ from . import output, sides
 @click.option("--dtype", "dtypes", multiple=True, help="What raw bits or text hold. Twice: for each side.")
 @click.option("--shape", help="The shape of raw bits or text, such as 2x3.")
 @click.option("--as-written", is_flag=True, help="Take printed digits as exact.")
+@output.allow_unchecked
 @output.options
 def compare(actual: str, expected: str | None, dtypes: tuple[str, ...], **given: Any) -> None:
     """Compare two arrays, checkpoints or folders.
@@ -54,4 +54,5 @@ def compare(actual: str, expected: str | None, dtypes: tuple[str, ...], **given:
         result = compare_files(sources, per_side, given["shape"], given["as_written"], **limits)
         facts = [("actual", sources[0].name), ("expected", sources[1].name)]
     out.finish([result], facts)
-    sys.exit(0 if result.ok else 1)
+    rest = "the files hold more than was compared" if result.unchecked else ""
+    output.leave(not result.ok, result.total > 0, rest, given["allow_unchecked"])

@@ -56,8 +56,14 @@ def quiet() -> Iterator[None]:
         ) from error
 
 
+def set_aside(text: str) -> None:
+    """Record that the command was given something that it does not check."""
+    click.get_current_context().meta["unchecked"] = text
+
+
 def leave(failed: bool, checked: bool, unchecked: str = "", allowed: bool = False) -> NoReturn:
     """Exit. Success needs something `checked`, and nothing `unchecked` unless `allowed`."""
+    unchecked = unchecked or click.get_current_context().meta.get("unchecked", "")
     if failed:
         sys.exit(1)
     if not checked:

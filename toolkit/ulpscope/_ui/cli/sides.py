@@ -13,12 +13,14 @@ from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.text import Source
 from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
-from ulpscope._readers.arrays import bits_doubt, maybe_bits, source_of
+from ulpscope._readers.arrays import bits_doubt, described, maybe_bits, source_of, warn_unread
 from ulpscope._sides import environments
 from ulpscope._sides.recording import Recording
 from ulpscope._sides.resolve import on
-from ulpscope._ui.compare_files import arrays_in
+from ulpscope._ui.compare_files import contents_of
 from ulpscope._ui.load import saved_result
+
+from . import output
 
 _FUNCTION = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):([A-Za-z_][\w.]*)")
 
@@ -39,7 +41,10 @@ def _function(where: str, name: str) -> Any:
 
 
 def arrays(text: str, dtype: str | None, shape: str | None) -> Any:
-    found = arrays_in(source := source_of(text), dtype, shape)
+    found, unread = contents_of(source := source_of(text), dtype, shape)
+    if lines := described(unread):
+        warn_unread(source, unread)
+        output.set_aside(f"{source.name} holds more than its arrays ({lines[0]})")
     if dtype is None and (names := maybe_bits(found)):
         raise bits_doubt(source, names[0])
     return found
