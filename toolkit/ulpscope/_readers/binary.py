@@ -106,7 +106,7 @@ def npz(stream: IO[bytes]) -> Entries:
     def member(info: zipfile.ZipInfo) -> Array | Unread:
         try:
             with archive.open(info) as inner:
-                if not inner.peek(6).startswith(b"\x93NUMPY") and not info.filename.endswith(".npy"):
+                if not (info.filename.endswith(".npy") or archive.open(info).read(6) == b"\x93NUMPY"):
                     raise NoNumbers("it is no .npy file")
                 return npy(inner, info.file_size)
         except NoNumbers as error:

@@ -36,8 +36,8 @@ def _files(folder: Path) -> list[Path]:
         found += [Path(root, name) for name in names if not _LITTER.fullmatch(name)]
         if len(found) > MAX_ARRAYS:
             raise UlpscopeError(f"it holds more than {MAX_ARRAYS:,} files")
-    parts = Counter((x.parent, *match.groups()) for x in found if (match := _NUMBERED.fullmatch(x.name)))
-    for (_, stem, total, _), held in parts.items():
+    parts = Counter((x.parent, match.groups()) for x in found if (match := _NUMBERED.fullmatch(x.name)))
+    for (_, (stem, total, _)), held in parts.items():
         if held != int(total):
             raise UlpscopeError(f"it holds {held:,} of the {int(total):,} shards of {stem:.80}")
     return sorted(found)
