@@ -81,7 +81,8 @@ def test_a_checkpoint_needs_all_its_shards():
         for name, shard in shards.items():
             safetensors.torch.save_file({name: torch.tensor([value])}, f"{folder}/{shard}")
         Path(folder, index).write_text(json.dumps({"metadata": {"total_size": 8}, "weight_map": shards}))
-    assert shell("compare a a")[0] == shell(f"compare a/{index} a")[0] == 0
+    Path("a/pytorch_model.bin.index.json").write_text('{"weight_map": {"w": "absent.bin"}}')
+    assert shell("compare a a")[0] == shell(f"compare b/{index} b")[0] == 0
     assert "2 of 2 elements outside" in shell(f"compare a/{index} b/{index}")[1]
     safetensors.torch.save_file({"x": torch.ones(1)}, f"a/{shards['w']}")
     assert "its index puts 'w' in model-00002" in shell("compare a a")[1]
@@ -307,5 +308,5 @@ def test_a_long_table_reads_as_a_short_one(monkeypatch, text, dtype, is_plain):
     monkeypatch.setattr(tables, "_HEAD", 200)
     monkeypatch.setattr(bulk, "_BLOCK", 300)
     monkeypatch.setattr(bulk, "_SAMPLED", 3)
-    monkeypatch.setattr(bulk.Body, "read", lambda *given: odd.append(read(*given)) or odd[0])
+    monkeypatch.setattr(bulk.Body, "read", lambda *given: odd.append(read(*given)) or odd[-1])
     assert outcome() == whole and (odd == [[]]) == is_plain

@@ -18,7 +18,7 @@ from .limits import MAX_ARRAYS, Entries, NoNumbers, Unread, check_depth, collect
 INDEX = (".safetensors.index.json", ".bin.index.json")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)(\.safetensors|\.bin)")
 _SHARD = re.compile(rf"{_NUMBERED.pattern}|(?:model|(?:diffusion_)?pytorch_model)\.(?:safetensors|bin)")
-_SETTINGS = re.compile(r"(?:.*config|tokenizer|vocab|merges|.*tokens(?:_map)?)\.(?:json|txt)")
+_SETTINGS = re.compile(r"(?:.*config|.*\.bin\.index|tokenizer|vocab|merges|.*tokens(?:_map)?)\.(?:json|txt)")
 # What tools leave in a folder unasked.
 _LITTER = re.compile(r"\.(?:git.*|cache|ipynb_checkpoints|DS_Store)|__pycache__|__MACOSX")
 
@@ -78,7 +78,9 @@ def read_folder(given: Path, dtype: np.dtype | None, shape: Shape, mapped: bool 
     if given.is_dir():
         with reading(folder := given):
             paths = _files(folder)
-        indices = [path for path in paths if path.name.endswith(INDEX)]
+        # A download of the safetensors alone often brings the index of the .bin files along.
+        endings = INDEX[0] if any(path.suffix == ".safetensors" for path in paths) else INDEX
+        indices = [path for path in paths if path.name.endswith(endings)]
         copies = [path for path in paths if path.parent == folder and _SHARD.fullmatch(path.name)]
     else:
         folder, indices = given.parent, [given]

@@ -210,14 +210,30 @@ def _check_rows(rows: Iterable[Row], first: Row, any_layout: bool) -> None:
             raise asking_for(f"{lengths}. It is truncated, or needs", "shape")
 
 
+def _check_block(lines: list[tuple[int, str]], separator: str, first: Row, any_layout: bool) -> None:
+    """Refuse a bad cell in a long table at once, without parsing all that comes before it."""
+    filled = [(n, line) for n, line in lines if line.strip(f" {separator}")]
+    rows = [
+        (n, _cells(line, separator)[: len(first[1])])
+        for n, line in filled
+        if not _COMMENT.match(line.lstrip())
+    ]
+    _replace_decimal_commas(rows, separator)
+    _check_rows(rows, first, any_layout)
+
+
+def _head(text: str) -> str:
+    """The first lines of a long text: at least a header and two rows, however wide they are."""
+    three = re.match(r"(?:.*\n){3}", text) if len(text) > 2 * _HEAD else None
+    return text[: text.find("\n", max(three.end(), _HEAD)) + 1 or None] if three else text
+
+
 def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool, in_bulk: bool = True) -> Entries:
     """A single row or column is one-dimensional. With `any_layout`, rows may differ in length."""
-    # At least a header and two rows come before the cut, however wide they are.
-    three = re.match(r"(?:.*\n){3}", text) if in_bulk and len(text) > 2 * _HEAD else None
-    cut = text.find("\n", max(three.end(), _HEAD)) + 1 if three else 0
-    lines = text[: cut or None].split("\n")
+    head = _head(text) if in_bulk else text
+    lines, is_long = head.split("\n"), len(head) < len(text)
     headings, rows, separator, told = _split(lines, name)
-    if cut and not (len(rows) > 1 and re.fullmatch(rf"[-+.\w\s{separator}]+", lines[-2]) and rows[-1][1][0]):
+    if is_long and not (rows[1:] and rows[-1][1][0] and re.fullmatch(rf"[-+.\w\s{separator}]*", lines[-2])):
         return table(text, dtype, name, any_layout, in_bulk=False)
     if not rows:
         raise NoNumbers("it holds no rows of numbers")
@@ -225,31 +241,23 @@ def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool, in_bul
         raise UlpscopeError("it holds several of Octave's variables. Save each on its own")
     if separator == "," and not told:
         _check_two_columns(text, headings, rows, name)
-    before = [*headings, rows[0]]
+    top = [*headings, rows[0]]
     rows, names, labels = _without_labels(headings, _trimmed(headings, rows), name)
     _replace_decimal_commas(rows, separator)
     _check_rows(rows, rows[0], any_layout)
-    tokens, width = [cell for _, cells in rows for cell in cells[labels:]], len(rows[0][1]) - labels
-    body = None
-    if cut:
-        body = Body(separator, width, int(rows[-1][1][0]) + 1 if labels else None, dtype)
-        if odd := body.read(text, cut, len(lines)):
-            plain = [
-                (n, line)
-                for n, line in odd
-                if line.strip(f" {separator}") and not _COMMENT.match(line.lstrip())
-            ]
-            cells = [(n, _cells(line, separator)[: width + labels]) for n, line in plain]
-            _replace_decimal_commas(cells, separator)
-            _check_rows(cells, rows[0], any_layout)
-            return table(text, dtype, name, any_layout, in_bulk=False)
-        tokens += body.sample
+    width = len(rows[0][1]) - labels
+    body = Body(separator, width, int(rows[-1][1][0]) + 1 if labels else None, dtype)
+    if unusual := body.read(text, len(head), len(lines)):
+        _check_block(unusual, separator, rows[0], any_layout)
+        return table(text, dtype, name, any_layout, in_bulk=False)
+    tokens = [cell for _, cells in rows for cell in cells[labels:]] + body.sample
     _check_end(text, tokens, name)
-    values = to_values(tokens, "table", None, dtype, width)
-    values = body.completed(values) if body else values
+    values = body.completed(to_values(tokens, "table", None, dtype, width))
     found: Entries = {"": values if any_layout or width in (1, values.size) else values.reshape(-1, width)}
-    # Whatever gave no values is accounted for here, by whichever rule it was passed over.
-    numbering = [n for n, cells in before if names and cells[-len(names) :] == names and _counts_up(names, 0)]
+    # Every line that gave no values is accounted for here, whichever rule passed it over.
+    numbering = [n for n, cells in top if names and cells[-len(names) :] == names and _counts_up(names, 0)]
     used = {*numbering, *(n for n, _ in rows)}
-    others = skipped([(n, x) for n, x in enumerate(lines, 1) if n not in used], "is no row of the table")
-    return found | others | ({"header": Unread("", columns=tuple(names))} if names else {})
+    found |= skipped(
+        [(n, line) for n, line in enumerate(lines, 1) if n not in used], "is no row of the table"
+    )
+    return found | ({"header": Unread("", columns=tuple(names))} if names else {})
