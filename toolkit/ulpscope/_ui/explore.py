@@ -29,7 +29,7 @@ def explore(
     expected: Any = None,
     inputs: Any = None,
     *,
-    op: Any = None,
+    op: Any = FIRST_OPERATOR,
     sides: Sequence[Any] | None = None,
     shapes: Any = None,
     dtypes: Any = None,

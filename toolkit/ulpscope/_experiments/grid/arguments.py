@@ -25,8 +25,10 @@ FIRST_OPERATOR = Default("matrix_exp")
 
 def subject_and_op(subject: Any, op: Any) -> tuple[Any, Any]:
     """Without a first argument, op= takes its place. The path of a saved sweep is read."""
-    if subject is FIRST_OPERATOR and op is not None:
+    if subject is FIRST_OPERATOR:
         subject, op = op, None
+    elif op is FIRST_OPERATOR:
+        op = None
     if isinstance(subject, str | os.PathLike):
         # An operator's name wins over a folder of that name.
         try:

@@ -21,7 +21,7 @@ def calibrate_grid(
     expected: Any = None,
     inputs: Any = None,
     *,
-    op: Any = None,
+    op: Any = FIRST_OPERATOR,
     sides: Sequence[Any] | None = None,
     shapes: Any = None,
     dtypes: Any = None,
