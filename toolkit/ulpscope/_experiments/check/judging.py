@@ -55,13 +55,17 @@ class Bench:
             self._sides[key] = side if own else in_dtype(side, self._case.dtype)
         if (side := detect_framework(self._sides[key], self._inputs)).framework:
             self._sides[key] = side
-        return side
+        # What it has learnt about earlier shapes would be searched for modules on every run.
+        return (
+            dataclasses.replace(side, opacities=self._opacities[which]) if isinstance(side, Local) else side
+        )
 
     def _run(self, which: int) -> Outcome:
         return FunctionSpec().run(self._side(which), self._inputs)
 
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
+        self._opacities: list[dict[Any, Any]] = [{}, {}]
         try:
             self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
             self._meant = self._run(_REFERENCE)

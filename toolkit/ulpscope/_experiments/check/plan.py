@@ -82,7 +82,7 @@ class Plan:
     def run(self, start: Case, is_full: bool, setbacks: dict[object, int]) -> Case | None:
         """Varies `start` in every way. Gives a sound case with ordinary values, if there is one."""
         fails = self.runner.visit(start).fails
-        usual = _ROUND_LENGTHS if fails else LENGTHS if is_full else _FEW_LENGTHS
+        usual = _ROUND_LENGTHS if fails else LENGTHS if is_full and not start.grad else _FEW_LENGTHS
         steps = sorted((n, move) for move in self.moves for n in self.lengths(move, usual))
         for length, move in steps:
             self._visit(self._fitted(start.resized(move, length), move), setbacks, move)
