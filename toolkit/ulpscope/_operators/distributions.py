@@ -13,6 +13,7 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, Array, as_dtype, is_integer, round_to, widen
 from ulpscope._common.errors import UlpscopeError, unknown, whole_number
 
+from .families import VALUES
 from .operator import Operator, Shape
 
 MAX_AXES = 8
@@ -132,7 +133,7 @@ class Cell:
 
     @classmethod
     def of(cls, shape: Shape, dtype: Any, distribution: Any, scale: Any) -> "Cell":
-        if not isinstance(distribution, str) or distribution not in (*DISTRIBUTIONS, LIKE_EXAMPLE):
+        if not isinstance(distribution, str) or distribution not in (*DISTRIBUTIONS, LIKE_EXAMPLE, *VALUES):
             raise unknown("distribution", distribution, DISTRIBUTIONS)
         if (
             isinstance(scale, bool)
@@ -178,7 +179,7 @@ class Cell:
             return tuple(round_to(np.asarray(x), dtype) for x in op.prepare(*map(widen, arrays)))
 
     def array(self, rng: np.random.Generator, shape: Shape) -> Array:
-        if self.distribution == LIKE_EXAMPLE:
+        if self.distribution not in DISTRIBUTIONS:
             raise UlpscopeError("These inputs come from an example or a draw function, and none was given.")
         dtype, sample = DTYPES[self.dtype], DISTRIBUTIONS[self.distribution]
         if dtype.kind == "b":

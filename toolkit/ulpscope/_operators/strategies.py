@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,14 +14,15 @@ from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, join_
 from ulpscope._common.errors import UlpscopeError
 
 from .distributions import Cell
+from .families import FINITE, LENGTHS
 from .lookup import find
 from .operator import Operator, Shape
 from .shapes import laid_out, letters, patterns
 
-_LONGEST = 5
+# An operator's axes are short, except that one in every few cases is stretched, up to this many elements.
+_SHORT, _STRETCHED_ELEMENTS = 5, 600
 _VALUES = 16
-# Lengths like an example's: short ones, and those beside the widths of vectors and blocks.
-_LENGTHS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 33, 64, 65, 129, 257)
+_LENGTHS = sorted({*range(1, 10), *LENGTHS})
 # Keeps a case quick to judge. An example with a longer axis gets two rows of that.
 _MOST_ELEMENTS = 2**12
 # Small inputs show an eps, and large ones an exponential that overflows.
@@ -108,14 +109,31 @@ def _array(draw: Any, shape: Shape, dtype: np.dtype, anchor: Any, aims: Sequence
     return np.asarray(round_to(np.resize(np.array(values, float), shape), dtype))
 
 
+def _stretched(
+    op: Operator, lengths: dict[str, int], batches: Sequence[Shape], axis: str | int
+) -> Iterator[tuple[Shape, ...]]:
+    """With each longer length on one axis: a named one, or a batch axis counted from the end."""
+    for n in (each for each in LENGTHS if each > _SHORT):
+        if isinstance(axis, str):
+            shapes = laid_out(op, lengths | {axis: n}, batches)
+        else:
+            # An input that is broadcast along the axis stays so.
+            longest = max((own[axis] for own in batches if len(own) >= -axis), default=0)
+            places = [enumerate(own, -len(own)) for own in batches]
+            longer = [tuple(n if (i, m) == (axis, longest) else m for i, m in own) for own in places]
+            shapes = laid_out(op, lengths, longer)
+        if max(map(math.prod, shapes)) <= _STRETCHED_ELEMENTS:
+            yield shapes
+
+
 @st.composite
 def _shapes(draw: Any, op: Operator) -> tuple[Shape, ...]:
     lengths = {
-        name: draw(st.integers(1, 2 if name in "nc" and "..." not in op.axes else _LONGEST))
+        name: draw(st.integers(1, 2 if name in "nc" and "..." not in op.axes else _SHORT))
         for name in letters(op)
     }
     rank = draw(st.sampled_from((0, 1, 0, 1, 2) if lengths else (1, 2, 0, 2, 3, 2)))
-    batch = [draw(st.sampled_from((2, 1, 3) if lengths else (2, 3, 1, 4, _LONGEST))) for _ in range(rank)]
+    batch = [draw(st.sampled_from((2, 1, 3) if lengths else (2, 3, 1, 4, _SHORT))) for _ in range(rank)]
     batches = [tuple(batch)] * len(patterns(op))
     if len(batches) > 1 and "..." in op.axes and draw(st.integers(0, 3)):
         # Inputs mostly take turns at having length 1, as a row against a column does.
@@ -126,7 +144,11 @@ def _shapes(draw: Any, op: Operator) -> tuple[Shape, ...]:
             for i in range(len(batches))
         ]
         batches = [own[draw(st.sampled_from((0, 0, 0, 1, rank))) :] for own in batches]
-    return laid_out(op, lengths, batches)
+    shapes = laid_out(op, lengths, batches)
+    if (axes := [*lengths, *range(-rank, 0)]) and draw(st.integers(0, 3)) == 3:
+        longer = _stretched(op, lengths, batches, draw(st.sampled_from(axes)))
+        return draw(st.sampled_from([shapes, *longer]))
+    return shapes
 
 
 @st.composite
@@ -161,7 +183,9 @@ def recipes(draw: Any, cells: Sequence[Cell], reshape: bool, revalue: bool) -> R
         cell = dataclasses.replace(cell, shape=tuple(shape))
     dtype, edges = DTYPES[cell.dtype], None
     if revalue and draw(st.integers(0, 2)):
-        cell = dataclasses.replace(cell, scale=draw(st.sampled_from(_SCALES)))
+        family = draw(st.sampled_from([cell.distribution] * len(FINITE) + [each.__name__ for each in FINITE]))
+        scale = draw(st.sampled_from(_SCALES)) if family == cell.distribution else 1.0
+        cell = dataclasses.replace(cell, distribution=family, scale=scale)
     elif revalue:
         with ieee():
             edges = draw(_array(cell.shape, dtype, draw(st.sampled_from([None, *_anchors(dtype)])), ()))

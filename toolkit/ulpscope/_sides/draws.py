@@ -15,7 +15,8 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, round_to, widen
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, is_per_input, shape_text
+from ulpscope._operators.distributions import DISTRIBUTIONS, Cell, is_per_input, shape_text
+from ulpscope._operators.families import VALUES
 from ulpscope._operators.operator import Shape
 
 from .side import Inputs, Local, Side, signature_of
@@ -154,13 +155,15 @@ class Example:
         if is_integer(x.dtype):
             return np.asarray(rng.choice(x.ravel(), shape))
         values = widen(x).ravel()
-        if cell.distribution != LIKE_EXAMPLE:
+        if cell.distribution in DISTRIBUTIONS:
             unit, values = Cell(shape, values.dtype.name, cell.distribution, 1.0), values[np.isfinite(values)]
             return np.asarray(values.mean() + values.std() * unit.array(rng, shape))
         # Values between the example's neighbouring ones keep its range, such as that of a probability.
         places, values = rng.random(shape) * (values.size - 1), np.sort(values)
         between = np.interp(places, np.arange(values.size), values)
-        return np.where(np.isfinite(between), between, values[np.rint(places).astype(int)])
+        drawn = np.where(np.isfinite(between), between, values[np.rint(places).astype(int)])
+        is_family = is_main and cell.distribution in VALUES and drawn.size and drawn.ndim
+        return VALUES[cell.distribution](drawn, rng) if is_family else drawn
 
 
 def main_input(inputs: Inputs) -> int:

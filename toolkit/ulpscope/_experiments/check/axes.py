@@ -77,6 +77,18 @@ def _of_length_one(arrays: Sequence[Array], slots: list[Slot], main: int) -> Ite
         yield [data, alike, [slot for slot in slots if slot[1] == index]]
 
 
+def _with_indices(space: Space, axis: Axis, is_defined: Callable[[Space, int], bool]) -> Axis:
+    """Integers index an axis if the reference takes its last position among them, and refuses the next."""
+
+    def takes(position: int, margin: int) -> bool:
+        probe = dataclasses.replace(axis, indices=(position,), margin=margin)
+        return is_defined(dataclasses.replace(space, axes=(probe,)), 2 * axis.length)
+
+    arrays = enumerate(space.example.inputs.arrays)
+    integers = [i for i, x in arrays if x.dtype.kind in "iu" and x.ndim and 1 < x.max(initial=0) < axis.length]
+    return dataclasses.replace(axis, indices=tuple(i for i in integers if takes(i, 1) and not takes(i, 0)))
+
+
 def learn_axes(space: Space, is_defined: Callable[[Space, int], bool]) -> Space:
     """`is_defined` says whether the reference has a result when the only axis of a space has that length."""
     if callable(space.example.given):
@@ -102,9 +114,8 @@ def learn_axes(space: Space, is_defined: Callable[[Space, int], bool]) -> Space:
         else:
             groups = _tied(slots, can_vary)
         axes += [Axis(_slot_name(space, group[0]), length, group) for group in groups]
-    return dataclasses.replace(
-        space, axes=tuple(sorted(axes, key=lambda a: (a.slots[0][0] != main, a.slots)))
-    )
+    axes.sort(key=lambda axis: (axis.slots[0][0] != main, axis.slots))
+    return dataclasses.replace(space, axes=tuple(_with_indices(space, axis, is_defined) for axis in axes))
 
 
 def fixed_axes(space: Space) -> list[str]:

@@ -26,6 +26,9 @@ class Axis:
     name: str
     length: int
     slots: tuple[Slot, ...] = ()
+    # The positions of inputs that index it. Where it grows, their last entry is its length less `margin`.
+    indices: tuple[int, ...] = ()
+    margin: int = 1
 
 
 @dataclass(frozen=True)
@@ -79,12 +82,21 @@ class Space:
         rng, is_function = np.random.default_rng([case.seed, *case.sizes]), callable(self.example.given)
         if not is_function:
             cell = Cell(per_input(self.shapes(case)), case.dtype, LIKE_EXAMPLE, 1.0)
-            return self.example.draw(cell, rng, True)
+            return self._reaching(self.example.draw(cell, rng, True), case)
         # The named sizes come first, and then the axes of the function's `shape`.
         sizes = dict(zip(self.example.sizes, case.sizes, strict=False))
         cell = Cell(case.sizes[len(sizes) :], case.dtype, LIKE_EXAMPLE, 1.0)
         with seeded(case.seed):
             return self.example.draw(cell, rng, **sizes)
+
+    def _reaching(self, inputs: Inputs, case: Case) -> Inputs:
+        """With indices that reach the end of an axis that has grown."""
+        for axis, length in zip(self.axes, case.sizes, strict=True):
+            for i in axis.indices if length > axis.length else ():
+                arrays = [x.copy() for x in inputs.arrays]
+                arrays[i].flat[-1] = min(length - axis.margin, np.iinfo(arrays[i].dtype).max)
+                inputs = inputs.replaced(arrays)
+        return inputs
 
     def inputs(self, case: Case) -> Inputs:
         """Raises UlpscopeError if a mask, an index or the function of sizes cannot follow the case."""

@@ -51,7 +51,7 @@ def _dtypes(given: Any, own: str) -> list[str]:
 @contextlib.contextmanager
 def _started(job: Job, space: Space, first: Case, timeout: float | None, progress: Any) -> Iterator[Runner]:
     """With the axes learnt and the example tried, in a new interpreter if both sides work in one."""
-    ways = [False, True] if can_fork() else [False]
+    ways = [False, True] if can_fork(job) else [False]
     for forked in ways:
         with contextlib.ExitStack() as stack:
             try:
@@ -80,7 +80,7 @@ def _learnt(runner: Runner, first: Case) -> Space:
     return learn_axes(space, is_defined)
 
 
-def _check_gradients(plan: Plan, base: Case, is_full: bool, setbacks: dict[object, int]) -> list[str]:
+def _check_gradients(plan: Plan, base: Case, is_full: bool) -> list[str]:
     """Gives notes on the gradients that could not be checked."""
     runner = plan.runner
     try:
@@ -89,7 +89,7 @@ def _check_gradients(plan: Plan, base: Case, is_full: bool, setbacks: dict[objec
         runner.judged[base.but(grad=True)] = Judged("crashed", str(death))
         return []
     if runner.wrt[base.dtype]:
-        plan.run(base.but(grad=True), is_full, setbacks)
+        plan.run(base.but(grad=True), is_full)
     return [f"the kernel's result carries no gradient for {', '.join(missing)}"] if missing else []
 
 
@@ -153,11 +153,10 @@ def check(
         _started(job, space, first, timeout, shown) as runner,
     ):
         plan = Plan(runner, chosen_lengths(runner.space, sizes), families, layouts)
-        setbacks: dict[object, int] = {}
         for dtype in dtypes:
             start, is_full = Case(dtype, runner.space.sizes, seed=seed), dtype == dtypes[0]
-            if (base := plan.run(start, is_full, setbacks)) and grad:
-                notes += _check_gradients(plan, base, is_full, setbacks)
+            if (base := plan.run(start, is_full)) and grad:
+                notes += _check_gradients(plan, base, is_full)
         failures = failures_of(plan)
     doubt = "" if failures else doubt_about(runner.judged)
     return Check(
@@ -173,6 +172,7 @@ def check(
         _job=job,
         _space=runner.space,
         _judged=runner.judged,
+        _topics=plan.topics,
         _wrt=runner.wrt,
         _forked=runner.process.is_forked,
     )

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ulpscope._common.result import Message, Result, count
 from ulpscope._operators.distributions import per_input, shape_text
@@ -12,13 +12,12 @@ from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space
 from .outcomes import FAILURES
-from .patterns import ALWAYS, Fault, faults_in, peers_of
+from .patterns import Fault, faults_in, pattern_of
 from .plan import Plan
 from .runner import SETBACKS, Runner
 
 # Shorter lengths that are tried on each axis of a failing case.
 _SHRINK_STEPS = 3
-_LISTED_CONDITIONS = 4
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -64,46 +63,32 @@ def _size(space: Space, case: Case) -> tuple[int, int, bool]:
 
 
 def _smallest(runner: Runner, fault: Fault) -> Case:
-    """Of its commonest outcome. Among equals, the one tried first, which has the most precise dtype."""
-    outcome = Counter(runner.judged[case].outcome for case in fault.cases).most_common(1)[0][0]
-    cases = [case for case in fault.cases if runner.judged[case].outcome == outcome]
-    return min(cases, key=lambda case: _size(runner.space, case))
+    """In the most precise dtype. A case with a result is preferred to a crash, since it has a verdict."""
+    cases = [case for case in fault.cases if case.dtype == fault.cases[0].dtype]
+    return min(cases, key=lambda case: (runner.judged[case].outcome in SETBACKS, _size(runner.space, case)))
 
 
 def _shrink(plan: Plan, fault: Fault) -> None:
     """Tries shorter axes, at lengths that pass in other cases, so as not to slip into another fault."""
     runner, case = plan.runner, _smallest(plan.runner, fault)
-    outcome = runner.judged[case].outcome
-    if outcome == "hung":
+    if (outcome := runner.judged[case].outcome) == "hung":
         return
+    # An axis of length 1 has no layout.
+    least, steps = 2 if case.layout else 1, 1 if outcome in SETBACKS else _SHRINK_STEPS
     for move in sorted(plan.moves, key=len, reverse=True):
-        passing = plan.passing(move, case) or plan.lengths(move, LENGTHS)
-        shorter = [case.resized(move, n) for n in passing if n < min(case.sizes[i] for i in move)]
-        tries = [each for each in shorter if fault.holds(each)][: 1 if outcome in SETBACKS else _SHRINK_STEPS]
+        lengths = plan.passing(move, case) or plan.lengths(move, LENGTHS)
+        shorter = [case.resized(move, n) for n in lengths if least <= n < min(case.sizes[i] for i in move)]
+        tries = list(filter(fault.holds, shorter))[:steps]
         case = next((each for each in tries if runner.visit(each).outcome == outcome), case)
-    # Where a fault starts at some length, bisection finds it.
-    for condition in fault.conditions if outcome not in SETBACKS else ():
-        match condition.subject:
-            case (int(axis),) if "at least" in condition.text and axis not in plan.chosen:
-                low = max((n for n in plan.passing((axis,), case) if n < case.sizes[axis]), default=0)
-                while case.sizes[axis] - low > 1:
-                    middle = case.resized((axis,), (low + case.sizes[axis]) // 2)
-                    if runner.visit(middle).outcome == outcome:
-                        case = middle
-                    else:
-                        low = middle.sizes[axis]
-
-
-def _pattern(runner: Runner, fault: Fault, outcome: str) -> str:
-    passing = sum(map(fault.holds, peers_of(fault.cases, runner.judged)))
-    does = f"{'the backward pass ' if fault.cases[0].grad else ''}{FAILURES[outcome]}"
-    total = count(len(fault.cases) + passing, "such case")
-    if ALWAYS in fault.conditions:
-        return f"{does} on {len(fault.cases):,} of {total.replace('such ', '')}"
-    texts = [each.text for each in fault.conditions]
-    if len(texts) > _LISTED_CONDITIONS:
-        texts[_LISTED_CONDITIONS - 1 :] = [f"in {len(texts) - _LISTED_CONDITIONS + 1} more ways"]
-    return f"{does} when {', or '.join(texts)}" + (f" ({len(fault.cases):,} of {total})" if passing else "")
+    # Where a fault starts at some length, bisection finds that.
+    if fault.conditions[0].kind == "long" and outcome not in SETBACKS:
+        (axis,) = move = cast(tuple[int], fault.conditions[0].subject)
+        low = max((n for n in plan.passing(move, case) if n < case.sizes[axis]), default=0)
+        while case.sizes[axis] - low > 1 and axis not in plan.chosen:
+            if runner.visit(middle := case.resized(move, (low + case.sizes[axis]) // 2)).fails:
+                case = middle
+            else:
+                low = middle.sizes[axis]
 
 
 def twist_of(space: Space, case: Case) -> str:
@@ -119,7 +104,7 @@ def _failure(runner: Runner, fault: Fault, verdicts: dict[Case, Verdict | None])
     named = {**dict(zip(inputs.names, inputs.given, strict=False)), **inputs.options}
     return Failure(
         kind=found.outcome,
-        pattern=_pattern(runner, fault, found.outcome),
+        pattern=pattern_of(fault, runner.judged),
         cases=len(fault.cases),
         dtypes=tuple(dict.fromkeys(each.dtype for each in fault.cases)),
         dtype=case.dtype,

@@ -65,6 +65,7 @@ class Bench:
 
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
+        self._overwritten: list[str] = []
         self._opacities: list[dict[Any, Any]] = [{}, {}]
         try:
             self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
@@ -108,14 +109,18 @@ class Bench:
             return Judged("misshapen", f"its result has shape {shapes[0]}, not {shapes[1]}")
         if wrt:
             return None
-        if written := _written(sides[_KERNEL], inputs) - _written(sides[_REFERENCE], inputs):
-            names = input_names(sides[_REFERENCE], inputs)
-            return Judged("overwrites", f"it writes to {' and '.join(names[i] for i in sorted(written))}")
+        written = _written(sides[_KERNEL], inputs) - _written(sides[_REFERENCE], inputs)
+        self._overwritten = [input_names(sides[_REFERENCE], inputs)[i] for i in sorted(written)]
         if left := _left_empty(lambda: self._run(_KERNEL)):
             return Judged("unwritten", f"it never writes {left:,} of the results in its np.empty")
         return None
 
     def judge(self) -> Judged:
+        if (found := self._graded()).fails or not self._overwritten:
+            return found
+        return found.but("overwrites", f"it writes to {' and '.join(self._overwritten)}, unlike the reference")
+
+    def _graded(self) -> Judged:
         """The verdict's answer, without its search for the edit."""
         try:
             refuse_too_large(self._trial.inputs.arrays, self._meant.by_path().values())
@@ -129,13 +134,14 @@ class Bench:
             return found
         if reference.grade == "faulty":
             return found.but(UNDEFINED, f"the reference is itself {reference._evidence()}")
+        if kernel.grade == "faulty" and kernel._symptom and kernel._symptom.name == "unwritten results":
+            return found.but("unwritten", kernel._evidence())
         if varies and (kernel.grade == "faulty" or "random" in kernel.reason):
             return found.but("varies", kernel._evidence())
         if not any(each.culprit is Culprit.ACTUAL for each in decisions):
             notes = [note for each in decisions if each.culprit is Culprit.UNDECIDED for note in each.notes]
             return found.but(UNDECIDED, kernel.reason or next(iter(notes), "") or kernel._evidence())
-        is_unwritten = kernel._symptom and kernel._symptom.name == "unwritten results"
-        return found.but("unwritten" if is_unwritten else "faulty", kernel._evidence())
+        return found.but("faulty", kernel._evidence())
 
     def verdict(self) -> Verdict:
         return self._trial.verdict

@@ -7,13 +7,13 @@ SOUND, UNDECIDED, REFUSED, UNDEFINED, SKIPPED = "sound", "undecided", "refused",
 LOST = "lost"
 # The outcomes that are failures, each with what the kernel does.
 FAILURES = {
+    "faulty": "fails",
     "crashed": "crashes",
     "hung": "hangs",
-    "faulty": "fails",
     "unwritten": "leaves results unwritten",
     "misshapen": "gives the wrong shape",
     "overwrites": "overwrites an input",
-    "varies": "gives other results on each run",
+    "varies": "fails, with other results on each run,",
 }
 
 

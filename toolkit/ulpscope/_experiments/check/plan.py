@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -33,6 +33,8 @@ _FOR_GRADIENTS = ("tiny", "large", "offset")
 # The lengths of one axis, the layouts and the values each stop after crashes and hangs of this weight.
 _MOST_SETBACKS = 3
 
+Topic = tuple[int, ...] | str
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -41,6 +43,8 @@ class Plan:
     chosen: Mapping[int, Sequence[int]]
     values: Sequence[str]
     layouts: Sequence[str]
+    # What each case was tried for: the positions of some axes, or "mixed", "layout" or "values".
+    topics: dict[Case, Topic] = field(default_factory=dict)
 
     @property
     def moves(self) -> list[tuple[int, ...]]:
@@ -73,27 +77,31 @@ class Plan:
                 case = case.resized(move, shorter.pop())
         return case
 
-    def _visit(self, case: Case, setbacks: dict[object, int], topic: object) -> None:
-        if setbacks.get(topic, 0) >= _MOST_SETBACKS:
-            self.runner.judged.setdefault(case, Judged(SKIPPED, "after crashes on similar cases"))
-        elif not case.grad or not self.runner.judged.get(case.but(grad=False), Judged(SOUND)).fails:
-            setbacks[topic] = setbacks.get(topic, 0) + SETBACKS.get(self.runner.visit(case).outcome, 0)
+    def _visit(self, case: Case, topic: Topic) -> None:
+        judged = self.runner.judged
+        if case.grad and judged.get(case.but(grad=False), Judged(SOUND)).fails:
+            return
+        earlier = (judged[each].outcome for each, own in self.topics.items() if own == topic)
+        if sum(SETBACKS.get(outcome, 0) for outcome in earlier) >= _MOST_SETBACKS:
+            judged.setdefault(case, Judged(SKIPPED, "after crashes on similar cases"))
+        self.runner.visit(case)
+        self.topics.setdefault(case, topic)
 
-    def run(self, start: Case, is_full: bool, setbacks: dict[object, int]) -> Case | None:
+    def run(self, start: Case, is_full: bool) -> Case | None:
         """Varies `start` in every way. Gives a sound case with ordinary values, if there is one."""
         fails = self.runner.visit(start).fails
         usual = _ROUND_LENGTHS if fails else LENGTHS if is_full and not start.grad else _FEW_LENGTHS
         steps = sorted((n, move) for move in self.moves for n in self.lengths(move, usual))
         for length, move in steps:
-            self._visit(self._fitted(start.resized(move, length), move), setbacks, move)
+            self._visit(self._fitted(start.resized(move, length), move), move)
         if not (base := self._sound_case(start)):
             return None
         for case in self._mixed(base):
-            self._visit(case, setbacks, "mixed")
+            self._visit(case, "mixed")
         for case in self._laid_out(base, is_full):
-            self._visit(case, setbacks, "layout")
+            self._visit(case, "layout")
         for case in self._revalued(base, is_full):
-            self._visit(case, setbacks, "values")
+            self._visit(case, "values")
         return base
 
     def _sound_case(self, start: Case) -> Case | None:

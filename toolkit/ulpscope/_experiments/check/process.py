@@ -11,9 +11,11 @@ from typing import Any, NoReturn
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.sweep.child import Died, Server, _Child, _packed, _unpacked
+from ulpscope._experiments.sweep.identity import Identity
 from ulpscope._experiments.sweep.job import Job
 from ulpscope._experiments.sweep.parcel import Parcel
-from ulpscope._sides.worker.client import STARTUP_SECONDS, Worker
+from ulpscope._sides.worker.client import STARTUP_SECONDS, Worker, kill_on_close
+from ulpscope._sides.worker.failures import one_line
 from ulpscope._sides.worker.server import serve
 
 
@@ -24,12 +26,13 @@ class Hung(Died):
 class _Fork:
     """A copy of this process that serves `job`, with as much of `Popen` as a `Worker` uses."""
 
-    def __init__(self, job: Job, log: int) -> None:
+    def __init__(self, job: Job, log: int, lifeline: int) -> None:
         (requests, to_child), (from_child, replies) = os.pipe(), os.pipe()
         with warnings.catch_warnings(action="ignore"):  # of threads, which the copy does not use
             self.pid, self._code = os.fork(), None
         if not self.pid:
             os.close(to_child)
+            os.close(lifeline)
             self._serve(job, requests, replies, log)
         os.close(requests)
         os.close(replies)
@@ -69,15 +72,20 @@ class _Forked(Worker):
         if self.process is None or self.process.poll() is not None:
             self.stop()
             self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-            self.process = _Fork(self._job, self.log.fileno())
+            reader, writer = os.pipe()
+            self.lifeline = os.fdopen(writer, "wb")
+            self.process = _Fork(self._job, self.log.fileno(), writer)
+            kill_on_close(reader, self.process.pid)
+            os.close(reader)
             if (reply := self._exchange({}, STARTUP_SECONDS, first=True))["status"] != "ok":
                 raise UlpscopeError(f"A child process does not start: {reply['reason']}.")
 
 
-def can_fork() -> bool:
-    """A copy of a process cannot use the GPU that the original has opened."""
+def can_fork(job: Job) -> bool:
+    """A copy of a process cannot use the GPU that the original has opened, and JAX waits for its threads."""
+    used = Identity(job).libraries
     uses_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
-    return hasattr(os, "fork") and not uses_gpu
+    return hasattr(os, "fork") and not (uses_gpu or "jax" in used or "jaxlib" in used)
 
 
 class Process:
@@ -89,7 +97,13 @@ class Process:
 
     def __init__(self, job: Job, forked: bool = False) -> None:
         self.job, self.is_forked = job, forked
-        self._child = _Forked(job) if forked else _Child(Parcel.of(job), threading.Event())
+        try:
+            self._child = _Forked(job) if forked else _Child(Parcel.of(job), threading.Event())
+        except UlpscopeError as error:
+            raise UlpscopeError(
+                f"The functions cannot be sent to a child process ({one_line(str(error.__cause__))}). "
+                "Define them in a file, and import them from there."
+            ) from error
 
     def call(self, function: Any, *arguments: Any, seconds: float = STARTUP_SECONDS) -> Any:
         """`function(job, *arguments)` in the child. Raises Died or Hung."""

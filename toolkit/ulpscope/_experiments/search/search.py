@@ -14,7 +14,7 @@ from ulpscope._common.files import write_text
 from ulpscope._common.progress import tracked
 from ulpscope._common.result import Message, Result, count, plain
 from ulpscope._experiments.cases import array_text, defined_spec, exact_text, example_cells, outcome_text
-from ulpscope._operators.distributions import Cell, is_per_input
+from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, is_per_input
 from ulpscope._operators.lookup import find
 from ulpscope._sides.draws import main_input
 from ulpscope._sides.recording import Recorded, keywords_of
@@ -124,7 +124,8 @@ def _like_example(spec: Spec, recipe: "Recipe") -> Candidate | None:
     if edges is not None:
         main = main_input(spec.example.inputs)
         inputs = inputs.replaced([edges if i == main else x for i, x in enumerate(inputs.arrays)])
-    return _candidate(spec, inputs, cell.dtype, is_extreme=edges is not None or cell.scale != 1)
+    is_extreme = edges is not None or cell.scale != 1 or cell.distribution != LIKE_EXAMPLE
+    return _candidate(spec, inputs, cell.dtype, is_extreme)
 
 
 def _candidate(spec: Spec, inputs: Inputs, dtype: str, is_extreme: bool = False) -> Candidate:

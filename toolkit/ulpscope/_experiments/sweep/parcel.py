@@ -24,6 +24,7 @@ from ulpscope._verdict.trial import Spec
 
 from .identity import Identity, own_code
 from .job import Job
+from .triton import reduce_kernel
 
 
 def _from_file(path: str, module: str, name: str) -> Any:
@@ -51,6 +52,8 @@ def _by_name(contents: Any) -> bytes:
             if _was_run(scope):
                 for name in (name for name, value in scope.items() if value is item):
                     return _from_file, (os.path.abspath(scope["__file__"]), scope["__name__"], name)
+            if (kernel := reduce_kernel(item)) is not NotImplemented:
+                return kernel
             return NotImplemented if base is pickle.Pickler else super().reducer_override(item)
 
     Pickler(buffer := io.BytesIO()).dump(contents)

@@ -10,6 +10,7 @@ import click
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._common.result import printable
 
+from .check import check
 from .compare import compare
 from .diagnose import diagnose
 from .env import env
@@ -52,7 +53,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[lab, compare, diagnose, sweep, triage, record, env],
+    commands=[lab, check, compare, diagnose, sweep, triage, record, env],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ulpscope")

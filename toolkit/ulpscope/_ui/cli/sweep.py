@@ -33,7 +33,7 @@ def _executor(jobs: int | None, scheduler: str | None) -> Iterator[Any]:
         yield client
 
 
-def _inputs(names: tuple[str, ...]) -> Any:
+def example_from(names: tuple[str, ...]) -> Any:
     """A draw function or an example from Python code, or else the arrays in these files."""
     found = [sides.side(name) for name in names]
     if len(found) == 1 and not isinstance(found[0], str) and not os.path.exists(names[0]):
@@ -83,7 +83,7 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     try:
         with output.quiet(), _executor(jobs, scheduler) as executor:
             meant = sides.side(op) if ":" in op else op
-            spec = as_spec(meant, options.keywords(given), _inputs(given["inputs"]))
+            spec = as_spec(meant, options.keywords(given), example_from(given["inputs"]))
             source = click.get_current_context().get_parameter_source
             unset = {
                 name: None for name in ("dtypes", "distributions") if source(name) is ParameterSource.DEFAULT
