@@ -18,6 +18,9 @@ from .case import Axis, Slot, Space
 _MOST_SUBSETS = 130
 _MAX_LENGTH = 2**24
 
+# Whether the reference takes any of some lengths on these axes.
+Takes = Callable[[Sequence[Slot], Sequence[int]], bool]
+
 
 def structure_of(x: Array) -> str:
     """What a float input is, if values that are drawn independently would not be that."""
@@ -57,14 +60,18 @@ def _subsets(slots: Sequence[Slot]) -> Iterator[tuple[Slot, ...]]:
     return itertools.islice(every, _MOST_SUBSETS)
 
 
-def _tied(slots: list[Slot], can_vary: Callable[[Sequence[Slot]], bool]) -> list[tuple[Slot, ...]]:
-    """The smallest groups of axes, all of one length, that the reference lets vary."""
+def _tied(slots: list[Slot], length: int, takes: Takes) -> list[tuple[Slot, ...]]:
+    """The smallest groups of axes, all of one length, that the reference lets vary.
+
+    A slice or a gather takes a longer input and not a shorter one, so an axis is free only if it can be both.
+    """
     groups: list[tuple[Slot, ...]] = []
+    longer, shorter = (length + 1, 2 * length), (length - 1, length // 2)
     for subset in _subsets(slots):
-        if set(subset) <= set(slots).difference(*groups) and can_vary(subset):
+        if set(subset) <= set(slots).difference(*groups) and takes(subset, longer) and takes(subset, shorter):
             groups.append(subset)
     rest = tuple(slot for slot in slots if not any(slot in group for group in groups))
-    return [*groups, rest] if rest and can_vary(rest) else groups
+    return [*groups, rest] if rest and takes(rest, longer) else groups
 
 
 def _of_length_one(arrays: Sequence[Array], slots: list[Slot], main: int) -> Iterator[list[list[Slot]]]:
@@ -85,7 +92,9 @@ def _with_indices(space: Space, axis: Axis, is_defined: Callable[[Space, int], b
         return is_defined(dataclasses.replace(space, axes=(probe,)), 2 * axis.length)
 
     arrays = enumerate(space.example.inputs.arrays)
-    integers = [i for i, x in arrays if x.dtype.kind in "iu" and x.ndim and 1 < x.max(initial=0) < axis.length]
+    integers = [
+        i for i, x in arrays if x.dtype.kind in "iu" and x.ndim and 1 < x.max(initial=0) < axis.length
+    ]
     return dataclasses.replace(axis, indices=tuple(i for i in integers if takes(i, 1) and not takes(i, 0)))
 
 
@@ -98,21 +107,20 @@ def learn_axes(space: Space, is_defined: Callable[[Space, int], bool]) -> Space:
     for position in sorted(range(len(arrays)), key=lambda i: i != main):
         for index, length in enumerate(arrays[position].shape):
             by_length.setdefault(length, []).append((position, index))
+
+    def takes(group: Sequence[Slot], lengths: Sequence[int]) -> bool:
+        probe = dataclasses.replace(space, axes=(Axis("", 0, tuple(group)),))
+        is_free = not any(structure_of(arrays[i]) for i, _ in group)
+        return is_free and any(is_defined(probe, length) for length in lengths)
+
     axes = []
     for length, slots in by_length.items():
-
-        def can_vary(group: Sequence[Slot], length: int = length) -> bool:
-            probe = dataclasses.replace(space, axes=(Axis("", length, tuple(group)),))
-            # A reference may take a shorter input by slicing another, so the length has to be able to grow.
-            return not any(structure_of(arrays[i]) for i, _ in group) and (
-                is_defined(probe, length + 1) or (length > 1 and is_defined(probe, 2 * length))
-            )
-
         if length == 1:
-            found = (next(filter(can_vary, ways), ()) for ways in _of_length_one(arrays, slots, main))
+            ways = _of_length_one(arrays, slots, main)
+            found = (next((group for group in each if takes(group, [2])), ()) for each in ways)
             groups = [tuple(group) for group in found if group]
         else:
-            groups = _tied(slots, can_vary)
+            groups = _tied(slots, length, takes)
         axes += [Axis(_slot_name(space, group[0]), length, group) for group in groups]
     axes.sort(key=lambda axis: (axis.slots[0][0] != main, axis.slots))
     return dataclasses.replace(space, axes=tuple(_with_indices(space, axis, is_defined) for axis in axes))

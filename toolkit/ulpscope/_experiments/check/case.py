@@ -1,12 +1,15 @@
 """A case as a small description, and the inputs that follow from it."""
 
+import contextlib
 import dataclasses
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import round_to, widen
+from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, per_input
 from ulpscope._operators.families import LAYOUTS, LEAST_AXES, VALUES
 from ulpscope._operators.operator import Shape
@@ -76,6 +79,12 @@ class Space:
             for position, index in axis.slots:
                 shapes[position][index] = length
         return tuple(map(tuple, shapes))
+
+    def elements(self, case: Case) -> int:
+        """Of its largest input, or 0 if the function of sizes refuses the case."""
+        with contextlib.suppress(UlpscopeError):
+            return max(map(math.prod, self.shapes(case)))
+        return 0
 
     def ordinary(self, case: Case) -> Inputs:
         """In the case's dtype and sizes, before its values and layout. The example is one of these."""

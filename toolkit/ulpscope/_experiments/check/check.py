@@ -93,10 +93,14 @@ def _check_gradients(plan: Plan, base: Case, is_full: bool) -> list[str]:
     return [f"the kernel's result carries no gradient for {', '.join(missing)}"] if missing else []
 
 
-def _notes(runner: Runner) -> Iterator[str]:
+def _notes(runner: Runner, is_quiet_about_lengths: bool) -> Iterator[str]:
     space = runner.space
     if fixed := fixed_axes(space):
         yield f"not varied, since the reference or an input's structure fixes the length: {', '.join(fixed)}"
+    longest = [max(case.sizes[i] for case in runner.judged) for i in range(len(space.axes))]
+    short = [f"{axis.name} above {n}" for axis, n in zip(space.axes, longest, strict=True) if n < 1024]
+    if short and not is_quiet_about_lengths:
+        yield f"not tried, as too large unless sizes= asks for it: {', '.join(short)}"
     if not callable(space.example.given):
         for name, x in zip(space.names, space.example.inputs.arrays, strict=True):
             if structure := structure_of(x):
@@ -166,7 +170,7 @@ def check(
         failures=failures,
         doubt=doubt,
         outcomes=dict(Counter(found.outcome for found in runner.judged.values()).most_common()),
-        notes=tuple(dict.fromkeys([*notes, *_notes(runner)])),
+        notes=tuple(dict.fromkeys([*notes, *_notes(runner, bool(failures or plan.chosen))])),
         seed=seed,
         frame=frame_of(runner.space, runner.judged, failures),
         _job=job,

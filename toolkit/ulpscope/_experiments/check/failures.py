@@ -1,23 +1,24 @@
 """From the failing cases to one shrunk `Failure` for each distinct fault."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
-from ulpscope._common.result import Message, Result, count
+from ulpscope._common.result import Message, Result
 from ulpscope._operators.distributions import per_input, shape_text
 from ulpscope._operators.families import LENGTHS
 from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space
-from .outcomes import FAILURES
+from .outcomes import SOUND
 from .patterns import Fault, faults_in, pattern_of
 from .plan import Plan
 from .runner import SETBACKS, Runner
 
 # Shorter lengths that are tried on each axis of a failing case.
 _SHRINK_STEPS = 3
+# Three times each size of a tile is a multiple of that size and of no larger one.
+_TILE_PROBES = (6, 12, 24, 48, 96, 192)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -80,15 +81,26 @@ def _shrink(plan: Plan, fault: Fault) -> None:
         shorter = [case.resized(move, n) for n in lengths if least <= n < min(case.sizes[i] for i in move)]
         tries = list(filter(fault.holds, shorter))[:steps]
         case = next((each for each in tries if runner.visit(each).outcome == outcome), case)
-    # Where a fault starts at some length, bisection finds that.
-    if fault.conditions[0].kind == "long" and outcome not in SETBACKS:
-        (axis,) = move = cast(tuple[int], fault.conditions[0].subject)
-        low = max((n for n in plan.passing(move, case) if n < case.sizes[axis]), default=0)
-        while case.sizes[axis] - low > 1 and axis not in plan.chosen:
-            if runner.visit(middle := case.resized(move, (low + case.sizes[axis]) // 2)).fails:
-                case = middle
-            else:
-                low = middle.sizes[axis]
+    match fault.conditions[0].subject:
+        case (int(axis),) if outcome not in SETBACKS and axis not in plan.chosen:
+            _sharpen(plan, case, axis, fault.conditions[0].kind)
+
+
+def _sharpen(plan: Plan, case: Case, axis: int, kind: str) -> None:
+    """Tries the lengths that tell the size of a tile, or the length at which a fault starts."""
+    for length in _TILE_PROBES if kind == "tile" else ():
+        plan.runner.visit(case.resized((axis,), length))
+    passing = (
+        c.sizes[axis]
+        for c, found in plan.runner.judged.items()
+        if found.outcome == SOUND and c.but(sizes=case.sizes) == case
+    )
+    low = max((n for n in passing if n < case.sizes[axis]), default=0)
+    while kind == "long" and case.sizes[axis] - low > 1:
+        if plan.runner.visit(middle := case.resized((axis,), (low + case.sizes[axis]) // 2)).fails:
+            case = middle
+        else:
+            low = middle.sizes[axis]
 
 
 def twist_of(space: Space, case: Case) -> str:

@@ -15,19 +15,20 @@ from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.sweep.job import Job
 from ulpscope._sides.detect import detect_framework
-from ulpscope._sides.draws import in_dtype, is_constant
-from ulpscope._sides.gradients import differentiable, input_names
+from ulpscope._sides.draws import in_dtype
+from ulpscope._sides.gradients import input_names
 from ulpscope._sides.layout import same_bits
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
-from ulpscope._verdict.accuracy import worst_of
-from ulpscope._verdict.decision import Culprit
+from ulpscope._verdict.decision import Decision
 from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.memory import refuse_too_large
+from ulpscope._verdict.output import Output
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space, laid_out
+from .gradients import carried, has_kink, is_slight
 from .outcomes import REFUSED, SOUND, UNDECIDED, UNDEFINED, Judged
 
 # After one of these, every later call in the process fails too.
@@ -118,59 +119,52 @@ class Bench:
     def judge(self) -> Judged:
         if (found := self._graded()).fails or not self._overwritten:
             return found
-        return found.but("overwrites", f"it writes to {' and '.join(self._overwritten)}, unlike the reference")
+        return found.but(
+            "overwrites", f"it writes to {' and '.join(self._overwritten)}, unlike the reference"
+        )
 
     def _graded(self) -> Judged:
-        """The verdict's answer, without its search for the edit."""
+        """The verdict's answer, without its search for the edit. The gravest output speaks for all."""
         try:
             refuse_too_large(self._trial.inputs.arrays, self._meant.by_path().values())
-            decisions = list(self._trial.decisions.values())
+            found = [
+                self._on_output(self._trial.outputs[path], each)
+                for path, each in self._trial.decisions.items()
+            ]
         except UlpscopeError as error:
             return Judged(UNDECIDED, str(error))
-        kernel, reference = map(worst_of, zip(*(each.final_accuracies() for each in decisions), strict=True))
+        return max(
+            found, key=lambda each: (each.fails, each.outcome != SOUND, not each.is_slight, each.max_ulp)
+        )
+
+    def _on_output(self, output: Output, decision: Decision) -> Judged:
+        kernel, reference = decision.final_accuracies()
         varies = self._varies[_KERNEL] and not self._varies[_REFERENCE]
         found = Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
+        evidence = f"in the gradient for {output.gradient_for}, " if output.gradient_for else ""
+        evidence += kernel._evidence()
         if kernel.grade == "sound":
             return found
         if reference.grade == "faulty":
-            return found.but(UNDEFINED, f"the reference is itself {reference._evidence()}")
+            return found.but(UNDEFINED, f"the reference is itself faulty here: {reference._evidence()}")
         if kernel.grade == "faulty" and kernel._symptom and kernel._symptom.name == "unwritten results":
-            return found.but("unwritten", kernel._evidence())
+            return found.but("unwritten", evidence)
+        if output.gradient_for and is_slight(output, kernel, list(self._meant.by_path().values())):
+            reason = f"its gradient for {output.gradient_for} is a few ULP off, as a fused one may be"
+            return dataclasses.replace(found.but(UNDECIDED, reason), is_slight=True)
+        if output.gradient_for and has_kink(output):
+            return found.but(UNDEFINED, "the reference has more than one gradient here")
         if varies and (kernel.grade == "faulty" or "random" in kernel.reason):
-            return found.but("varies", kernel._evidence())
-        if not any(each.culprit is Culprit.ACTUAL for each in decisions):
-            notes = [note for each in decisions if each.culprit is Culprit.UNDECIDED for note in each.notes]
-            return found.but(UNDECIDED, kernel.reason or next(iter(notes), "") or kernel._evidence())
-        return found.but("faulty", kernel._evidence())
+            return found.but("varies", evidence)
+        if kernel.grade == "faulty":
+            return found.but("faulty", evidence)
+        return found.but(UNDECIDED, kernel.reason or next(iter(decision.notes), evidence))
 
     def verdict(self) -> Verdict:
         return self._trial.verdict
 
     def differentiable(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """Of the reference's gradients, the names of those that the kernel carries, and of the rest."""
-        kernel, reference, inputs = self._side(_KERNEL), self._side(_REFERENCE), self._inputs
-        named = list(zip(input_names(reference, inputs), inputs.given, inputs.arrays, strict=True))
-        # Where the example says which inputs require gradients, the others are constants.
-        flags = [getattr(x, "requires_grad", False) for x in self._example.inputs.given]
-        constants = [
-            name
-            for (name, _, x), flag in zip(named, flags, strict=True)
-            if not flag and (any(flags) or is_constant(x))
-        ]
-        try:
-            names = [name for name in differentiable(reference, inputs) if name not in constants]
-        except UlpscopeError:
-            return (), ()
-        names = [name for name in names if _carries(reference, reference, inputs, name)]
-        carried = [name for name in names if _carries(kernel, reference, inputs, name)]
-        return tuple(carried), tuple(name for name in names if name not in carried)
-
-
-def _carries(side: Side, reference: Side, inputs: Inputs, name: str) -> bool:
-    with contextlib.suppress(UlpscopeError):
-        spec, (backward,) = GradientSpec(reference, (name,)).prepared([side], inputs)
-        return spec.run(backward, spec.case(inputs, np.random.default_rng(0))).value is not None
-    return False
+        return carried(self._side(_KERNEL), self._side(_REFERENCE), self._inputs, self._example.inputs)
 
 
 def _without_result(outcome: Outcome) -> Judged:

@@ -29,6 +29,8 @@ class Judged:
     is_nonfinite: bool = False
     # Its results differ between runs, though only by rounding.
     is_unsteady: bool = False
+    # It is undecided, but its error is no more than a few ULP at the scale of the result.
+    is_slight: bool = False
 
     @property
     def fails(self) -> bool:

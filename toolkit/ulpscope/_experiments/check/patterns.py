@@ -92,7 +92,9 @@ def _like(space: Space, model: Case) -> Condition:
 
     names, several = " and ".join(map(space.name_of, model.targets)), len(model.targets) > 1
     if model.values:
-        return Condition(f"{names} {'have' if several else 'has'} ", model.values, holds, "values", "", " values")
+        return Condition(
+            f"{names} {'have' if several else 'has'} ", model.values, holds, "values", "", " values"
+        )
     return Condition(f"{names} {'are' if several else 'is'} ", model.layout, holds, "layout")
 
 
@@ -141,7 +143,9 @@ def _restated(space: Space, fault: Fault, judged: Mapping[Case, Judged]) -> Faul
     if len(fault.conditions) == 1 or isinstance(fault.conditions[0].subject, str):
         return fault
     passing = _peers(fault.cases, judged)
-    covering = [each for each in (ALWAYS, *_on_sizes(space, fault.cases)) if all(map(each.holds, fault.cases))]
+    covering = [
+        each for each in (ALWAYS, *_on_sizes(space, fault.cases)) if all(map(each.holds, fault.cases))
+    ]
     best = min(covering, key=lambda each: sum(map(each.holds, passing)))
     return Fault(fault.cases, (best,)) if 2 * sum(map(best.holds, passing)) <= len(fault.cases) else fault
 
@@ -186,7 +190,9 @@ def pattern_of(fault: Fault, judged: Mapping[Case, Judged]) -> str:
     others = sum(map(fault.holds, _peers(fault.cases, judged, UNDECIDED)))
     share = f"{len(fault.cases):,} of {len(fault.cases) + others:,}"
     if ALWAYS in fault.conditions:
-        return f"{does} on {share} cases" if others or len(fault.cases) > 1 else f"{does} on the one case judged"
+        return (
+            f"{does} on {share} cases" if others or len(fault.cases) > 1 else f"{does} on the one case judged"
+        )
     clauses: dict[tuple[str, str], list[str]] = {}
     for each in fault.conditions:
         clauses.setdefault((each.before, each.after), []).append(each.word)

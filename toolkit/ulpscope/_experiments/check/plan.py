@@ -1,6 +1,5 @@
 """Which cases a check tries. The outcomes so far choose the next ones, and nothing else does."""
 
-import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +7,6 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ulpscope._arrays.frameworks.base import adapter_of
-from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.families import LEAST_AXES, LENGTHS
 from ulpscope._sides.draws import is_constant, main_input
 
@@ -18,11 +16,15 @@ from .outcomes import SKIPPED, SOUND, Judged
 from .runner import SETBACKS, Runner
 
 # The most precise dtype gets every length. The others, and the gradients, get these.
-_FEW_LENGTHS = (1, 2, 7, 17, 32, 33, 128, 129, 1025)
+_ALL_LENGTHS = tuple(n for n in LENGTHS if n != 1024)
+_FEW_LENGTHS = (1, 2, 7, 32, 33, 129, 1025)
 # Where the example itself fails, these look for a shape that passes.
 _ROUND_LENGTHS = (1, 2, 8, 16, 17, 32, 33, 48, 64, 128)
+_TILED_AXES = 3
 # Above this many elements in an input, the axes that are not being varied are shortened.
 _ELEMENTS = 2**12
+# Unless sizes= asks for it, or the example is as large, no input has more.
+_MOST_ELEMENTS = 2**22 + 2**12
 # Cases in which every axis has another length.
 _MIXED, _MIXED_LENGTHS = 4, (3, 7, 17, 33, 65)
 # Zeros in a tile's padding, a maximum that changes in a late tile, and a long sum that grows.
@@ -57,11 +59,6 @@ class Plan:
         chosen = [set(self.chosen[i]) for i in move if i in self.chosen]
         return sorted(set.intersection(*chosen) if chosen else usual)
 
-    def _elements(self, case: Case) -> int:
-        with contextlib.suppress(UlpscopeError):
-            return max(map(math.prod, self.runner.space.shapes(case)))
-        return 0
-
     def passing(self, move: tuple[int, ...], like: Case) -> list[int]:
         """The lengths that these axes have had in a sound case."""
         judged = self.runner.judged.items()
@@ -73,7 +70,7 @@ class Plan:
         """Quick to judge: other axes, the leading ones first, get short lengths that have passed."""
         for move in sorted(self.moves, key=lambda each: (-len(each), each)):
             shorter = [n for n in self.passing(move, case) if 1 < n < min(case.sizes[i] for i in move)]
-            while shorter and not set(move) & set(kept) and self._elements(case) > _ELEMENTS:
+            while shorter and not set(move) & set(kept) and self.runner.space.elements(case) > _ELEMENTS:
                 case = case.resized(move, shorter.pop())
         return case
 
@@ -90,10 +87,24 @@ class Plan:
     def run(self, start: Case, is_full: bool) -> Case | None:
         """Varies `start` in every way. Gives a sound case with ordinary values, if there is one."""
         fails = self.runner.visit(start).fails
-        usual = _ROUND_LENGTHS if fails else LENGTHS if is_full and not start.grad else _FEW_LENGTHS
-        steps = sorted((n, move) for move in self.moves for n in self.lengths(move, usual))
+        usual = _ROUND_LENGTHS if fails else _ALL_LENGTHS if is_full and not start.grad else _FEW_LENGTHS
+        # Tiles lie along the last axes, so with many axes the leading ones get fewer lengths.
+        steps = sorted(
+            (n, move)
+            for move in self.moves
+            for n in self.lengths(
+                move, usual if fails or move[-1] >= len(start.sizes) - _TILED_AXES else _FEW_LENGTHS
+            )
+        )
         for length, move in steps:
-            self._visit(self._fitted(start.resized(move, length), move), move)
+            case = self._fitted(start.resized(move, length), move)
+            if set(move) & self.chosen.keys():
+                self._visit(case, move)
+            elif self._is_affordable(case, move, start):
+                self._visit(case, move)
+                # A kernel that takes only round lengths still has to be tried on long ones.
+                if length - 1 in LENGTHS[1:] and self.runner.judged.get(case, Judged(SOUND)).outcome != SOUND:
+                    self._visit(case.resized(move, length - 1), move)
         if not (base := self._sound_case(start)):
             return None
         for case in self._mixed(base):
@@ -103,6 +114,18 @@ class Plan:
         for case in self._revalued(base, is_full):
             self._visit(case, "values")
         return base
+
+    def _is_affordable(self, case: Case, move: tuple[int, ...], start: Case) -> bool:
+        """Several axes grow long together only if the kernel does not take them apart."""
+        space = self.runner.space
+        alone = (
+            c
+            for c, topic in self.topics.items()
+            if topic == move[:1] and c.sizes[move[0]] != c.sizes[move[-1]]
+        )
+        is_repeat = len(move) > 1 and any(self.runner.judged[c].outcome == SOUND for c in alone)
+        most = 4 * _ELEMENTS if is_repeat else _MOST_ELEMENTS
+        return space.elements(case) <= max(most, space.elements(start))
 
     def _sound_case(self, start: Case) -> Case | None:
         """`start` if that is sound, or else the sound case nearest to it, and in either event a small one."""
@@ -124,7 +147,7 @@ class Plan:
             for axis in map(int, rng.permutation(axes)):
                 lengths = self.lengths((axis,), usual) or [case.sizes[axis]]
                 other = case.resized((axis,), int(rng.choice(lengths)))
-                case = other if self._elements(other) <= 4 * _ELEMENTS else case
+                case = other if self.runner.space.elements(other) <= 4 * _ELEMENTS else case
             yield case
 
     def _laid_out(self, base: Case, is_full: bool) -> Iterator[Case]:

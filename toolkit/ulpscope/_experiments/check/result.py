@@ -13,6 +13,7 @@ from ulpscope._operators.distributions import per_input, shape_text
 from .case import Case, Space
 from .failures import Failure, twist_of
 from .outcomes import LOST, REFUSED, SKIPPED, SOUND, UNDECIDED, Judged
+from .plan import Topic
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,6 +42,7 @@ class Check(Result):
     # `_space.inputs(case)` gives the inputs of a case.
     _space: Space
     _judged: Mapping[Case, Judged]
+    _topics: Mapping[Case, Topic]
     # By dtype, the inputs and parameters whose gradients were judged.
     _wrt: Mapping[str, tuple[str, ...]]
     # Whether the child was a fork: `Process(_job, _forked)` starts another like it.
@@ -106,9 +108,16 @@ def doubt_about(judged: Mapping[Case, Judged]) -> str:
         return "the process died, as it does some time after a kernel has written outside its buffers"
     if not outcomes[SOUND]:
         return "no case could be judged"
+    sizes = next(iter(judged)).sizes
+    examples = [
+        found for case, found in judged.items() if case.sizes == sizes and not (case.targets or case.grad)
+    ]
+    if all(found.outcome == REFUSED for found in examples):
+        return "the kernel refuses the example itself"
     for dtype, grad in dict.fromkeys((case.dtype, case.grad) for case in judged):
         own = Counter(found.outcome for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
-        if (open_ := own[UNDECIDED] + own[SKIPPED]) * 3 > own[SOUND]:
+        slight = sum(found.is_slight for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
+        if (open_ := own[UNDECIDED] + own[SKIPPED]) > min(own[SOUND], slight + own[SOUND] / 3):
             kind = "gradient case" if grad else "case"
             return f"{open_:,} of {count(open_ + own[SOUND], kind)} in {dtype} could not be judged"
     return ""

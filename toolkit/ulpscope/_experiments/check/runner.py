@@ -7,6 +7,7 @@ from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.sweep.child import Died
+from ulpscope._sides.worker.client import STARTUP_SECONDS
 from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space
@@ -14,8 +15,9 @@ from .judging import on_bench
 from .outcomes import LOST, SKIPPED, UNDECIDED, UNDEFINED, Judged
 from .process import Hung, Process
 
-# The first run may compile the kernel. Later ones get the least time, and this many times as long as it took.
-_FIRST_SECONDS, _LEAST_SECONDS, _SLOWER = 120.0, 10.0, 10
+# The first run may compile the kernel. A later one gets the least time, and this many times that of the
+# slowest so far. If it is the largest too, that grows as the work of a matrix product does.
+_FIRST_SECONDS, _LEAST_SECONDS, _SLOWER, _GROWTH = 120.0, 10.0, 10, 1.5
 # A crash costs a restart and a hang far more, so a check can afford only so many.
 SETBACKS = {"crashed": 1, LOST: 2, "hung": 4}
 MAX_SETBACKS = 12
@@ -27,20 +29,23 @@ class Runner:
         self.judged: dict[Case, Judged] = {}
         # By dtype, the inputs and parameters whose gradients are judged.
         self.wrt: dict[str, tuple[str, ...]] = {}
-        self._stage, self._has_run, self._slowest = "", False, 0.0
+        self._stage, self._has_run = "", False
+        # Among the runs that have ended: the most seconds, and the most elements.
+        self._slowest, self._largest = 0.0, 0
 
-    def _call(self, stage: str, *arguments: Any) -> Any:
-        self._stage, began = stage, time.monotonic()
-        usual = _LEAST_SECONDS + _SLOWER * self._slowest if self._slowest else _FIRST_SECONDS
-        limit = {"seconds": self.timeout or round(usual)} if stage == "run" else {}
+    def _call(self, stage: str, *arguments: Any, seconds: float = STARTUP_SECONDS) -> Any:
+        self._stage = stage
         try:
-            answer = self.process.call(on_bench, stage, *arguments, **limit)
+            return self.process.call(on_bench, stage, *arguments, seconds=seconds)
         except Died:
             self._has_run = False
             raise
-        if stage == "run":
-            self._has_run, self._slowest = True, max(self._slowest, time.monotonic() - began)
-        return answer
+
+    def _patience(self, elements: int) -> float:
+        if self.timeout or not self._largest:
+            return self.timeout or _FIRST_SECONDS
+        growth = max(elements / self._largest, 1) ** _GROWTH
+        return min(round(_LEAST_SECONDS + _SLOWER * self._slowest * growth), STARTUP_SECONDS)
 
     def _prepare(self, space: Space, case: Case) -> Judged | None:
         return self._call("prepare", dataclasses.replace(space, example=None), case)  # type: ignore[arg-type]
@@ -54,7 +59,14 @@ class Runner:
         return found.reason if found else ""
 
     def _run(self, case: Case) -> Judged | None:
-        return self._prepare(self.space, case) or self._call("run", self.wrt[case.dtype] if case.grad else ())
+        if undefined := self._prepare(self.space, case):
+            return undefined
+        elements, began = self.space.elements(case), time.monotonic()
+        found = self._call("run", self.wrt[case.dtype] if case.grad else (), seconds=self._patience(elements))
+        self._has_run, self._slowest = True, max(self._slowest, time.monotonic() - began)
+        if not found:
+            self._largest = max(self._largest, elements)
+        return found
 
     def _attempt(self, case: Case) -> Judged:
         try:
@@ -72,7 +84,9 @@ class Runner:
         try:
             return self._attempt(case)
         except Hung as death:
-            return Judged("hung" if self._stage == "run" else UNDECIDED, str(death))
+            return Judged(
+                "hung" if self._stage == "run" else UNDECIDED, f"{death}; a slow kernel needs a timeout"
+            )
         except Died as death:
             reason = str(death)
         if is_fresh and self._stage == "run":
@@ -112,4 +126,4 @@ class Runner:
     def differentiable(self, case: Case) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """As `Bench.differentiable`. Raises Died if a backward pass ends the process."""
         self._prepare(self.space, case)
-        return self._call("differentiable")
+        return self._call("differentiable", seconds=max(self.timeout or 0, _FIRST_SECONDS))

@@ -1,0 +1,88 @@
+"""Which gradients a check judges, and when an error in one proves nothing.
+
+A check takes hundreds of verdicts, some on axes of 1 or 2. So it asks more of a blame than one verdict does.
+"""
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import FLOATS, Array, is_integer, widen
+from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._sides.draws import is_constant
+from ulpscope._sides.gradients import BackwardSide, differentiable, input_names
+from ulpscope._sides.side import Inputs, Side
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.gradient_spec import GradientSpec
+from ulpscope._verdict.output import Output
+
+# Fused backward passes, torch's own among them, round what they save. That costs a few ULP of the largest
+# gradient in every element, however small.
+SLIGHT_ULP = 8
+# The gradient has a kink if inputs that move by the first share of their size move it by the second.
+_NUDGE, _JUMP = 1e-10, 1e-3
+# It cancels if it is this many times smaller than the result and dy suggest.
+_CANCELS = 64
+
+
+def carried(
+    kernel: Side, reference: Side, inputs: Inputs, example: Inputs
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of the reference's gradients, the names of those that the kernel's result carries, and of the rest."""
+
+    def carries(side: Side, name: str) -> bool:
+        with contextlib.suppress(UlpscopeError):
+            spec, (backward,) = GradientSpec(reference, (name,)).prepared([side], inputs)
+            return spec.run(backward, spec.case(inputs, np.random.default_rng(0))).value is not None
+        return False
+
+    # Where the example says which inputs require gradients, the others are constants.
+    flags = [getattr(x, "requires_grad", False) for x in example.given]
+    named = zip(input_names(reference, inputs), example.arrays, flags, strict=True)
+    constants = [name for name, x, flag in named if not flag and (any(flags) or is_constant(x))]
+    try:
+        names = [name for name in differentiable(reference, inputs) if name not in constants]
+    except UlpscopeError:
+        return (), ()
+    names = [name for name in names if carries(reference, name)]
+    found = tuple(name for name in names if carries(kernel, name))
+    return found, tuple(name for name in names if name not in found)
+
+
+def has_kink(output: Output) -> bool:
+    """At a tie in a maximum, or at the 0 of a ReLU, more than one gradient is right."""
+    assert output.definition
+    formula, rng = output.definition.formula, np.random.default_rng(0)
+    with ieee(), contextlib.suppress(NoReference):
+        sizes = [0 if is_constant(x) else _NUDGE * np.abs(widen(x)).max() for x in output.inputs.arrays]
+        nudges = [
+            size * rng.standard_normal(x.shape) for size, x in zip(sizes, output.inputs.arrays, strict=True)
+        ]
+        jump = np.abs(formula.wide(nudges) - formula.wide([-each for each in nudges])).max()
+        return bool(jump > _JUMP * np.abs(formula.base).max() > 0)
+    return False
+
+
+def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> bool:
+    """Whether the error is small beside the largest gradient or, if all cancel, beside their terms.
+
+    `results` are those of the forward pass. The sum of x·dx is typically of the size of that of y·dy.
+    """
+    side, floats = output.sides[1], [y for y in results if not is_integer(y.dtype)]
+    if accuracy.nonfinite_mismatches or not accuracy._format or not isinstance(side, BackwardSide):
+        return False
+    if accuracy.scale_ulp <= SLIGHT_ULP:
+        return True
+    with ieee():
+        x, dx = (
+            np.abs(widen(each)).ravel()
+            for each in (side.value_of(output.gradient_for, output.inputs), output.values[1])
+        )
+        dys = output.inputs.arrays[-len(floats) :]
+        terms = sum(np.abs(widen(y) * widen(dy)).sum() for y, dy in zip(floats, dys, strict=True))
+        error = np.abs(widen(output.values[0]) - widen(output.values[1])).ravel()
+        return bool(
+            _CANCELS * (x @ dx) < terms and x @ error <= SLIGHT_ULP * FLOATS[accuracy._format].eps * terms
+        )
