@@ -8,6 +8,7 @@ from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.printed import refuse_printed
 from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError, whole_number
+from ulpscope._interpreters.spares import reusing_memory
 from ulpscope._operators.lookup import find
 from ulpscope._sides.resolve import told_apart
 from ulpscope._sides.side import Inputs
@@ -61,7 +62,7 @@ def diagnose(
             for _, value in outputs_of(values):
                 refuse_printed(value, what)
     trial = Trial(spec, told_apart(sides), case)
-    with progress.working("diagnose"):
+    with progress.working("diagnose"), reusing_memory():
         if size:
             return sample_of(trial, size).verdict
         refuse_too_large(case.arrays, [run.value for run in trial.runs if run and run.value is not None][:1])

@@ -10,12 +10,13 @@ import torch
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.formats import DTYPES, Array, as_dtype
 from ulpscope._arrays.perturb import PERIOD, random_steps
+from ulpscope._interpreters.spares import spares
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import MOST_KEYS, Watch
 
 from .calls import Call, mapped, tensors
 from .interpreter import Handler, unwatched
-from .shadows import wide_dtype
+from .shadows import is_dense, wide_dtype
 
 # A table that the function builds, such as of frequencies, is as accurate as float32 can make it.
 _TABLE_ERROR = 2.0**-24
@@ -33,6 +34,7 @@ class Promotion(Handler):
         self.watch = watch
         # Autograd must meet one copy of each weight. The original is kept so that its id is not reused.
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._buffers: list[Any] = []
 
     def _wide(self, value: Any) -> Any:
         if type(value) is torch.dtype:
@@ -44,8 +46,21 @@ class Promotion(Handler):
                 self._copies[id(value)] = value, self._weight(value).requires_grad_(value.requires_grad)
         return self._copies[id(value)][1]
 
+    def _widened_parameter(self, value: Any) -> Any:
+        kind = value.shape, wide_dtype(value.dtype), value.device
+        buffer = unused.pop() if (unused := spares(kind)) else value.new_empty(kind[0], dtype=kind[1])
+        self._buffers.append((kind, buffer))
+        return buffer.detach().copy_(value.detach())
+
+    def release(self) -> None:
+        for kind, buffer in self._buffers:
+            spares(kind).append(buffer)
+
     def _weight(self, value: Any) -> Any:
-        wide = value.detach().to(wide_dtype(value.dtype))
+        if type(value) is torch.nn.Parameter and is_dense(value) and value.is_contiguous():
+            wide = self._widened_parameter(value)
+        else:
+            wide = value.detach().to(wide_dtype(value.dtype))
         self.watch.weight_count += wide.numel()
         if wide.layout != torch.strided:
             return wide
@@ -158,4 +173,7 @@ def call_wide(
     promotion, watch.thorough = Promotion(watch), True
     for x in tensors(inputs):
         promotion.shadows.of(x).varies = True
-    return promotion.interpret(function, *inputs, **keywords)
+    try:
+        return promotion.interpret(function, *inputs, **keywords)
+    finally:
+        promotion.release()
