@@ -136,6 +136,17 @@ def test_the_kept_elements_decide_as_all_would(seed, rtol, atol):
     assert evidence.failures(rtol, atol) == sum(not np.allclose(a, e, rtol, atol) for a, e in pairs)
 
 
+@pytest.mark.parametrize(("factor", "noise"), [(1, 1e-3), (0.99, 0), (0, 0), (0.99, 1e-3)])
+def test_few_elements_of_a_large_draw_decide_as_all_would(factor, noise):
+    expected, errors = np.random.default_rng(0).standard_normal((2, 50_000))
+    actual = (factor * expected + noise * errors).astype("f4")
+    evidence = GapTable([Gaps.between(actual, expected)])
+    assert evidence.gaps.size < 100
+    for rtol, atol in [(1, 0), (0, 1), (1, 1e-3), (1, 1)]:
+        needed = (abs(actual - expected) / (atol + rtol * abs(expected))).max()
+        assert evidence.needed(rtol, atol) == pytest.approx([needed], 1e-12)
+
+
 @pytest.mark.parametrize(("failures", "draws"), [(0, 2000), (3, 2000), (5, 20)])
 def test_the_bound_is_the_binomial_one(failures, draws):
     p = mpmath.mpf(rate_bound(failures, draws))

@@ -121,8 +121,13 @@ def refilled(layouts: Layouts, old: Sequence[Array], new: Sequence[Array], force
     counts. Otherwise an alias gets memory of its own, and a broadcast input loses its layout.
     """
     found: list[Layout | None] = [None] * len(layouts)
-
-    def fill(members: list[int]) -> None:
+    kept, groups = {i: each for i, each in enumerate(layouts) if each}, dict[Any, list[int]]()
+    for i, layout in kept.items():
+        if new[i].shape == layout.shape and (new[i].dtype.kind == "c" or old[i].dtype.kind != "c"):
+            groups.setdefault((id(layout.memory), new[i].dtype), []).append(i)
+    waiting = list(groups.values())
+    while waiting:
+        members = waiting.pop()
         first = members[0]
         with np.errstate(all="ignore"):
             memory = to_array(kept[first].memory).view(old[first].dtype).astype(new[first].dtype)
@@ -133,13 +138,5 @@ def refilled(layouts: Layouts, old: Sequence[Array], new: Sequence[Array], force
             for i in members:
                 found[i] = moved[i]
         elif len(members) > 1:
-            for i in members:
-                fill([i])
-
-    kept, groups = {i: each for i, each in enumerate(layouts) if each}, dict[Any, list[int]]()
-    for i, layout in kept.items():
-        if new[i].shape == layout.shape and (new[i].dtype.kind == "c" or old[i].dtype.kind != "c"):
-            groups.setdefault((id(layout.memory), new[i].dtype), []).append(i)
-    for members in groups.values():
-        fill(members)
+            waiting += [[i] for i in members]
     return found

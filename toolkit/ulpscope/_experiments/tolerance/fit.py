@@ -15,6 +15,10 @@ from ulpscope._compare.ulp import nonfinite_mismatch
 from .planted_bugs import CAUGHT
 
 _SIZE_SAMPLE = 64
+# About this many elements of a draw are sorted at most.
+_SORTED = 2048
+# A float64 without this many of its last bits names an eighth of a binade.
+_BIN_SHIFT = 49
 # Float64 evaluates the tolerance with a rounding or two, here and in whatever runs the pasted test.
 _SLACK = 1 + 2.0**-40
 # The tail's slope is estimated from at least this many of the largest needs, if there are so many.
@@ -37,9 +41,35 @@ def _optest_divisor(sizes: Array, dtype: np.dtype) -> Array:
     return np.select(steps, [1e-3, sizes, sizes * 1e4, sizes * 1e2], sizes)
 
 
+def _largest_before(values: Array) -> Array:
+    return np.concatenate([[0.0], np.maximum.accumulate(values)[:-1]])[: values.size]
+
+
+def _may_be_records(values: Array, bins: Array) -> Array:
+    """The positions of the values that exceed all those in lower bins, which takes no sorting to see."""
+    bins = bins - bins.min()
+    np.maximum.at(largest := np.zeros(bins.max() + 1), bins, values)
+    return np.flatnonzero(values > _largest_before(largest).take(bins))
+
+
+def _deciding(gaps: Array, sizes: Array) -> tuple[Array, Array]:
+    """By rising size, those whose gap beats every smaller element's, and relative gap every larger one's."""
+    if sizes.size > _SORTED:
+        kept = _may_be_records(gaps, sizes.view(np.int64) >> _BIN_SHIFT)
+        gaps, sizes = gaps[kept], sizes[kept]
+    if sizes.size > _SORTED:
+        kept = _may_be_records(gaps / sizes, -(sizes.view(np.int64) >> _BIN_SHIFT))
+        gaps, sizes = gaps[kept], sizes[kept]
+    order = np.argsort(sizes, kind="stable")
+    order = order[gaps[order] > _largest_before(gaps[order])]
+    relative = (gaps / sizes)[order[::-1]]
+    order = order[(relative >= _largest_before(relative))[::-1]]
+    return gaps[order], sizes[order]
+
+
 @dataclass(frozen=True)
 class Gaps:
-    """One draw, cut down to the elements that can decide a tolerance: none smaller has a larger gap."""
+    """One draw, cut down to the elements that can decide a tolerance."""
 
     gaps: Array
     sizes: Array
@@ -69,13 +99,11 @@ class Gaps:
         if not (finite := np.isfinite(gaps) & np.isfinite(sizes)).all():
             hopeless = hopeless or bool((np.isinf(gaps) & np.isfinite(sizes)).any())
             gaps, sizes = gaps[finite], sizes[finite]
-        order = np.argsort(sizes, kind="stable")
-        gaps, sizes = gaps[order], sizes[order]
         relative = 0.0 if optest is None else float((gaps / _optest_divisor(sizes, optest)).max(initial=0))
-        step = math.ceil(sizes.size / _SIZE_SAMPLE) or 1
-        sample, peak = sizes[step // 2 :: step].copy(), float(sizes.max(initial=0))
-        is_record = gaps > np.concatenate([[0.0], np.maximum.accumulate(gaps)])[:-1]
-        gaps, sizes = gaps[is_record], sizes[is_record]
+        some = np.sort(sizes[:: sizes.size // _SORTED | 1])
+        step = math.ceil(some.size / _SIZE_SAMPLE) or 1
+        sample, peak = some[step // 2 :: step].copy(), float(sizes.max(initial=0))
+        gaps, sizes = _deciding(gaps, sizes)
         if hopeless:
             return cls(gaps, sizes, sample, hopeless, math.inf, math.inf, peak)
         severity = float((gaps / (sizes + sample[sample.size // 2])).max()) if gaps.size else 0.0
