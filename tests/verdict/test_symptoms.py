@@ -143,6 +143,12 @@ def test_the_bias_check_on_layer_norm(width):
             us.assert_accurate(lambda x: layer_norm(x, store=truncated), (x,), op=op)
 
 
+@pytest.mark.parametrize("op", ["sin", "tanh", "atan"])
+def test_a_result_just_below_its_argument_is_no_truncation(op):
+    x = (normal(65) / 512).astype(bf16)
+    assert us.diagnose(x, "exact", (x,), op).actual.grade == "sound"
+
+
 def test_a_kernel_that_takes_only_bfloat16_is_checked_for_drift():
     def locked(correction):
         def kernel(x):

@@ -30,10 +30,11 @@ def truncation(value: Array, exact: Array, form: Format) -> str:
     errors, usable = _outwards(value, exact, form)
     exact, distinct = np.unique(np.abs(exact)[usable], return_index=True)
     errors = errors[usable][distinct]
-    rounds_up = exact / form.ulp(exact) % 1 > 0.5
+    # Only a result that is not the nearest value is evidence: sin(x) is x for small x, by any rounding.
+    not_rounded_up = errors < -0.5
     cut = (errors <= thresholds.CUT_SLACK) & (errors > -1 - thresholds.CUT_SLACK)
     mantissas = 2 * np.frexp(exact)[0]
-    mostly_cut = rounds_up.sum() >= thresholds.LEAST_ROUNDING_UP and cut.mean() >= thresholds.CUT_SHARE
+    mostly_cut = not_rounded_up.sum() >= thresholds.LEAST_ROUNDING_UP and cut.mean() >= thresholds.CUT_SHARE
     if mostly_cut and not abs(np.corrcoef(errors, mantissas)[0, 1]) > thresholds.MANTISSA_CORRELATION:
         return f"{percent(float(cut.mean()))} of its results are the exact value cut towards zero"
     least, most = thresholds.TRUNCATION_MEANS
