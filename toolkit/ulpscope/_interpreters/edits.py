@@ -3,14 +3,14 @@
 import enum
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.formats import FLOATS, Array
+from ulpscope._arrays.formats import FLOATS, Array, Format
 
 from .tape import ARITHMETIC, COUNT, REDUCTIONS, Tape, TapeSlot, TapeStep, rounded
 
@@ -411,13 +411,18 @@ class Edits:
                 yield Family(partial(clamped, i, (1, 0)), [low])
                 yield Family(partial(clamped, i, (-1, 1)), [max(high, -low)])
 
-    def of_rounding(self) -> Iterator[Change]:
+    def in_order(self, form: Format) -> Change:
+        """Every sum is added up from left to right in `form`."""
+        added = {i: self.steps[i] for i in self.sums if self.steps[i].name in ("sum", "matmul")}
+        return Change("", {i: replace(x, run=partial(_running_sum, x, form, 1)) for i, x in added.items()})
+
+    def of_rounding(self, forms: Iterable[Format] = FLOATS.values()) -> Iterator[Change]:
         """The edits that make no difference in exact arithmetic."""
         yield from self._overflows()
         own = self.tape.form.precision
         inputs = tuple(i for i in self.floats if self.steps[i].name in ("input", "constant"))
         products = tuple(i for i in self.sums if self.steps[i].name == "matmul")
-        for form in (x for x in FLOATS.values() if x.precision < own or x.bits == 16):
+        for form in (x for x in forms if x.precision < own or x.bits == 16):
             narrowing = partial(Change, kind=Kind.NARROWING, is_slight=form.precision >= own)
             cut = partial(rounded, form=form)
             for group in dict.fromkeys([*zip([self.tape.result, *inputs, *self.computed]), inputs]):

@@ -27,14 +27,11 @@ def record(side: Side, inputs: Inputs, form: Format, needs_steps: bool = False) 
     if not isinstance(side, Local) or side.pick == JOINED:
         raise NoReference("it is not one output of a function")
     local, framework = side.prepared(inputs), side.framework or side.backend or ""
-    tape = Tape(inputs.arrays, names := input_names(local, inputs), form)
+    tape = Tape(inputs.arrays, input_names(local, inputs), form)
 
     def output(arguments: Sequence[Any]) -> Any:
         result = local.apply(arguments)
         return result if hasattr(result, "dtype") else [x for _, x in outputs_of(result)][side.pick or 0]
-
-    def promoted(*arrays: Any) -> Any:
-        return promote(side, inputs, arrays, Watch(framework, form.dtype))
 
     try:
         with local.keeping_state():
@@ -42,7 +39,17 @@ def record(side: Side, inputs: Inputs, form: Format, needs_steps: bool = False) 
     except Exception as error:
         if needs_steps or framework == "torch" or len(tape.steps) >= MOST_STEPS:
             raise NoReference(f"its steps cannot be recorded ({error})") from error
-        tape = Tape(inputs.arrays, names, form)
-        tape.result = tape.add("the function", promoted, *map(TapeSlot, range(len(inputs.arrays))))
-        tape.elements *= _STEPS_ASSUMED
+        return as_one_step(side, inputs, form)
+    return tape
+
+
+def as_one_step(side: Local, inputs: Inputs, form: Format) -> Tape:
+    """A tape whose only step is the promoted function."""
+
+    def promoted(*arrays: Any) -> Any:
+        return promote(side, inputs, arrays, Watch(side.framework or side.backend or "", form.dtype))
+
+    tape = Tape(inputs.arrays, input_names(side.prepared(inputs), inputs), form)
+    tape.result = tape.add("the function", promoted, *map(TapeSlot, range(len(inputs.arrays))))
+    tape.elements *= _STEPS_ASSUMED
     return tape

@@ -17,7 +17,7 @@ UNEDITED = Change("")
 # Runs with random roundings per estimate of the noise. Floors from the other elements make up for so few.
 _NOISY_RUNS = 3
 # In units of noise, the error of a NaN or an infinity on one side only.
-_NO_MATCH = 1e30
+NO_MATCH = 1e30
 # A float input with at most this many distinct values is a mask or a constant.
 _MASK_VALUES = 2
 
@@ -46,9 +46,9 @@ def errors(value: Array, predicted: Array, noise: Any) -> Array:
     """Signed, in units of `noise`. A kernel may give 0 where a row without terms makes the reference NaN."""
     found = np.asarray((value - predicted) / noise)
     if np.isfinite(found).all():
-        return found.clip(-_NO_MATCH, _NO_MATCH)
+        return found.clip(-NO_MATCH, NO_MATCH)
     is_same = (value == predicted) | (np.isnan(predicted) & (np.isnan(value) | (value == 0)))
-    return np.where(is_same, 0, np.nan_to_num(found, nan=_NO_MATCH).clip(-_NO_MATCH, _NO_MATCH))
+    return np.where(is_same, 0, np.nan_to_num(found, nan=NO_MATCH).clip(-NO_MATCH, NO_MATCH))
 
 
 class Evidence:
@@ -71,7 +71,7 @@ class Evidence:
         except Exception:  # the edit does not suit these shapes or values
             result = None
         if np.shape(result) != self.value.shape or result is None:
-            return np.full(self.value.shape, _NO_MATCH)
+            return np.full(self.value.shape, NO_MATCH)
         if change.unwritten:
             where, fill = change.unwritten
             result = np.where(self.part.result(where) if self.part else where, fill, result)
@@ -79,14 +79,17 @@ class Evidence:
 
     def noise(self, change: Change) -> Array:
         """Each element's typical error in a sound kernel that rounds every step of the edited reference."""
-        exact = self.predicted(change)
-        after = functools.partial(self._jittered, np.random.default_rng(0))
-        squares = sum(np.square(self.predicted(change, after) - exact) for _ in range(_NOISY_RUNS))
+        exact, rng = self.predicted(change), np.random.default_rng(0)
+        squares = sum(np.square(self.noisy(change, rng) - exact) for _ in range(_NOISY_RUNS))
         own, size = (np.nan_to_num(x, posinf=0) for x in (np.sqrt(squares / _NOISY_RUNS), np.abs(exact)))
         relative = np.median(own[size > 0] / size[size > 0]) if size.any() else 0
         in_row = np.median(own, axis=-1, keepdims=True) if own.ndim else own
         floors = relative * size, in_row, self.form.ulp(size) / 3, np.array(np.finfo(float).tiny)
         return functools.reduce(np.maximum, floors, own)
+
+    def noisy(self, change: Change, rng: np.random.Generator) -> Array:
+        """The edited reference with a random rounding error in every step."""
+        return self.predicted(change, functools.partial(self._jittered, rng))
 
     def _jittered(self, rng: np.random.Generator, step: TapeStep, args: list[Any], x: Any) -> Any:
         if step.moves or step.name == "cast" or getattr(x, "dtype", None) != np.float64:

@@ -178,5 +178,6 @@ def check(
         _judged=runner.judged,
         _topics=plan.topics,
         _wrt=runner.wrt,
+        _values=tuple(families),
         _forked=runner.process.is_forked,
     )

@@ -110,7 +110,7 @@ class Bench:
             return Judged("misshapen", f"its result has shape {shapes[0]}, not {shapes[1]}")
         if wrt:
             return None
-        written = _written(sides[_KERNEL], inputs) - _written(sides[_REFERENCE], inputs)
+        written = written_inputs(sides[_KERNEL], inputs) - written_inputs(sides[_REFERENCE], inputs)
         self._overwritten = [input_names(sides[_REFERENCE], inputs)[i] for i in sorted(written)]
         if left := _left_empty(lambda: self._run(_KERNEL)):
             return Judged("unwritten", f"it never writes {left:,} of the results in its np.empty")
@@ -183,7 +183,7 @@ def _same(first: Outcome, second: Outcome) -> bool:
     return one.keys() == other.keys() and all(same_bits(one[path], other[path]) for path in one)
 
 
-def _written(side: Side, inputs: Inputs) -> set[int]:
+def written_inputs(side: Side, inputs: Inputs) -> set[int]:
     """The positions of the inputs that a run changes."""
     if not isinstance(side, Local):
         return set()

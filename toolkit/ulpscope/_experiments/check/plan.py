@@ -31,7 +31,7 @@ _MIXED, _MIXED_LENGTHS = 4, (3, 7, 17, 33, 65)
 _VALUES_AT = {"negative": 33, "spike": 129, "positive": 1025}
 _FOR_EVERY_INPUT = ("tiny", "large", "sparse", "spike")
 # At a tie or a zero, a gradient may have more than one right value.
-_FOR_GRADIENTS = ("tiny", "large", "offset")
+FOR_GRADIENTS = ("tiny", "large", "offset")
 # The lengths of one axis, the layouts and the values each stop after crashes and hangs of this weight.
 _MOST_SETBACKS = 3
 
@@ -169,7 +169,7 @@ class Plan:
         example = self.runner.space.example.inputs
         for family in self.values:
             takers = tuple(i for i, x in enumerate(example.arrays) if takes_values(x, family))
-            if not takers or (base.grad and family not in _FOR_GRADIENTS):
+            if not takers or (base.grad and family not in FOR_GRADIENTS):
                 continue
             for i in takers if is_full and family in _FOR_EVERY_INPUT and not base.grad else takers[:1]:
                 yield base.but(values=family, targets=(i,))

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.errors import UlpscopeError, unknown
+from ulpscope._common.files import write_text
 from ulpscope._common.result import Message, Result, count, plain
 from ulpscope._experiments.sweep.job import Job
 from ulpscope._operators.distributions import per_input, shape_text
@@ -47,12 +48,25 @@ class Check(Result):
     _wrt: Mapping[str, tuple[str, ...]]
     # Whether the child was a fork: `Process(_job, _forked)` starts another like it.
     _forked: bool
+    # The families of values that were asked for.
+    _values: tuple[str, ...]
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"frame": plain(self.frame.to_dict("records"))}
+
+    def export(self, format: str, path: Any = None, *, overwrite: bool = False) -> str:
+        """A test that needs no ulpscope, also written to `path` if one is given. `format` is "pytest".
+
+        It holds the failures, and a few cases chosen to catch the most mutants of the reference.
+        """
+        from .exported.writing import pytest_file
+
+        if format != "pytest":
+            raise unknown("format", format, ["pytest"])
+        return write_text(path, pytest_file(self), overwrite)
 
     def _listed(self, outcome: str) -> list[str]:
         """A line that names the first cases with this outcome."""

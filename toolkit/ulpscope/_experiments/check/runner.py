@@ -25,7 +25,7 @@ MAX_SETBACKS = 12
 
 class Runner:
     def __init__(self, process: Process, space: Space, timeout: float | None, progress: Any) -> None:
-        self.process, self.space, self.timeout, self._progress = process, space, timeout, progress
+        self.process, self.space, self.timeout, self.progress = process, space, timeout, progress
         self.judged: dict[Case, Judged] = {}
         # By dtype, the inputs and parameters whose gradients are judged.
         self.wrt: dict[str, tuple[str, ...]] = {}
@@ -112,7 +112,7 @@ class Runner:
         if case not in self.judged:
             is_spent = self.setbacks >= MAX_SETBACKS
             self.judged[case] = Judged(SKIPPED, "after many crashes") if is_spent else self._guarded(case)
-            self._progress.update()
+            self.progress.update()
         return self.judged[case]
 
     def verdict(self, case: Case) -> Verdict | None:

@@ -99,7 +99,7 @@ def _function_demands(case: SideCase, trial: Trial) -> Iterator[Demand]:
         path, value = list(given.items())[index] if len(given) == len(paths) else (paths[index], None)
         demand = Demand(name, forward, path, "", value, None)
         if isinstance(spec, GradientSpec):
-            demand = _gradient(demand, case.prepared.names, len(trial.inputs.arrays))
+            demand = for_gradient(demand, case.prepared.names, len(trial.inputs.arrays))
         if output.references.truths and isinstance(truth := output.references.truths[0], Inferred):
             # Sound algorithms may be accurate only in norm. The strict limit is for a fault that this hides.
             demand = demand._replace(expected=_from_reference(truth.loosened(), value))
@@ -110,7 +110,7 @@ def _function_demands(case: SideCase, trial: Trial) -> Iterator[Demand]:
         yield demand
 
 
-def _gradient(forward: Demand, names: Sequence[str], arrays: int) -> Demand:
+def for_gradient(forward: Demand, names: Sequence[str], arrays: int) -> Demand:
     if arrays > len(names) + 1:
         raise UlpscopeError("Generated code differentiates one output. Let the functions return just one.")
     if (name := forward.name) in names:

@@ -1,0 +1,141 @@
+"""Chooses a test's cases: one for each failure, and then those that show the mutants most clearly."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._experiments.check.case import Case
+from ulpscope._experiments.check.failures import Failure
+from ulpscope._experiments.check.outcomes import SOUND, UNDECIDED
+from ulpscope._experiments.check.runner import Runner
+
+from .candidates import Candidates, elements
+from .mutants import Key
+from .study import Entry, Study
+
+# Besides the failures, for a dtype's forward pass and for its backward pass.
+_MOST_CASES, _MOST_GRADIENT_CASES = 8, 4
+# A case that shows a mutant at twice the margin would also catch a bug half as large, up to this margin.
+_CLEAR = 32
+# In doublings of a margin: what catching a mutant is worth, and the least that a further case has to bring.
+_CATCH, _LEAST_GAIN = 3, 1
+# This many of the best shapes are combined with as many of the best families of values.
+_COMBINED = 3
+Margins = Mapping[Key, float]
+
+
+def _worth(margin: float) -> float:
+    return math.log2(min(max(margin, 1), _CLEAR)) + (_CATCH if margin > 1 else 0)
+
+
+@dataclass
+class Choice:
+    """The cases of one dtype and pass."""
+
+    study: Study
+    entries: dict[Case, Entry] = field(default_factory=dict)
+    # Of every mutant that changes some candidate's result, the largest margin in a chosen case.
+    best: dict[Key, float] = field(default_factory=dict)
+
+    @property
+    def survivors(self) -> list[Key]:
+        return [key for key, margin in self.best.items() if margin <= 1]
+
+    def _clear(self) -> set[Key]:
+        return {key for key, margin in self.best.items() if margin >= _CLEAR}
+
+    def _gain(self, margins: Margins) -> float:
+        return sum(max(_worth(x) - _worth(self.best.get(key, 0)), 0) for key, x in margins.items())
+
+    def _add(self, entry: Entry, margins: Margins | None = None) -> None:
+        self.entries[entry.case] = entry
+        for key, margin in (self.study.margins(entry, self._clear()) if margins is None else margins).items():
+            self.best[key] = max(margin, self.best.get(key, 0))
+
+    def _usable(self, case: Case) -> Entry | None:
+        """None unless the kernel runs, and the test fails it only if the verdict does."""
+        self.study.runner.progress.update()
+        found = self.study.runner.visit(case)
+        if not (found.fails or found.outcome in (SOUND, UNDECIDED)):
+            return None
+        try:
+            entry = self.study.fitted(case)
+        except (NoReference, UlpscopeError):
+            return None
+        is_checked = entry.fresh_draws and not entry.fresh_failures
+        return entry if is_checked and (found.fails or not self.study.catches_kernel(entry)) else None
+
+    def _screened(self, cases: Iterable[Case]) -> dict[Case, Margins]:
+        found, clear = dict[Case, Margins](), self._clear()
+        for case in dict.fromkeys(case for case in cases if case not in self.entries):
+            self.study.runner.progress.update()
+            if entry := self.study.unfitted(case):
+                found[case] = self.study.margins(entry, clear)
+                self.best |= {key: 0 for key in found[case] if key not in self.best}
+        return found
+
+    def add_failure(self, failure: Failure, most_elements: int) -> list[Case]:
+        """One case for each way in which it fails: the smallest, unless only a larger one stands out."""
+        study, first, by_outcome = self.study, failure._case, dict[str, dict[Case, int]]()
+        for case in (x for x in (first, *failure._cases) if (x.dtype, x.grad) == (first.dtype, first.grad)):
+            if (size := elements(study.runner.space, case)) <= most_elements or case == first:
+                by_outcome.setdefault(study.runner.judged[case].outcome, {})[case] = size
+        added = []
+        for outcome, sizes in by_outcome.items():
+            entry = study.fitted(min(sizes, key=sizes.__getitem__))
+            if outcome == "faulty" and not study.catches_kernel(entry):
+                others = (study.fitted(max(sizes, key=sizes.__getitem__), strict) for strict in (False, True))
+                entry = next((x for x in others if not x.fresh_failures and study.catches_kernel(x)), entry)
+            self._add(entry)
+            added.append(entry.case)
+        return added
+
+    def add_best(self, candidates: Candidates) -> None:
+        room, anchors = len(self.entries), candidates.anchors()
+        for case in anchors:
+            if case not in self.entries and (entry := self._usable(case)):
+                self._add(entry)
+        if not anchors:
+            return
+        self.study.mutants.is_complete = True
+        shapes, values = self._screened(candidates.shapes()), self._screened(candidates.values(anchors[0]))
+        pairs = itertools.product(self._leading(shapes), self._leading(values))
+        pool = shapes | values | self._screened(candidates.layouts(anchors[0]))
+        pool |= self._screened(family.but(sizes=shape.sizes) for shape, family in pairs)
+        room += _MOST_GRADIENT_CASES if anchors[0].grad else _MOST_CASES
+        # A case is fitted only once it leads, and then competes again with its own limits.
+        fitted: dict[Case, Entry] = {}
+        while pool and len(self.entries) < room:
+            if self._gain(pool[case := max(pool, key=lambda each: self._gain(pool[each]))]) < _LEAST_GAIN:
+                break
+            if case in fitted:
+                self._add(fitted[case], pool.pop(case))
+            elif entry := self._usable(case):
+                fitted[case], pool[case] = entry, self.study.margins(entry, self._clear())
+            else:
+                del pool[case]
+
+    def _leading(self, pool: Mapping[Case, Margins]) -> list[Case]:
+        """The best few, with no family twice."""
+        ranked = sorted((case for case in pool if pool[case]), key=lambda case: -self._gain(pool[case]))
+        return [next(same) for _, same in itertools.groupby(ranked, lambda x: x.values or x)][:_COMBINED]
+
+
+def choose(
+    runner: Runner, failures: Sequence[Failure], values: Sequence[str]
+) -> tuple[list[Choice], dict[Case, list[Failure]]]:
+    """The choice for each dtype and pass, and the failures that each case stands for."""
+    choices, standing, judged = [], dict[Case, list[Failure]](), dict(runner.judged)
+    for like in {(case.dtype, case.grad): case for case in judged}.values():
+        own = [x for x in failures if (x.dtype, x.grad) == (like.dtype, like.grad)]
+        candidates = Candidates(runner.space, judged, values, like)
+        plain = (x._case.but(values="", layout="", targets=()) for x in own)
+        if first := next(itertools.chain(candidates.anchors(), plain), None):
+            choices.append(choice := Choice(Study(runner, first)))
+            for failure in own:
+                for case in choice.add_failure(failure, candidates.most_elements):
+                    standing.setdefault(case, []).append(failure)
+            choice.add_best(candidates)
+    return choices, standing

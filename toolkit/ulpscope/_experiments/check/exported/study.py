@@ -1,0 +1,190 @@
+"""Measures the cases of one dtype and pass: how clearly each shows each mutant, and the limits it needs."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulpscope._arrays.formats import FLOATS, Array, coarsest, format_of
+from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._experiments.check.case import Case
+from ulpscope._experiments.check.outcomes import SOUND
+from ulpscope._experiments.check.runner import Runner
+from ulpscope._experiments.sweep.child import Died
+from ulpscope._interpreters.edits import Change
+from ulpscope._interpreters.recording import as_one_step, record
+from ulpscope._interpreters.stepwise import stepwise
+from ulpscope._interpreters.tape import Tape
+from ulpscope._sides.side import Inputs
+
+from .candidates import REPEATING
+from .limits import Sizes, Yardstick
+from .mutants import Key, Mutants
+from .sides import Pass, run_kernel
+
+FIT_DRAWS, FRESH_DRAWS, _ROUNDS = 4, 12, 3
+# A case whose steps have more elements than this, and than the usual case's, is too slow to mutate.
+_MOST_STEP_ELEMENTS = 5e5
+Yardsticks = dict[str, Yardstick]
+# By output, the errors of each sound result on one draw.
+Seen = dict[str, list[Sizes]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A case of the test. The rest of the dicts are by output."""
+
+    case: Case
+    inputs: Inputs
+    yardsticks: Yardsticks
+    limits: dict[str, Sizes]
+    # How many fresh draws checked the limits, and on how many a sound result exceeded them.
+    fresh_draws: int
+    fresh_failures: int
+    # The limits leave room only for the reference and for kernels that round once.
+    is_strict: bool
+
+
+class Study:
+    def __init__(self, runner: Runner, first: Case) -> None:
+        """`first` is a case with ordinary values."""
+        self.runner, self.wrt = runner, runner.wrt[first.dtype] if first.grad else ()
+        self.reference = Pass.of(runner.process.job, runner.space, first, self.wrt, is_kernel=False)
+        meant = self.reference.results(self.reference.inputs(first))
+        self.kernel_form, (given,) = self.kernel_results(first, [0])
+        pairs = zip(meant, (given if len(given) == len(meant) else meant).values(), strict=True)
+        self.dtypes, self.mutants = {path: x.dtype for path, x in pairs}, Mutants()
+        # The kernel's path for each of the reference's outputs.
+        self.kernel_paths = dict(zip(meant, given if len(given) == len(meant) else meant, strict=True))
+        self._shapes: dict[tuple[int, ...], tuple[dict[str, Tape], dict[Key, Change]]] = {}
+        self._most_elements = max(_MOST_STEP_ELEMENTS, self._step_elements(first))
+
+    def kernel_results(
+        self, case: Case, draws: Sequence[int]
+    ) -> tuple[dict[str, Any], list[dict[str, Array]]]:
+        """As `run_kernel`, with empty dicts if the kernel raises or dies."""
+        if self.runner.visit(case).outcome not in ("crashed", "hung"):
+            space = dataclasses.replace(self.runner.space, example=None)  # type: ignore[arg-type]
+            try:
+                return self.runner.process.call(run_kernel, space, case, self.wrt, draws)
+            except (Died, UlpscopeError):
+                self.runner.restart()
+        return {}, [{} for _ in draws]
+
+    def _sides(self) -> Iterator[tuple[str, Any]]:
+        return (
+            (path, dataclasses.replace(self.reference.side, pick=i)) for i, path in enumerate(self.dtypes)
+        )
+
+    def _recorded(self, inputs: Inputs) -> dict[str, Tape]:
+        tapes = {}
+        for path, side in self._sides():
+            dtype = coarsest(self.dtypes[path]) or coarsest(*(x.dtype for x in inputs.arrays))
+            form = format_of(dtype) if dtype else FLOATS["float64"]
+            try:
+                tapes[path] = record(side, inputs, form)
+            except NoReference:
+                tapes[path] = as_one_step(side, inputs, form)
+        return tapes
+
+    def _of_shape(self, case: Case) -> tuple[dict[str, Tape], dict[Key, Change]]:
+        """The tapes and the mutants of their formulas, from ordinary values."""
+        if case.sizes not in self._shapes:
+            inputs = self.reference.inputs(case.but(values="", layout="", targets=()))
+            tapes, mutants = self._recorded(inputs), dict[Key, Change]()
+            for path, tape in tapes.items():
+                mutants |= self.mutants.of_formula(path, tape, inputs)
+            self._shapes[case.sizes] = tapes, mutants
+        return self._shapes[case.sizes]
+
+    def _step_elements(self, case: Case) -> int:
+        return max(tape.elements for tape in self._of_shape(case)[0].values())
+
+    def _yardsticks(self, tapes: dict[str, Tape], inputs: Inputs) -> Yardsticks:
+        return {path: Yardstick(tape, inputs, self.dtypes[path]) for path, tape in tapes.items()}
+
+    def unfitted(self, case: Case) -> Entry | None:
+        """With the usual limits. None if the case is too slow, or leaves the domain or the format's range."""
+        try:
+            if self._step_elements(case) > self._most_elements:
+                return None
+            inputs = self.reference.inputs(case)
+            sticks = self._yardsticks(self._of_shape(case)[0], inputs)
+        except (NoReference, UlpscopeError):
+            return None
+        if case.values and not all(each.stays_in_range for each in sticks.values()):
+            return None
+        return Entry(
+            case, inputs, sticks, {path: each.limits() for path, each in sticks.items()}, 0, 0, False
+        )
+
+    def margins(self, entry: Entry, known: Collection[Key]) -> dict[Key, float]:
+        """The error over the limit, for each mutant that is not `known` and changes the result."""
+        (tapes, of_formula), found = self._of_shape(entry.case), {}
+        mutants = {key: x for key, x in of_formula.items() if entry.yardsticks[key[0]].tape is tapes[key[0]]}
+        for path, tape in tapes.items():
+            mutants |= self.mutants.of_indexing(path, tape, entry.inputs)
+        for key, change in mutants.items():
+            stick = entry.yardsticks[key[0]]
+            if key not in known and (value := stick.result(change)) is not None:
+                found[key] = stick.sizes(value).over(entry.limits[key[0]])
+        return found
+
+    def _seen(self, entry: Entry, draws: range) -> list[Seen]:
+        """On each draw that the reference is defined on, the errors of the results that count as sound."""
+        case, tapes = entry.case, {path: each.tape for path, each in entry.yardsticks.items()}
+        is_sound = self.runner.visit(case).outcome == SOUND
+        found = []
+        for draw, kernel in zip(
+            draws, self.kernel_results(case, draws)[1] if is_sound else [{}] * len(draws), strict=True
+        ):
+            try:
+                inputs = self.reference.inputs(case, draw)
+                sticks = self._yardsticks(tapes, inputs) if draw else entry.yardsticks
+            except (NoReference, UlpscopeError):
+                continue
+            if not (native := self.reference.results(inputs)):
+                continue
+            seen: Seen = {}
+            for path, side in self._sides():
+                stick, others = sticks[path], [sticks[path].rounded_once()]
+                if not entry.is_strict:
+                    others += stick.simulated(case.values in REPEATING)
+                    if stick.tape.form.bits < 32 and (value := stepwise(side, inputs)) is not None:
+                        others.append(value)
+                own = [x for x in (native[path], kernel.get(self.kernel_paths[path])) if x is not None]
+                # A result that overflows where the exact one does not is no sound result.
+                seen[path] = [x for x in map(stick.sizes, [*own, *others]) if np.isfinite(x).all()]
+            found.append(seen)
+        return found
+
+    def fitted(self, case: Case, is_strict: bool = False) -> Entry:
+        """Limits from a few draws, tried on fresh ones. Draws that refute them join the next fit."""
+        inputs = self.reference.inputs(case)
+        sticks, own = (self._yardsticks(x, inputs) for x in (self._of_shape(case)[0], self._recorded(inputs)))
+        for path, stick in own.items():
+            if not np.array_equal(stick.expected, sticks[path].expected, equal_nan=True):
+                sticks[path] = stick  # the reference's steps depend on the values
+        entry = Entry(case, inputs, sticks, {}, 0, 0, is_strict)
+        seen, fresh = self._seen(entry, range(FIT_DRAWS)), list[Seen]()
+        for start in range(FIT_DRAWS, FIT_DRAWS + _ROUNDS * FRESH_DRAWS, FRESH_DRAWS):
+            seen, fresh = seen + fresh, self._seen(entry, range(start, start + FRESH_DRAWS))
+            limits = {
+                path: stick.limits((x for draw in seen for x in draw[path]), is_strict)
+                for path, stick in sticks.items()
+            }
+            failures = sum(
+                any(x.over(limits[path]) > 1 for path in draw for x in draw[path]) for draw in fresh
+            )
+            if not failures:
+                break
+        return dataclasses.replace(entry, limits=limits, fresh_draws=len(fresh), fresh_failures=failures)
+
+    def catches_kernel(self, entry: Entry) -> bool:
+        (results,) = self.kernel_results(entry.case, [0])[1]
+        return any(
+            own not in results or entry.yardsticks[path].sizes(results[own]).over(entry.limits[path]) > 1
+            for path, own in self.kernel_paths.items()
+        )
