@@ -88,11 +88,18 @@ def wide(results: np.ndarray) -> np.ndarray:
     return results.reshape(len(results), -1).astype(complex if results.dtype.kind == "c" else float)
 
 
+def as_kernel(cell: Cell, f: Kernel) -> Kernel:
+    """A bug as a function of the cell's arrays."""
+    dtype = getattr(torch, cell.dtype.name)
+    f = partial(f, t=dtype) if inspect.isfunction(f) and "t" in inspect.signature(f).parameters else f
+    return on_tensors(computed_in(dtype if cell.dtype == np.float64 else torch.float32, f))
+
+
 def run(cell: Cell, seed: int, draws: int, libraries: Sequence[str]) -> Results:
     # calibrate seeds each draw with three small numbers, so it never sees this stream.
     rng, family = np.random.default_rng([seed, 2**31, *cell.name.encode()]), cell.family
     ten, cases = ([cell.draw(rng) for _ in range(count)] for count in (10, draws))
-    is_double, dtype = cell.dtype == np.float64, getattr(torch, cell.dtype.name)
+    is_double = cell.dtype == np.float64
     kernels = on_tensors(family.kernel), cell.expected() if is_double else on_tensors(cell.expected())
     actual, expected, baseline = (stacked(each, cases) for each in (*kernels, on_tensors(family.baseline)))
     largest = np.abs(np.subtract(*(wide(stacked(each, ten)) for each in kernels))).max()
@@ -115,12 +122,11 @@ def run(cell: Cell, seed: int, draws: int, libraries: Sequence[str]) -> Results:
             else:
                 others[name] = results
 
-    def as_kernel(f: Kernel) -> np.ndarray:
-        f = partial(f, t=dtype) if inspect.isfunction(f) and "t" in inspect.signature(f).parameters else f
-        return stacked(on_tensors(computed_in(dtype if is_double else torch.float32, f)), cases[:BUG_DRAWS])
+    def planted(f: Kernel) -> np.ndarray:
+        return stacked(as_kernel(cell, f), cases[:BUG_DRAWS])
 
-    sound = {y.tobytes() for y in (actual[:BUG_DRAWS], expected[:BUG_DRAWS], as_kernel(family.baseline))}
-    bugs = {name: y for name, bug in BUGS[family.op].items() if (y := as_kernel(bug)).tobytes() not in sound}
+    sound = {y.tobytes() for y in (actual[:BUG_DRAWS], expected[:BUG_DRAWS], planted(family.baseline))}
+    bugs = {name: y for name, bug in BUGS[family.op].items() if (y := planted(bug)).tobytes() not in sound}
     return Results(actual, expected, baseline, reference, float(largest), others, blamed, bugs)
 
 

@@ -14,6 +14,7 @@ from scorecard_cells import (
     Kernel,
     centred,
     columns,
+    in_blocks,
     logits,
     logsumexp,
     mean,
@@ -47,7 +48,7 @@ def running(terms: Any, t: torch.dtype) -> Any:
 
 
 def narrow_sum(terms: Any, t: torch.dtype, block: int = 1) -> Any:
-    return running(terms.unflatten(-1, (-1, block)).sum(-1), t)[..., -1]
+    return running(in_blocks(terms, block).sum(-1), t)[..., -1]
 
 
 def narrow_product(x: Any, y: Any, t: torch.dtype, block: int = 1) -> Any:
@@ -204,7 +205,9 @@ BUGS: dict[str, dict[str, Kernel]] = {
         "N-1": lambda x: x.var(-1),
         "one pass": lambda x: (mean(x * x) - mean(x) ** 2)[:, 0],
         "one pass, narrow moments": lambda x, t: (narrow(mean(x * x), t) - narrow(mean(x), t) ** 2)[:, 0],
-        "blocks merged without their means": lambda x: variance(x.unflatten(-1, (2, -1))).mean((1, 2)),
+        "blocks merged without their means": lambda x: torch.cat(
+            [variance(y) for y in x.chunk(2, -1)], 1
+        ).mean(1),
         "narrow accumulator": lambda x, t: narrow_sum(centred(x) ** 2, t) / x.shape[-1],
         "epsilon added": lambda x: variance(x)[:, 0] + EPS,
     },
@@ -218,7 +221,7 @@ BUGS: dict[str, dict[str, Kernel]] = {
     "cumsum": {
         "narrow accumulator": lambda x, t: running(x, t),
         "exclusive": lambda x: x.cumsum(-1) - x,
-        "carry lost between blocks": lambda x: x.unflatten(-1, (2, -1)).cumsum(-1).flatten(),
+        "carry lost between blocks": lambda x: torch.cat([y.cumsum(-1) for y in x.chunk(2)]),
         "narrow carry": lambda x, t: torch.cat(
             [y := x[:128].cumsum(0), narrow(y[-1], t) + x[128:].cumsum(0)]
         ),
@@ -300,13 +303,15 @@ BUGS: dict[str, dict[str, Kernel]] = {
     },
     "solve": {
         "transposed": lambda a, b: torch.linalg.solve(a.mT, b),
-        "jitter on the diagonal": lambda a, b: torch.linalg.solve(a + 1e-6 * torch.eye(8, dtype=a.dtype), b),
+        "jitter on the diagonal": lambda a, b: torch.linalg.solve(
+            a + 1e-6 * torch.eye(len(a), dtype=a.dtype), b
+        ),
         "8 Jacobi steps": lambda a, b: jacobi(a, b, 8),
         "20 Jacobi steps": lambda a, b: jacobi(a, b, 20),
         "narrow factors": narrow_factors,
     },
     "cholesky": {
-        "jitter on the diagonal": lambda x: torch.linalg.cholesky(x + 1e-5 * torch.eye(8)),
+        "jitter on the diagonal": lambda x: torch.linalg.cholesky(x + 1e-5 * torch.eye(len(x))),
         "rsqrt with two Newton steps": lambda x: outer_cholesky(x, lambda d: 1 / newton_rsqrt(d, 2)),
         "narrow updates": lambda x, t: outer_cholesky(x, keep=lambda rest: narrow(rest, t)),
         "upper triangle not cleared": lambda x: torch.linalg.cholesky(x) + x.triu(1),

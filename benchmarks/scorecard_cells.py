@@ -85,9 +85,13 @@ def picked(x: Any, target: Any) -> Any:
     return x.gather(1, target[:, None])[:, 0]
 
 
+def in_blocks(x: Any, block: int) -> Any:
+    return F.pad(x, (0, -x.shape[-1] % block)).unflatten(-1, (-1, block))
+
+
 def blocked_cumsum(x: Any) -> Any:
-    blocks = x.unflatten(-1, (-1, 32)).cumsum(-1)
-    return (blocks + F.pad(blocks[..., :-1, -1], (1, 0)).cumsum(-1)[..., None]).flatten(-2)
+    blocks = in_blocks(x, 32).cumsum(-1)
+    return (blocks + F.pad(blocks[..., :-1, -1], (1, 0)).cumsum(-1)[..., None]).flatten(-2)[: len(x)]
 
 
 def taylor_exp(x: Any, terms: int = 18, squarings: int = 3) -> Any:
@@ -162,7 +166,7 @@ FAMILIES = (
         "float64 float32 float16*",
         [normal(4, 512)],
         lambda x: x.sum(-1),
-        lambda x: x.unflatten(-1, (-1, 64)).sum(-1).sum(-1),
+        lambda x: in_blocks(x, 64).sum(-1).sum(-1),
         _LAST,
     ),
     Family(
@@ -249,7 +253,7 @@ FAMILIES = (
         "float64 float32*",
         [normal(128)],
         torch.fft.rfft,
-        lambda x: torch.fft.fft(torch.complex(x, 0 * x))[:65],
+        lambda x: torch.fft.fft(torch.complex(x, 0 * x))[: len(x) // 2 + 1],
     ),
     Family(
         "solve",
