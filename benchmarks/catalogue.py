@@ -95,17 +95,19 @@ def page(grades: Counter[tuple[str, str]], blames: Sequence[Blame]) -> str:
 Written by `benchmarks/catalogue.py`, on an {platform.machine()} CPU under {platform.system()}, with
 {versions}.
 
-Each of the catalogue's {len(CATALOGUE)} operators ran on every backend that has it, in float64, float32, float16 and bfloat16, on up to {len(FAMILIES) + 4} cases:
-uniform and normal values, a first input that is {", ".join(FAMILIES[:-1])} or {FAMILIES[-1]}, a batch with two leading axes,
-and a positive row of {LONG:,}. Parameters had their defaults, and gradients were not tried.
+Each of the catalogue's {len(CATALOGUE)} operators ran on every backend that has it, in float64, float32,
+float16 and bfloat16, on up to {len(FAMILIES) + 4} cases: uniform and normal values, a first input that is
+{", ".join(FAMILIES[:-1])} or {FAMILIES[-1]}, a batch with two leading axes, and a positive row of {LONG:,}.
+Parameters had their defaults, and gradients were not tried.
 
 | Backend | Sound | Unclear | Faulty |
 |---|---|---|---|""",
         *rows,
         f"""
-mpmath at 200 bits confirms each of the {len(blames)} faulty results: it is more than {LEAST_ULP} ULP off, or has the wrong shape. They come down to
-these {len(by_fault)} faults. The grouping and the causes are model-labelled, from the results. A fault is a departure from the exact result, which a library
-may accept for speed; an error of many ULP in a tail can still be tiny in absolute terms.
+mpmath at 200 bits confirms each of the {len(blames)} faulty results: it is more than {LEAST_ULP} ULP off, or
+has the wrong shape. They come down to these {len(by_fault)} faults. The grouping and the causes are
+model-labelled, from the results. A fault is a departure from the exact result, which a library may accept for
+speed. An error of many ULP in a tail can still be tiny in absolute terms.
 
 Each reproducer prints the library's result and then the right one.
 """,

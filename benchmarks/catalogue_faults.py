@@ -107,7 +107,7 @@ FAULTS = {
     ),
     "Cancellation": (
         Fault(
-            "`gelu` and `ndtr` lose the left tail to `1 + erf`, in torch; `gelu` also in Paddle and ONNX Runtime",
+            "`gelu` loses its left tail in torch, Paddle and ONNX Runtime, and so does torch's `ndtr`",
             "torch gelu, torch ndtr, paddle gelu, onnxruntime gelu",
             "x = torch.tensor(-6.0)",
             "torch.special.ndtr(x)",
@@ -175,7 +175,7 @@ FAULTS = {
             "bfloat16",
         ),
         Fault(
-            "Running totals stay in 16 bits: NumPy's `cumsum`, `einsum` and `logaddexp.accumulate`, and JAX's `cumsum`",
+            "NumPy and JAX keep running totals in 16 bits",
             "numpy cumsum, numpy logcumsumexp, numpy einsum, jax cumsum",
             "x = np.ones(4000, np.float16)",
             "x.cumsum()[-1]",

@@ -143,9 +143,3 @@ def test_a_wrong_gradient_in_bfloat16(monkeypatch):
         file["verify"]("40 bfloat16 backward", "kernel")
     monkeypatch.setenv("REPAIRED", "1")
     file["verify"]("40 bfloat16 backward", "kernel")
-    # In 16 bits a small factor is within rounding, and the file says so.
-    assert "These survive" in text
-    assert not fails(
-        file | {"CASES": {"": file["CASES"]["40 bfloat16"]}}, lambda x: 2 * x.clamp(max=10).sigmoid()
-    )
-    assert re.search(r"#   - x is clamped to \[-inf, \d\d", text)

@@ -57,7 +57,7 @@ class Candidates:
         for axis in range(len(self.space.axes)):
             cases = [case for case in self._sizes if min(case.sizes) > 1] or list(self._sizes)
             for sign in (1, -1):
-                yield min(cases, key=lambda case: (sign * case.sizes[axis], -self._sizes[case]))  # noqa: B023
+                yield min(cases, key=lambda case: (sign * case.sizes[axis], -self._sizes[case]))
 
     def values(self, base: Case) -> Iterator[Case]:
         """Each family in the first input that takes it, and in all of them."""

@@ -188,6 +188,8 @@ class _File:
 def _mutant_lines(choice: Choice, title: str) -> Iterator[str]:
     survivors, total = choice.survivors, len(choice.best)
     caught = f"{title}: it catches {total - len(survivors):,} of {count(total, 'mutant')} of the reference."
+    if unseen := len(choice.study.mutants.described) - total:
+        caught += f" Another {unseen:,} change no result on the inputs tried, and are not counted."
     yield comments([f"{caught} These survive:" if survivors else caught])
     for text, n in Counter(_described(choice.study, key) for key in survivors).items():
         yield comment(f"  - {text}{f' ({n} such)' if n > 1 else ''}")
