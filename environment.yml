@@ -11,6 +11,7 @@ dependencies:
   - ipywidgets>=8.1
   - jax>=0.4.35
   - jupyterlab>=4.2
+  - libcst>=1.4
   - matplotlib-base>=3.8
   - ml_dtypes>=0.5
   - numba>=0.60

@@ -13,12 +13,24 @@ def pytest_addoption(parser: Any) -> None:
         action="store_true",
         help="report tolerances that are nearly failing, far too loose or satisfied by zeros",
     )
-    add("--ulpscope-json", metavar="FILE", help="with --ulpscope, write the full report here")
+    add("--ulpscope-json", metavar="FILE", help="turn --ulpscope on, and write the full report here")
     add("--ulpscope-dir", metavar="DIR", help="with --ulpscope, save failing pairs here (default: .ulpscope)")
+    add(
+        "--ulpscope-tighten",
+        metavar="FILE",
+        help="turn --ulpscope on, and write a patch for the loose tolerances here",
+    )
+    add(
+        "--ulpscope-pool",
+        metavar="REPORT",
+        action="append",
+        default=[],
+        help="make the patch leave room for the gaps in this report of another run; may be repeated",
+    )
 
 
 def pytest_configure(config: Any) -> None:
-    if config.getoption("ulpscope"):
+    if any(map(config.getoption, ("ulpscope", "ulpscope_json", "ulpscope_tighten", "ulpscope_pool"))):
         from ulpscope._ui.pytest.session import Session
 
         config.pluginmanager.register(Session(config), "ulpscope-session")

@@ -1,9 +1,7 @@
 import dataclasses
 import json
-import os
 import pickle
 import re
-import subprocess
 import sys
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -12,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import numpy.testing._private.utils as numpy_utils
 import pytest
+from helpers.plugin import run
 
 import ulpscope as us
 from ulpscope._compare.pair import write_pair
@@ -95,12 +94,30 @@ def test_fails(name):
     try: assert_allclose(y, 2.0, rtol=1e-3, atol=1e-4)
     finally: y[:] = 0
 def test_bad_type(): assert_allclose(["a"], ["b"])
-def test_other_checkers(): np.testing.assert_array_equal(1, 2)
+def test_equal(): np.testing.assert_array_equal([1, 2], 2)
+def test_decimals(): np.testing.assert_array_almost_equal([1.0, 2.00105], [1, 2], 3)
+def test_nested(): np.testing.assert_almost_equal(x + 1j, x + 1j)
+def test_asserted():
+    assert x.size and np.allclose(x + 0.0625, x, 0, 0.1), "far"
+    assert all(np.allclose(y, y) for y in x)
+    unittest.TestCase().assertTrue(np.allclose(x, x[None]))
+def test_condition():
+    assert not np.allclose(x, x + 1) and np.allclose(x, x)
+    assert np.allclose(x, 9) or np.allclose(x, x)
+    if not np.allclose(x, 9): assert np.ma.allclose(x, x) and (lambda: np.allclose(x, x))()
+def test_negated(): assert not np.allclose(x, x)
+def test_allclose_fails():
+    assert (
+        np.allclose(x[:, None], x, rtol=0.25)
+    )
+def test_allclose_warns():
+    with warnings.catch_warnings(record=True, action="always") as caught: np.allclose(1, 1, atol=np.inf)
+    assert all("numpy" in each.filename for each in caught)
 class TestUnit(unittest.TestCase):
     def test_shapes(self): assert_allclose(x, x[:2])
 """
 OTHERS = """
-import sys
+import sys, warnings, weakref
 import numpy as np, pytest
 import ulpscope as us
 
@@ -136,6 +153,40 @@ def test_unseen():
 def test_compiled():
     import torch
     torch.compile(lambda x: torch.testing.assert_close(x, x), backend="eager")(torch.ones(2))
+def test_allclose():
+    import torch
+    x = torch.ones(2)
+    assert torch.allclose(x + 0.0625, x[:1], 0, 0.1) and not torch.allclose(x, -x)
+    assert x.allclose(x, atol=1e-6)
+    with torch.device("cpu"): assert torch.allclose(x, x)
+    gone = weakref.ref(x)
+    del x
+    assert gone() is None
+def test_allclose_is_itself():
+    import torch
+    from torch._dynamo.testing import CompileCounter
+    class Own(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, *_, **__): return func is torch.allclose
+    x = torch.ones(2)
+    assert torch.allclose(x.as_subclass(Own), -x)
+    with pytest.raises(RuntimeError, match="Float did not match Double"): torch.allclose(x, x.double())
+    unit = torch.jit.CompilationUnit("def f(x: Tensor) -> bool: return torch.allclose(x, -x)\\n")
+    assert unit.f(x) is False
+    def breaks(x):
+        assert torch.allclose(x + 0, x) and np.allclose(x.numpy(), 1)
+        return x.cos()
+    torch.compile(breaks, backend=(counter := CompileCounter()))(x)
+    assert counter.frame_count <= 3
+def test_allclose_fails():
+    import torch
+    assert torch.allclose(torch.ones(2), torch.zeros(2))
+def test_assert_equal():
+    import torch
+    from torch.testing._internal.common_utils import TestCase
+    case, x = TestCase(), torch.ones(2)
+    case.assertEqual([x + 0.0625, "a"], [x, "a"], rtol=0, atol=0.125)
+    case.assertEqual(x, x + 1)
 def test_bfloat16_fails():
     import torch
     x = torch.tensor([1.0, -12.0]).bfloat16()
@@ -143,20 +194,11 @@ def test_bfloat16_fails():
 """
 
 
-def run(folder, *options, autoload=False):
-    variables = {name: text for name, text in os.environ.items() if not name.startswith("PYTEST_")}
-    if not autoload:
-        variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        options = ("-p", "_ulpscope_pytest", *options)
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
-    return subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
-
-
 class Watched:
     def __init__(self, folder, source, *options):
         self.folder = folder
         (folder / "test_it.py").write_text(source)
-        self.done = run(folder, "--ulpscope", "--ulpscope-json=report.json", *options)
+        self.done = run(folder, "--ulpscope-json=report.json", *options)
         self.report = json.loads((folder / "report.json").read_text())
         self.pairs = {self.name(row): row for row in self.report["pairs"]}
         self.found = {kind: {self.name(row): row for row in self.report[kind]} for kind in KINDS}
@@ -177,7 +219,7 @@ def watched(tmp_path_factory):
 def test_outcomes_and_tracebacks_are_the_same_and_nothing_loads_unasked(watched):
     plain = run(watched.folder, "-Werror", "-rA")
     assert "LOADED []" in plain.stdout and "LOADED ['ulpscope']" in watched.done.stdout
-    assert "5 failed, 17 passed, 1 xfailed" in plain.stdout
+    assert "7 failed, 22 passed, 1 xfailed" in plain.stdout
 
     def essence(done):
         text = re.sub(r"(?s)=+ ulpscope =+\n.*?(?====)", "", done.stdout)
@@ -189,6 +231,7 @@ def test_outcomes_and_tracebacks_are_the_same_and_nothing_loads_unasked(watched)
 def test_findings(watched):
     near = {name: row["used"] for name, row in watched.found["nearly_failing"].items()}
     shares = {"rounded_limit": 1, "near": 0.9, "relative_to_expected": 0.8, "masked": 0.75}
+    shares |= {"decimals": 0.7, "asserted": 0.625}
     assert near == pytest.approx(shares) and list(near) == list(shares)
     assert list(watched.found["satisfied_by_zeros"]) == ["rounded_limit", "zeros"]
     assert list(watched.found["too_loose"]) == ["loose"]
@@ -205,8 +248,24 @@ def test_what_is_not_measured_is_counted(watched):
     assert (len(computed), sum(computed)) == (101, 150)
 
 
+def comparisons(watched, test):
+    rows = [row for row in watched.report["sites"] if Watched.name(row) == test]
+    return [(row["checker"].rpartition(".")[2], row["calls"], row["failed"]) for row in rows]
+
+
+def test_allclose_counts_only_where_it_is_asserted_and_no_call_counts_twice(watched):
+    assert comparisons(watched, "asserted") == [("allclose", n, 0) for n in (1, 5, 1)]
+    assert comparisons(watched, "condition") == [("allclose", 1, 0)]
+    assert comparisons(watched, "negated") == []
+    assert comparisons(watched, "nested") == [("assert_array_almost_equal", 1, 0)]
+    assert comparisons(watched, "equal") == [("assert_array_equal", 1, 1)]
+    pair = us.load(watched.pairs["allclose_fails"]["path"])
+    assert (pair.actual.shape, pair.expected.shape, pair.rtol, pair.atol) == ((5, 5), (5, 5), 0.25, 1e-8)
+
+
 def test_only_the_pair_that_failed_a_test_is_saved(watched):
-    assert sorted(map(Watched.name, watched.report["pairs"])) == ["bad_type", "fails", "shapes"]
+    failed = ["allclose_fails", "bad_type", "equal", "fails", "shapes"]
+    assert sorted(map(Watched.name, watched.report["pairs"])) == failed
     assert watched.pairs["bad_type"]["reason"] == "of an unsupported type"
     path = Path(watched.pairs["fails"]["path"])
     assert path.parent == watched.folder / ".ulpscope" and re.fullmatch(r"[\w-]+\.pair", path.name)
@@ -221,16 +280,21 @@ def test_only_the_pair_that_failed_a_test_is_saved(watched):
 
 def test_torch_and_our_own_checker(tmp_path):
     watched = Watched(tmp_path, OTHERS)
-    assert "2 failed, 8 passed" in watched.done.stdout, watched.done.stdout
+    assert "4 failed, 10 passed" in watched.done.stdout, watched.done.stdout
     near = watched.found["nearly_failing"]
     assert {name: row["used"] for name, row in near.items()} == pytest.approx(
-        {"defaults": 2**-6 / 0.016, "own": 0.75, "own_ulp": 0.75}, rel=0.01
+        {"defaults": 2**-6 / 0.016, "own": 0.75, "own_ulp": 0.75, "allclose": 0.625, "assert_equal": 0.5},
+        rel=0.01,
     )
     assert [near["defaults"][key] for key in ("dtype", "rtol", "atol")] == ["bfloat16", 0.016, 1e-5]
     assert list(watched.found["satisfied_by_zeros"]) == ["softmax", "own_warning"]
     assert watched.report["unmeasured"] == {"of an unsupported type": 1}
     pair = us.load(watched.pairs["bfloat16_fails"]["path"])
     assert (pair.actual.dtype, pair.actual.tolist(), pair.output) == (ml_dtypes.bfloat16, [-1, 12], "['y']")
+    assert comparisons(watched, "allclose") == [("allclose", 1, 0)] * 3
+    assert comparisons(watched, "assert_equal") == [("assertEqual", 1, 0), ("assertEqual", 1, 1)]
+    assert us.load(watched.pairs["assert_equal"]["path"]).expected.tolist() == [2, 2]
+    assert us.load(watched.pairs["allclose_fails"]["path"]).checker == "torch.allclose"
     assert "max_ulp=4" in str(us.load(watched.pairs["own_fails"]["path"]))
 
 
@@ -260,8 +324,12 @@ def test_the_entry_point(tmp_path):
 
 
 def test_everything_is_restored():
+    torch = pytest.importorskip("torch")
+
     def state():
-        return numpy_utils.assert_array_compare, Tally.add, list(sys.meta_path)
+        kernel = torch._C._dispatch_has_kernel_for_dispatch_key("aten::allclose", "CPU")
+        step = np.allclose.__wrapped__.__globals__["all"]
+        return numpy_utils.assert_array_compare, Tally.add, list(sys.meta_path), kernel, step
 
     before, heard = state(), []
     taps = Taps(lambda name, *_: heard.append(name), [])

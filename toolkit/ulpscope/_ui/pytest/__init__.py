@@ -1,1 +1,1 @@
-"""The pytest plugin: taps on the checkers, their margins, a report, and the hooks that join them."""
+"""The pytest plugin: taps on the checkers, their margins, a report, a patch, and the hooks that join them."""

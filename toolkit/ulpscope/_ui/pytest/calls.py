@@ -1,5 +1,6 @@
 """Reads one call of a checker, such as assert_allclose, with gaps and limits in its own arithmetic."""
 
+import math
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -15,6 +16,8 @@ from ulpscope._compare.ulp import steps
 MAX_SIZE = 2**22
 # Other subclasses, such as arrays with units, have arithmetic of their own.
 _PLAIN = (np.ndarray, np.matrix, np.memmap, np.recarray, np.ma.MaskedArray)
+# Converting anything else a second time could run the user's code again.
+_BUILT_IN = (list, tuple, range, int, float, complex, np.generic)
 
 
 class NotMeasurable(Exception):
@@ -52,9 +55,8 @@ def _aligned(a: Array, e: Array, *originals: Any) -> tuple[Array, Array]:
     return a, e
 
 
-def from_numpy(checker: FrameType, _: tuple[Any, ...]) -> CheckerCall:
-    given = checker.f_locals
-    sides, rtol, atol = (given["actual"], given["desired"]), given["rtol"], given["atol"]
+def _numpy_call(given: tuple[Any, ...], rtol: Any, atol: Any, equal_nan: bool) -> CheckerCall:
+    sides: list[Any] = [np.asarray(x) if isinstance(x, _BUILT_IN) else x for x in given]
     readable = all(type(x) in _PLAIN and np.can_cast(x.dtype, np.clongdouble) for x in sides)
     _check(readable, lambda: max(x.size for x in sides))
     x, y = map(np.asarray, sides)
@@ -68,15 +70,51 @@ def from_numpy(checker: FrameType, _: tuple[Any, ...]) -> CheckerCall:
         return gaps, atol + rtol * size, size
 
     a, e = _aligned(x, np.asarray(sides[1]), *sides)
-    return CheckerCall(a, e, rtol, atol, bool(given["equal_nan"]), terms)
+    return CheckerCall(a, e, rtol, atol, bool(equal_nan), terms)
 
 
-def _exact_call(a: Array, e: Array, rtol: float, atol: float, equal_nan: bool, output: str) -> CheckerCall:
+def from_assert_allclose(checker: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
+    given = checker.f_locals
+    return _numpy_call(arguments[1:3], given["rtol"], given["atol"], given["equal_nan"])
+
+
+def from_array_equal(_: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
+    return _numpy_call(arguments[1:3], 0.0, 0.0, True)
+
+
+def decimal_limit(decimal: float) -> float:
+    """The atol that NumPy's `decimal` stands for."""
+    return 1.5 * 10.0**-decimal
+
+
+def from_almost_equal(checker: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
+    decimal = checker.f_locals["decimal"]
+    # 7 is the default of assert_almost_equal, which hands its arrays on.
+    return _numpy_call(arguments[1:3], 0.0, decimal_limit(decimal), True)._replace(default=decimal in (6, 7))
+
+
+def _as_allclose(call: CheckerCall) -> CheckerCall:
+    """Both libraries' allclose broadcast freely, and have the same defaults."""
+    _check(True, lambda: math.prod(np.broadcast_shapes(call.actual.shape, call.expected.shape)))
+    a, e = np.broadcast_arrays(call.actual, call.expected)
+    is_default = np.array_equal(call.rtol, 1e-5) and np.array_equal(call.atol, 1e-8)
+    return call._replace(actual=a, expected=e, default=is_default)
+
+
+def from_numpy_allclose(checker: FrameType, _: tuple[Any, ...]) -> CheckerCall:
+    given = checker.f_locals
+    return _as_allclose(
+        _numpy_call((given["a"], given["b"]), given["rtol"], given["atol"], given["equal_nan"])
+    )
+
+
+def _exact_call(a: Array, e: Array, rtol: float, atol: float, equal_nan: bool) -> CheckerCall:
     def terms() -> tuple[Any, Any, Any]:
-        size = abs(widen(e))
-        return gap(a.ravel(), e.ravel()).reshape(e.shape), atol + rtol * size, size
+        x, y = np.broadcast_arrays(a, e)
+        size = abs(widen(y))
+        return gap(x.ravel(), y.ravel()).reshape(y.shape), atol + rtol * size, size
 
-    return CheckerCall(a, e, rtol, atol, equal_nan, terms, output)
+    return CheckerCall(a, e, rtol, atol, bool(equal_nan), terms)
 
 
 def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
@@ -86,7 +124,7 @@ def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
     if a.shape == e.shape:
         a, e = _aligned(a, e, actual, expected)
     rtol, atol, limit, equal_nan = tally.limit
-    call = _exact_call(a, e, rtol, atol, equal_nan, output)
+    call = _exact_call(a, e, rtol, atol, equal_nan)._replace(output=output)
     if limit is None:
         return call
 
@@ -98,14 +136,28 @@ def from_ulpscope(_: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
 
 
 def from_torch(checker: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
-    torch, pair = sys.modules["torch"], arguments[0]
-    sides, rtol, atol = (pair.actual, pair.expected), pair.rtol, pair.atol
-    rest = rtol, atol, bool(pair.equal_nan), "".join(f"[{key!r}]" for key in pair.id)
-    default = checker.f_locals["rtol"] is None
-    if not isinstance(pair.actual, torch.Tensor):
+    pair = arguments[0]
+    sides, output = (pair.actual, pair.expected), "".join(f"[{key!r}]" for key in pair.id)
+    if isinstance(pair.actual, sys.modules["torch"].Tensor):
+        call = _torch_call(sides, pair.rtol, pair.atol, pair.equal_nan, pair._equalize_attributes)
+    else:
         a, e = map(np.asarray, sides)
         _check("O" not in (a.dtype.kind, e.dtype.kind), lambda: 1)
-        return _exact_call(a, e, *rest)._replace(default=default)
+        call = _exact_call(a, e, pair.rtol, pair.atol, pair.equal_nan)
+    return call._replace(output=output, default=checker.f_locals["rtol"] is None)
+
+
+def from_torch_allclose(
+    actual: Any, expected: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> CheckerCall:
+    return _as_allclose(_torch_call((actual, expected), rtol, atol, equal_nan, lambda *sides: sides))
+
+
+def _torch_call(
+    sides: tuple[Any, Any], rtol: float, atol: float, equal_nan: bool, equalize: Callable[..., Any]
+) -> CheckerCall:
+    """`equalize` gives both sides the dtype in which the checker compares them."""
+    torch = sys.modules["torch"]
     # A test may be counting operators or faking tensors, and must not see ours.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         plain = all(
@@ -117,10 +169,10 @@ def from_torch(checker: FrameType, arguments: tuple[Any, ...]) -> CheckerCall:
         _check(plain and not torch.jit.is_tracing(), lambda: max(x.numel() for x in sides))
         # Copies, because .numpy() leaves a tensor's storage unable to resize.
         x, y = (side.detach().to("cpu", copy=True) for side in sides)
-        call = _exact_call(to_array(x), to_array(y), *rest)._replace(default=default)
+        call = _exact_call(to_array(x), to_array(y), rtol, atol, equal_nan)
         if rtol == atol == 0 or x.shape != y.shape:
             return call
-        x, y = pair._equalize_attributes(x, y)
+        x, y = equalize(x, y)
         if not (y.is_floating_point() or y.is_complex()):
             x, y = x.to(torch.get_default_dtype()), y.to(torch.get_default_dtype())
         if y.dtype.itemsize == 1:

@@ -26,22 +26,30 @@ _DOUBLE = 2.0**-52
 _NARROW_EPS = 1e-4
 # A gap that passed may exceed its limit by this much in our arithmetic, through rounding.
 _SLACK = 1e-9
+# How many elements are asked whether they fit a narrower format.
+_SAMPLE = 256
 
 
 class Assertion(NamedTuple):
-    """`via` is the line in a helper that holds the assertion. An unmeasured call has no dtype."""
+    """`via` is the line in a helper that holds the assertion. An unmeasured call has no dtype.
+
+    `end` is the "line:column" where the call of the checker ends, unless a hidden wrapper makes it.
+    `function` is the "file::name" of the outermost function around that line.
+    """
 
     site: str
     via: str
     checker: str
+    end: str = ""
+    function: str = ""
     dtype: str = ""
     rtol: float | None = None
     atol: float | None = None
     max_ulp: int | None = None
 
     @property
-    def place(self) -> tuple[str, str, str]:
-        return self.site, self.via, self.checker
+    def place(self) -> tuple[str, str, str, str, str]:
+        return self.site, self.via, self.checker, self.end, self.function
 
 
 @dataclass
@@ -61,6 +69,8 @@ class Margin:
     default: bool = False
     # The test that used the most.
     test: str = ""
+    # The epsilon of a narrower format that holds both sides, which may have been widened from it.
+    narrow_eps: float = 0.0
 
     def add(self, other: "Margin") -> None:
         if other.used > self.used or not self.test:
@@ -72,6 +82,7 @@ class Margin:
         self.width, self.eps = min(self.width, other.width), max(self.eps, other.eps)
         self.zeros_pass &= other.zeros_pass
         self.default |= other.default
+        self.narrow_eps = max(self.narrow_eps, other.narrow_eps)
 
     @property
     def slack(self) -> float:
@@ -82,6 +93,18 @@ class Margin:
 @functools.cache
 def _format(dtype: np.dtype) -> tuple[float, str]:
     return 0.0 if dtype.kind in "biu" else float(ml_dtypes.finfo(dtype.type).eps), dtype.name
+
+
+def _narrow_eps(call: CheckerCall) -> float:
+    """A result that went through .float() or .item() still has the rounding errors of its own format."""
+    samples = [side.flat[:: side.size // _SAMPLE + 1] for side in (call.actual, call.expected)]
+    values = np.concatenate([sample.astype(np.complex128) for sample in samples]).view(np.float64)
+    values = values[np.isfinite(values)]
+    if values.any():
+        for narrow in map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32)):
+            if (values.astype(narrow).astype(np.float64) == values).all():
+                return _format(narrow)[0]
+    return 0.0
 
 
 def number(limit: Any) -> float | None:
@@ -122,7 +145,9 @@ def measure(call: CheckerCall, passed: bool) -> tuple[str, Margin]:
         # A result that is zero within the tolerance has no scale of its own.
         width = min(limit / (max(peak, 1.0) if near_zero else peak or 1.0), 1e300)
     largest = float(gaps.max(initial=0))
-    return dtype, Margin(1, 0, used, largest, peak, width, eps or _DOUBLE, zeros_pass, call.default)
+    margin = Margin(1, 0, used, largest, peak, width, eps or _DOUBLE, zeros_pass, call.default)
+    margin.narrow_eps = _narrow_eps(call) if limit else 0.0
+    return dtype, margin
 
 
 def findings(margins: dict[Assertion, Margin]) -> dict[str, list[Assertion]]:

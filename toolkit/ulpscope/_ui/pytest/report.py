@@ -1,16 +1,24 @@
 """The findings as lines for the terminal, and as JSON."""
 
 import dataclasses
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
+from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.files import check_version
 from ulpscope._common.result import count, figure, percent, plain
+from ulpscope._common.text import reading
 
 from .margins import Assertion, Margin, findings
 
 SHOWN = 5
+_FORMAT = "pytest report"
+# What became of a test. Of several workers or runs, the latest in this list counts.
+OUTCOMES = ("not run", "skipped", "passed", "failed")
 
 
 def _loose(margin: Margin) -> str:
@@ -31,7 +39,11 @@ _SECTIONS = {
         lambda m: f"an all-zero result would pass: |expected| is at most {m.max_expected:.2g}",
         "Unless zero is the answer, lower the tolerance or scale the values up.",
     ),
-    "too_loose": ("far too loose", _loose, "One run cannot give a safe limit. calibrate() measures one."),
+    "too_loose": (
+        "far too loose",
+        _loose,
+        "--ulpscope-tighten=FILE proposes limits, and calibrate() measures one.",
+    ),
 }
 
 
@@ -50,6 +62,18 @@ def _short(place: str) -> str:
     return re.sub(r".*[/\\](site|dist)-packages[/\\]", "", place)
 
 
+def _parsed(row: dict[str, Any]) -> tuple[Assertion, Margin]:
+    """Reports of earlier releases lack three fields, and JSON has "inf" for infinity."""
+    row = {"end": "", "function": "", "narrow_eps": 0.0} | row
+    key = Assertion._make(row[name] for name in Assertion._fields)
+    if not all(isinstance(text, str) for text in key.place):
+        raise TypeError("a site is not text")
+    figures = {name: type(blank)(row[name]) for name, blank in vars(Margin()).items()}
+    if not all(isinstance(value, str) or value >= 0 for value in figures.values()):
+        raise ValueError("a figure is negative or NaN")
+    return key, Margin(**figures)
+
+
 @dataclasses.dataclass
 class Report:
     margins: dict[Assertion, Margin] = dataclasses.field(default_factory=lambda: defaultdict(Margin))
@@ -58,6 +82,12 @@ class Report:
     # Each has a test, a site, and a path or the reason why it has none.
     pairs: list[dict[str, str]] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    # The outcome of every collected test, by its function and id.
+    tests: dict[str, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
+
+    def add_outcome(self, function: str, test: str, outcome: str) -> None:
+        known = self.tests[function]
+        known[test] = max(outcome, known.get(test, outcome), key=OUTCOMES.index)
 
     def _row(self, key: Assertion) -> dict[str, Any]:
         return key._asdict() | dataclasses.asdict(self.margins[key])
@@ -65,26 +95,30 @@ class Report:
     def state(self) -> dict[str, Any]:
         """What one xdist worker hands to `merge`."""
         sites = [self._row(key) for key in self.margins]
-        return {"sites": sites, "unmeasured": self.unmeasured, "pairs": self.pairs, "notes": self.notes}
+        rest = {"unmeasured": self.unmeasured, "pairs": self.pairs, "notes": self.notes, "tests": self.tests}
+        return {"sites": sites} | rest
 
     def merge(self, state: dict[str, Any]) -> None:
         for row in state["sites"]:
-            key = Assertion(*map(row.pop, Assertion._fields))
-            self.margins[key].add(Margin(**row))
+            key, margin = _parsed(row)
+            self.margins[key].add(margin)
+        for function, outcomes in state.get("tests", {}).items():
+            for test, outcome in outcomes.items():
+                self.add_outcome(function, test, outcome)
         self.unmeasured.update(state["unmeasured"])
         self.pairs += state["pairs"]
         self.notes += state["notes"]
 
     def to_dict(self) -> dict[str, Any]:
         found = {kind: list(map(self._row, keys)) for kind, keys in findings(self.margins).items()}
-        return plain({"format": "pytest report", "format_version": 1} | found | self.state())
+        return plain({"format": _FORMAT, "format_version": 1} | found | self.state())
 
     def lines(self) -> Iterator[str]:
         found, calls = findings(self.margins), sum(margin.calls for margin in self.margins.values())
         sites = {kind: _sites(keys) for kind, keys in found.items()}
         totals = ", ".join(f"{sites[kind]:,} {title}" for kind, (title, *_) in _SECTIONS.items())
         seen = f"{count(calls, 'comparison')} at {count(_sites(self.margins), 'site')}"
-        yield f"{seen}: {totals}" if calls else "No call of assert_allclose or assert_close was seen."
+        yield f"{seen}: {totals}" if calls else "No call of a checker, such as assert_allclose, was seen."
         for kind, (title, describe, advice) in _SECTIONS.items():
             # A computed tolerance would otherwise fill the list with one line of one test.
             worst: dict[str, Assertion] = {}
@@ -119,3 +153,21 @@ class Report:
         reasons = Counter(pair["reason"] for pair in self.pairs if "reason" in pair)
         for why, n in list(reasons.items())[:SHOWN]:
             yield f"  {n:,} not saved: {why}"
+
+
+def read_report(path: Path) -> Report:
+    """The report that --ulpscope-json wrote."""
+    report = Report()
+    with reading(path):
+        try:
+            state = json.loads(path.read_bytes())
+            if not isinstance(state, dict) or state.get("format") != _FORMAT:
+                raise UlpscopeError("it is no report of --ulpscope-json")
+            check_version(state, 1)
+            report.merge(state)
+        except UlpscopeError:
+            raise
+        except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise UlpscopeError(f"it is no whole report of --ulpscope-json ({cause})") from error
+    return report

@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import importlib.util
+import inspect
 import json
 import os
 import re
@@ -9,7 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType, TracebackType
 from typing import Any
 
 import numpy as np
@@ -17,14 +19,15 @@ import pytest
 
 from ulpscope._arrays.convert import to_array
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._common.files import write_text
+from ulpscope._common.files import write_file, write_text
 from ulpscope._common.result import printable
 from ulpscope._compare.pair import SUFFIX, Pair, write_pair
 
 from .calls import CheckerCall, NotMeasurable
 from .margins import Assertion, Margin, measure, number
-from .report import Report
-from .taps import Taps
+from .report import Report, read_report
+from .source import asserting_lines, call_end
+from .taps import PREDICATES, Taps
 
 MAX_PAIRS = 20
 # Beyond this many at one site, tolerances are evidently computed, and are pooled.
@@ -33,40 +36,78 @@ _FAILED = "_ulpscope_failed"
 _FULL = f"a run keeps {MAX_PAIRS}"
 
 
-def _failed_pairs(error: BaseException | None, seen: set[int]) -> Iterator[tuple[str, Pair | str]]:
-    """The failing pairs that `_record` left in the traceback of an exception, its causes and its members."""
+def _tracebacks(error: BaseException | None, seen: set[int]) -> Iterator[TracebackType]:
+    """The entries in the traceback of an exception, its causes and its members."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))
     entry = error.__traceback__
     while entry:
-        if entry.tb_frame.f_code.co_name in ("assert_allclose", "assert_close"):
-            failed = entry.tb_frame.f_locals.get(_FAILED, [])
-            while failed:
-                yield failed.pop(0)
+        yield entry
         entry = entry.tb_next
     members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     for other in (error.__cause__, error.__context__, *members):
-        yield from _failed_pairs(other, seen)
+        yield from _tracebacks(other, seen)
+
+
+def _is_half(checker: FrameType) -> bool:
+    """assert_almost_equal checks the real and imaginary parts by calling itself, and then the whole."""
+    caller = checker.f_back
+    if not (caller and caller.f_back and caller.f_code.co_name == "assert_almost_equal"):
+        return False
+    return caller.f_code is caller.f_back.f_code
 
 
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._start = config, config.invocation_params.dir
-        chosen, to = config.getoption("ulpscope_dir"), config.getoption("ulpscope_json")
+        chosen = config.getoption("ulpscope_dir")
         self._own_folder = not chosen
-        self._folder = self._start / os.path.expanduser(chosen) if chosen else config.rootpath / ".ulpscope"
-        self._json = to and self._start / os.path.expanduser(to)
+        self._folder = self._path(chosen) if chosen else config.rootpath / ".ulpscope"
+        self._json, self._patch = self._output("--ulpscope-json"), self._output("--ulpscope-tighten")
+        self._pooled = {} if hasattr(config, "workerinput") else self._read_pool()
         self._report, self._test, self._function = Report(), "", ""
+        self._outcomes: set[str] = set()
+        self._patch_lines: list[str] = []
+        # The assertion whose allclose has just returned false: its code, lines, site and pair.
+        self._refuted: tuple[CodeType, range, str, Pair | str] | None = None
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._tolerances: Counter[Assertion] = Counter()
         self._taps = Taps(self._on_call, self._report.notes)
         config.add_cleanup(self._taps.close)
 
-    def _place(self, frame: FrameType) -> str:
-        return f"{frame.f_code.co_filename.removeprefix(f'{self._start}{os.sep}')}:{frame.f_lineno}"
+    def _path(self, name: str) -> Path:
+        return Path(os.path.normpath(self._start / os.path.expanduser(name)))
 
-    def _site(self, checker: FrameType) -> tuple[str, str]:
+    def _output(self, option: str) -> Path | None:
+        name = self._config.getoption(option)
+        # Without a name of its own, the option takes the tests' path that follows it.
+        if name and (".py::" in f"{name}::" or self._path(name).is_dir()):
+            raise pytest.UsageError(
+                f"{option} needs a file to write, and {name} is a folder or Python source."
+            )
+        return self._path(name) if name else None
+
+    def _read_pool(self) -> dict[str, Report]:
+        names = self._config.getoption("--ulpscope-pool")
+        if names and not self._patch:
+            raise pytest.UsageError(
+                "--ulpscope-pool adds evidence to a patch. Give --ulpscope-tighten=FILE too."
+            )
+        if self._patch and not importlib.util.find_spec("libcst"):
+            raise pytest.UsageError("--ulpscope-tighten needs libcst. Run `pip install libcst`.")
+        try:
+            return {name: read_report(self._path(name)) for name in names}
+        except UlpscopeError as error:
+            raise pytest.UsageError(str(error)) from error
+
+    def _file(self, code: CodeType) -> str:
+        return code.co_filename.removeprefix(f"{self._start}{os.sep}")
+
+    def _outermost(self, code: CodeType) -> str:
+        return f"{self._file(code)}::{code.co_qualname.partition('.<locals>')[0]}"
+
+    def _assertion(self, name: str, checker: FrameType) -> Assertion:
         """The line in the test function, and the line in a helper if the assertion is there."""
         frames, frame = [], checker.f_back
         while frame:
@@ -76,9 +117,10 @@ class Session:
             frame = frame.f_back
         # Skip wrappers that hide from tracebacks.
         visible = (f for f in frames if f is frame or "__tracebackhide__" not in f.f_code.co_varnames)
-        via = self._place(next(visible, checker))
-        site = self._place(frame) if frame else via
-        return site, "" if via == site else via
+        caller = next(visible, checker)
+        site, via = (f"{self._file(f.f_code)}:{f.f_lineno}" for f in (frame or caller, caller))
+        end = "{}:{}".format(*call_end(caller)) if caller is checker.f_back else ""
+        return Assertion(site, "" if via == site else via, name, end, self._outermost(caller.f_code))
 
     def _on_call(self, checker: str, frame: FrameType, read: Callable[[], CheckerCall], passed: bool) -> None:
         # A forked child reports to nobody, and may have inherited the lock while it was held.
@@ -87,10 +129,17 @@ class Session:
                 self._record(checker, frame, read, passed)
 
     def _record(self, checker: str, frame: FrameType, read: Callable[[], CheckerCall], passed: bool) -> None:
+        asserted = None
+        if checker in PREDICATES:
+            if not (frame.f_back and (asserted := asserting_lines(frame.f_back))):
+                return
+            self._refuted = None
+        elif passed and _is_half(frame):
+            return
         key, margin = Assertion("", "", checker), Margin(calls=1, failed=int(not passed), zeros_pass=False)
         kept: Pair | str
         try:
-            key = Assertion(*self._site(frame), checker)
+            key = self._assertion(checker, frame)
             call = read()
             dtype, margin = measure(call, passed)
             key = Assertion(*key.place, dtype, number(call.rtol), number(call.atol), call.max_ulp)
@@ -98,7 +147,9 @@ class Session:
         except Exception as error:
             kept = str(error) if isinstance(error, NotMeasurable) else f"ulpscope met {type(error).__name__}"
             self._report.unmeasured[kept] += 1
-        if not passed:
+        if not passed and asserted and frame.f_back:
+            self._refuted = frame.f_back.f_code, asserted, key.site, kept
+        elif not passed:
             # On the frame, a pair lives exactly as long as the traceback, so a caught failure leaves nothing.
             failed = frame.f_locals.setdefault(_FAILED, [])
             failed.append((key.site, kept if len(failed) < MAX_PAIRS else _FULL))
@@ -117,6 +168,18 @@ class Session:
         origin = self._test, key.site, key.checker, call.output
         return Pair(a, e, key.rtol, key.atol, *origin, key.max_ulp, call.equal_nan)
 
+    def _failed_pairs(self, error: BaseException) -> Iterator[tuple[str, Pair | str]]:
+        """The failing pairs that `_record` kept for the frames that an exception passed."""
+        for entry in _tracebacks(error, set()):
+            code = entry.tb_frame.f_code
+            if self._refuted and code is self._refuted[0] and entry.tb_lineno in self._refuted[1]:
+                yield self._refuted[2:]
+                self._refuted = None
+            if code.co_name.startswith("assert"):
+                failed = entry.tb_frame.f_locals.get(_FAILED, [])
+                while failed:
+                    yield failed.pop(0)
+
     def _save(self, pair: Pair) -> str:
         if sum("path" in entry for entry in self._report.pairs) >= MAX_PAIRS:
             raise UlpscopeError(_FULL)
@@ -128,19 +191,39 @@ class Session:
         write_pair(path := self._folder / f"{name}-{digest}{SUFFIX}", pair)
         return str(path)
 
+    def _add_outcome(self, item: Any, outcome: str) -> None:
+        # Collectors and doctests have no function.
+        with contextlib.suppress(Exception):
+            self._report.add_outcome(
+                self._outermost(inspect.unwrap(item.function).__code__), item.nodeid, outcome
+            )
+
+    # This hook also sees the tests that the command line leaves out.
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, None]:
+        outcome = yield
+        for item in () if outcome.excinfo else outcome.get_result().result:
+            self._add_outcome(item, "not run")
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         self._test, self._function = item.nodeid, getattr(item, "originalname", "")
+        self._outcomes, self._refuted = set(), None
         yield
+        worst = next((each for each in ("failed", "skipped", "passed") if each in self._outcomes), "not run")
+        self._add_outcome(item, worst)
         self._test = self._function = ""
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item, call: Any) -> Generator[None, Any, None]:
         outcome = yield
         with contextlib.suppress(Exception):
-            if not (outcome.get_result().failed and call.excinfo):
+            report = outcome.get_result()
+            if call.when == "call" or not report.passed:
+                self._outcomes.add("failed" if hasattr(report, "wasxfail") else report.outcome)
+            if not (report.failed and call.excinfo):
                 return
-            for site, pair in _failed_pairs(call.excinfo.value, set()):
+            for site, pair in self._failed_pairs(call.excinfo.value):
                 try:
                     fate = {"reason": pair} if isinstance(pair, str) else {"path": self._save(pair)}
                 except Exception as error:
@@ -167,6 +250,13 @@ class Session:
             for file in sorted(older, key=os.path.getmtime, reverse=True)[MAX_PAIRS - len(kept) :]:
                 file.unlink()
 
+    def _write_patch(self, path: Path) -> None:
+        from .patch import Patch  # libcst is optional, and slow to import
+
+        patch = Patch(self._report, self._pooled, self._start)
+        write_file(path, lambda to: to.write_bytes(patch.content()), overwrite=True)
+        self._patch_lines = ["", *patch.lines(path)]
+
     # After the last fixtures are torn down, and before xdist sends a worker's output.
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
@@ -183,11 +273,16 @@ class Session:
                     self._report.notes.append(f"full report: {self._json}")
             except Exception as error:
                 self._report.notes.append(f"no full report: {error}")
+            try:
+                if self._patch:
+                    self._write_patch(self._patch)
+            except Exception as error:
+                self._report.notes.append(f"no patch: {error}")
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("ulpscope")
         try:
-            lines = list(self._report.lines())
+            lines = [*self._report.lines(), *self._patch_lines]
         except Exception as error:
             lines = [f"no report: ulpscope met {error!r}"]
         for line in lines:
