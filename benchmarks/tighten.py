@@ -37,7 +37,7 @@ MODULES = (
 # SciPy's fixtures and markers. Some of its tests draw unseeded inputs, and stay so.
 OPTIONS = ("-q", "-p", "no:cacheprovider", "-p", "scipy.conftest", "--import-mode=importlib", "--tb=line")
 DESCRIBE = """
-import json, numpy, scipy
+import json, numpy, scipy.linalg
 from numpy._core._multiarray_umath import __cpu_dispatch__ as targets, __cpu_features__ as has
 blas = scipy.show_config("dicts")["Build Dependencies"]["blas"]["name"]
 print(json.dumps([scipy.__version__, numpy.__version__, blas, [name for name in targets if has[name]]]))
@@ -45,8 +45,13 @@ print(json.dumps([scipy.__version__, numpy.__version__, blas, [name for name in 
 
 
 def describe(python: str, variables: dict[str, str]) -> list:
-    """The versions of SciPy and NumPy, the BLAS, and the instruction sets that NumPy dispatches to."""
-    return json.loads(subprocess.check_output([python, "-c", DESCRIBE], env=os.environ | variables))
+    """The versions of SciPy and NumPy, the BLAS and its kernels, and the instruction sets that NumPy uses."""
+    environment = os.environ | variables | {"OPENBLAS_VERBOSE": "2"}
+    done = subprocess.run(
+        [python, "-c", DESCRIBE], env=environment, capture_output=True, text=True, check=True
+    )
+    *versions, targets = json.loads(done.stdout)
+    return [*versions, *set(re.findall(r"Core: (\w+)", done.stderr)), targets]
 
 
 def avx512(python: str, variables: dict[str, str]) -> list[str]:
@@ -58,10 +63,14 @@ def copy_tests(modules: list[str], folder: Path) -> None:
         source = Path(scipy.__file__).parent / f"{module}.py"
         target = folder / f"{module}.py"
         target.parent.mkdir(parents=True, exist_ok=True)
-        # The copy stands outside the package, so its relative imports become absolute.
+        # The copy stands outside the package, and the other build may come without SciPy's test helpers.
         text, package = source.read_text("utf-8"), ".".join(("scipy", *Path(module).parent.parts))
         for relative in set(re.findall(r"from (\.[\w.]*) import", text)):
-            text = text.replace(f"from {relative} import", f"from {resolve_name(relative, package)} import")
+            name = resolve_name(relative, package)
+            if name.startswith(f"{package}."):
+                name = name.removeprefix("scipy.")
+                shutil.copy(source.with_stem(name.rpartition(".")[2]), target.parent)
+            text = text.replace(f"from {relative} import", f"from {name} import")
         target.write_text(text, "utf-8")
         if (data := source.parent / "data").is_dir() and not (target.parent / "data").exists():
             shutil.copytree(data, target.parent / "data")

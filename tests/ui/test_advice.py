@@ -75,6 +75,23 @@ def test_after_a_failed_gradient():
         assert followed(text)[0].startswith("neither side is at fault")
 
 
+def test_after_gradcheck_and_dynamo():
+    torch = pytest.importorskip("torch")
+    jacobian = "GradcheckError: Jacobian mismatch for output 0 with respect to input 0,\n"
+    Path("ci.log").write_text(jacobian)
+    for text in (us.triage("ci.log"), cli("triage", "ci.log").output):
+        assert followed(text)[0].startswith("neither side is at fault")
+    rmse = "RMSE (res-fp64): 0.25000, (ref-fp64): 0.00100 and shape=torch.Size([3]).\n"
+    names = {"us": us, "torch": torch, "FUNCTION": lambda x: x.exp(), "INPUTS": (torch.from_numpy(X),)}
+    for log in (rmse, f"{rmse}Accuracy failed for key name x.grad\n"):
+        Path("ci.log").write_text(log)
+        (code,) = re.findall(r"`([^`]+)`", cli("triage", "ci.log").output)
+        assert code in str(us.triage("ci.log")) and ("grad=True" in code) == ("x.grad" in log)
+        # Without code generation, which takes half a minute.
+        with torch.compiler.set_stance(force_backend="eager"):
+            assert eval(code, names).culprit == "neither"
+
+
 def test_after_a_log_that_names_its_case(paddle):
     Path("ci.log").write_text(f"[accuracy error] {CASE}\n{failure(BAD, GOOD)}")
     for text in (us.triage("ci.log"), cli("triage", "ci.log").output):

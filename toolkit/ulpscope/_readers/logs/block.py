@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ulpscope._arrays.formats import DTYPES, coarsest
 
 from .failure import Failure, uses_finite_differences
-from .wordings import Slot, Wording
+from .wordings import SEQUELS, Slot, Wording
 
 LONGEST_TEXT = 20_000  # of a case or a printed array
 # How many unrecognised lines a message may hold: above its title, where NumPy prints the caller's own
@@ -18,7 +18,7 @@ _ARRAY = re.compile(
     rf"(?:array|tensor)\({_VALUES}+(?:shape=\([\d, ]*\),? ?)?(?:dtype=[\w.]+(?:\(\w+\))?)?\)",
     re.ASCII | re.IGNORECASE,
 )
-_ROW = re.compile(rf"(?:Expect|But Got)?{_VALUES}*+(?:$|shape=|dtype=|\)| ?in class)", re.ASCII)
+_ROW = re.compile(rf"(?:Expect|But Got)?{_VALUES}*+(?:$|shape=|dtype=|device=|\)| ?in class)", re.ASCII)
 _DTYPE = re.compile(r"dtype=(?:torch\.|dtype\()?(\w{1,20})[,)\]]")
 _FIGURES = ("rtol", "atol", "mismatched", "total", "max_abs", "max_rel", "share", "ulps")
 
@@ -62,8 +62,8 @@ class Block:
     foreign: int = 0
 
     def accepts(self, wording: Wording) -> bool:
-        if wording.part <= self.part:
-            return False
+        if wording.part <= self.part or wording.tool in SEQUELS:
+            return wording.tool == "tensorflow" and wording.part == self.part
         if wording.part <= Slot.TITLE:
             # A wrapper's header is directly above the message that it wraps.
             is_wrapped = (self.part, wording.tool) == (Slot.HEADER, "torch")
@@ -99,6 +99,15 @@ class Block:
             self.seen["problem"] = found.get("attribute") or match[0][1:6]
             self.seen.setdefault("differ", after[:200].rstrip("."))
 
+    def follow(self, text: str) -> bool:
+        """Takes a line that has a meaning only in this message."""
+        return False
+
+    @property
+    def is_failure(self) -> bool:
+        """assert_equal compares strings and containers in the words that it has for numbers."""
+        return "items" not in self.seen or "want" in self.seen
+
     def skip(self, text: str) -> bool:
         """Takes a line with no phrase in it. False once the message must have ended."""
         array = self.arrays.get(self.part)
@@ -122,7 +131,7 @@ class Block:
 
     def failure(self) -> Failure:
         seen = self.seen
-        order = ("paddleapitest", "paddle_optest", "torch", "jax", "numpy")
+        order = ("paddleapitest", "paddle_optest", "tensorflow", "torch", "jax", "numpy", *SEQUELS)
         tool = next((name for name in order if name in self.tools), "unknown")
         if tool == "numpy" and "jax" in seen:
             tool = "jax"
@@ -141,12 +150,13 @@ class Block:
             backward="backward" in seen.get("phase", "") or uses_finite_differences(seen),
             problem=seen.get("problem", "values"),
             **numbers,  # type: ignore[arg-type]
-            **counts,
+            **counts,  # type: ignore[arg-type]
             dtype=_working_dtype(compared, seen, tool),
             compared_dtype=compared,
             actual=actual,
             expected=expected,
             cut_short="ends" in seen,
+            output=seen.get("output"),
             _seen=seen,
         )
 

@@ -6,8 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ulpscope._arrays.formats import DTYPES, FLOATS, Format, format_of, is_integer
-from ulpscope._common.result import Message, Result, figure, percent, printable
+from ulpscope._common.result import Message, Result, count, figure, percent, printable
 from ulpscope._compare.comparison import DIAGNOSE
+
+from . import standalone_text
+from .wordings import SEQUELS
 
 # The likely dtypes, each with the default (rtol, atol) of torch.testing.assert_close.
 _LIKELY = {
@@ -23,7 +26,7 @@ _CLEARLY = 0.99
 # A printed value may be off by this much, which is NumPy's last digit in assertion messages.
 _LAST_DIGIT = 1e-6
 _ZERO = re.compile(r"(?<![\w.+-])[-+]?0\.0*+(?!\d)")
-_VALUE = re.compile(r"-?(?:[\d.]+(?:e[-+]\d+)?|nan|inf)")
+VALUE = re.compile(r"-?(?:[\d.]+(?:e[-+]\d+)?|nan|inf)")
 _PROBLEMS = {
     "nan": "the sides have NaN in different places",
     "inf": "the sides have different infinities",
@@ -33,7 +36,7 @@ _PROBLEMS = {
 
 
 def uses_finite_differences(seen: Mapping[str, str]) -> bool:
-    """Whether the message is from OpTest's or JAX's gradient check."""
+    """Whether the message is from OpTest's, torch's or JAX's gradient check."""
     return "gradient" in seen or "tangent" in seen.get("jax", "")
 
 
@@ -58,6 +61,8 @@ class Failure(Result):
     actual: str | None
     expected: str | None
     cut_short: bool  # the log stops in a number, which may have lost its end
+    output: str | None = None  # the name of the tensor that was compared
+    rmse: tuple[float, float] | None = None  # dynamo's distances of the result and the reference from float64
     _seen: Mapping[str, str] = field(default_factory=dict, compare=False)  # every capture, as printed
 
     def _message(self) -> Message:
@@ -71,13 +76,18 @@ class Failure(Result):
         return format_of(DTYPES[self.dtype]) if self.dtype and not is_integer(DTYPES[self.dtype]) else None
 
     @property
+    def _divisor(self) -> str:
+        """pytest.approx divides by the obtained value in a sequence, and by the expected one in a mapping."""
+        return "a value" if self.tool == "pytest_approx" else "an expected value"
+
+    @property
     def _is_bits(self) -> bool:
         return (self.dtype, self.compared_dtype) == ("bfloat16", "uint16")
 
     @property
     def _is_whole(self) -> bool:
         """NumPy and torch print a difference of floats with a point or an exponent."""
-        return self._seen.get("max_abs", "").isdigit()
+        return self.tool not in SEQUELS and self._seen.get("max_abs", "").isdigit()
 
     @property
     def _hides_zeros(self) -> bool:
@@ -91,7 +101,7 @@ class Failure(Result):
         if not self._hides_zeros or self.max_rel is None:
             return False
         # Or the largest absolute error is more than that relative error of any printed value.
-        printed = _VALUE.findall((self.expected or "").partition("dtype")[0])
+        printed = VALUE.findall((self.expected or "").partition("dtype")[0])
         sizes = [abs(float(x)) for x in printed if x.strip("-.") and x.count(".") < 2]
         beyond = bool(sizes) and (self.max_abs or 0) > 2 * self.max_rel * (max(sizes) + _LAST_DIGIT)
         return beyond or self.max_rel <= _CLEARLY * (self.rtol or 0)
@@ -123,9 +133,13 @@ class Failure(Result):
         seen, error, form = self._seen, self._relative, self._format
         if self.problem != "values":
             return _PROBLEMS[self.problem]
+        if self.rmse:
+            return standalone_text.rmse_answer(*self.rmse)
         what = "values are out of order" if "order" in seen else "values differ"
         if self.mismatched and self.total:
             what = f"{self.mismatched:,} of {self.total:,} {what}"
+        elif self.mismatched and self.tool in SEQUELS:
+            what = f"values differ in {count(self.mismatched, 'element')}"
         elif "share" in seen:
             what = f"{percent(min(float(seen['share']) / 100, 1))} of the {what}"
         if "ulps" in seen:
@@ -146,10 +160,17 @@ class Failure(Result):
         errors = {"absolute": self.max_abs, "relative": self.max_rel}
         limits = [f"{name}={seen[name]}" for name in ("rtol", "atol") if name in seen]
         words = {"decimals": "{} decimals", "digits": "{} significant digits", "allowed": "{} ULP"}
+        words["allowed_gap"] = "±{}" if (self.mismatched or 1) == 1 else "±{} at the first mismatch"
         limits += [text.format(seen[name]) for name, text in words.items() if name in seen]
+        if "multiplier" in seen:
+            limits.append(
+                f"{float(seen['multiplier']):g} times the reference's RMSE, plus {float(seen['tol']) / 10:g}"
+            )
         rows = {
             "test": self.test,
             "case": self.case,
+            "output": self.output,
+            "dtype": self.dtype if self.rmse else None,
             self.problem: seen.get("differ"),
             "pair": f"{seen['got']} and {seen['want']}" if "got" in seen and "want" in seen else None,
             "largest error": ", ".join(f"{x:.3g} {name}" for name, x in errors.items() if x is not None),
@@ -167,13 +188,15 @@ class Failure(Result):
         if "ends" in seen:
             yield f'the log stops at "{seen["ends"]}" with no line end, so that number may be cut short'
         if self.problem in ("nan", "inf"):
-            yield "no tolerance covers this, and the other elements were not compared"
+            rest = "" if self.tool in SEQUELS else ", and the other elements were not compared"
+            yield f"no tolerance covers this{rest}"
         elif "shows_nan" in seen:
             yield "the printed values include NaN, which no tolerance covers"
         if self.problem != "values":
             return
+        yield from standalone_text.remarks(self.tool, seen)
         if self.actual and self.expected:
-            a, e = (_VALUE.findall(text.partition("dtype")[0]) for text in (self.actual, self.expected))
+            a, e = (VALUE.findall(text.partition("dtype")[0]) for text in (self.actual, self.expected))
             if a != e and sorted(a) == sorted(e):
                 yield "both sides print the same values in another order, so look at sorting, ties or layout"
         yield from self._about_dtype()
@@ -182,7 +205,7 @@ class Failure(Result):
         elif self._failed_at_zero:
             yield "it failed where the expected value is 0: only atol applies there, and ULPs say little"
         elif self.max_rel == math.inf and self.max_abs != math.inf:
-            yield "an expected value is 0, or too near it for a relative error, so the size in ULP is unknown"
+            yield f"{self._divisor} is 0, or too near it for a relative error, so the size in ULP is unknown"
         if form and self.rtol and 0 < self.rtol < form.eps and not self._is_whole:
             # Neighbouring numbers differ by between eps / 2 and eps of their size.
             demand = "equality" if self.rtol < form.eps / 2 else "equality, or 1 ULP for some values"
@@ -195,6 +218,8 @@ class Failure(Result):
 
     def _about_dtype(self) -> Iterator[str]:
         widens = self.tool in ("jax", "paddle_optest") or "bfloat16" in (self.case or "")
+        if self.tool in SEQUELS:
+            return
         if self._is_bits:
             yield "Paddle keeps bfloat16 as uint16 bits: these are differences of bit patterns, not of values"
         elif self.compared_dtype == "uint16":
@@ -217,7 +242,7 @@ class Failure(Result):
                 sure = "are" if "max_rel_at" in seen else "may be"
                 yield f"the largest absolute and relative errors {sure} at different elements"
                 size = f"at most {size}"
-            yield f"the worst relative error is at an expected value of {size}"
+            yield f"the worst relative error is at {self._divisor} of {size}"
             yield "if the terms behind that value are far larger, cancellation alone can explain the error"
         located = "max_abs_at" in seen and seen["max_abs_at"] == seen.get("max_rel_at")
         if form and form.emin > FLOATS["float32"].emin and self.max_rel and self.total != 1 and not located:
@@ -236,6 +261,10 @@ class Failure(Result):
             return text.format("us.diagnose_cases(LOG)"), text.format("ulpscope triage LOG --rerun")
         if self.problem in ("shape", "dtype"):
             return f"No values were compared. Check which {self.problem} the operator should give.", ""
+        if self.tool == "dynamo":
+            grad = ", grad=True" if self.backward else ""
+            call = f"us.diagnose(torch.compile(FUNCTION), FUNCTION, INPUTS{grad})"
+            return f"To see whether that is more than rounding, run `{call}` in Python.", ""
         text, (python, shell) = (
             "To see which side is wrong, save both results and the inputs, and run `{}`.",
             DIAGNOSE,

@@ -11,7 +11,9 @@ from ulpscope._common.result import printable
 from .block import Block
 from .failure import Failure
 from .prefixes import Line, bare, uncoloured
-from .wordings import OPENERS, Slot, mentions_failure, phrases
+from .standalone import StandaloneBlock
+from .totals import Totals
+from .wordings import OPENERS, SEQUELS, Slot, Wording, mentions_failure, phrases
 
 LONGEST_LINE = 1_000_000
 # These bound the memory: writers and failures in hand, lines that one is held for, and test names.
@@ -22,16 +24,19 @@ _DOCTEST_REACH, _JAX_REACH, _SUMMARY_REACH, _SHARED_SUMMARY_REACH = 30, 200, 5, 
 # pytest lists a docstring with at least this indent.
 _DOCSTRING_INDENT = 8
 
-_NOTABLE = re.compile(rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py")
+_NOTABLE = re.compile(
+    rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py|RUN  |  OK | failed"
+)
 _LANDMARK = re.compile(
     r"""(?:_{1,200}+[ ](?P<report>(?!_[ ]).{1,1000})[ ]_{1,200}$)
     | (?:FAILED[ ](?:\[[\d.]{1,12}s\][ ])?|ERROR[ ]|SUBFAILED.{0,200}?[\])][ ])
       (?P<summary>[^\s:]{1,300}+(?::[^\s:]{1,300}+)?::[^\s\[]{1,300}+(?:\[.{0,1000}?\])?)[ ]-[ ]
     | (?:FAIL|ERROR):[ ](?P<unittest>\w{1,300}[ ]\([\w.]{1,600}\).{0,200})
+    | \[[ ]RUN[ ]{1,8}\][ ](?P<googletest>\S{1,600})
     | (?P<captured>-{1,200}+[ ]Captured[ ])
     | (?P<chained>During[ ]handling[ ]of[ ]the[ ]above|The[ ]above[ ]exception[ ]was)
     | (?P<session>={3,200}+[ ]test[ ]session[ ]starts)
-    | (?P<end>={3}|Ran[ ]\d{1,9}[ ]test|FAILED[ ])
+    | (?P<end>={3}|Ran[ ]\d{1,9}[ ]test|FAILED[ ](?!\|)|\[[ ]{1,8}(?:OK|FAILED)[ ]{1,2}\])
     | (?P<boundary>Traceback[ ]\(most|\[[Pp]ass\]|(?:GPU[ \d]{1,30}|Worker[ \w:]{1,30})?test[ ]begin:)""",
     re.VERBOSE | re.ASCII,
 )
@@ -49,7 +54,7 @@ class _WriterState:
 
     run: tuple[str, int]  # its name, and the line where its pytest session began
     test: str | None = None
-    place: str = ""  # the last landmark: "report", "captured", "summary" or "unittest"
+    place: str = ""  # the last landmark: "report", "captured", "summary", "unittest" or "googletest"
     since: int = 0  # the line of that landmark
     margin: int = 0  # and its indent
     spent: bool = False  # its failure has been read, so what follows may be from elsewhere
@@ -59,6 +64,7 @@ class _WriterState:
     open: Block | None = None
     last: Block | None = None  # while it is held
     figures: int | None = None  # those of the last failure
+    counted: str | None = None  # the test of the last failure
 
     def enter(self, place: str = "", test: str | None = None, number: int = 0, margin: int = 0) -> None:
         self.place, self.test, self.since, self.margin = place, test, number, margin
@@ -66,7 +72,8 @@ class _WriterState:
 
 
 class _Scanner:
-    def __init__(self) -> None:
+    def __init__(self, totals: Totals) -> None:
+        self.totals = totals
         self.writers: dict[str, _WriterState] = {}
         self.held: deque[tuple[Block, _WriterState]] = deque()
         self.open = 0
@@ -81,6 +88,8 @@ class _Scanner:
         landmark = _LANDMARK.match(text)
         if not landmark and not line.raised and self.is_source(writer, number, line):
             return
+        if not line.raised:
+            self.totals.read(text)
         if writer.open and not writer.open.located and _LOCATION.match(text):
             self.close(writer)  # pytest ends with a location, and `--tb=line` repeats the message behind it
             return
@@ -98,6 +107,8 @@ class _Scanner:
             self.close(writer)
         if "_util.py" in text and _JAX.search(text):
             writer.jax = number
+        if writer.open and writer.open.follow(text):
+            return
         known = False
         for wording, match, after in phrases(text):
             known = True
@@ -106,7 +117,7 @@ class _Scanner:
                     continue
                 self.close(writer)
             if not writer.open and wording.opens:
-                self.begin(writer, number, line)
+                self.begin(writer, number, line, wording)
             if writer.open:
                 writer.open.take(wording, match, after)
         if writer.open and not known and not writer.open.skip(text):
@@ -136,7 +147,7 @@ class _Scanner:
             writer.chained, writer.spent = True, False
         elif kind == "captured":
             writer.place = "captured" if writer.place else ""
-        elif kind in ("report", "summary", "unittest"):
+        elif kind in ("report", "summary", "unittest", "googletest"):
             writer.enter(kind, printable(landmark[kind]), number, indent)
             writer.jax, writer.last, writer.figures = -_REACH, None, None
         elif kind != "boundary" or writer.place == "summary":
@@ -146,16 +157,17 @@ class _Scanner:
             if len(self.writers) == 1:
                 self.unnamed, self.spare = Counter(), 0
 
-    def begin(self, writer: _WriterState, number: int, line: Line) -> None:
+    def begin(self, writer: _WriterState, number: int, line: Line, wording: Wording) -> None:
         if writer.place == "summary":
             reach = _SHARED_SUMMARY_REACH if line.writer else _SUMMARY_REACH
             stale = writer.spent or number - writer.since > reach
         else:
-            stale = writer.spent and writer.place != "captured" and not line.raised
+            stale = writer.spent and writer.place not in ("captured", "googletest") and not line.raised
         if stale:
             writer.enter()
-        writer.open = Block(number, writer.test, located=bool(_LOCATION.match(line.text)))
-        if number - writer.jax < _JAX_REACH:
+        kind = StandaloneBlock if wording.tool in SEQUELS else Block
+        writer.open = kind(number, writer.test, located=bool(_LOCATION.match(line.text)))
+        if kind is Block and number - writer.jax < _JAX_REACH:
             writer.open.tools.add("jax")
         writer.jax = -_REACH
         self.held.append((writer.open, writer))
@@ -166,17 +178,17 @@ class _Scanner:
             return
         writer.open = None
         self.open -= 1
-        # assert_equal compares strings and containers in the words that it has for numbers.
-        if ("items" in block.seen and "want" not in block.seen) or self.is_repeat(writer, block):
+        if not block.is_failure or self.is_repeat(writer, block):
             block.line = 0
         else:
-            writer.last = block
+            self.totals.recognised += block.test is None or block.test != writer.counted
+            writer.last, writer.counted = block, block.test
         writer.chained, writer.spent = False, True
 
     def is_repeat(self, writer: _WriterState, block: Block) -> bool:
         previous, figures = writer.figures, block.figures()
         writer.figures = figures
-        if (writer.chained or writer.place) and previous == figures:
+        if (writer.chained or writer.place not in ("", "googletest")) and previous == figures:
             if writer.last:  # an exception raised from another may add the inputs
                 writer.last.seen = block.seen | writer.last.seen
             return True
@@ -216,9 +228,11 @@ class _Scanner:
                 yield block.failure()
 
 
-def failures(source: text.Source, on_cut: Callable[[int], object] | None = None) -> Iterator[Failure]:
+def failures(
+    source: text.Source, on_cut: Callable[[int], object] | None = None, totals: Totals | None = None
+) -> Iterator[Failure]:
     """Each failure in a log, in bounded memory. `on_cut` gets the number of each over-long line."""
-    scanner = _Scanner()
+    scanner = _Scanner(totals or Totals())
     with text.reading(source.name), source.open() as stream:
         lines = text.lines(text.decoded(stream), LONGEST_LINE, keepends=True)
         for number, (raw, whole) in enumerate(lines, 1):

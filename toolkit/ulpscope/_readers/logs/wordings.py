@@ -33,14 +33,28 @@ class Wording(NamedTuple):
 
 
 _WORDINGS: dict[str, list[Wording]] = {}
+# The tools whose messages share no part with another's, each with the lines that may follow its header.
+# Such lines are too plain to mean anything elsewhere. A capture `last` or `failed` ends the message.
+SEQUELS: dict[str, list[re.Pattern[str]]] = {}
+
+
+def _pattern(text: str) -> str:
+    """<x> captures a number and <#x> a count."""
+    text = re.sub(r"(?<!P)<(#?)(\w+)>", lambda m: f"(?P<{m[2]}>{_COUNT if m[1] else _NUMBER})", text)
+    return text.replace(" ", " {1,4}")
 
 
 def _add(part: Slot, tool: str, starts: str, rest: str, opens: bool = True) -> None:
-    """`starts` lists literal first words. In `rest`, <x> captures a number and <#x> a count."""
-    rest = re.sub(r"(?<!P)<(#?)(\w+)>", lambda m: f"(?P<{m[2]}>{_COUNT if m[1] else _NUMBER})", rest)
+    """`starts` lists literal first words."""
     for start in starts.split("|"):
-        pattern = re.compile(re.escape(start) + rest.replace(" ", " {1,4}"), re.ASCII)
+        pattern = re.compile(re.escape(start) + _pattern(rest), re.ASCII)
         _WORDINGS.setdefault(start, []).append(Wording(part, tool, opens, pattern))
+
+
+def _standalone(tool: str, headers: dict[str, str], *sequels: str) -> None:
+    for start, rest in headers.items():
+        _add(Slot.HEADER, tool, start, rest)
+    SEQUELS[tool] = [re.compile(_pattern(sequel), re.ASCII) for sequel in sequels]
 
 
 def _torch_difference(figure: str, limit: str) -> str:
@@ -94,6 +108,63 @@ _VARIABLE = r" \S{1,60} [vV]ariable \S{1,200}"
 _DECLARED = r"(?:\(shape: [\d\s(),L]{1,400}dtype: (?:<class\s'numpy\.)?(?P<declared>\w{1,20})(?:'>)?\) )?"
 _GRADIENT = r"max (?P<gradient>gradient) diff(?: (?P<floored>)<max_rel>(?: over limit <rtol>)?)?"
 _add(Slot.TITLE, "paddle_optest", "Gradient Check On", f"{_VARIABLE} {_DECLARED}{_GRADIENT}")
+
+_add(Slot.DETAIL, "tensorflow", "not close|not equal", r" (?:where|lhs) = ", False)
+_add(Slot.DETAIL, "tensorflow", "dtype = ", r"(?P<declared>\w{1,20}), shape = \(", False)
+
+_SHAPE = r"(?P<shape>[\d,\s]{0,400})"
+_RMSE = r" <rmse>, \(ref-fp64\): <reference_rmse> and shape=torch\.Size\(\[" + _SHAPE + r"\]\)"
+_RMSE += r"(?:\. res\.dtype: torch\.(?P<declared>\w{1,20}), multiplier: <multiplier>, tol: <tol>)?"
+_standalone(
+    "dynamo",
+    {"RMSE (res-fp64):": _RMSE, "Accuracy failed:": r" allclose not within tol=(?=<rtol>)<atol>"},
+    r"Accuracy failed for key name (?P<output>\S{1,300})(?P<last>)",
+)
+_standalone(
+    "gradcheck",
+    {"Jacobian": r" (?:computed with forward mode )?mismatch for (?P<gradient>output) \d"},
+    r"^(?P<side>[nN]umerical|[aA]nalytical):",
+    r"^The max per-element difference \(slow mode\) is: <max_abs>(?P<last>)",
+)
+_EXCEEDS = r"Difference exceeds tolerance \(rel=<rtol>, abs=<atol>"
+_MISSHAPEN = r"(?P<shapes>Will not compare outputs of different shapes)"
+_VERDICT = rf" \| (?:Output: ['`](?P<output>[^'`]{{1,300}})['`] \| )?(?P<failed>{_EXCEEDS}|{_MISSHAPEN})"
+_standalone(
+    "polygraphy",
+    {
+        "Comparing": r" Output: '(?P<output>[^']{1,300})' \(dtype=(?:torch\.)?(?P<printed>\w{1,20}), "
+        + r"shape=(?:torch\.Size\(\[|\()"
+        + _SHAPE
+        + r"[\])]",
+        "FAILED": _VERDICT,
+    },
+    f"FAILED{_VERDICT}",
+    r"(?P<last>PASSED) \| ",
+    r"Tolerance: \[abs=<atol>, rel=<rtol>\] \| Checking (?P<statistic>\w{1,20}) error",
+    r"Minimum Required Tolerance: (?:elemwise|max) error \| \[abs=<max_abs>\] OR \[rel=<max_rel>\]",
+    r"Absolute Difference \| Stats: .{0,600}?, max=<max_abs>",
+    r"Relative Difference \| Stats: .{0,600}?, max=<max_rel>",
+    rf"(?P<failed>{_MISSHAPEN})",
+)
+_standalone(
+    "googletest",
+    {"The difference between": r" .{1,600}? is <max_abs>, (?:which exceeds .{1,300}?, )?where\b"},
+    r"^(?P<operand>.{1,300}?) evaluates to <value>",
+)
+_standalone(
+    "liger",
+    {"Number of mismatched elements:": r" (?!0)<#mismatched>"},
+    r"^Mismatch at index .{1,600}?\] = <got>, tensor2\[.{1,300}?\] = <want>",
+)
+_standalone(
+    "pytest_approx",
+    {"comparison failed": r"(?:\. Mismatched elements: <#mismatched> /(?: <#total>)?|(?<=^.{17})$)"},
+    r"^Max absolute difference: (?!-)<max_abs>",
+    r"^Max relative difference: (?!-)<max_rel>",
+    r"^Obtained: <got>$",
+    r"^Expected: <want> ± <allowed_gap>(?P<last>)$",
+    r"\| \S{1,60} ± <allowed_gap>(?P<last>)$",
+)
 
 # Literal first words let `re` skip most characters of a line without trying any pattern.
 _STARTS = re.compile("|".join(map(re.escape, _WORDINGS)))

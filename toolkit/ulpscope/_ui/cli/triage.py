@@ -7,7 +7,7 @@ import click
 
 from ulpscope._common.text import Source
 from ulpscope._experiments.paddleapitest import Case, Cases, run_case
-from ulpscope._readers.logs import SHOWN, Failure, Triage, failures
+from ulpscope._readers.logs import SHOWN, Failure, Totals, Triage, failures
 
 from . import output
 
@@ -32,9 +32,9 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
     kept: list[Failure] = []
     cut: list[int] = []
     reruns: dict[tuple[str | None, bool], Case] = {}
-    found = 0
+    found, totals = 0, Totals()
     # A log can hold a million failures, so each is printed as it comes.
-    for found, failure in enumerate(failures(source, cut.append), 1):
+    for found, failure in enumerate(failures(source, cut.append, totals), 1):
         if found <= SHOWN:
             kept.append(failure)
         case = reruns.get(key := (failure.case, failure.backward))
@@ -54,7 +54,7 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
             output.echo(f"{output.for_shell(message)}{again}\n")
     if rerun and not reruns:
         click.echo("Warning: no failure names a PaddleAPITest case, so nothing was run again.", err=True)
-    result = Triage(tuple(kept), len(cut), found - len(kept))
+    result = Triage(tuple(kept), len(cut), found - len(kept), totals.unrecognised)
     if out.as_json:
         output.echo("]" if found else "[]")
         for remark in result._message().remarks:
