@@ -226,7 +226,8 @@ def test_a_worker_with_another_version_is_refused(client):
 
 def test_a_lost_dask_worker_loses_no_row(client, work):
     Path("die once").touch()
-    assert shell(f"{COMMAND} --scheduler {client.scheduler.address}").exit_code == 0
+    done = shell(f"{COMMAND} --scheduler {client.scheduler.address}")
+    assert done.exit_code == 0, done.output
     assert not Path("die once").exists()
     same(us.load("rows"), small(sides=["numpy", work["total"]]))
     client.wait_for_workers(2)
