@@ -118,6 +118,7 @@ def in_json(path, value, other):
         ("pt", in_torch, torch.zeros(2, 1).to(torch.float8_e4m3fnuz), "fnuz"),
         ("npz", in_npz, ("cuda", "cpu"), "not numbers"),
         ("npz", in_npz, ({"lr": 1}, {"lr": 2}), "pickle"),
+        ("npz", in_npz, np.zeros((2, 1), "V2"), "bfloat16. Say which with dtype= or --dtype"),
         ("safetensors", in_safetensors, (1, 2), "F8_E8M0"),
         ("json", in_json, ("1.5 ms", "2.5 ms"), "is no number"),
         ("json", in_json, ([1, None], [2, None]), "null could be"),

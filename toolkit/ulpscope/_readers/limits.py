@@ -35,7 +35,9 @@ def attempt(read: Callable[[], Any], content: Any = None) -> Any:
     try:
         return read()
     except UlpscopeError as error:
-        return Unread(str(error).rstrip("."), content)
+        # The one text serves Python and the shell, so it names the option for both.
+        flag = f" or {error.shell.split()[-1]}" if error.shell else ""
+        return Unread((str(error).rstrip(".") + flag).rstrip("."), content)
 
 
 def check_depth(depth: int) -> None:

@@ -63,7 +63,6 @@ def check(kernel: str, reference: str, **given: Any) -> None:
             grad=not given["no_grad"],
             seed=given["seed"],
             timeout=given["timeout"],
-            progress=output.progress(),
         )
     shown.finish([found], ())
     output.leave(bool(found.failures), found.ok, found.doubt)

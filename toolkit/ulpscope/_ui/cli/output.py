@@ -39,11 +39,6 @@ def echo(text: str, end: bool = True) -> None:
     click.echo(text.encode(encoding, "backslashreplace").decode(encoding), nl=end)
 
 
-def progress() -> bool | None:
-    """A bar only on a terminal."""
-    return None if sys.stderr.isatty() else False
-
-
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """Frameworks and the user's code must neither print into the JSON nor set the exit status."""
