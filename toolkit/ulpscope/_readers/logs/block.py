@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from ulpscope._arrays.formats import DTYPES, coarsest
+from ulpscope._common.result import printable
 
 from .failure import Failure, uses_finite_differences
 from .wordings import SEQUELS, Slot, Wording
@@ -156,7 +157,7 @@ class Block:
             actual=actual,
             expected=expected,
             cut_short="ends" in seen,
-            output=seen.get("output"),
+            output=printable(seen.get("output", "")) or None,
             _seen=seen,
         )
 

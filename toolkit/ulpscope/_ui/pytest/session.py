@@ -50,6 +50,11 @@ def _tracebacks(error: BaseException | None, seen: set[int]) -> Iterator[Traceba
         yield from _tracebacks(other, seen)
 
 
+def _is_wrapper(frame: FrameType) -> bool:
+    """It hides from tracebacks, or is a context manager used as a decorator, as NumPy 1 has on a checker."""
+    return "__tracebackhide__" in frame.f_code.co_varnames or frame.f_globals is vars(contextlib)
+
+
 def _is_half(checker: FrameType) -> bool:
     """assert_almost_equal checks the real and imaginary parts by calling itself, and then the whole."""
     caller = checker.f_back
@@ -115,9 +120,7 @@ class Session:
             if frame.f_code.co_name == self._function:
                 break
             frame = frame.f_back
-        # Skip wrappers that hide from tracebacks.
-        visible = (f for f in frames if f is frame or "__tracebackhide__" not in f.f_code.co_varnames)
-        caller = next(visible, checker)
+        caller = next((f for f in frames if f is frame or not _is_wrapper(f)), checker)
         site, via = (f"{self._file(f.f_code)}:{f.f_lineno}" for f in (frame or caller, caller))
         end = "{}:{}".format(*call_end(caller)) if caller is checker.f_back else ""
         return Assertion(site, "" if via == site else via, name, end, self._outermost(caller.f_code))
