@@ -67,8 +67,8 @@ def test_integer_draws_span_their_range_and_do_not_saturate(dtype, distribution)
     (x,) = sweep.inputs(0)
     assert x.max() > np.iinfo(dtype).max / 2 and np.unique(x, return_counts=True)[1].max() < 12
     del sweep.plan["integers"]
-    with pytest.raises(us.UlpscopeError, match="clipped its draws"):
-        sweep.inputs(0)
+    limits = np.iinfo(dtype)  # such a sweep was measured on clipped draws
+    assert ((sweep.inputs(0)[0] > limits.max * 0.99) | (sweep.inputs(0)[0] == limits.min)).all()
 
 
 @pytest.mark.parametrize("name", ["s.parquet", "a folder/é"])

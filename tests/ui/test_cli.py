@@ -70,7 +70,7 @@ def examples():
 @pytest.mark.parametrize("line", list(examples()))
 def test_the_examples_in_the_help_run(run, line):
     result = run(line)
-    assert result.exit_code in ((3,) if "--cases" in line else (0, 1)), result.output
+    assert result.exit_code in (0, 1), result.output
     assert re.search("close|at fault|largest error|2 cases", result.stdout)
 
 
@@ -218,7 +218,7 @@ def test_cases_run_from_a_list_and_from_a_log(run, tmp_path, paddle):
     result = run("diagnose --cases - --json --draws 10", input=lines)
     found = json.loads(result.stdout)
     assert [(each["line"], each["status"]) for each in found] == [(1, "ran"), (3, "skipped"), (4, "unparsed")]
-    assert (found[0]["verdict"]["culprit"], result.exit_code) == ("neither", 3)
+    assert (found[0]["verdict"]["culprit"], result.exit_code) == ("neither", 0)
 
     (tmp_path / "api.log").write_text(f"[accuracy error] backward {case}\n{failure([1], [2])}" * 2)
     (row,) = json.loads(run("diagnose --cases api.log --json --draws 10").stdout)

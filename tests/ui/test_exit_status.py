@@ -35,14 +35,14 @@ SWEEP = "sweep exp --shapes 3,4 --draws 1 --sides"
     [
         (f"{SWEEP} numpy", 0, "2 sound"),
         (f"{SWEEP} kernels.py:extra_axis", 1, "shape (1, 3), not (3,)"),
-        (f"{SWEEP} kernels.py:refuses --allow-unchecked", 3, "neither sound nor faulty on 2 of 2 cases"),
-        (f"{SWEEP} kernels.py:only_even", 3, "on 1 of 2 cases. To accept that, give --allow-unchecked"),
-        (f"{SWEEP} kernels.py:only_even --allow-unchecked", 0, "unsupported on shape 3"),
-        (f"{SWEEP} numpy,torch:cuda:99 --allow-unchecked", 3, "Incomplete: torch:cuda:99"),
+        (f"{SWEEP} kernels.py:refuses", 3, "neither sound nor faulty on 2 of 2 cases"),
+        (f"{SWEEP} kernels.py:only_even", 0, "neither sound nor faulty on 1 of 2 cases"),
+        (f"{SWEEP} kernels.py:only_even", 0, "unsupported on shape 3"),
+        (f"{SWEEP} numpy,torch:cuda:99", 3, "Incomplete: torch:cuda:99"),
         (f"{SWEEP} kernels.py:leaves", 2, "called sys.exit(0)"),
         ("diagnose kernels.py:leaves --op exp", 2, "called sys.exit(0)"),
         ("diagnose script.py:kernel --op exp", 2, "called sys.exit(None)"),
-        ("diagnose --cases cases.txt --allow-unchecked", 3, "2 of 2 cases did not run"),
+        ("diagnose --cases cases.txt", 3, "2 of 2 cases did not run"),
     ],
 )
 def test_the_status(tmp_path, monkeypatch, line, status, said):

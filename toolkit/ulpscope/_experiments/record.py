@@ -119,7 +119,8 @@ def _origin(spec: Spec, cell: Cell, seed: int, index: int) -> dict[str, Any]:
     """Format version 1 has no place for an example, or for one shape per input."""
     if isinstance(spec, OperatorSpec) and (spec.example or is_per_input(cell.shape)):
         return {}
-    return {"cell": dataclasses.asdict(cell) | {"seed": seed, "draw": index}}
+    kind = {name: getattr(cell, name) for name in ("shape", "dtype", "distribution", "scale")}
+    return {"cell": kind | {"seed": seed, "draw": index}}
 
 
 def record(

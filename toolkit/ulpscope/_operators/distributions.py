@@ -130,6 +130,8 @@ class Cell:
     dtype: str
     distribution: str
     scale: float
+    # Integers are clipped to their dtype instead of fitted to it, as in a sweep whose plan lacks "integers".
+    clips: bool = False
 
     @classmethod
     def of(cls, shape: Shape, dtype: Any, distribution: Any, scale: Any) -> "Cell":
@@ -151,7 +153,7 @@ class Cell:
     @property
     def drawn_scale(self) -> float:
         """The scale, but no more than an integer dtype has room for."""
-        if (dtype := DTYPES[self.dtype]).kind not in "iu":
+        if (dtype := DTYPES[self.dtype]).kind not in "iu" or self.clips:
             return self.scale
         return min(self.scale, (np.iinfo(dtype).max + 1) / _REACH.get(self.distribution, 1))
 
@@ -189,7 +191,7 @@ class Cell:
             values = np.asarray(values + 1j * (sample(rng, shape) * self.scale))
         if not is_integer(dtype):
             return round_to(values, dtype)
-        limits, values = np.iinfo(dtype), np.abs(values) if dtype.kind == "u" else values
+        limits, values = np.iinfo(dtype), np.abs(values) if dtype.kind == "u" and not self.clips else values
         return np.asarray(np.clip(np.rint(values), limits.min, np.nextafter(limits.max + 1.0, 0))).astype(
             dtype
         )

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -87,11 +87,7 @@ class Sweep(Result):
                 f"These inputs came from {self.plan['inputs']}, which is not saved. Repeat the call to "
                 "sweep() and ask its result. With the same out=, it runs no case again."
             )
-        if cell.is_refitted and "integers" not in self.plan:
-            raise UlpscopeError(
-                f"This sweep clipped its draws at the ends of {cell.dtype}, and they cannot be drawn again. "
-                "Run it anew."
-            )
+        cell = replace(cell, clips=cell.is_refitted and "integers" not in self.plan)
         spec = self._spec or as_spec(str(self.plan.get("op")), self.plan.get("params", {}))
         if isinstance(spec, OperatorSpec) and not spec.example:
             check_cells(spec.op, [cell])

@@ -26,17 +26,7 @@ from . import options, output, sides
 
 # With --sample only the sides meet the whole of a random input, which still has to fit in memory.
 _MOST_DRAWN = 30 * MAX_WORK
-_WITH_CASES = {
-    "cases",
-    "device",
-    "draws",
-    "seed",
-    "as_json",
-    "html",
-    "markdown",
-    "overwrite",
-    "allow_unchecked",
-}
+_WITH_CASES = {"cases", "device", "draws", "seed", "as_json", "html", "markdown", "overwrite"}
 
 
 def _from_files(op: Any, given: dict[str, Any]) -> tuple[tuple[Any, ...], str]:
@@ -73,7 +63,7 @@ def _cases(given: dict[str, Any]) -> NoReturn:
     failed = any(each.culprit in at_fault or each.actual.status != "ok" for each in verdicts)
     cleared = sum(each.culprit == "neither" for each in verdicts)
     rest = f"{len(found) - cleared:,} of {count(len(found), 'case')} did not run, or stayed undecided"
-    output.leave(failed, cleared > 0, rest if cleared < len(found) else "", given["allow_unchecked"])
+    output.leave(failed, cleared > 0, rest if cleared < len(found) else "", allowed=True)
 
 
 def _definition(op: str | None, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

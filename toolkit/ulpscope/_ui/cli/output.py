@@ -67,6 +67,8 @@ def leave(failed: bool, checked: bool, unchecked: str = "", allowed: bool = Fals
     if unchecked and not allowed:
         click.echo(printable(f"Incomplete: {unchecked}. To accept that, give --allow-unchecked."), err=True)
         sys.exit(3)
+    if unchecked:
+        click.echo(printable(f"Note: {unchecked}."), err=True)
     sys.exit(0)
 
 

@@ -54,7 +54,6 @@ def example_from(names: tuple[str, ...]) -> Any:
 )
 @click.option("--jobs", "-j", type=int, metavar="N", help="Run on N local processes.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster, such as tcp://127.0.0.1:8786.")
-@output.allow_unchecked
 @output.options
 def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **given: Any) -> None:
     """Measure each side against exact, over shapes and dtypes.
@@ -63,7 +62,7 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     default to the example's.
 
     A side is a backend, an environment, a recording, or a function as MODULE:NAME or FILE.py:NAME. The exit
-    status is 1 if a side is faulty, or fails to run, on some case, and 3 if a case is not graded.
+    status is 1 if a side is faulty, or fails to run, on some case, and 3 if one is sound on none.
 
     \b
     ulpscope sweep softmax --sides torch,scipy --shapes 4x64,4x4096 --dtypes float32 --draws 20
@@ -94,7 +93,7 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
         click.echo("Stopped." if out is None else "Stopped. The same command resumes the sweep.", err=True)
         sys.exit(130)
     shown.finish([result], ())
-    output.leave(*result._outcome(), given["allow_unchecked"])
+    output.leave(*result._outcome(), allowed=True)
 
 
 @click.command()
