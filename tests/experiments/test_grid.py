@@ -1,3 +1,4 @@
+import ctypes
 import json
 
 import numpy as np
@@ -69,3 +70,48 @@ def test_a_fault_that_only_the_check_meets_changes_the_verdict():
 def test_bad_arguments(options, message):
     with pytest.raises(us.UlpscopeError, match=message):
         us.calibrate_grid("sum", **{"sides": ["numpy", "exact"]} | options)
+
+
+@pytest.mark.parametrize("example", [None, np.arange(4, dtype="f2").reshape(2, 2)])
+def test_a_black_box_only_gets_the_dtype_and_shape_that_were_asked_for(example):
+    seen = set()
+
+    def box(x):
+        seen.add((x.dtype.name, x.shape))
+        return np.frombuffer(ctypes.string_at(x.ctypes.data, x.nbytes)).reshape(x.shape)
+
+    grid = us.calibrate_grid(box, np.positive, example, shapes="3x8", dtypes="float64", **QUICK)
+    assert list(grid.tolerances) == ["float64 3x8"] and seen == {("float64", (3, 8))}
+
+
+def test_a_side_that_relies_on_the_structure_of_the_example_is_not_blamed():
+    def weighted(p):
+        return (p * p).sum() / p.sum()
+
+    def trusting(p):
+        return (p * p).sum()
+
+    def tail_ignored(p):
+        return weighted(p[:4])
+
+    example, options = np.array([0.5, 0.25, 0.1875, 0.0625]), {"op": weighted, "shapes": "6", **QUICK}
+    grid = us.calibrate_grid(trusting, weighted, example, **options)
+    assert list(grid.frame["state"]) == ["no result"] and "draw(rng, shape)" in grid.left_out["float64 6"]
+    assert list(us.calibrate_grid(tail_ignored, weighted, example, **options).frame["state"]) == ["at fault"]
+
+
+def test_inputs_of_mixed_formats_are_looked_up_by_all_their_dtypes():
+    def scaled(x, w):
+        return x * w.astype(x.dtype)
+
+    x, w = np.linspace(1, 2, 4, dtype="f4"), np.linspace(2, 3, 4, dtype="f2")
+    grid = us.calibrate_grid(scaled, "exact", (x, w), dtypes=["float32", "float64"], **QUICK)
+    assert [t.dtype for t in grid.tolerances.values()] == ["float32", "float64"]
+    exec(text := grid.export("numpy"), scope := {})
+    assert "The inputs mix float32 and float16." in text
+    scope["check"](x * (1 + 2e-7), x, x, w)
+    with pytest.raises(AssertionError):
+        scope["check"](x * (1 + 2e-7), x, x.astype("f8"), w)
+    for inputs in ((x, x), (w, w)):
+        with pytest.raises(KeyError):
+            scope["check"](x, x, *inputs)

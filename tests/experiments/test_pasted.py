@@ -338,3 +338,43 @@ def test_every_format_names_the_cells_left_out(name):
         assert {last["left_out"]: last["objection"]} == LEFT_OUT and rows[0]["params"] == "axis=-1"
     else:
         assert "Left out, int8 2x4: torch has no kernel raise SystemExit" in text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(2, 4), (0, 4)])
+def test_the_numpy_export_reads_the_tensors_that_were_measured(dtype, shape):
+    t, (x,) = measured(dtype, shape), drawer(dtype, shape)(np.random.default_rng(7))
+    actual, right = tensor(x).requires_grad_().softmax(-1), softmax(x)
+    exec(t.export("numpy"), {"actual": actual, "expected": right})
+    with pytest.raises(AssertionError):
+        exec(t.export("numpy"), {"actual": actual * 1.5 if x.size else actual.double(), "expected": right})
+
+
+def test_raw_bits_are_looked_up_as_they_were_given():
+    def drawn(n):
+        return lambda rng: bits(*drawer("bfloat16", n)(rng))
+
+    first, second = (us.calibrate(np.flip, np.flip, drawn(n), dtype="bfloat16", **QUICK) for n in (2, 3))
+    exec(first.export("numpy", also=second), scope := {})
+    x = drawn(3)(np.random.default_rng(0))
+    scope["check"](x, x, x)
+    assert fails(scope["check"], x ^ 64, x, x)
+
+
+def test_a_keyword_that_differs_between_draws_is_not_recorded_as_a_parameter():
+    def total(x, axis, factor):
+        return x.sum(axis) * factor
+
+    def draw(rng):
+        return {"x": rng.random((3, 3)), "axis": int(rng.integers(2)), "factor": 2}
+
+    t = us.calibrate(total, total, draw, **QUICK)
+    assert t.params == {"factor": 2} and "axis differs between draws" in t.export("numpy")
+
+
+def test_a_whole_test_does_not_stack_outputs_of_different_dtypes():
+    def largest(x):
+        return x.max(-1), x.argmax(-1)
+
+    with pytest.raises(us.UlpscopeError, match="several outputs"):
+        us.calibrate(largest, largest, drawer("f4", (2, 4)), **QUICK).export("pytest")

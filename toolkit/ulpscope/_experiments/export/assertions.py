@@ -38,10 +38,20 @@ _AS_TENSOR = """def as_tensor(x, dtype):  # from any framework and device
     import torch
 
     return torch.tensor(x.tolist(), dtype=getattr(torch, dtype)).reshape(tuple(x.shape))"""
+_AS_ARRAY = """def as_array(x):  # a tensor in a format that NumPy lacks becomes raw bits
+    import torch
+
+    if not isinstance(x, torch.Tensor):
+        return x
+    if "bfloat" in str(x.dtype) or "float8" in str(x.dtype):
+        x = x.view(getattr(torch, f"int{8 * x.element_size()}"))
+    return x.numpy(force=True)"""
 _LOOKUP = '''def check(actual, expected, *inputs):
-    """Give the arrays that the results came from{dy}. Their dtype and shapes pick the limits."""
+    """Give the arrays that the results came from{dy}. Their dtypes and shapes pick the limits."""
     shapes = " and ".join("x".join(map(str, getattr(x, "shape", ()))) or "()" for x in inputs)
-    cell = f"{{str(inputs[{main}].dtype).split('.')[-1]}} {{shapes}}"
+    dtypes = [str(x.dtype).split(".")[-1] for x in [x for x in inputs if getattr(x, "ndim", 0)] or inputs[:1]]
+    dtypes = [name for name in dtypes if not name.startswith(("int", "bool"))] or dtypes
+    cell = f"{{'/'.join(dict.fromkeys(dtypes))}} {{shapes}}"
     if cell not in TOLERANCES:
         raise KeyError(f"No tolerance was measured for {{cell}}.")
     rtol, atol = TOLERANCES[cell]'''
@@ -114,8 +124,9 @@ def tensor_dtype(name: str, dtype: np.dtype) -> str:
 
 
 def numpy_lines(t: Tolerance, limits: str) -> list[str]:
-    lines = []
+    lines, (actual, expected) = [], ("as_array({})" if own else "{}" for own in gives_tensors(t))
     for pair in pairs_of(t):
+        pair = pair._replace(names=(actual.format(pair.names[0]), expected.format(pair.names[1])))
         if t.exact:
             lines += [numpy_shape(pair), numpy_dtype(pair)]
         lines.append(numpy_values(t, pair, limits))
@@ -156,8 +167,7 @@ def preamble(body: str, library: str) -> list[str]:
     """The blocks that define what `body` calls: the imports, and then any helpers."""
     stored = dict.fromkeys(re.findall(r"\bfrom_(b?float\w+)\(", body))
     helpers = [_FROM_BFLOAT16 if name == "bfloat16" else _FROM_BITS.format(name) for name in stored]
-    if "as_tensor(" in body:
-        helpers.append(_AS_TENSOR)
+    helpers += [text for name, text in (("as_array(", _AS_ARRAY), ("as_tensor(", _AS_TENSOR)) if name in body]
     used = set(re.findall(r"(?<![.\w])(\w+)[(.]", "\n".join([body, *helpers])))
     modules = _NAMES | {library: (*_NAMES.get(library, ()), "floor", "sign", "trunc")}
     imports = [
@@ -185,13 +195,24 @@ def range_table(tolerances: Sequence[Tolerance]) -> list[str]:
     return [_table("SAFE_RANGE", rows, "the largest |input| that the test may use")] if rows else []
 
 
-def lookup(tolerances: Sequence[Tolerance], write: Writer, bfloat16: str = "bfloat16") -> list[str]:
-    """The blocks that define `check(actual, expected, *inputs)`. `bfloat16` is what its inputs call that."""
+def input_dtypes(t: Tolerance, bfloat16: str = "") -> list[str]:
+    """As `check` sees them: raw bits by the dtype that holds them, scalars and indices only if alone."""
+    inputs, names = t._samples[0].inputs, []
+    pairs = list(zip(inputs.arrays, inputs.given, strict=True))
+    for x, given in [pair for pair in pairs if pair[0].ndim] or pairs[:1]:
+        held = x.dtype.name if inputs.bits is None else str(getattr(given, "dtype", x.dtype)).split(".")[-1]
+        names.append(bfloat16 if bfloat16 and x.dtype.name == "bfloat16" else held)
+    return list(dict.fromkeys([name for name in names if not name.startswith(("int", "bool"))] or names))
+
+
+def lookup(tolerances: Sequence[Tolerance], write: Writer, bfloat16: str = "") -> list[str]:
+    """The blocks that define `check(actual, expected, *inputs)`. Its inputs may call `bfloat16` otherwise."""
     rows, bodies = dict[str, object](), defaultdict(list)
     for t in tolerances:
         body = "\n".join([*([_IN_RANGE] if t.safe_range else []), *write(t, "rtol=rtol, atol=atol")])
+        dtypes = "/".join(input_dtypes(t, bfloat16))
         for shape in t.shapes:
-            if (cell := f"{bfloat16 if t.dtype == 'bfloat16' else t.dtype} {shape}") in rows:
+            if (cell := f"{dtypes} {shape}") in rows:
                 raise UlpscopeError(
                     f"This format holds one tolerance per dtype and shape, but {cell} is given twice."
                 )
@@ -199,8 +220,6 @@ def lookup(tolerances: Sequence[Tolerance], write: Writer, bfloat16: str = "bflo
             bodies[body].append(cell)
     *special, usual = sorted(bodies, key=lambda body: len(bodies[body]))
     steps = [f"if cell in {bodies[body]!r}:\n{textwrap.indent(body, '    ')}\n    return" for body in special]
-    first = tolerances[0]
-    main = [x.dtype.name for x in first._samples[0].inputs.arrays].index(first.dtype)
-    start = _LOOKUP.format(main=main, dy=", with dy last" if first._gradients else "")
+    start = _LOOKUP.format(dy=", with dy last" if tolerances[0]._gradients else "")
     function = f"{start}\n" + textwrap.indent("\n".join([*steps, usual]), "    ")
     return [_table("TOLERANCES", rows, "rtol and atol"), *range_table(tolerances), function]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from .assertions import input_dtypes
 from .codegen import comment
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def _facts(t: Tolerance, alone: bool, claims: Sequence[str]) -> list[str]:
         f"STOP-GAP: {t._blame()}." if t.stopgap else "",
         f"ulpscope: {t._subject()}, on {t._where()}.",
         f"Inputs: {t._cell()}, {t._drawn()}." if alone else f"Inputs: {t._drawn()}.",
+        f"The inputs mix {' and '.join(dtypes)}." if len(dtypes := input_dtypes(t)) > 1 else "",
         sentence(t._origin()),
         f"Keep {t._range()}." if t.safe_range else "",
         f"At fault on the larger inputs that were drawn: {faulty}." if t.safe_range and faulty else "",

@@ -83,9 +83,9 @@ def _check_exportable(tolerance: Tolerance) -> None:
         raise UlpscopeError("A test runs actual, so actual cannot be 'exact'. Swap the sides.")
     if tolerance._gradients and tolerance.op is None:
         raise UlpscopeError(f"This test cannot run a function's backward pass. {_INSTEAD}")
-    if any(first.outcomes[0].outputs):
+    if any(outputs := first.outcomes[0].outputs):
         stacks = actual.framework == "numpy" and actual.run(first.inputs).value is not None
-        if expected.is_exact or not stacks:
+        if expected.is_exact or not stacks or len({x.dtype for x in outputs.values()}) > 1:
             raise UlpscopeError(f"This test compares one array, but actual has several outputs. {_INSTEAD}")
     if actual.backend and actual.backend == expected.backend and actual.version != expected.version:
         raise UlpscopeError(

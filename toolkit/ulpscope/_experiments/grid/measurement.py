@@ -15,11 +15,13 @@ from ulpscope._experiments.sweep import check_cells, side_names, trial_rows
 from ulpscope._experiments.tolerance.calibrate import FIT_DRAWS, ROUNDS
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS, Study, Track
 from ulpscope._experiments.tolerance.tolerance import Tolerance
-from ulpscope._operators.distributions import Cell
+from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell
 from ulpscope._sides.detect import bound_to
 from ulpscope._sides.recording import Recording
 from ulpscope._sides.side import Inputs
+from ulpscope._verdict.decision import Culprit
 from ulpscope._verdict.operator_spec import OperatorSpec
+from ulpscope._verdict.terms import Cause
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
@@ -127,7 +129,10 @@ def _tally(side: str, grades: Sequence[str]) -> str:
 
 def _report(study: Study, settings: Settings, limits: Limits, false_alarm: float | None) -> Tolerance:
     found = study.tolerance(*limits, false_alarm)
-    return dataclasses.replace(found, params={**found.params, **settings.params})
+    # Beside an input of a coarser format, that one would name the tolerance of every column alike.
+    asked = study.cells[0].dtype
+    dtype = asked if any(x.dtype.name == asked for x in study.samples[0].inputs.arrays) else found.dtype
+    return dataclasses.replace(found, dtype=dtype, params={**found.params, **settings.params})
 
 
 def _case(study: Study, cell: Cell, stream: int, draw: int) -> Inputs:
@@ -142,10 +147,36 @@ def _new_study(settings: Settings, cell: Cell) -> Study:
     elif cell.size > MAX_WORK:
         raise UlpscopeError(f"A grid takes up to {MAX_WORK:,.0f} elements per input, not {cell.size:,}.")
     if spec.example:
-        sides = [bound_to(side, spec.example.inputs) for side in sides]
-    spec, sides = spec.ready(sides, cell)
+        # The sides are only tried on what was asked for. A C kernel could crash on the example's dtype.
+        first = spec.forward_inputs(cell, cell.rng(0, 0), as_given=True)
+        spec, sides = spec.cast(sides, cell.dtype)
+        spec, sides = spec.prepared([bound_to(side, first) for side in sides], first)
+    else:
+        spec, sides = spec.ready(sides, cell)
     # The first look judges at least this many, so the check adds only its worst draws.
     return Study(spec, sides, settings.portable, settings.seed, most_judged=MIN_DRAWS, cells=[cell])
+
+
+def _check_likeness(study: Study, cell: Cell, track: Track) -> None:
+    """Raise if the sides are sound on the example and on no draw of its shape, so that the draws are unfair.
+
+    Draws keep the example's values, but not the relations between them, on which a side may rely.
+    """
+    example = study.spec.example
+    if not example or callable(example.given) or cell.distribution != LIKE_EXAMPLE:
+        return
+    (own,) = study.spec.cells(None, cell.dtype)
+
+    def is_sound(draw: int) -> bool:
+        trial = Trial(study.spec, study.sides, _case(study, own, 0, draw))
+        return all(each.culprit is Culprit.NEITHER for each in trial.decisions.values())
+
+    if is_sound(0) and not any(map(is_sound, track(range(1, MIN_DRAWS + 1), MIN_DRAWS, "judging"))):
+        raise UlpscopeError(
+            f"The sides are sound on the example, but on none of {MIN_DRAWS} draws like it. One may rely on "
+            "what draws do not keep, such as symmetry, rows that sum to 1 or a table of positions. Make the "
+            "inputs in a function draw(rng, shape)."
+        )
 
 
 def first_look(settings: Settings, cell: Cell, track: Track) -> Measurement:
@@ -163,6 +194,8 @@ def first_look(settings: Settings, cell: Cell, track: Track) -> Measurement:
                 study.measure(trial, with_bugs=index < _BUG_DRAWS)
             except UlpscopeError as error:
                 problem = problem or str(error)
+        if worst.verdict.culprit != Culprit.NEITHER and worst.verdict.cause != Cause.UNDECIDED:
+            _check_likeness(study, cell, track)
         overlays = [(r, overlay(r, study.spec, cell, settings.draws, track)) for r in settings.recordings]
         found = Measurement(settings, cell, problem, worst.verdict, highest, draw, rows, overlays, study)
     except UlpscopeError as error:

@@ -90,6 +90,8 @@ class Study:
         self.dtypes: dict[str, None] = {}
         self.result_dtypes: set[np.dtype] = set()
         self.notes = list(self.facts.notes)
+        # The keyword inputs that differ between draws.
+        self.varied: frozenset[str] = frozenset()
         self.has_nan = False
         self.span = ""
         # The rtol and atol that `check` arrived at.
@@ -152,6 +154,11 @@ class Study:
             self.cut, self.span = cut_of(trial), _span(inputs)
         if is_sample := len(self.samples) < (_SAMPLES if shape in self.shapes else _MOST_SAMPLES):
             self.samples.append(_snapshot(trial))
+        for name, value in inputs.options.items():
+            is_plain = np.isscalar(value) or isinstance(value, tuple | None)
+            if is_plain and repr(value) != repr(self.samples[0].inputs.options.get(name)):
+                self.varied |= {name}
+                self.note(f"{name} differs between draws")
         dtype = working_dtype(inputs.arrays)
         self.shapes[shape] = self.dtypes[dtype.name] = None
         # Those of the outputs that were joined, which leaves out integers beside floats.
@@ -202,7 +209,9 @@ class Study:
             self.others.faulty_orders = self.facts.faulty_orders(trial)
         self.grades.append(tuple(accuracy.grade for accuracy in trial.accuracies))
         for role, accuracy in zip(ROLES, trial.accuracies, strict=True):
-            if accuracy._ulps is None and accuracy.grade == "unclear":
+            # A reason may quote the draw's own figures, so the first stands for all.
+            is_noted = any(note.startswith(f"{role} could not be judged") for note in self.notes)
+            if accuracy._ulps is None and accuracy.grade == "unclear" and not is_noted:
                 references = (note for output in trial.outputs.values() for note in output.references.notes)
                 why = accuracy.reason or f"there is no reference; {'; '.join(dict.fromkeys(references))}"
                 self.note(f"{role} could not be judged: {why}")

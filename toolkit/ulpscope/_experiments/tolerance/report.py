@@ -65,7 +65,8 @@ def report(
     seen, fresh = GapTable(study.seen), GapTable(study.fresh)
     failures = fresh.failures(rtol, atol)
     # Keyword inputs may be any objects, and JSON has to hold them.
-    options = json.loads(json.dumps(plain(study.samples[0].inputs.options), default=repr))
+    fixed = {name: x for name, x in study.samples[0].inputs.options.items() if name not in study.varied}
+    options = json.loads(json.dumps(plain(fixed), default=repr))
     if study.facts.has_relative_limit and "bfloat16" in study.dtypes:
         relative = rtol  # there OpTest passes it to assert_allclose as rtol
     elif relative is None and false_alarm is not None:
