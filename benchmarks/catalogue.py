@@ -79,7 +79,7 @@ def section(fault: Fault, blames: Sequence[Blame]) -> str:
     size = f"by up to {error:.2g} ULP" if error < float("inf") else "among them NaN or infinity"
     results = f"{len(blames)} blamed result{'s' if len(blames) > 1 else ''}"
     found = f"{results}, {size if fault.dtype else 'in the wrong shape'}: {where}."
-    return f"### {fault.title}\n\n{found}\n\n```python\n{reproducer(fault)}\n```\n"
+    return f"### {fault.title}\n\n{found}\n\n```py\n{reproducer(fault)}\n```\n"
 
 
 def page(grades: Counter[tuple[str, str]], blames: Sequence[Blame]) -> str:

@@ -12,9 +12,9 @@ from scorecard import SEED, TORCH
 from scorecard_cells import Cell, Kernel, on_tensors
 
 import ulpscope as us
-from ulpscope._experiments.check.exported.candidates import Candidates
+from ulpscope._experiments.check.exported.candidates import CandidateCases
 from ulpscope._experiments.check.exported.choice import Choice, choose
-from ulpscope._experiments.check.exported.limits import Yardstick
+from ulpscope._experiments.check.exported.limits import ExpectedOutput
 from ulpscope._experiments.check.exported.writing import running, written
 from ulpscope._experiments.check.process import Process
 from ulpscope._sides.side import convert, read_result
@@ -75,14 +75,16 @@ def checked(cell: Cell) -> Any:
 class Exported:
     cell: Cell
     choice: Choice
-    candidates: Candidates
+    candidates: CandidateCases
     text: str
 
     @classmethod
     def of(cls, cell: Cell) -> "Exported":
         with running(found := checked(cell)) as runner:
             (choice,), standing = choose(runner, found.failures, found._values)
-            candidates = Candidates(found._space, found._judged, found._values, next(iter(choice.entries)))
+            candidates = CandidateCases(
+                found._space, found._judged, found._values, next(iter(choice.entries))
+            )
             return cls(cell, choice, candidates, written(found, runner, [choice], standing))
 
     def _drawn(self, case: Any, draw: int) -> Any:
@@ -106,9 +108,11 @@ class Exported:
             return Probe(name, arrays, fails)
 
         def fails_afresh(entry: Any, draw: int) -> bool:
-            inputs, stick = self._drawn(entry.case, draw), entry.yardsticks[""]
+            inputs, output = self._drawn(entry.case, draw), entry.outputs[""]
             result = self.choice.study.reference.results(inputs).get("")
-            sizes = None if result is None else Yardstick(stick.tape, inputs, stick.dtype).sizes(result)
+            sizes = (
+                None if result is None else ExpectedOutput(output.tape, inputs, output.dtype).sizes(result)
+            )
             return bool(sizes and sizes.over(entry.limits[""]) > 1)
 
         entries = self.choice.entries.values()
@@ -166,14 +170,14 @@ class Exported:
 
         return self._rival(draws, *TORCH[self.cell.dtype.name])
 
-    def yardsticks(self) -> Iterator[tuple[Arrays, Yardstick]]:
+    def outputs(self) -> Iterator[tuple[Arrays, ExpectedOutput]]:
         """Every family of values, at the example's shape and at each axis's shortest and longest."""
         study, (base, *_) = self.choice.study, self.candidates.anchors()
         shapes = dict.fromkeys([base, *self.candidates.shapes()])
         families = {case.values: case for case in (base, *self.candidates.values(base))}
         for shape, family in itertools.product(shapes, families.values()):
             if entry := study.unfitted(family.but(sizes=shape.sizes)):
-                yield entry.inputs.arrays, entry.yardsticks[""]
+                yield entry.inputs.arrays, entry.outputs[""]
 
 
 def _wide(x: Any) -> np.ndarray:

@@ -75,11 +75,11 @@ def distinct(
 
 def within_rounding(exported: Exported, bugs: dict[str, Kernel]) -> list[str]:
     family, hidden = exported.cell.family, dict(bugs)
-    for arrays, stick in exported.yardsticks() if bugs else ():
+    for arrays, output in exported.outputs() if bugs else ():
         with contextlib.suppress(RuntimeError):
-            sound = [stick.sizes(on_tensors(f)(*arrays)) for f in (family.kernel, family.baseline)]
+            sound = [output.sizes(on_tensors(f)(*arrays)) for f in (family.kernel, family.baseline)]
             limits = sound[0]._make(WITHIN * max(each) for each in zip(*sound, LEAST_SIZES, strict=True))
-            hidden = {name: f for name, f in hidden.items() if stick.sizes(f(*arrays)).over(limits) <= 1}
+            hidden = {name: f for name, f in hidden.items() if output.sizes(f(*arrays)).over(limits) <= 1}
         if not hidden:
             break
     return list(hidden)

@@ -99,9 +99,10 @@ class Evidence:
             form = min(form, step.form, key=lambda each: each.precision)
         size = np.nan_to_num(np.abs(x), posinf=0)
         spread = form.ulp(size)
-        if step.name in ("sum", "matmul"):  # added in order, in float32 at least
+        if step.name in ("sum", "matmul", "cumsum"):  # added in order, in float32 at least
             eps = min(form.eps, FLOATS["float32"].eps)
-            spread = spread + eps * math.sqrt(terms_in(step, args[0])) * (size + size.mean()) / 2
+            terms = max(x.shape, default=1) if step.name == "cumsum" else terms_in(step, args[0])
+            spread = spread + eps * math.sqrt(terms) * (size + size.mean()) / 2
         is_exact = x == (0 if step.varies and step.operands else np.rint(x))
         return x + np.where(is_exact, 0, spread * (rng.random(x.shape) - 0.5))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, widen
 from ulpscope._compare.difference import gap
@@ -88,10 +89,10 @@ class Gaps:
     def between(cls, actual: Array, expected: Array, optest: bool = False) -> "Gaps":
         with ieee():
             a, e = actual.ravel(), expected.ravel()
-            gaps, wide = gap(a, e), widen(e)
+            gaps, sizes = blockwise(lambda x, y: (gap(x, y), np.abs(widen(y))), a, e)
             # Only a gap that is not finite can come from an unmatched NaN or infinity.
-            hopeless = not np.isfinite(gaps).all() and bool(nonfinite_mismatch(widen(a), wide).any())
-            return cls.of(gaps, np.abs(wide), hopeless, e.dtype if optest else None)
+            hopeless = not np.isfinite(gaps).all() and bool(nonfinite_mismatch(widen(a), widen(e)).any())
+            return cls.of(gaps, sizes, hopeless, e.dtype if optest else None)
 
     @classmethod
     def of(cls, gaps: Array, sizes: Array, hopeless: bool, optest: np.dtype | None) -> "Gaps":
@@ -103,7 +104,8 @@ class Gaps:
         some = np.sort(sizes[:: sizes.size // _SORTED | 1])
         step = math.ceil(some.size / _SIZE_SAMPLE) or 1
         sample, peak = some[step // 2 :: step].copy(), float(sizes.max(initial=0))
-        gaps, sizes = _deciding(gaps, sizes)
+        kept = [_deciding(*each) for each in pieces(gaps, sizes)]
+        gaps, sizes = kept[0] if len(kept) == 1 else _deciding(*map(np.concatenate, zip(*kept, strict=True)))
         if hopeless:
             return cls(gaps, sizes, sample, hopeless, math.inf, math.inf, peak)
         severity = float((gaps / (sizes + sample[sample.size // 2])).max()) if gaps.size else 0.0

@@ -22,7 +22,7 @@ def elements(space: Space, case: Case) -> int:
     return sum(map(math.prod, space.shapes(case)))
 
 
-class Candidates:
+class CandidateCases:
     """For the dtype and the pass of `like`."""
 
     def __init__(

@@ -11,9 +11,9 @@ from ulpscope._experiments.check.failures import Failure
 from ulpscope._experiments.check.outcomes import SOUND, UNDECIDED
 from ulpscope._experiments.check.runner import Runner
 
-from .candidates import Candidates, elements
+from .candidates import CandidateCases, elements
 from .mutants import Key
-from .study import Entry, Study
+from .study import Entry, MutationStudy
 
 # Besides the failures, for a dtype's forward pass and for its backward pass.
 _MOST_CASES, _MOST_GRADIENT_CASES = 8, 4
@@ -34,7 +34,7 @@ def _worth(margin: float) -> float:
 class Choice:
     """The cases of one dtype and pass."""
 
-    study: Study
+    study: MutationStudy
     entries: dict[Case, Entry] = field(default_factory=dict)
     # Of every mutant that changes some candidate's result, the largest margin in a chosen case.
     best: dict[Key, float] = field(default_factory=dict)
@@ -92,7 +92,7 @@ class Choice:
             added.append(entry.case)
         return added
 
-    def add_best(self, candidates: Candidates) -> None:
+    def add_best(self, candidates: CandidateCases) -> None:
         room, anchors = len(self.entries), candidates.anchors()
         for case in anchors:
             if case not in self.entries and (entry := self._usable(case)):
@@ -130,10 +130,10 @@ def choose(
     choices, standing, judged = [], dict[Case, list[Failure]](), dict(runner.judged)
     for like in {(case.dtype, case.grad): case for case in judged}.values():
         own = [x for x in failures if (x.dtype, x.grad) == (like.dtype, like.grad)]
-        candidates = Candidates(runner.space, judged, values, like)
+        candidates = CandidateCases(runner.space, judged, values, like)
         plain = (x._case.but(values="", layout="", targets=()) for x in own)
         if first := next(itertools.chain(candidates.anchors(), plain), None):
-            choices.append(choice := Choice(Study(runner, first)))
+            choices.append(choice := Choice(MutationStudy(runner, first)))
             for failure in own:
                 for case in choice.add_failure(failure, candidates.most_elements):
                     standing.setdefault(case, []).append(failure)

@@ -40,7 +40,7 @@ class Sizes(NamedTuple):
         return max(self.worst / limits.worst, self.typical / limits.typical)
 
 
-class Yardstick:
+class ExpectedOutput:
     """One output of the reference on one input."""
 
     def __init__(self, tape: Tape, inputs: Inputs, dtype: np.dtype) -> None:

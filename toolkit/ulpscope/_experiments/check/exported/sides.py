@@ -31,7 +31,7 @@ class _Redrawn(Space):
         return inputs.replaced([old if structure_of(old) else new for old, new in pairs], force_layout=True)
 
 
-class Pass(NamedTuple):
+class FunctionPass(NamedTuple):
     """The forward or the backward pass of one function, in one dtype."""
 
     space: Space
@@ -40,7 +40,7 @@ class Pass(NamedTuple):
     forward: Side
 
     @classmethod
-    def of(cls, job: Job, space: Space, case: Case, wrt: tuple[str, ...], is_kernel: bool) -> "Pass":
+    def of(cls, job: Job, space: Space, case: Case, wrt: tuple[str, ...], is_kernel: bool) -> "FunctionPass":
         """This runs the function on the case."""
         assert isinstance(job.spec, FunctionSpec)
         assert job.spec.definition
@@ -73,7 +73,9 @@ def run_kernel(
 ) -> tuple[dict[str, Any], list[dict[str, Array]]]:
     """For the child process: how the kernel takes its inputs, and its results on those draws of a case."""
     assert job.spec.example
-    kernel = Pass.of(job, dataclasses.replace(space, example=job.spec.example), case, wrt, is_kernel=True)
+    kernel = FunctionPass.of(
+        job, dataclasses.replace(space, example=job.spec.example), case, wrt, is_kernel=True
+    )
     results = []
     for draw in draws:
         try:

@@ -20,14 +20,14 @@ from ulpscope._interpreters.tape import Tape
 from ulpscope._sides.side import Inputs
 
 from .candidates import REPEATING
-from .limits import Sizes, Yardstick
+from .limits import ExpectedOutput, Sizes
 from .mutants import Key, Mutants
-from .sides import Pass, run_kernel
+from .sides import FunctionPass, run_kernel
 
 FIT_DRAWS, FRESH_DRAWS, _ROUNDS = 4, 12, 3
 # A case whose steps have more elements than this, and than the usual case's, is too slow to mutate.
 _MOST_STEP_ELEMENTS = 5e5
-Yardsticks = dict[str, Yardstick]
+Outputs = dict[str, ExpectedOutput]
 # By output, the errors of each sound result on one draw.
 Seen = dict[str, list[Sizes]]
 
@@ -38,7 +38,7 @@ class Entry:
 
     case: Case
     inputs: Inputs
-    yardsticks: Yardsticks
+    outputs: Outputs
     limits: dict[str, Sizes]
     # How many fresh draws checked the limits, and on how many a sound result exceeded them.
     fresh_draws: int
@@ -47,11 +47,11 @@ class Entry:
     is_strict: bool
 
 
-class Study:
+class MutationStudy:
     def __init__(self, runner: Runner, first: Case) -> None:
         """`first` is a case with ordinary values."""
         self.runner, self.wrt = runner, runner.wrt[first.dtype] if first.grad else ()
-        self.reference = Pass.of(runner.process.job, runner.space, first, self.wrt, is_kernel=False)
+        self.reference = FunctionPass.of(runner.process.job, runner.space, first, self.wrt, is_kernel=False)
         meant = self.reference.results(self.reference.inputs(first))
         self.kernel_form, (given,) = self.kernel_results(first, [0])
         pairs = zip(meant, (given if len(given) == len(meant) else meant).values(), strict=True)
@@ -102,8 +102,8 @@ class Study:
     def _step_elements(self, case: Case) -> int:
         return max(tape.elements for tape in self._of_shape(case)[0].values())
 
-    def _yardsticks(self, tapes: dict[str, Tape], inputs: Inputs) -> Yardsticks:
-        return {path: Yardstick(tape, inputs, self.dtypes[path]) for path, tape in tapes.items()}
+    def _outputs(self, tapes: dict[str, Tape], inputs: Inputs) -> Outputs:
+        return {path: ExpectedOutput(tape, inputs, self.dtypes[path]) for path, tape in tapes.items()}
 
     def unfitted(self, case: Case) -> Entry | None:
         """With the usual limits. None if the case is too slow, or leaves the domain or the format's range."""
@@ -111,30 +111,30 @@ class Study:
             if self._step_elements(case) > self._most_elements:
                 return None
             inputs = self.reference.inputs(case)
-            sticks = self._yardsticks(self._of_shape(case)[0], inputs)
+            outputs = self._outputs(self._of_shape(case)[0], inputs)
         except (NoReference, UlpscopeError):
             return None
-        if case.values and not all(each.stays_in_range for each in sticks.values()):
+        if case.values and not all(each.stays_in_range for each in outputs.values()):
             return None
         return Entry(
-            case, inputs, sticks, {path: each.limits() for path, each in sticks.items()}, 0, 0, False
+            case, inputs, outputs, {path: each.limits() for path, each in outputs.items()}, 0, 0, False
         )
 
     def margins(self, entry: Entry, known: Collection[Key]) -> dict[Key, float]:
         """The error over the limit, for each mutant that is not `known` and changes the result."""
         (tapes, of_formula), found = self._of_shape(entry.case), {}
-        mutants = {key: x for key, x in of_formula.items() if entry.yardsticks[key[0]].tape is tapes[key[0]]}
+        mutants = {key: x for key, x in of_formula.items() if entry.outputs[key[0]].tape is tapes[key[0]]}
         for path, tape in tapes.items():
             mutants |= self.mutants.of_indexing(path, tape, entry.inputs)
         for key, change in mutants.items():
-            stick = entry.yardsticks[key[0]]
-            if key not in known and (value := stick.result(change)) is not None:
-                found[key] = stick.sizes(value).over(entry.limits[key[0]])
+            output = entry.outputs[key[0]]
+            if key not in known and (value := output.result(change)) is not None:
+                found[key] = output.sizes(value).over(entry.limits[key[0]])
         return found
 
     def _seen(self, entry: Entry, draws: range) -> list[Seen]:
         """On each draw that the reference is defined on, the errors of the results that count as sound."""
-        case, tapes = entry.case, {path: each.tape for path, each in entry.yardsticks.items()}
+        case, tapes = entry.case, {path: each.tape for path, each in entry.outputs.items()}
         is_sound = self.runner.visit(case).outcome == SOUND
         found = []
         for draw, kernel in zip(
@@ -142,38 +142,38 @@ class Study:
         ):
             try:
                 inputs = self.reference.inputs(case, draw)
-                sticks = self._yardsticks(tapes, inputs) if draw else entry.yardsticks
+                outputs = self._outputs(tapes, inputs) if draw else entry.outputs
             except (NoReference, UlpscopeError):
                 continue
             if not (native := self.reference.results(inputs)):
                 continue
             seen: Seen = {}
             for path, side in self._sides():
-                stick, others = sticks[path], [sticks[path].rounded_once()]
+                output, others = outputs[path], [outputs[path].rounded_once()]
                 if not entry.is_strict:
-                    others += stick.simulated(case.values in REPEATING)
-                    if stick.tape.form.bits < 32 and (value := stepwise(side, inputs)) is not None:
+                    others += output.simulated(case.values in REPEATING)
+                    if output.tape.form.bits < 32 and (value := stepwise(side, inputs)) is not None:
                         others.append(value)
                 own = [x for x in (native[path], kernel.get(self.kernel_paths[path])) if x is not None]
                 # A result that overflows where the exact one does not is no sound result.
-                seen[path] = [x for x in map(stick.sizes, [*own, *others]) if np.isfinite(x).all()]
+                seen[path] = [x for x in map(output.sizes, [*own, *others]) if np.isfinite(x).all()]
             found.append(seen)
         return found
 
     def fitted(self, case: Case, is_strict: bool = False) -> Entry:
         """Limits from a few draws, tried on fresh ones. Draws that refute them join the next fit."""
         inputs = self.reference.inputs(case)
-        sticks, own = (self._yardsticks(x, inputs) for x in (self._of_shape(case)[0], self._recorded(inputs)))
-        for path, stick in own.items():
-            if not np.array_equal(stick.expected, sticks[path].expected, equal_nan=True):
-                sticks[path] = stick  # the reference's steps depend on the values
-        entry = Entry(case, inputs, sticks, {}, 0, 0, is_strict)
+        outputs, own = (self._outputs(x, inputs) for x in (self._of_shape(case)[0], self._recorded(inputs)))
+        for path, output in own.items():
+            if not np.array_equal(output.expected, outputs[path].expected, equal_nan=True):
+                outputs[path] = output  # the reference's steps depend on the values
+        entry = Entry(case, inputs, outputs, {}, 0, 0, is_strict)
         seen, fresh = self._seen(entry, range(FIT_DRAWS)), list[Seen]()
         for start in range(FIT_DRAWS, FIT_DRAWS + _ROUNDS * FRESH_DRAWS, FRESH_DRAWS):
             seen, fresh = seen + fresh, self._seen(entry, range(start, start + FRESH_DRAWS))
             limits = {
-                path: stick.limits((x for draw in seen for x in draw[path]), is_strict)
-                for path, stick in sticks.items()
+                path: output.limits((x for draw in seen for x in draw[path]), is_strict)
+                for path, output in outputs.items()
             }
             failures = sum(
                 any(x.over(limits[path]) > 1 for path in draw for x in draw[path]) for draw in fresh
@@ -185,6 +185,6 @@ class Study:
     def catches_kernel(self, entry: Entry) -> bool:
         (results,) = self.kernel_results(entry.case, [0])[1]
         return any(
-            own not in results or entry.yardsticks[path].sizes(results[own]).over(entry.limits[path]) > 1
+            own not in results or entry.outputs[path].sizes(results[own]).over(entry.limits[path]) > 1
             for path, own in self.kernel_paths.items()
         )

@@ -39,7 +39,7 @@ from . import runtime
 from .choice import Choice, choose
 from .mutants import Key
 from .sides import cast, run_exported
-from .study import Entry, Study
+from .study import Entry, MutationStudy
 
 if TYPE_CHECKING:
     from ulpscope._experiments.check.result import Check
@@ -75,7 +75,7 @@ _METHOD = (
 _SECONDS = 60
 
 
-class _File:
+class _TestFile:
     def __init__(self, found: Check, runner: Runner) -> None:
         self.found, self.runner = found, runner
         self.script = Script(dict.fromkeys(_OWN_NAMES) | {"np": np}, live=True)
@@ -86,7 +86,7 @@ class _File:
         self._makers: dict[str, tuple[Any, str]] = {}
         self._functions: dict[object, str] = {}
 
-    def _forward(self, study: Study, role: str, inputs: Inputs, dtype: str) -> Any:
+    def _forward(self, study: MutationStudy, role: str, inputs: Inputs, dtype: str) -> Any:
         """The kernel is set up as the child found it, since it is not to be run here."""
         reference = study.reference.forward
         if role == "reference":
@@ -97,7 +97,7 @@ class _File:
             form["function"] = returning(side.function, changed)
         return dataclasses.replace(side, **{"framework": reference.framework} | form)
 
-    def _function(self, study: Study, role: str, path: str, entry: Entry) -> str:
+    def _function(self, study: MutationStudy, role: str, path: str, entry: Entry) -> str:
         """The name of the function that computes one output."""
         if (key := (study, role, path)) not in self._functions:
             case, names = entry.case, self.runner.space.names
@@ -126,13 +126,13 @@ class _File:
             self.stored[key] = x.astype("f4") if is_storage_only(x.dtype) else np.array(x, order="C")
             yield f"StoredInput({key!r}, {x.dtype.name!r}{view})"
 
-    def add(self, study: Study, entry: Entry, name: str, remarks: Sequence[str]) -> None:
+    def add(self, study: MutationStudy, entry: Entry, name: str, remarks: Sequence[str]) -> None:
         prefix, outputs, case = f"case_{len(self.rows)}", [], entry.case
-        for i, (path, stick) in enumerate(entry.yardsticks.items()):
+        for i, (path, output) in enumerate(entry.outputs.items()):
             functions = [self._function(study, role, path, entry) for role in _ROLES]
             self.stored[key := f"{prefix}_output_{i}"], self.stored[f"{key}_noise"] = (
-                stick.expected,
-                stick.noise,
+                output.expected,
+                output.noise,
             )
             limits = [f"{field}={limit!r}" for field, limit in entry.limits[path]._asdict().items()]
             outputs.append(f"StoredOutput{arguments([*functions, repr(key), *limits])}")
@@ -195,7 +195,7 @@ def _mutant_lines(choice: Choice, title: str) -> Iterator[str]:
         yield comment(f"  - {text}{f' ({n} such)' if n > 1 else ''}")
 
 
-def _described(study: Study, key: Key) -> str:
+def _described(study: MutationStudy, key: Key) -> str:
     path, text = key[0], study.mutants.described[key]
     if not study.wrt:
         return f"in output {path}, {text}" if path else text
@@ -204,7 +204,7 @@ def _described(study: Study, key: Key) -> str:
 
 
 def _header(
-    file: _File, entries: Sequence[Entry], standing: Mapping[Case, Any], failing: Sequence[Case]
+    file: _TestFile, entries: Sequence[Entry], standing: Mapping[Case, Any], failing: Sequence[Case]
 ) -> str:
     found, names = file.found, file.names
     lines = [f"ulpscope: {found.kernel} against {found.reference}, in {count(len(names), 'case')}."]
@@ -232,7 +232,7 @@ def _remarks(entry: Entry, failures: Sequence[Failure]) -> Iterator[str]:
 def written(found: Check, runner: Runner, choices: Sequence[Choice], standing: Mapping[Case, Any]) -> str:
     from ulpscope._experiments.check.result import case_text
 
-    file, entries, mutants = _File(found, runner), list[Entry](), list[str]()
+    file, entries, mutants = _TestFile(found, runner), list[Entry](), list[str]()
     for choice in (choice for choice in choices if choice.entries):
         first = next(iter(choice.entries))
         title = f"{first.dtype}{', backward' if first.grad else ''}"
