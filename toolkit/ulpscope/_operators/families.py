@@ -82,12 +82,12 @@ VALUES: dict[str, Callable[[Any, Any], Any]] = {each.__name__: each for each in 
 
 def sliced(x: Any) -> Any:
     """Rows that are the start of longer ones."""
-    return np.concatenate([x, np.zeros_like(x)], -1)[..., : x.shape[-1]]
+    return np.concatenate([x, np.flip(x)], -1)[..., : x.shape[-1]]
 
 
 def strided(x: Any) -> Any:
     """Every second element."""
-    return np.stack([x, np.zeros_like(x)], -1)[..., 0]
+    return np.stack([x, np.flip(x)], -1)[..., 0]
 
 
 def transposed(x: Any) -> Any:
@@ -101,7 +101,7 @@ def permuted(x: Any) -> Any:
 
 def shifted(x: Any) -> Any:
     """Contiguous, but one element into its storage, and so not aligned for vector loads."""
-    memory = np.zeros(x.size + 64, x.dtype)
+    memory = np.resize(np.flip(x), x.size + 64)
     memory[1 : x.size + 1] = x.ravel()
     return memory[1 : x.size + 1].reshape(x.shape)
 

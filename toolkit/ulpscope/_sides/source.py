@@ -52,12 +52,15 @@ def _functions_in(tree: ast.Module) -> list[ast.FunctionDef | ast.Lambda]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.Lambda)]
 
 
-def _node(function: types.FunctionType) -> ast.FunctionDef | ast.Lambda:
+def _node(function: types.FunctionType, decorators: int = 0) -> ast.FunctionDef | ast.Lambda:
+    """It may have up to that many decorators."""
     code, tree = function.__code__, _file_of(function)
     nodes: Sequence[ast.FunctionDef | ast.Lambda] = [
         node
         for node in _functions_in(tree)
-        if node.lineno == code.co_firstlineno and getattr(node, "name", "<lambda>") == code.co_name
+        if len(marks := getattr(node, "decorator_list", [])) <= decorators
+        and [*marks, node][0].lineno == code.co_firstlineno
+        and getattr(node, "name", "<lambda>") == code.co_name
     ]
     if len(nodes) > 1:
         # Several lambdas share the line: take the innermost whose body holds all of the instructions.
@@ -246,6 +249,11 @@ class Script:
         elif isinstance(value, types.FunctionType):
             self.copied[value.__name__] = None
             self.define(name, value)
+        elif type(value).__name__ == "CPUDispatcher" and value._can_compile:  # numba's, without a signature
+            self.copied[value.__name__] = None
+            self.define(name, value.py_func, decorators=1)
+            self.imports.append("import numba")
+            self.statements.append(f"{name} = numba.jit(**{value.targetoptions!r})({name})")
         elif isinstance(value, type) and name == value.__name__:
             self.copied[name] = None
             self._define_class(value)
@@ -346,8 +354,8 @@ class Script:
         if isinstance(node, ast.FunctionDef):
             node.returns = None
 
-    def define(self, name: str, function: types.FunctionType) -> None:
-        node = _node(function)
+    def define(self, name: str, function: types.FunctionType, decorators: int = 0) -> None:
+        node = _node(function, decorators)
         for key, value in referenced(function).items():
             self.bind(key, value, function)
         self._fix_signature(node, function)
@@ -356,7 +364,7 @@ class Script:
                 f"def {name}({ast.unparse(node.args)}):\n    return {ast.unparse(node.body)}"
             )
         else:
-            node.name = name
+            node.name, node.decorator_list = name, []
             self.statements.append(ast.unparse(node))
 
 

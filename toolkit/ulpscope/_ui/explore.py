@@ -8,6 +8,7 @@ from ulpscope._arrays.formats import as_dtype
 from ulpscope._common.errors import UlpscopeError, as_limits, non_negative
 from ulpscope._common.files import as_path
 from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
+from ulpscope._experiments.check.result import Check
 from ulpscope._experiments.grid.arguments import FIRST_OPERATOR, read_settings, subject_and_op
 from ulpscope._experiments.sweep import Sweep
 from ulpscope._experiments.tolerance.calibrate import FRESH_DRAWS
@@ -49,7 +50,7 @@ def explore(
     `explore(actual, expected, inputs)` takes two functions. `inputs` is an example that the draws resemble,
     or a function `draw(rng)`, and `op` may say what is meant, as in `diagnose`. `explore(op, sides=...)`
     takes an operator and (actual, expected): names, "exact" or functions. The first argument may also be a
-    sweep or its path, a trace, a recording or a saved failing pair to show.
+    sweep or its path, a check, a trace, a recording or a saved failing pair to show.
 
     `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
     machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
@@ -64,6 +65,10 @@ def explore(
         from .widgets.steps import TraceExplorer
 
         return TraceExplorer(subject)
+    if isinstance(subject, Check):
+        from .widgets.check import CheckExplorer
+
+        return CheckExplorer(subject)
     from .widgets.explorer import Explorer
 
     saved = subject if isinstance(subject, Sweep) else None

@@ -80,6 +80,10 @@ class Space:
                 shapes[position][index] = length
         return tuple(map(tuple, shapes))
 
+    def distance(self, case: Case) -> float:
+        """How far its sizes are from the example's."""
+        return sum(abs(math.log(n / own)) for n, own in zip(case.sizes, self.sizes, strict=True))
+
     def elements(self, case: Case) -> int:
         """Of its largest input, or 0 if the function of sizes refuses the case."""
         with contextlib.suppress(UlpscopeError):

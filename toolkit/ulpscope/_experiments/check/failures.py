@@ -1,7 +1,7 @@
 """From the failing cases to one shrunk `Failure` for each distinct fault."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ulpscope._common.result import Message, Result
@@ -44,19 +44,17 @@ class Failure(Result):
     _cases: tuple[Case, ...]
     # The case's values or layout, in words.
     _twist: str = ""
+    # What the verdict says of the cause, if that is of use.
+    _cause: str = ""
 
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in super().to_dict().items() if name != "inputs"}
 
     def _message(self) -> Message:
-        judged = (
-            self.verdict
-            and self.kind in ("faulty", "unwritten", "varies")
-            and self.verdict.culprit == "actual"
-        )
-        remarks = [self.verdict._headline()] if self.verdict and judged else []
         smallest = ", ".join(filter(None, [f"{self.shape} in {self.dtype}", self._twist]))
-        return Message(f"{self.pattern}; smallest case {smallest}", (), [*remarks, self.reason])
+        return Message(
+            f"{self.pattern}; smallest case {smallest}", (), list(filter(None, [self.reason, self._cause]))
+        )
 
 
 def _size(space: Space, case: Case) -> tuple[int, int, bool]:
@@ -131,6 +129,23 @@ def _failure(runner: Runner, fault: Fault, verdicts: dict[Case, Verdict | None])
     )
 
 
+def _with_cause(runner: Runner, failure: Failure) -> Failure:
+    """The smallest case may have too few elements to tell an edit. One nearer the example has more."""
+    space, case, verdict = runner.space, failure._case, failure.verdict
+    if failure.kind != "faulty" or not verdict:
+        return failure
+    alike = (
+        each
+        for each in failure._cases
+        if each.dtype == case.dtype and runner.judged[each].outcome == "faulty"
+    )
+    if (typical := min(alike, key=space.distance)) != case:
+        case, verdict = typical, runner.verdict(typical)
+    if not verdict or verdict.culprit != "actual":
+        return failure
+    return replace(failure, _cause=f"on {shape_text(per_input(space.shapes(case)))}, {verdict._message().answer}")
+
+
 def failures_of(plan: Plan) -> tuple[Failure, ...]:
     """Faults that one edit of the reference explains are one."""
     runner, verdicts, faults = plan.runner, dict[Case, Verdict | None](), dict[object, Fault]()
@@ -140,4 +155,4 @@ def failures_of(plan: Plan) -> tuple[Failure, ...]:
         found = _failure(runner, fault, verdicts)
         key = (found.grad, found.verdict.edit) if found.verdict and found.verdict.edit else fault
         faults[key] = faults[key].joined(fault) if key in faults else fault
-    return tuple(_failure(runner, fault, verdicts) for fault in faults.values())
+    return tuple(_with_cause(runner, _failure(runner, fault, verdicts)) for fault in faults.values())

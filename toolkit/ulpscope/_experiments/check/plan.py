@@ -1,6 +1,5 @@
 """Which cases a check tries. The outcomes so far choose the next ones, and nothing else does."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -128,14 +127,10 @@ class Plan:
         return space.elements(case) <= max(most, space.elements(start))
 
     def _sound_case(self, start: Case) -> Case | None:
-        """`start` if that is sound, or else the sound case nearest to it, and in either event a small one."""
-
-        def distance(case: Case) -> float:
-            return sum(abs(math.log(n / m)) for n, m in zip(case.sizes, start.sizes, strict=True))
-
+        """The sound case that is nearest the example, made small."""
         judged = self.runner.judged.items()
         sound = [c for c, found in judged if found.outcome == SOUND and c.but(sizes=start.sizes) == start]
-        if not (nearest := min(sound, key=distance, default=None)):
+        if not (nearest := min(sound, key=self.runner.space.distance, default=None)):
             return None
         small = self._fitted(nearest)
         return small if self.runner.visit(small).outcome == SOUND else nearest

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from ulpscope._compare.comparison import Comparison
 from ulpscope._compare.pair import Pair
 from ulpscope._compare.thumbnail import Thumbnail
+from ulpscope._experiments.check.result import Check
 from ulpscope._experiments.paddleapitest import Case
 from ulpscope._experiments.sweep import Sweep
 from ulpscope._experiments.tolerance.tolerance import Tolerance
@@ -130,6 +131,8 @@ def pictures(result: Any) -> Iterator[tuple[str, bytes]]:
     """The pictures that go with a result in a report, each with its caption."""
     if isinstance(result, Case):
         yield from (*pictures(result.verdict), *pictures(result.tolerance))
+    elif isinstance(result, Check):
+        yield from (each for failure in result.failures for each in pictures(failure.verdict))
     elif isinstance(result, Pair):
         yield from pictures(result._compare())
     elif isinstance(result, Tolerance):

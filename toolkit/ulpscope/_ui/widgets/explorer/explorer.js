@@ -43,6 +43,7 @@ function render({ model, el }) {
     el.classList.toggle("us-outdated", results);
     el.classList.toggle("us-awaited", awaited !== "");
     const text = one("textarea");
+    if (!text) return;
     text.value = exported ? "" : text.defaultValue;
     for (const button of all("[data-needs-export]")) button.disabled = !text.value;
   }

@@ -1,0 +1,328 @@
+"""`check`: what it finds, what it says of it, and whom it does not blame."""
+
+import ctypes
+import json
+import os
+import time
+
+import numpy as np
+import pytest
+from helpers.shell import cli
+
+import ulpscope as us
+from ulpscope._experiments.check.case import Axis, Case, Space
+from ulpscope._experiments.check.outcomes import Judged
+from ulpscope._experiments.check.patterns import faults_in, pattern_of
+from ulpscope._experiments.check.result import doubt_about
+from ulpscope._operators.families import LAYOUTS, LENGTHS
+from ulpscope._sides.draws import Example
+
+SHAPES_ONLY = {"values": [], "layouts": []}
+X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
+# It cannot be pickled, so a function that uses it is checked in a fork, which starts at once.
+LIBC = ctypes.CDLL(None)
+
+
+def forked(function, libc=LIBC):
+    return lambda *inputs, **keywords: libc.abs(1) and function(*inputs, **keywords)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture(scope="module")
+def three_faults():
+    caller = os.getpid()
+
+    def kernel(x, weight):
+        assert os.getpid() != caller
+        if len(x) == 7:
+            raise ValueError("seven rows are not supported")
+        x = np.lib.stride_tricks.as_strided(x, x.shape, (4 * x.shape[1], 4)) if x.strides[1] == 4 else x
+        y, n = np.empty(x.shape, x.dtype), x.shape[1] // 4 * 4
+        y[:, :n] = (x * weight)[:, :n]
+        return np.minimum(y, 20, out=y, where=np.arange(x.shape[1]) < n)
+
+    example = {"x": X, "weight": X[0].copy()}
+    options = {
+        "sizes": [1, 2, 4, 7, 8, 12, 17],
+        "values": ["tiny", "large"],
+        "layouts": ["sliced", "shifted"],
+    }
+    return us.check(kernel, lambda x, weight: x * weight, example, **options)
+
+
+def test_each_fault_is_one_failure_with_its_pattern(three_faults):
+    found = three_faults
+    assert not found.ok and not found._forked
+    assert [each.pattern.split(" and ")[0] for each in found.failures] == [
+        "leaves results unwritten when axis 1 of x is no multiple of 4",
+        "fails when x is sliced",
+        "fails when x has large values",
+    ]
+    assert [each.shape for each in found.failures[:2]] == ["1x1+1", "2x4+4"]
+    assert sum(each.cases for each in found.failures) == (found.frame.failure >= 0).sum()
+    assert "refused: 7x8+8 float32" in str(found) and "seven rows" in str(found)
+
+
+def test_a_failure_keeps_its_layout_and_has_a_verdict(three_faults):
+    failure = three_faults.failures[1]
+    assert not failure.inputs["x"].flags.c_contiguous and failure.verdict.culprit == "actual"
+    assert failure.inputs["x"].strides == (32, 4) and failure.verdict.actual.max_ulp > 1000
+
+
+def test_a_check_is_reported_and_explored(three_faults):
+    found = three_faults
+    assert len(json.loads(json.dumps(found.to_dict(), allow_nan=False))["frame"]) == len(found.frame)
+    assert "3 faults found" in us.report(found)
+    panel = us.explore(found)
+    assert panel._page.count('data-name="case"') == len(found.frame)
+    refused = found.frame.index[found.frame.outcome == "refused"][0]
+    panel._handle_custom_msg({"name": "case", "value": str(refused), "event": "1"}, [])
+    assert "7x8+8 float32: refused" in panel._page
+
+
+def test_a_crash_and_a_hang_are_findings_and_the_check_goes_on():
+    def kernel(x):
+        if x.shape[1] == 5:
+            ctypes.string_at(0)
+        time.sleep(600 if len(x) == 2 else 0)
+        return -x
+
+    found = us.check(
+        forked(kernel), lambda x: -x, X, sizes={"x.0": [2], "x.1": [5, 9, 4]}, timeout=3, **SHAPES_ONLY
+    )
+    crash, hang = sorted(found.failures, key=lambda each: each.kind)
+    assert (crash.kind, crash.verdict, crash.inputs[0].shape[1]) == ("crashed", None, 5)
+    assert "SIGSEGV" in crash.reason and hang.pattern.startswith("hangs when axis 0")
+    assert found.outcomes["sound"] > 2
+
+
+def test_a_death_that_no_one_case_causes_is_not_ok():
+    def kernel(x, seen=set()):  # noqa: B006
+        seen.add(x.shape)
+        return os.abort() if len(seen) > 3 else -x
+
+    found = us.check(forked(kernel), np.negative, X, sizes=[1, 2], **SHAPES_ONLY)
+    assert not found.ok and not found.failures and "outside its buffers" in found.doubt
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        (lambda x: np.negative(x, out=x), "overwrites"),
+        (lambda x: -x + np.float32(np.random.default_rng().random()), "varies"),
+        (lambda x: -x.squeeze(), "misshapen"),
+    ],
+)
+def test_faults_beside_wrong_values(kernel, kind):
+    found = us.check(forked(kernel), lambda x: -x, X, sizes=[1], **SHAPES_ONLY)
+    assert {each.kind for each in found.failures} == {kind}
+
+
+def test_a_kernel_that_refuses_a_layout_is_ok_and_one_that_refuses_all_is_not():
+    def kernel(x):
+        assert x.flags.c_contiguous and x.dtype == np.float32
+        return -x
+
+    found = us.check(forked(kernel), lambda x: -x, X, sizes=[2], values=[])
+    assert found.ok and set(found.frame.outcome) == {"sound", "refused"}
+    found = us.check(forked(kernel), lambda x: -x, X, dtypes="float16", sizes=[2])
+    assert not found.ok and not found.failures and "undecided" in str(found)
+
+
+def test_values_stay_where_the_reference_is_defined():
+    def kernel(x, variance):
+        return np.exp(np.clip(x, -80, 80)) / np.sqrt(np.abs(variance))
+
+    def reference(x, variance):
+        return np.exp(x) / np.sqrt(variance)
+
+    found = us.check(
+        forked(kernel), reference, (X + 1, X * X + 1), sizes=[], layouts=[], values=["far", "negative"]
+    )
+    assert found.ok and found.outcomes["undefined"]
+    assert "variance" not in " ".join(found.frame.of[found.frame["values"] == "negative"])
+
+
+def test_a_product_has_three_axes_and_a_seed_repeats_it():
+    def kernel(a, b):
+        return a[:, : len(a)] @ b[: len(a)]
+
+    first, again = (
+        us.check(forked(kernel), np.matmul, (X[:, :3], X[:, 3:6]), sizes=[2, 4, 5], seed=3, **SHAPES_ONLY)
+        for _ in range(2)
+    )
+    assert [axis.slots for axis in first._space.axes] == [((0, 0),), ((0, 1), (1, 0)), ((1, 1),)]
+    assert ["is shorter than axis 1" in each.pattern for each in first.failures] == [True]
+    assert first.frame.equals(again.frame)
+
+
+def test_indices_stay_valid_and_reach_the_end_of_their_axis():
+    example = (np.resize(X, (10, 4)), np.array([9, 0, 3]))
+    options = {"sizes": {"table.0": [2, 300], "table.1": [], "ids.0": [5]}, **SHAPES_ONLY}
+    found = us.check(
+        forked(lambda table, ids: table[ids % 256]), lambda table, ids: table[ids], example, **options
+    )
+    assert set(found.frame.outcome) == {"sound", "faulty"}
+    assert [each.inputs[1].max() for each in found.failures] == [299]
+
+
+def test_a_function_of_sizes_keeps_its_structure():
+    def inputs(n=4, columns=3):
+        return np.tril(np.random.rand(n, n)) + n * np.eye(n), np.random.randn(n, columns)
+
+    found = us.check(
+        forked(lambda a, b: np.tril(a) @ b), np.matmul, inputs, sizes={"n": [1, 9], "columns": [2]}
+    )
+    assert found.ok and {"9x9+9x3", "4x4+4x2"} <= set(found.frame["shape"])
+
+
+def test_a_fault_in_the_backward_pass(torch):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x * weight
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, weight = ctx.saved_tensors
+            return dy * weight, (dy * x)[:4].sum(0)
+
+    example, sizes = (torch.randn(3, 8), torch.randn(8)), {"x.0": [2, 5], "x.1": []}
+    found = us.check(forked(Scale.apply), lambda x, weight: x * weight, example, sizes=sizes, **SHAPES_ONLY)
+    (failure,) = found.failures
+    assert failure.grad and failure.pattern == "the backward pass fails when axis 0 of x is at least 5"
+    assert "gradient for weight" in failure.reason
+
+
+def test_ties_and_cancelling_gradients_blame_nobody(torch):
+    def kernel(x, y):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6), y.max(-1).values
+
+    def reference(x, y):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(), y.amax(-1)
+
+    example = torch.randn(4, 8), torch.tensor([1.5, 3.0, 3.0])
+    sizes = {"x.0": [], "x.1": [1], "y.0": [2]}
+    found = us.check(forked(kernel), reference, example, sizes=sizes, **SHAPES_ONLY)
+    assert not found.failures and "the reference has more than one gradient here" in set(found.frame.reason)
+
+
+def test_attention_keeps_its_causal_mask(torch):
+    def kernel(q, k, v, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def reference(q, k, v, mask):
+        return (q @ k.mT / q.shape[-1] ** 0.5).masked_fill(~mask, -torch.inf).softmax(-1) @ v
+
+    example = (*torch.randn(3, 1, 6, 4).clone().unbind(), torch.ones(6, 6).tril().bool())
+    found = us.check(forked(kernel), reference, example, sizes=[9], grad=False, **SHAPES_ONLY)
+    assert found.ok and "1x9x4+1x9x4+1x9x4+9x9" in set(found.frame["shape"])
+
+
+def test_a_module_is_cast_and_its_weights_fix_an_axis(torch):
+    module = torch.nn.Linear(8, 2)
+    module.library = LIBC
+    found = us.check(
+        module, torch.nn.Sequential(module), torch.tensor(X), dtypes="float64", sizes=[], **SHAPES_ONLY
+    )
+    assert found.ok and found._wrt["float64"] and "axis 1 of input" in found.notes[0]
+    assert module.weight.dtype == torch.float32
+
+
+def pattern_for(fails, lengths=LENGTHS):
+    space = Space(Example(X), ("x",), (Axis("n", 64),))
+    judged = {Case("float32", (n,)): Judged(fails(n) or "sound") for n in lengths}
+    return [pattern_of(fault, judged) for fault in faults_in(space, judged)]
+
+
+@pytest.mark.parametrize(
+    ("fails", "patterns"),
+    [
+        (lambda n: n % 32 and "faulty", ["fails when n is no multiple of 32"]),
+        (lambda n: n > 32 and n % 32 and "faulty", ["fails when n is above 32 and no multiple of it"]),
+        (
+            lambda n: n % 32 and n != 17 and "faulty",
+            ["fails when n is no multiple of 32 (16 of 17 such cases)"],
+        ),
+        (
+            lambda n: (n == 1 or n > 200) and "crashed",
+            ["crashes when n is at least 256", "crashes when n is 1"],
+        ),
+        (
+            lambda n: "undecided" if n == 257 else n > 128 and "faulty",
+            ["fails when n is at least 129 (4 of 5 such cases)"],
+        ),
+        (lambda n: "faulty", ["fails on 23 of 23 cases"]),
+    ],
+)
+def test_a_pattern_is_true_of_the_cases(fails, patterns):
+    assert pattern_for(fails) == patterns
+
+
+def test_too_many_undecided_cases_are_not_ok():
+    def doubt(undecided):
+        return doubt_about(
+            {Case("float16", (n,)): Judged("undecided" if n < undecided else "sound") for n in range(20)}
+        )
+
+    assert (doubt(2), doubt(6)) == ("", "6 of 20 cases in float16 could not be judged")
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_reaches_torch_with_its_strides(name, torch):
+    x = torch.randn(2, 3, 4)
+    (given,) = Space(Example(x), ("x",)).inputs(Case("float32", (), layout=name, targets=(0,))).given
+    assert given.equal(x[:1].expand_as(x) if name == "broadcast" else x)
+    assert given.storage_offset() or not given.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"values": "huge"}, "Unknown family of values 'huge'"),
+        ({"layouts": [3]}, "Unknown layout 3"),
+        ({"sizes": {"y.0": [1]}}, "Choose from: x.0, x.1"),
+        ({"sizes": [0]}, "at least 1"),
+        ({"dtypes": "int8"}, "cannot be rounded to int8"),
+        ({"timeout": 0}, "above 0"),
+        ({"inputs": X[0, 0]}, "The example has no defined result in float32: the reference raises"),
+    ],
+)
+def test_bad_arguments(options, text):
+    with pytest.raises(us.UlpscopeError, match=text):
+        us.check(forked(np.sum), lambda x: x[0], **{"inputs": X} | options)
+
+
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pair.py").write_text("mine = lambda x: x[:, :8].sum(1)\nreference = lambda x: x.sum(1)\n")
+    np.save("x.npy", X)
+    arguments = ["check", "pair.py:mine", "pair.py:reference", "--inputs", "x.npy", "--values", "none"]
+    result = cli(*arguments, "--layouts", "none", "--sizes", "x.1=9", "--sizes", "x.0=", "--json")
+    assert result.exit_code == 1 and json.loads(result.stdout)["failures"][0]["shape"] == "3x9"
+    assert cli(*arguments, "--sizes", "1", "--sizes", "x.0=2").exit_code == 2
+
+
+def test_sweep_and_search_share_its_values_and_lengths():
+    def kernel(x):
+        return np.maximum(x.max(-1), 0)
+
+    rows = us.sweep(
+        lambda x: x.max(-1), [kernel], inputs=X + 2, distributions=["small", "negative"], draws=1
+    ).frame
+    assert list(rows.grade) == ["sound", "faulty"]
+    found = us.search(
+        "sum",
+        lambda x, axis: x.sum(axis) + (max(x.shape, default=0) > 5),
+        dtypes="float64",
+        axis=None,
+        examples=40,
+    )
+    assert found.found == "fault" and max(found.inputs[0].shape) > 5
