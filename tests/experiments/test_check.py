@@ -135,6 +135,13 @@ def test_a_kernel_that_refuses_a_layout_is_ok_and_one_that_refuses_all_is_not():
     assert not found.ok and not found.failures and "undecided" in str(found)
 
 
+def test_a_dtype_that_the_reference_lacks_is_not_ok():
+    found = us.check(
+        forked(np.linalg.inv), np.linalg.inv, X[:, :3], dtypes=["float32", "float16"], sizes=[], **SHAPES_ONLY
+    )
+    assert not found.ok and found.doubt == "the reference has no defined result in float16"
+
+
 def test_values_stay_where_the_reference_is_defined():
     def kernel(x, variance):
         return np.exp(np.clip(x, -80, 80)) / np.sqrt(np.abs(variance))

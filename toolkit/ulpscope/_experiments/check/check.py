@@ -23,7 +23,7 @@ from .case import Case, Space
 from .failures import failures_of
 from .outcomes import REFUSED, Judged
 from .plan import Plan
-from .process import Process, can_fork
+from .process import Hung, Process, can_fork
 from .result import Check, doubt_about, frame_of
 from .runner import Runner
 
@@ -86,7 +86,9 @@ def _check_gradients(plan: Plan, base: Case, is_full: bool) -> list[str]:
     try:
         runner.wrt[base.dtype], missing = runner.differentiable(base)
     except Died as death:
-        runner.judged[base.but(grad=True)] = Judged("crashed", str(death))
+        runner.judged[base.but(grad=True)] = Judged(
+            "hung" if isinstance(death, Hung) else "crashed", str(death)
+        )
         return []
     if runner.wrt[base.dtype]:
         plan.run(base.but(grad=True), is_full)
@@ -150,6 +152,8 @@ def check(
         example.asked["dtype"] = as_dtype(several("dtypes", dtypes)[0]).name
     own = example.inputs.arrays[main_input(example.inputs)].dtype.name
     dtypes, job = _dtypes(dtypes, own), Job(spec, [spec.side(kernel)], [], [seed], 1)
+    for dtype in dtypes if is_integer(DTYPES[own]) else ():
+        spec.cast(job.sides, dtype)  # raises if there is no module for the dtype to apply to
     space = Space(example, tuple(input_names(spec.definition, example.inputs)))
     first, notes = Case(own if own in dtypes else dtypes[0], (), seed=seed), []
     with (

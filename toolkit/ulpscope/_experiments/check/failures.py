@@ -70,7 +70,7 @@ def _smallest(runner: Runner, fault: Fault) -> Case:
 def _shrink(plan: Plan, fault: Fault) -> None:
     """Tries shorter axes, at lengths that pass in other cases, so as not to slip into another fault."""
     runner, case = plan.runner, _smallest(plan.runner, fault)
-    if (outcome := runner.judged[case].outcome) == "hung":
+    if (outcome := runner.judged[case].outcome) == "hung" or (case.grad and case.dtype not in runner.wrt):
         return
     # An axis of length 1 has no layout.
     least, steps = 2 if case.layout else 1, 1 if outcome in SETBACKS else _SHRINK_STEPS
@@ -143,7 +143,9 @@ def _with_cause(runner: Runner, failure: Failure) -> Failure:
         case, verdict = typical, runner.verdict(typical)
     if not verdict or verdict.culprit != "actual":
         return failure
-    return replace(failure, _cause=f"on {shape_text(per_input(space.shapes(case)))}, {verdict._message().answer}")
+    return replace(
+        failure, _cause=f"on {shape_text(per_input(space.shapes(case)))}, {verdict._message().answer}"
+    )
 
 
 def failures_of(plan: Plan) -> tuple[Failure, ...]:

@@ -146,7 +146,8 @@ class Bench:
         if kernel.grade == "sound":
             return found
         if reference.grade == "faulty":
-            return found.but(UNDEFINED, f"the reference is itself faulty here: {reference._evidence()}")
+            reason = f"the reference is itself faulty here: {reference._evidence()}"
+            return found.but(UNDEFINED if self._case.values else UNDECIDED, reason)
         if kernel.grade == "faulty" and kernel._symptom and kernel._symptom.name == "unwritten results":
             return found.but("unwritten", evidence)
         if output.gradient_for and is_slight(output, kernel, list(self._meant.by_path().values())):

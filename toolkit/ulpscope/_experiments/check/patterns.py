@@ -54,7 +54,11 @@ def _on_axis(space: Space, i: int, lengths: Sequence[int]) -> Iterator[Condition
 
     def of_tile(m: int) -> Iterator[Condition]:
         yield that("odd" if m == 2 else f"no multiple of {m}", "tile", lambda n: n % m != 0)
-        yield that("odd and above 1" if m == 2 else f"above {m} and no multiple of it", "tile", lambda n: n > m and n % m != 0)
+        yield that(
+            "odd and above 1" if m == 2 else f"above {m} and no multiple of it",
+            "tile",
+            lambda n: n > m and n % m != 0,
+        )
         yield that(f"one more than a multiple of {m}", "tile", lambda n: n % m == 1)
         yield that("even" if m == 2 else f"a multiple of {m}", "tile", lambda n: n % m == 0)
 

@@ -13,7 +13,7 @@ from ulpscope._operators.distributions import per_input, shape_text
 
 from .case import Case, Space
 from .failures import Failure, twist_of
-from .outcomes import LOST, REFUSED, SKIPPED, SOUND, UNDECIDED, Judged
+from .outcomes import LOST, REFUSED, SKIPPED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .plan import Topic
 
 if TYPE_CHECKING:
@@ -130,6 +130,8 @@ def doubt_about(judged: Mapping[Case, Judged]) -> str:
         return "the kernel refuses the example itself"
     for dtype, grad in dict.fromkeys((case.dtype, case.grad) for case in judged):
         own = Counter(found.outcome for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
+        if not own[SOUND] and own[UNDEFINED] > own[REFUSED]:
+            return f"the reference has no defined {'gradient' if grad else 'result'} in {dtype}"
         slight = sum(found.is_slight for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
         if (open_ := own[UNDECIDED] + own[SKIPPED]) > min(own[SOUND], slight + own[SOUND] / 3):
             kind = "gradient case" if grad else "case"
