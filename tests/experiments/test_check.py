@@ -215,7 +215,7 @@ def test_ties_and_cancelling_gradients_blame_nobody(torch):
     def reference(x, y):
         return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(), y.amax(-1)
 
-    example = torch.randn(4, 8), torch.tensor([1.5, 3.0, 3.0])
+    example = torch.randn(4, 8), torch.tensor([1.5, *[3.0] * 8])
     sizes = {"x.0": [], "x.1": [1], "y.0": [2]}
     found = us.check(forked(kernel), reference, example, sizes=sizes, **SHAPES_ONLY)
     assert not found.failures and "the reference has more than one gradient here" in set(found.frame.reason)

@@ -180,9 +180,9 @@ def plan_cases(path, _):
     for line, text in paddleapitest.case_lines(Source.of(path)):
         try:
             shrink(paddleapitest.parse(text), False)
-            rows.append(paddleapitest.Case(line, text, "ran"))
+            rows.append(paddleapitest.ApiCase(line, text, "ran"))
         except us.UlpscopeError as error:
-            rows.append(paddleapitest.Case(line, text, "skipped", str(error)))
+            rows.append(paddleapitest.ApiCase(line, text, "skipped", str(error)))
     return us.Cases(tuple(rows))
 
 

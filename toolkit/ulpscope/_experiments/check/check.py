@@ -22,7 +22,7 @@ from .axes import chosen_lengths, fixed_axes, learn_axes, structure_of
 from .case import Case, Space
 from .failures import failures_of
 from .outcomes import REFUSED, Judged
-from .plan import Plan
+from .plan import CheckPlan
 from .process import Hung, Process, can_fork
 from .result import Check, doubt_about, frame_of
 from .runner import Runner
@@ -80,7 +80,7 @@ def _learnt(runner: Runner, first: Case) -> Space:
     return learn_axes(space, is_defined)
 
 
-def _check_gradients(plan: Plan, base: Case, is_full: bool) -> list[str]:
+def _check_gradients(plan: CheckPlan, base: Case, is_full: bool) -> list[str]:
     """Gives notes on the gradients that could not be checked."""
     runner = plan.runner
     try:
@@ -160,7 +160,7 @@ def check(
         contextlib.closing(bar(None, "check", progress, unit=" cases")) as shown,
         _started(job, space, first, timeout, shown) as runner,
     ):
-        plan = Plan(runner, chosen_lengths(runner.space, sizes), families, layouts)
+        plan = CheckPlan(runner, chosen_lengths(runner.space, sizes), families, layouts)
         for dtype in dtypes:
             start, is_full = Case(dtype, runner.space.sizes, seed=seed), dtype == dtypes[0]
             if (base := plan.run(start, is_full)) and grad:

@@ -1,4 +1,4 @@
-"""From the failing cases to one shrunk `Failure` for each distinct fault."""
+"""From the failing cases to one shrunk `KernelFailure` for each distinct fault."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,8 +11,8 @@ from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space
 from .outcomes import SOUND
-from .patterns import Fault, faults_in, pattern_of
-from .plan import Plan
+from .patterns import FaultyCases, faults_in, pattern_of
+from .plan import CheckPlan
 from .runner import SETBACKS, Runner
 
 # Shorter lengths that are tried on each axis of a failing case.
@@ -22,7 +22,7 @@ _TILE_PROBES = (6, 12, 24, 48, 96, 192)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Failure(Result):
+class KernelFailure(Result):
     """One distinct fault. `inputs` is its smallest case: a dict or a tuple, as the example is."""
 
     # "faulty", "crashed", "hung", "unwritten", "misshapen", "overwrites" or "varies".
@@ -61,13 +61,13 @@ def _size(space: Space, case: Case) -> tuple[int, int, bool]:
     return sum(map(math.prod, space.shapes(case))), len(case.targets), bool(case.targets)
 
 
-def _smallest(runner: Runner, fault: Fault) -> Case:
+def _smallest(runner: Runner, fault: FaultyCases) -> Case:
     """In the most precise dtype. A case with a result is preferred to a crash, since it has a verdict."""
     cases = [case for case in fault.cases if case.dtype == fault.cases[0].dtype]
     return min(cases, key=lambda case: (runner.judged[case].outcome in SETBACKS, _size(runner.space, case)))
 
 
-def _shrink(plan: Plan, fault: Fault) -> None:
+def _shrink(plan: CheckPlan, fault: FaultyCases) -> None:
     """Tries shorter axes, at lengths that pass in other cases, so as not to slip into another fault."""
     runner, case = plan.runner, _smallest(plan.runner, fault)
     if (outcome := runner.judged[case].outcome) == "hung" or (case.grad and case.dtype not in runner.wrt):
@@ -84,7 +84,7 @@ def _shrink(plan: Plan, fault: Fault) -> None:
             _sharpen(plan, case, axis, fault.conditions[0].kind)
 
 
-def _sharpen(plan: Plan, case: Case, axis: int, kind: str) -> None:
+def _sharpen(plan: CheckPlan, case: Case, axis: int, kind: str) -> None:
     """Tries the lengths that tell the size of a tile, or the length at which a fault starts."""
     for length in _TILE_PROBES if kind == "tile" else ():
         plan.runner.visit(case.resized((axis,), length))
@@ -106,13 +106,13 @@ def twist_of(space: Space, case: Case) -> str:
     return f"{names} {case.values or case.layout}" if case.targets else ""
 
 
-def _failure(runner: Runner, fault: Fault, verdicts: dict[Case, Verdict | None]) -> Failure:
+def _failure(runner: Runner, fault: FaultyCases, verdicts: dict[Case, Verdict | None]) -> KernelFailure:
     case, space = _smallest(runner, fault), runner.space
     if case not in verdicts:
         verdicts[case] = runner.verdict(case)
     found, inputs = runner.judged[case], space.inputs(case)
     named = {**dict(zip(inputs.names, inputs.given, strict=False)), **inputs.options}
-    return Failure(
+    return KernelFailure(
         kind=found.outcome,
         pattern=pattern_of(fault, runner.judged),
         cases=len(fault.cases),
@@ -129,7 +129,7 @@ def _failure(runner: Runner, fault: Fault, verdicts: dict[Case, Verdict | None])
     )
 
 
-def _with_cause(runner: Runner, failure: Failure) -> Failure:
+def _with_cause(runner: Runner, failure: KernelFailure) -> KernelFailure:
     """The smallest case may have too few elements to tell an edit. One nearer the example has more."""
     space, case, verdict = runner.space, failure._case, failure.verdict
     if failure.kind != "faulty" or not verdict:
@@ -148,9 +148,9 @@ def _with_cause(runner: Runner, failure: Failure) -> Failure:
     )
 
 
-def failures_of(plan: Plan) -> tuple[Failure, ...]:
+def failures_of(plan: CheckPlan) -> tuple[KernelFailure, ...]:
     """Faults that one edit of the reference explains are one."""
-    runner, verdicts, faults = plan.runner, dict[Case, Verdict | None](), dict[object, Fault]()
+    runner, verdicts, faults = plan.runner, dict[Case, Verdict | None](), dict[object, FaultyCases]()
     for fault in faults_in(runner.space, runner.judged):
         _shrink(plan, fault)
     for fault in faults_in(runner.space, runner.judged):

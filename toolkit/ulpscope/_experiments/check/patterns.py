@@ -33,7 +33,7 @@ ALWAYS = Condition("", "", lambda case: True)
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultyCases:
     """Cases that fail in one way, where any of `conditions` holds."""
 
     cases: tuple[Case, ...]
@@ -42,8 +42,8 @@ class Fault:
     def holds(self, case: Case) -> bool:
         return any(each.holds(case) for each in self.conditions)
 
-    def joined(self, other: "Fault") -> "Fault":
-        return Fault(self.cases + other.cases, self.conditions + other.conditions)
+    def joined(self, other: "FaultyCases") -> "FaultyCases":
+        return FaultyCases(self.cases + other.cases, self.conditions + other.conditions)
 
 
 def _on_axis(space: Space, i: int, lengths: Sequence[int]) -> Iterator[Condition]:
@@ -142,7 +142,7 @@ def _best(space: Space, failing: Sequence[Case], judged: Mapping[Case, Judged]) 
     return pair if score(pair)[1] > score(leads[0])[1] + 1 else leads[0]
 
 
-def _restated(space: Space, fault: Fault, judged: Mapping[Case, Judged]) -> Fault:
+def _restated(space: Space, fault: FaultyCases, judged: Mapping[Case, Judged]) -> FaultyCases:
     """With one condition on the sizes in place of several, if that has few exceptions."""
     if len(fault.conditions) == 1 or isinstance(fault.conditions[0].subject, str):
         return fault
@@ -151,16 +151,18 @@ def _restated(space: Space, fault: Fault, judged: Mapping[Case, Judged]) -> Faul
         each for each in (ALWAYS, *_on_sizes(space, fault.cases)) if all(map(each.holds, fault.cases))
     ]
     best = min(covering, key=lambda each: sum(map(each.holds, passing)))
-    return Fault(fault.cases, (best,)) if 2 * sum(map(best.holds, passing)) <= len(fault.cases) else fault
+    return (
+        FaultyCases(fault.cases, (best,)) if 2 * sum(map(best.holds, passing)) <= len(fault.cases) else fault
+    )
 
 
-def _explained(space: Space, left: list[Case], judged: Mapping[Case, Judged]) -> list[Fault]:
-    faults: dict[tuple[object, object], Fault] = {}
+def _explained(space: Space, left: list[Case], judged: Mapping[Case, Judged]) -> list[FaultyCases]:
+    faults: dict[tuple[object, object], FaultyCases] = {}
     while left:
         # A failure on ordinary inputs recurs with any layout or values. It shows best in the first dtype.
         first = [case for case in left if not case.targets] or left
         condition = _best(space, [case for case in first if case.dtype == first[0].dtype], judged)
-        fault = Fault(tuple(filter(condition.holds, left)), (condition,))
+        fault = FaultyCases(tuple(filter(condition.holds, left)), (condition,))
         left = [case for case in left if not condition.holds(case)]
         # An overflow is another fault than an inaccuracy.
         kind = judged[fault.cases[0]].is_nonfinite if condition.subject == "values" else condition.kind
@@ -171,7 +173,7 @@ def _explained(space: Space, left: list[Case], judged: Mapping[Case, Judged]) ->
     return [_restated(space, fault, judged) for fault in faults.values()]
 
 
-def faults_in(space: Space, judged: Mapping[Case, Judged]) -> list[Fault]:
+def faults_in(space: Space, judged: Mapping[Case, Judged]) -> list[FaultyCases]:
     """Every failing case is in exactly one."""
     groups: dict[tuple[bool, str], list[Case]] = {}
     for case, found in judged.items():
@@ -184,7 +186,7 @@ def _either(words: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
-def pattern_of(fault: Fault, judged: Mapping[Case, Judged]) -> str:
+def pattern_of(fault: FaultyCases, judged: Mapping[Case, Judged]) -> str:
     """It gives a count if any judged case meets the conditions and does not fail."""
     outcomes = {judged[case].outcome for case in fault.cases}
     if len(outcomes) > 1:

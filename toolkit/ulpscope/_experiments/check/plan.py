@@ -38,7 +38,7 @@ Topic = tuple[int, ...] | str
 
 
 @dataclass(frozen=True)
-class Plan:
+class CheckPlan:
     runner: Runner
     # By the position of an axis, the only lengths that it may have besides the example's.
     chosen: Mapping[int, Sequence[int]]

@@ -12,7 +12,7 @@ from ulpscope._experiments.sweep.job import Job
 from ulpscope._operators.distributions import per_input, shape_text
 
 from .case import Case, Space
-from .failures import Failure, twist_of
+from .failures import KernelFailure, twist_of
 from .outcomes import LOST, REFUSED, SKIPPED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .plan import Topic
 
@@ -30,7 +30,7 @@ class Check(Result):
     reference: str
     # No case fails, and enough were judged. If it is False without a failure, `doubt` says why.
     ok: bool
-    failures: tuple[Failure, ...]
+    failures: tuple[KernelFailure, ...]
     doubt: str
     # The number of cases by outcome.
     outcomes: Mapping[str, int]
@@ -139,7 +139,9 @@ def doubt_about(judged: Mapping[Case, Judged]) -> str:
     return ""
 
 
-def frame_of(space: Space, judged: Mapping[Case, Judged], failures: tuple[Failure, ...]) -> "pd.DataFrame":
+def frame_of(
+    space: Space, judged: Mapping[Case, Judged], failures: tuple[KernelFailure, ...]
+) -> "pd.DataFrame":
     import pandas as pd
 
     numbers = {case: number for number, failure in enumerate(failures) for case in failure._cases}

@@ -2,7 +2,7 @@
 
 from .batch import diagnose_cases
 from .grammar import ApiCall, case_lines, parse
-from .results import Case, Cases
+from .results import ApiCase, Cases
 from .running import DRAWS, run_case
 
-__all__ = ["DRAWS", "ApiCall", "Case", "Cases", "case_lines", "diagnose_cases", "parse", "run_case"]
+__all__ = ["DRAWS", "ApiCall", "ApiCase", "Cases", "case_lines", "diagnose_cases", "parse", "run_case"]

@@ -21,7 +21,7 @@ def _short(text: str, most: int) -> str:
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Case(Result):
+class ApiCase(Result):
     """One line. In `verdict` and `tolerance`, actual is Paddle, and expected is torch or else exact."""
 
     line: int
@@ -97,14 +97,14 @@ class Case(Result):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Cases(Result):
-    """The result of `diagnose_cases`: one Case per line, in the file's order."""
+    """The result of `diagnose_cases`: one ApiCase per line, in the file's order."""
 
-    cases: tuple[Case, ...]
+    cases: tuple[ApiCase, ...]
 
     def __len__(self) -> int:
         return len(self.cases)
 
-    def __iter__(self) -> Iterator[Case]:
+    def __iter__(self) -> Iterator[ApiCase]:
         return iter(self.cases)
 
     def __getitem__(self, index: Any) -> Any:

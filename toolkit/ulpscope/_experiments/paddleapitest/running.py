@@ -30,7 +30,7 @@ from .apis import translate
 from .grammar import MAX_LINE, ApiCall, Unparsed, parse, written
 from .inputs import cotangent, draw, fills_format
 from .plan import View, held, operator_of
-from .results import Case
+from .results import ApiCase
 from .shrinking import Shrunk, shrink
 from .sides import side_of
 
@@ -84,7 +84,7 @@ def _stored_numbers(
     return []
 
 
-def _judged(line: Case, call: ApiCall, shrunk: Shrunk, wrt: str | None, seed: int, draws: int) -> Case:
+def _judged(line: ApiCase, call: ApiCall, shrunk: Shrunk, wrt: str | None, seed: int, draws: int) -> ApiCase:
     """`line` with the verdict and the tolerance for its result, or for its gradient for `wrt`."""
     plan, a, notes = shrunk.plan, shrunk.arguments, []
     op, shapes = operator_of(plan, a, wrt), [x.shape for x in a.tensors.values()]
@@ -168,7 +168,7 @@ def _notes(call: ApiCall, shrunk: Shrunk, device: str) -> list[str]:
     return [*notes, plan.pick[1]] if plan.pick else notes
 
 
-def _ran(line: Case, call: ApiCall, seed: int, draws: int) -> Case:
+def _ran(line: ApiCase, call: ApiCall, seed: int, draws: int) -> ApiCase:
     shrunk = shrink(call, line.backward)
     tensors, op = shrunk.arguments.tensors, shrunk.plan.op
     # A tensor that is no operand, such as a running mean, has no gradient.
@@ -205,15 +205,15 @@ def check_options(seed: int, draws: int, device: str) -> None:
 
 def run_case(
     text: str, line: int, *, backward: bool = False, seed: int = 0, draws: int = DRAWS, device: str = "cpu"
-) -> Case:
+) -> ApiCase:
     """Judge one line, or its gradients. Whatever is wrong with the line or a framework becomes the reason."""
     check_options(seed, draws, device)
     try:
         call = parse(text)
     except Unparsed as error:
         text = text if len(text) <= MAX_LINE else f"{text[:300]}..."
-        return Case(line, text, "unparsed", error.reason, backward=backward)
-    skipped = Case(line, text, "skipped", api=call.api, backward=backward, device=device)
+        return ApiCase(line, text, "unparsed", error.reason, backward=backward)
+    skipped = ApiCase(line, text, "skipped", api=call.api, backward=backward, device=device)
     try:
         return _ran(skipped, call, seed, draws)
     except UlpscopeError as error:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ulpscope._common.text import Source
-from ulpscope._experiments.paddleapitest import Case, Cases, run_case
+from ulpscope._experiments.paddleapitest import ApiCase, Cases, run_case
 from ulpscope._readers.logs import SHOWN, Failure, Totals, Triage, failures
 
 from . import output
@@ -31,7 +31,7 @@ def triage(log: str, rerun: bool, device: str, **given: Any) -> None:
     out, source = output.Destinations(given, [log]), Source.of(log)
     kept: list[Failure] = []
     cut: list[int] = []
-    reruns: dict[tuple[str | None, bool], Case] = {}
+    reruns: dict[tuple[str | None, bool], ApiCase] = {}
     found, totals = 0, Totals()
     # A log can hold a million failures, so each is printed as it comes.
     for found, failure in enumerate(failures(source, cut.append, totals), 1):

@@ -13,7 +13,7 @@ from ulpscope._compare.comparison import Comparison
 from ulpscope._compare.pair import Pair
 from ulpscope._compare.thumbnail import Thumbnail
 from ulpscope._experiments.check.result import Check
-from ulpscope._experiments.paddleapitest import Case
+from ulpscope._experiments.paddleapitest import ApiCase
 from ulpscope._experiments.sweep import Sweep
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._trace import Step, Trace
@@ -129,7 +129,7 @@ class RunPicture(_Canvas):
 
 def pictures(result: Any) -> Iterator[tuple[str, bytes]]:
     """The pictures that go with a result in a report, each with its caption."""
-    if isinstance(result, Case):
+    if isinstance(result, ApiCase):
         yield from (*pictures(result.verdict), *pictures(result.tolerance))
     elif isinstance(result, Check):
         yield from (each for failure in result.failures for each in pictures(failure.verdict))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._experiments.check.case import Case
-from ulpscope._experiments.check.failures import Failure
+from ulpscope._experiments.check.failures import KernelFailure
 from ulpscope._experiments.check.outcomes import SOUND, UNDECIDED
 from ulpscope._experiments.check.runner import Runner
 
@@ -76,7 +76,7 @@ class Choice:
                 self.best |= {key: 0 for key in found[case] if key not in self.best}
         return found
 
-    def add_failure(self, failure: Failure, most_elements: int) -> list[Case]:
+    def add_failure(self, failure: KernelFailure, most_elements: int) -> list[Case]:
         """One case for each way in which it fails: the smallest, unless only a larger one stands out."""
         study, first, by_outcome = self.study, failure._case, dict[str, dict[Case, int]]()
         for case in (x for x in (first, *failure._cases) if (x.dtype, x.grad) == (first.dtype, first.grad)):
@@ -124,10 +124,10 @@ class Choice:
 
 
 def choose(
-    runner: Runner, failures: Sequence[Failure], values: Sequence[str]
-) -> tuple[list[Choice], dict[Case, list[Failure]]]:
+    runner: Runner, failures: Sequence[KernelFailure], values: Sequence[str]
+) -> tuple[list[Choice], dict[Case, list[KernelFailure]]]:
     """The choice for each dtype and pass, and the failures that each case stands for."""
-    choices, standing, judged = [], dict[Case, list[Failure]](), dict(runner.judged)
+    choices, standing, judged = [], dict[Case, list[KernelFailure]](), dict(runner.judged)
     for like in {(case.dtype, case.grad): case for case in judged}.values():
         own = [x for x in failures if (x.dtype, x.grad) == (like.dtype, like.grad)]
         candidates = CandidateCases(runner.space, judged, values, like)

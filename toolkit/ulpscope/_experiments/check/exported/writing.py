@@ -21,7 +21,7 @@ from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._common.progress import bar
 from ulpscope._common.result import count
 from ulpscope._experiments.check.case import Case
-from ulpscope._experiments.check.failures import Failure
+from ulpscope._experiments.check.failures import KernelFailure
 from ulpscope._experiments.check.judging import written_inputs
 from ulpscope._experiments.check.process import Process
 from ulpscope._experiments.check.runner import SETBACKS, Runner
@@ -223,7 +223,7 @@ def _header(
     return comments([*lines, *dict.fromkeys(file.notes)])
 
 
-def _remarks(entry: Entry, failures: Sequence[Failure]) -> Iterator[str]:
+def _remarks(entry: Entry, failures: Sequence[KernelFailure]) -> Iterator[str]:
     yield from (f"Found by the check: {each.pattern}." for each in failures)
     if entry.is_strict:
         yield "The fault is small, so these limits leave no room for implementations that round every step."
