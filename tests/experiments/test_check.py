@@ -5,17 +5,23 @@ import json
 import os
 import time
 
+import numba
 import numpy as np
 import pytest
 from helpers.shell import cli
 
 import ulpscope as us
+from ulpscope._experiments.cases import Prepared
 from ulpscope._experiments.check.case import Axis, Case, Space
+from ulpscope._experiments.check.gradients import has_kink
 from ulpscope._experiments.check.outcomes import Judged
 from ulpscope._experiments.check.patterns import faults_in, pattern_of
 from ulpscope._experiments.check.result import doubt_about
 from ulpscope._operators.families import LAYOUTS, LENGTHS
 from ulpscope._sides.draws import Example
+from ulpscope._sides.side import Inputs, Runnable
+from ulpscope._sides.source import standalone
+from ulpscope._verdict.specs import as_spec
 
 SHAPES_ONLY = {"values": [], "layouts": []}
 X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
@@ -208,17 +214,21 @@ def test_a_fault_in_the_backward_pass(torch):
     assert "gradient for weight" in failure.reason
 
 
-def test_ties_and_cancelling_gradients_blame_nobody(torch):
-    def kernel(x, y):
-        return torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6), y.max(-1).values
+@pytest.mark.parametrize(("values", "is_tied"), [([1.0, 3.0, 3.0], True), ([1.0, 3.0, 2.98], False)])
+def test_only_a_tie_gives_a_maximum_more_than_one_gradient(values, is_tied, torch):
+    inputs = Inputs.of(torch.tensor(values).bfloat16())
+    spec = as_spec(lambda x: x.amax(), {"grad": True})
+    trial = Prepared.of(spec, [lambda x: x.max(0).values, "exact"], inputs).trial(inputs)
+    assert has_kink(trial.outputs["x"]) == is_tied
 
-    def reference(x, y):
-        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt(), y.amax(-1)
 
-    example = torch.randn(4, 8), torch.tensor([1.5, *[3.0] * 8])
-    sizes = {"x.0": [], "x.1": [1], "y.0": [2]}
-    found = us.check(forked(kernel), reference, example, sizes=sizes, **SHAPES_ONLY)
-    assert not found.failures and "the reference has more than one gradient here" in set(found.frame.reason)
+def test_a_gradient_that_cancels_blames_nobody(torch):
+    def reference(x):
+        return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+
+    kernel = forked(lambda x: torch.nn.functional.rms_norm(x, x.shape[-1:], eps=1e-6))
+    found = us.check(kernel, reference, torch.randn(4, 8), sizes={"x.0": [], "x.1": [1]}, **SHAPES_ONLY)
+    assert not found.failures and "undecided: 4x1 float32 backward" in str(found)
 
 
 def test_attention_keeps_its_causal_mask(torch):
@@ -333,3 +343,13 @@ def test_sweep_and_search_share_its_values_and_lengths():
         examples=40,
     )
     assert found.found == "fault" and max(found.inputs[0].shape) > 5
+
+
+def test_a_numba_function_is_written_out_with_its_options():
+    @numba.njit(fastmath=True)
+    def doubled(x):
+        return 2 * x
+
+    source = standalone(Runnable("wrapper", function=lambda x: doubled(x)))
+    exec(source, names := {})
+    assert names["doubled"].targetoptions["fastmath"] and names["doubled"].py_func(3) == 6
