@@ -115,3 +115,14 @@ def test_inputs_of_mixed_formats_are_looked_up_by_all_their_dtypes():
     for inputs in ((x, x), (w, w)):
         with pytest.raises(KeyError):
             scope["check"](x, x, *inputs)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "note"),
+    [
+        (np.full(4, 0.1), "all the same input"),
+        (lambda rng: rng.random(rng.integers(2, 9)), "differ in shape"),
+    ],
+)
+def test_the_export_says_when_draws_do_not_stand_for_their_cell(inputs, note):
+    assert note in us.calibrate_grid(np.sum, np.sum, inputs, **QUICK).export()

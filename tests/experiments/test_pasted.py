@@ -378,3 +378,16 @@ def test_a_whole_test_does_not_stack_outputs_of_different_dtypes():
 
     with pytest.raises(us.UlpscopeError, match="several outputs"):
         us.calibrate(largest, largest, drawer("f4", (2, 4)), **QUICK).export("pytest")
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.numpy])
+@pytest.mark.parametrize("name", ["numpy", "torch"])
+def test_a_function_of_tensors_need_not_return_one(read, name):
+    def total(x):
+        return read(x.sum())
+
+    t = us.calibrate(total, torch.sum, lambda rng: torch.tensor(rng.random(4)), **QUICK)
+    x = torch.arange(4.0).double()
+    exec(t.export(name), {"actual": total(x), "expected": x.sum()})
+    with pytest.raises(AssertionError):
+        exec(t.export(name), {"actual": total(x + 1e-12), "expected": x.sum()})

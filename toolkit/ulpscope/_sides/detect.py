@@ -63,7 +63,8 @@ def _after_trial(side: Local, inputs: Inputs) -> Local | None:
         return None
     changed = tuple(i for i, x in enumerate(inputs.arrays) if not same_bits(x, after[i]))
     own = _owner([*arguments, *outputs]) if side.backend in (None, "numpy", "scipy") else str(side.backend)
-    side = dataclasses.replace(side, framework=own, opacities={})
+    gives = _owner(outputs or arguments) if all(hasattr(x, "shape") for x in outputs) else "python"
+    side = dataclasses.replace(side, framework=own, gives=gives, opacities={})
     if changed and side.function is not None and result is None and not side.keywords:
         note = "it returns nothing, so the inputs that it changes count as its result"
         return dataclasses.replace(side, function=returning(side.function, changed), notes=(note,))

@@ -228,6 +228,8 @@ class Local(Runnable):
 
     # Set by `detect_framework`: whose operations the function is made of, and what else a trial showed.
     framework: str = ""
+    # Whose arrays it returns, or "python" for plain numbers.
+    gives: str = ""
     notes: tuple[str, ...] = ()
     # What `why_opaque` has found. Copies of the side share it.
     opacities: dict[Any, Any] = field(default_factory=dict, compare=False)

@@ -16,6 +16,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import is_integer, is_storage_only
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._sides.side import Local, Side
 
 if TYPE_CHECKING:
     from ulpscope._experiments.tolerance.tolerance import Tolerance
@@ -133,16 +134,23 @@ def numpy_lines(t: Tolerance, limits: str) -> list[str]:
     return lines
 
 
+def _gives(side: Side) -> str | None:
+    """A function of tensors may return NumPy's arrays or Python's numbers."""
+    return (side.gives if isinstance(side, Local) else "") or side.framework or side.backend
+
+
 def gives_tensors(t: Tolerance) -> list[bool]:
     """For each side, whether its results are torch's."""
-    return [(side.framework or side.backend) == "torch" for side in t._sides]
+    return [_gives(side) == "torch" for side in t._sides]
 
 
 def torch_lines(t: Tolerance, limits: str, tensors: bool = False) -> list[str]:
     """`assert_close` checks shapes itself. With `tensors`, both sides are torch's whatever was measured."""
     lines, options = [], f"{limits}, equal_nan=True" if t._has_nan else limits
     are_torch = [tensors or own for own in gives_tensors(t)]
-    for names, dtypes in pairs_of(t):
+    forms = ["asarray({})" if _gives(side) == "python" and not tensors else "{}" for side in t._sides]
+    for paths, dtypes in pairs_of(t):
+        names = list(map(str.format, forms, paths))
         wide, cast = "float64", ".double()"
         if all(map(is_integer, dtypes)):
             wide, cast = "int64", ".long()"

@@ -129,6 +129,9 @@ def _tally(side: str, grades: Sequence[str]) -> str:
 
 def _report(study: Study, settings: Settings, limits: Limits, false_alarm: float | None) -> Tolerance:
     found = study.tolerance(*limits, false_alarm)
+    if len(found.shapes) > 1:
+        note = "the draws differ in shape, so the rate holds for their mix and not for each"
+        found = dataclasses.replace(found, notes=(*found.notes, note))
     # Beside an input of a coarser format, that one would name the tolerance of every column alike.
     asked = study.cells[0].dtype
     dtype = asked if any(x.dtype.name == asked for x in study.samples[0].inputs.arrays) else found.dtype
@@ -168,10 +171,15 @@ def _check_likeness(study: Study, cell: Cell, track: Track) -> None:
     (own,) = study.spec.cells(None, cell.dtype)
 
     def is_sound(draw: int) -> bool:
-        trial = Trial(study.spec, study.sides, _case(study, own, 0, draw))
-        return all(each.culprit is Culprit.NEITHER for each in trial.decisions.values())
+        try:
+            decisions = Trial(study.spec, study.sides, _case(study, own, 0, draw)).decisions
+        except UlpscopeError:
+            return False
+        return all(each.culprit is Culprit.NEITHER for each in decisions.values())
 
-    if is_sound(0) and not any(map(is_sound, track(range(1, MIN_DRAWS + 1), MIN_DRAWS, "judging"))):
+    if own.size > MAX_WORK or not is_sound(0):
+        return
+    if not any(map(is_sound, track(range(1, MIN_DRAWS + 1), MIN_DRAWS, "judging"))):
         raise UlpscopeError(
             f"The sides are sound on the example, but on none of {MIN_DRAWS} draws like it. One may rely on "
             "what draws do not keep, such as symmetry, rows that sum to 1 or a table of positions. Make the "

@@ -130,9 +130,6 @@ class Study:
         """Fit on `draws` cases of stream 0, and check on the streams after it."""
         for index in track(range(draws), draws, "fitting"):
             self.draw(case(0, index), with_bugs=index < bug_draws)
-        drawn = {b"".join(x.tobytes() for x in trial.inputs.arrays) for trial in self.samples}
-        if len(drawn) == 1 and any(drawn):
-            self.note("the first draws were all the same input, so the rate may hold for that input only")
         self.check(case, rounds, false_alarm, track)
 
     def draw(self, inputs: Inputs, with_bugs: bool) -> None:
@@ -271,6 +268,9 @@ class Study:
         self, case: Drawer, rounds: Sequence[int], false_alarm: float, track: Track
     ) -> tuple[float, float]:
         """Fit, and try the fit on fresh draws. Draws that refute it join the fit for the next of `rounds`."""
+        drawn = {b"".join(x.tobytes() for x in trial.inputs.arrays) for trial in self.samples}
+        if len(drawn) == 1 and any(drawn):
+            self.note("the first draws were all the same input, so the rate may hold for that input only")
         for stream, fresh in enumerate(rounds, 1):
             rtol, atol = self.fit(false_alarm)
             self.fresh = []
