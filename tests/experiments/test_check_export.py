@@ -143,3 +143,19 @@ def test_a_wrong_gradient_in_bfloat16(monkeypatch):
         file["verify"]("40 bfloat16 backward", "kernel")
     monkeypatch.setenv("REPAIRED", "1")
     file["verify"]("40 bfloat16 backward", "kernel")
+
+
+def step(weights, momentum, gradient, rate):
+    momentum[...] = 0.9 * momentum + gradient
+    weights -= rate * momentum
+
+
+def test_results_that_are_written_in_place():
+    rng = np.random.default_rng(0)
+    example = {name: rng.standard_normal(9, "f4") for name in ("weights", "momentum", "gradient")}
+    example["rate"] = 0.25
+    file = loaded(us.check(step, step, example, sizes=[9], values=[], layouts=[]).export("pytest"))
+    (case,) = file["CASES"].values()
+    assert (case.writable, len(case.outputs)) == ([0, 1], 2)
+    file["verify"](*file["CASES"], "kernel")
+    assert fails(file, lambda weights, momentum, gradient: weights)

@@ -41,7 +41,7 @@ def _as_module(side: Local, inputs: Inputs) -> Local:
     return side
 
 
-def returning(function: Callable[..., Any], changed: tuple[int, ...]) -> Callable[..., Any]:
+def _returning(function: Callable[..., Any], changed: tuple[int, ...]) -> Callable[..., Any]:
     def in_place(*inputs, **options):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN003, ANN202
         function(*inputs, **options)
         return inputs[changed[0]] if len(changed) == 1 else tuple(inputs[i] for i in changed)
@@ -67,7 +67,7 @@ def _after_trial(side: Local, inputs: Inputs) -> Local | None:
     side = dataclasses.replace(side, framework=own, gives=gives, opacities={})
     if changed and side.function is not None and result is None and not side.keywords:
         note = "it returns nothing, so the inputs that it changes count as its result"
-        return dataclasses.replace(side, function=returning(side.function, changed), notes=(note,))
+        return dataclasses.replace(side, function=_returning(side.function, changed), notes=(note,))
     if changed:
         which = " and ".join(inputs.names[i] if inputs.names else str(i) for i in changed)
         return dataclasses.replace(

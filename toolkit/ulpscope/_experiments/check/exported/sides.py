@@ -68,10 +68,16 @@ def cast(side: Side, space: Space, dtype: str) -> Side:
     return side if space.example.has_dtype(dtype) else in_dtype(side, dtype)
 
 
+def form_of(side: Side) -> dict[str, Any]:
+    """How it takes its inputs, and which of them count as its result if it returns nothing."""
+    form = {name: getattr(side, name) for name in ("backend", "device", "framework")}
+    return form | {"changed": getattr(side.function, "changed", ())}
+
+
 def run_kernel(
     job: Job, space: Space, case: Case, wrt: tuple[str, ...], draws: Sequence[int]
 ) -> tuple[dict[str, Any], list[dict[str, Array]]]:
-    """For the child process: how the kernel takes its inputs, and its results on those draws of a case."""
+    """For the child process: the kernel's `form_of`, and its results on those draws of a case."""
     assert job.spec.example
     kernel = FunctionPass.of(
         job, dataclasses.replace(space, example=job.spec.example), case, wrt, is_kernel=True
@@ -82,17 +88,15 @@ def run_kernel(
             results.append(kernel.results(kernel.inputs(case, draw)))
         except UlpscopeError:  # a mask or an index cannot follow this draw
             results.append({})
-    form = {name: getattr(kernel.forward, name) for name in ("backend", "device", "framework")}
-    # Those of its inputs that count as its result, if it returns nothing.
-    return form | {"changed": getattr(kernel.forward.function, "changed", ())}, results
+    return form_of(kernel.forward), results
 
 
-def run_exported(job: Job, source: str, name: str) -> str:
-    """For the child process: why the kernel fails that case of the exported file, or ""."""
+def run_exported(job: Job, source: str, name: str, role: str) -> str:
+    """For the child process: why that side fails that case of the exported file, or ""."""
     if source not in _loaded:
         exec(source, _loaded.setdefault(source, {"__name__": "exported"}))
     try:
-        _loaded[source]["verify"](name, "kernel")
+        _loaded[source]["verify"](name, role)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     return ""

@@ -1,59 +1,34 @@
-"""The chosen cases as a pytest file that needs only NumPy and the frameworks under test."""
+"""An exported test as a whole: its cases are chosen, written out, run once, and described."""
 
 from __future__ import annotations
 
-import base64
 import contextlib
-import dataclasses
-import inspect
-import io
 import re
-import textwrap
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from ulpscope._arrays.convert import is_array, to_array
-from ulpscope._arrays.formats import DTYPES, Array, is_storage_only
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._common.progress import bar
 from ulpscope._common.result import count
 from ulpscope._experiments.check.case import Case
 from ulpscope._experiments.check.failures import KernelFailure
-from ulpscope._experiments.check.judging import written_inputs
 from ulpscope._experiments.check.process import Process
-from ulpscope._experiments.check.runner import SETBACKS, Runner
-from ulpscope._experiments.export.case_test import Demand, for_gradient
-from ulpscope._experiments.export.codegen import MAX_ELEMENTS, arguments, comment, tensor
+from ulpscope._experiments.check.runner import Runner
+from ulpscope._experiments.export.codegen import comment
 from ulpscope._experiments.export.header import comments
-from ulpscope._experiments.sweep.child import Died
 from ulpscope._interpreters.opacity import why_opaque
-from ulpscope._sides.detect import detect_framework, returning
-from ulpscope._sides.side import Inputs
-from ulpscope._sides.source import Script
+from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.state import keeping_random_state
 
-from . import runtime
 from .choice import Choice, choose
 from .mutants import Key
-from .sides import cast, run_exported
+from .source import ExportedFile
 from .study import Entry, MutationStudy
 
 if TYPE_CHECKING:
     from ulpscope._experiments.check.result import Check
 
-_ROLES = ("kernel", "reference")
-_COPIED = {name: x for name, x in vars(runtime).items() if getattr(x, "__module__", "") == runtime.__name__}
-_OWN_NAMES = ("CASES", "STORED", "MAKE_TENSOR", "verify", "test_kernel", "test_reference", *_COPIED)
-_TYPING = "from typing import Any, NamedTuple"
-_VERIFY = """def verify(name, role):
-    case = CASES[name]
-    for _ in range(10 if case.guards == "varies" else 1):
-        verify_case(case, role, STORED, MAKE_TENSOR[role])
-    if case.guards == "unwritten":
-        verify_unwritten(case, role, STORED, MAKE_TENSOR[role])"""
 _TESTS = '''@pytest.mark.parametrize("name", CASES)
 def test_kernel(name):
     if CASES[name].guards in ("crashed", "hung"):
@@ -75,116 +50,6 @@ _METHOD = (
 _SECONDS = 60
 
 
-class _TestFile:
-    def __init__(self, found: Check, runner: Runner) -> None:
-        self.found, self.runner = found, runner
-        self.script = Script(dict.fromkeys(_OWN_NAMES) | {"np": np}, live=True)
-        self.stored: dict[str, Array] = {}
-        self.rows: list[str] = []
-        self.names: dict[Case, str] = {}
-        self.notes: list[str] = []
-        self._makers: dict[str, tuple[Any, str]] = {}
-        self._functions: dict[object, str] = {}
-
-    def _forward(self, study: MutationStudy, role: str, inputs: Inputs, dtype: str) -> Any:
-        """The kernel is set up as the child found it, since it is not to be run here."""
-        reference = study.reference.forward
-        if role == "reference":
-            return reference
-        form = dict(study.kernel_form or {"backend": reference.backend, "device": reference.device})
-        side: Any = cast(self.found._job.sides[0], self.runner.space, dtype).prepared(inputs)  # type: ignore[attr-defined]
-        if changed := form.pop("changed", ()):
-            form["function"] = returning(side.function, changed)
-        return dataclasses.replace(side, **{"framework": reference.framework} | form)
-
-    def _function(self, study: MutationStudy, role: str, path: str, entry: Entry) -> str:
-        """The name of the function that computes one output."""
-        if (key := (study, role, path)) not in self._functions:
-            case, names = entry.case, self.runner.space.names
-            side = self._forward(study, role, self.runner.space.inputs(case), case.dtype)
-            demand = Demand(
-                path[2:-2], side, study.kernel_paths[path] if role == "kernel" else path, "", None, None
-            )
-            if case.grad:
-                demand = for_gradient(demand, names, len(entry.inputs.arrays))
-            name = f"run_{role}_{sum(role in each for each in self._functions)}"  # type: ignore[operator]
-            self.script.add(name, demand.side, demand.output, demand.parameter)
-            self._functions[key], self._makers[role] = name, (side.backend, side.device)
-        return self._functions[key]
-
-    def _inputs(self, inputs: Inputs, prefix: str) -> Iterator[str]:
-        keys: dict[int, str] = {}
-        for i, (given, x) in enumerate(zip(inputs.given, inputs.arrays, strict=True)):
-            layout = inputs.layouts[i] if i < len(inputs.layouts) else None
-            if not is_array(given):
-                yield repr(given)
-                continue
-            key, view = f"{prefix}_input_{i}", ""
-            if layout:
-                key, x = keys.setdefault(id(layout.memory), key), to_array(layout.memory)
-                view = f", {tuple(layout.shape), tuple(layout.strides), layout.offset}"
-            self.stored[key] = x.astype("f4") if is_storage_only(x.dtype) else np.array(x, order="C")
-            yield f"StoredInput({key!r}, {x.dtype.name!r}{view})"
-
-    def add(self, study: MutationStudy, entry: Entry, name: str, remarks: Sequence[str]) -> None:
-        prefix, outputs, case = f"case_{len(self.rows)}", [], entry.case
-        for i, (path, output) in enumerate(entry.outputs.items()):
-            functions = [self._function(study, role, path, entry) for role in _ROLES]
-            self.stored[key := f"{prefix}_output_{i}"], self.stored[f"{key}_noise"] = (
-                output.expected,
-                output.noise,
-            )
-            limits = [f"{field}={limit!r}" for field, limit in entry.limits[path]._asdict().items()]
-            outputs.append(f"StoredOutput{arguments([*functions, repr(key), *limits])}")
-        parts = [arguments(self._inputs(entry.inputs, prefix), "[]"), arguments(outputs, "[]")]
-        if writable := sorted(written_inputs(study.reference.forward, self.runner.space.inputs(case))):
-            parts.append(f"writable={writable}")
-        if (outcome := self.runner.judged[case].outcome) in ("crashed", "hung", "unwritten", "varies"):
-            parts.append(f"guards={outcome!r}")
-        self.names[case] = name = f"{name} {len(self.rows)}" if name in self.names.values() else name
-        self.rows.append("".join(map(comment, remarks)) + f"{name!r}: StoredCase{arguments(parts)}")
-
-    def _maker(self, role: str) -> str:
-        backend, device = self._makers[role]
-        if backend in ("torch", "paddle"):
-            self.script.imports.append(f"import {backend}")
-            narrow = tensor("x", backend, device, "dtype")
-            return f"lambda x, dtype: {tensor('x', backend, device)} if x.dtype.name == dtype else {narrow}"
-        if any(f"{name!r}" in row for name, x in DTYPES.items() if is_storage_only(x) for row in self.rows):
-            self.script.imports.append("import ml_dtypes  # noqa: F401")
-        return "lambda x, dtype: x.astype(dtype)"
-
-    def blocks(self) -> tuple[str, str]:
-        """The code before the tests and after them."""
-        if sum(x.size for key, x in self.stored.items() if "input" in key) > 5 * MAX_ELEMENTS:
-            raise UlpscopeError(
-                f"The test stores its inputs, up to {5 * MAX_ELEMENTS:,} numbers. Check a smaller example."
-            )
-        makers = arguments((f"{role!r}: {self._maker(role)}" for role in _ROLES), "{}")
-        lines = {*(f"import {name}" for name in runtime.IMPORTS), *self.script.imports, _TYPING}
-        imports = sorted(lines, key=lambda line: (line.startswith("from"), line))
-        helpers = [inspect.getsource(each).rstrip() for each in _COPIED.values()]
-        cases = "".join(f"{textwrap.indent(row, '    ')},\n" for row in self.rows)
-        np.savez_compressed(buffer := io.BytesIO(), allow_pickle=False, **self.stored)
-        data = base64.encodebytes(buffer.getvalue()).decode()
-        before = ["\n".join(imports), *self.script.statements, *helpers]
-        before += [f"CASES = {{\n{cases}}}\nMAKE_TENSOR = {makers}", _VERIFY]
-        return "\n\n\n".join(before), f'# A .npz file.\nSTORED = read_stored("""\n{data}""")'
-
-    def failing(self, source: str) -> list[Case]:
-        """The cases of the file itself that the kernel fails."""
-        found = []
-        for case, name in self.names.items():
-            try:
-                if self.runner.judged[case].outcome in SETBACKS or self.runner.process.call(
-                    run_exported, source, name
-                ):
-                    found.append(case)
-            except Died:
-                found.append(case)
-        return found
-
-
 def _mutant_lines(choice: Choice, title: str) -> Iterator[str]:
     survivors, total = choice.survivors, len(choice.best)
     caught = f"{title}: it catches {total - len(survivors):,} of {count(total, 'mutant')} of the reference."
@@ -204,7 +69,7 @@ def _described(study: MutationStudy, key: Key) -> str:
 
 
 def _header(
-    file: _TestFile, entries: Sequence[Entry], standing: Mapping[Case, Any], failing: Sequence[Case]
+    file: ExportedFile, entries: Sequence[Entry], standing: Mapping[Case, Any], failing: Sequence[Case]
 ) -> str:
     found, names = file.found, file.names
     lines = [f"ulpscope: {found.kernel} against {found.reference}, in {count(len(names), 'case')}."]
@@ -218,7 +83,7 @@ def _header(
         f"and for the kernel where it is sound. These exceeded them on {failed:,} of "
         f"{count(draws, 'fresh draw')} like the cases.",
     ]
-    if copied := ", ".join(name for name in file.script.copied if name != "in_place"):
+    if copied := ", ".join(file.script.copied):
         lines.append(f"Copied for lack of a module: {copied}. Import your code instead, to guard it.")
     return comments([*lines, *dict.fromkeys(file.notes)])
 
@@ -232,7 +97,7 @@ def _remarks(entry: Entry, failures: Sequence[KernelFailure]) -> Iterator[str]:
 def written(found: Check, runner: Runner, choices: Sequence[Choice], standing: Mapping[Case, Any]) -> str:
     from ulpscope._experiments.check.result import case_text
 
-    file, entries, mutants = _TestFile(found, runner), list[Entry](), list[str]()
+    file, entries, mutants = ExportedFile(found, runner), list[Entry](), list[str]()
     for choice in (choice for choice in choices if choice.entries):
         first = next(iter(choice.entries))
         title = f"{first.dtype}{', backward' if first.grad else ''}"
