@@ -151,7 +151,7 @@ def chosen_lengths(space: Space, sizes: Any) -> dict[int, tuple[int, ...]]:
         return {}
     if not isinstance(sizes, Mapping):
         return dict.fromkeys(range(len(space.axes)), _lengths(sizes))
-    known = {}
+    known: dict[str, int] = {}
     for i, axis in enumerate(space.axes):
         labels = [f"{space.names[position]}.{index}" for position, index in axis.slots]
         known |= dict.fromkeys(labels or [axis.name.replace(" of shape", "").replace("axis ", "shape.")], i)

@@ -166,7 +166,7 @@ def _explained(space: Space, left: list[Case], judged: Mapping[Case, Judged]) ->
         left = [case for case in left if not condition.holds(case)]
         # An overflow is another fault than an inaccuracy.
         kind = judged[fault.cases[0]].is_nonfinite if condition.subject == "values" else condition.kind
-        key = (condition.subject, kind)
+        key: tuple[object, object] = (condition.subject, kind)
         if kind == "":
             key = next((each for each in faults if each[0] == condition.subject), key)
         faults[key] = faults[key].joined(fault) if key in faults else fault

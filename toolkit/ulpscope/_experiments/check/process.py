@@ -29,7 +29,8 @@ class _Fork:
     def __init__(self, job: Job, log: int, lifeline: int) -> None:
         (requests, to_child), (from_child, replies) = os.pipe(), os.pipe()
         with warnings.catch_warnings(action="ignore"):  # of threads, which the copy does not use
-            self.pid, self._code = os.fork(), None
+            self.pid = os.fork()
+        self._code: int | None = None
         if not self.pid:
             os.close(to_child)
             os.close(lifeline)

@@ -17,7 +17,7 @@ def _jitted(function: Any, lines: list[str], options: dict[str, Any]) -> Any:
 
 def reduce_kernel(item: Any) -> Any:
     """For `reducer_override`. It gives NotImplemented for any other object."""
-    if not isinstance(item, getattr(sys.modules.get("triton"), "JITFunction", ())):
+    if not issubclass(type(item), getattr(sys.modules.get("triton"), "JITFunction", ())):
         return NotImplemented
     options = {name: getattr(item, name) for name in _OPTIONS if hasattr(item, name)}
     return _jitted, (item.fn, linecache.getlines(item.fn.__code__.co_filename), options)

@@ -31,12 +31,12 @@ class Chip(NamedTuple):
 def _place(found: Check, case: Case) -> tuple[str, str]:
     """The name of a case's row, and its label there."""
     space, topic = found._space, found._topics.get(case)
+    if case.sizes == space.sizes and not case.targets:
+        return "the example", "as given"
     if isinstance(topic, tuple):
         return " and ".join(space.axes[i].name for i in topic), str(case.sizes[topic[0]])
     if topic in ("layout", "values"):
         return f"{topic} of {' and '.join(map(space.name_of, case.targets))}", case.layout or case.values
-    if case.sizes == space.sizes and not case.targets:
-        return "the example", "as given"
     return "other sizes", " ".join(
         filter(None, [", ".join(map(str, case.sizes)), case.layout or case.values])
     )
@@ -52,6 +52,8 @@ def _grids(found: Check) -> dict[str, dict[str, list[Chip]]]:
         grids.setdefault(f"{case.dtype}{', backward' if case.grad else ''}", {}).setdefault(row, []).append(
             chip
         )
+    for chips in (each for rows in grids.values() for each in rows.values()):
+        chips.sort(key=lambda chip: int(last) if (last := chip.label.split()[-1]).isdigit() else 0)
     return grids
 
 
