@@ -126,3 +126,11 @@ def test_inputs_of_mixed_formats_are_looked_up_by_all_their_dtypes():
 )
 def test_the_export_says_when_draws_do_not_stand_for_their_cell(inputs, note):
     assert note in us.calibrate_grid(np.sum, np.sum, inputs, **QUICK).export()
+
+
+def test_a_side_that_cannot_be_judged_is_noted_once():
+    def box(x):
+        return np.tanh(np.frombuffer(ctypes.string_at(x.ctypes.data, x.nbytes)))
+
+    grid = us.calibrate_grid(lambda x: box(x) * 1.001, box, np.linspace(1, 2, 8), **QUICK)
+    assert grid.export().count("actual could not be judged") == 1
