@@ -1,6 +1,6 @@
 """Tightens a copy of some of SciPy's tests, and runs them patched on other builds and instruction sets.
 
-    micromamba create -p DIR -c conda-forge python=3.11 scipy=VERSION pytest mpmath
+    micromamba create -p DIR -c conda-forge python=3.11 scipy=VERSION pytest hypothesis mpmath
     python benchmarks/tighten.py [--python DIR/bin/python] [--keep FOLDER] [MODULE ...]
 
 The other interpreter needs the same SciPy release, and no ulpscope.
