@@ -405,7 +405,7 @@ class Edits:
                 yield from (offset(i, 1), offset(i, -1))
         leaves = [i for i in self.floats if self.steps[i].name in ("input", "matmul")]
         for i in dict.fromkeys([self.tape.result, *leaves]):
-            if (x := self.values[i][np.isfinite(self.values[i])]).size > 1:
+            if i in self.floats and (x := self.values[i][np.isfinite(self.values[i])]).size > 1:
                 low, high = np.quantile(x, [0.1, 0.9]).tolist()
                 yield Family(partial(clamped, i, (0, 1)), [high])
                 yield Family(partial(clamped, i, (1, 0)), [low])

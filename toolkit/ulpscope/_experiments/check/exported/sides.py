@@ -17,6 +17,7 @@ from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.gradient_spec import GradientSpec
+from ulpscope._verdict.trial import Trial
 
 
 class _Redrawn(Space):
@@ -62,6 +63,10 @@ class FunctionPass(NamedTuple):
     def results(self, inputs: Inputs) -> dict[str, Array]:
         """By path. It is empty if the function raises."""
         return dict(self.spec.run(self.side, inputs).by_path())
+
+    def exact(self, inputs: Inputs) -> dict[str, Array]:
+        """As `results`, correctly rounded. It is empty if those cannot be found."""
+        return dict(self.spec.exact(Trial(self.spec, [self.side], inputs)).by_path())
 
 
 def cast(side: Side, space: Space, dtype: str) -> Side:

@@ -147,6 +147,9 @@ class MutationStudy:
                 continue
             if not (native := self.reference.results(inputs)):
                 continue
+            # In float64 the stored result is the reference's own, whose error only an exact one shows.
+            is_double = any(tape.form is FLOATS["float64"] for tape in tapes.values())
+            exact = self.reference.exact(inputs) if is_double and not draw else {}
             seen: Seen = {}
             for path, side in self._sides():
                 output, others = outputs[path], [outputs[path].rounded_once()]
@@ -154,9 +157,10 @@ class MutationStudy:
                     others += output.simulated(case.values in REPEATING)
                     if output.tape.form.bits < 32 and (value := stepwise(side, inputs)) is not None:
                         others.append(value)
-                own = [x for x in (native[path], kernel.get(self.kernel_paths[path])) if x is not None]
+                own = native[path], exact.get(path), kernel.get(self.kernel_paths[path])
+                others += [x for x in own if x is not None]
                 # A result that overflows where the exact one does not is no sound result.
-                seen[path] = [x for x in map(output.sizes, [*own, *others]) if np.isfinite(x).all()]
+                seen[path] = [x for x in map(output.sizes, others) if np.isfinite(x).all()]
             found.append(seen)
         return found
 
