@@ -70,7 +70,8 @@ def examples():
 @pytest.mark.parametrize("line", list(examples()))
 def test_the_examples_in_the_help_run(run, line):
     result = run(line)
-    assert result.exit_code in (0, 1), result.output
+    # No line of configs.txt can run, so that the test needs no Paddle.
+    assert result.exit_code in ((3,) if "--cases" in line else (0, 1)), result.output
     assert re.search("close|at fault|largest error|2 cases", result.stdout)
 
 
