@@ -196,7 +196,7 @@ def test_guesses_that_are_made_are_named():
     with pytest.warns(us.UlpscopeWarning, match="column numbers"):
         assert us.load(pd.Series([0.5, 2.0]).to_csv(index=False)).tolist() == [0.5, 2]
     for separator in ",\t":
-        with pytest.warns(us.UlpscopeWarning, match="line 3 has only separators"):
+        with pytest.warns(us.UlpscopeWarning, match="line 3: it has only separators"):
             us.load(
                 pd.DataFrame({"a": [1.5, None, 2], "b": [1.5, None, 3]}).to_csv(index=False, sep=separator)
             )

@@ -43,7 +43,18 @@ def compared(first, second):
     return compare_files(sources, [None, None], None, as_written=True)
 
 
-@pytest.mark.parametrize("place", ["dense/__call__/0.npy", ".layer.npy", ".hidden/x.npy", "logits.npy"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "dense/__call__/0.npy",
+        ".layer.npy",
+        ".hidden/x.npy",
+        "logits.npy",
+        ".cache/x.npy",
+        ".github/x.npy",
+        "._orig_mod.npy",
+    ],
+)
 def test_no_array_of_a_folder_is_passed_over(place):
     for folder, value in (("a", 1.0), ("b", 2.0)):
         safetensors.torch.save_file({"w": torch.ones(2)}, f"{folder}/model.safetensors")
@@ -72,6 +83,55 @@ def test_success_needs_an_element():
     np.save("empty.npy", np.zeros((0, 3)))
     status, said = shell("compare empty.npy empty.npy --allow-unchecked")
     assert status == 3 and "nothing was checked" in said
+    assert shell("diagnose empty.npy empty.npy --op exp --inputs empty.npy")[0] == 3
+
+
+def test_what_tools_leave_in_a_folder_is_passed_over():
+    for folder in "ab":
+        safetensors.torch.save_file({"w": torch.ones(2)}, f"{folder}/model.safetensors", {"format": "pt"})
+    Path("a/._model.safetensors").write_bytes(b"\0\5\x16\7")
+    Path("a/.cache/huggingface").mkdir(parents=True)
+    Path("a/.cache/huggingface/model.safetensors.lock").touch()
+    np.save("a/output_tokens.npy", [4, 5])
+    Path("b/output_tokens.json").write_text("[4, 5]")
+    status, said = shell("compare a b")
+    assert status == 0 and said.startswith("close: 4 elements")
+
+
+def test_a_checkpoint_in_an_inner_folder_is_one_file_however_it_is_sharded():
+    shards = {name: f"model-0000{i}-of-00002.safetensors" for i, name in enumerate("vw", 1)}
+    for folder in "ab":
+        Path(folder, "unet").mkdir()
+    for name, shard in shards.items():
+        safetensors.torch.save_file({name: torch.ones(1)}, f"a/unet/{shard}", {"step": "9"})
+    Path("a/unet/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    safetensors.torch.save_file({name: torch.ones(1) for name in shards}, "b/unet/model.safetensors")
+    assert shell("compare a a")[0] == shell("compare a b --allow-unchecked")[0] == 0
+
+
+def test_an_entry_that_one_side_holds_unread_is_not_missing():
+    in_torch("x.pt", 1.0, np.float64(0.5))
+    in_torch("y.pt", 1.0, 0.5)
+    for line in ("compare x.pt y.pt", "compare y.pt x.pt"):
+        status, said = shell(line)
+        assert status == 3 and "in actual, other" in said and "in expected, other" in said
+
+
+def test_equal_settings_in_a_checkpoint_pass():
+    for name in "xy":
+        in_torch(f"{name}.pt", 1.0, {"device": torch.device("cpu"), "state": 2**100})
+    assert shell("compare x.pt y.pt")[0] == 0
+
+
+def test_what_is_attached_to_tensors_is_named():
+    for name, scale in (("x", 2.0), ("y", 3.0)):
+        safetensors.torch.save_file({"w": (w := torch.ones(2))}, f"{name}.safetensors", {"scale": str(scale)})
+        w.scale = scale
+        torch.save(w, f"{name}.pt")
+    for ending in ("safetensors", "pt"):
+        status, said = shell(f"compare x.{ending} y.{ending}")
+        assert status == 3 and "scale" in said
+        assert shell(f"compare x.{ending} x.{ending}")[0] == 0
 
 
 def test_a_checkpoint_needs_all_its_shards():
@@ -179,6 +239,8 @@ READINGS = {
     "[rank3]: tensor([[0.5000],\n[rank3]:         [2.5000]], device='cuda:3')": [[0.5], [2.5]],
     "[rank0]: [0.5, 2.5]": [0.5, 2.5],
     "Out[7]: array([0.5, 2.5])": [0.5, 2.5],
+    repr(torch.nn.Parameter(torch.tensor([0.5, 2.5]))): [0.5, 2.5],
+    "Array([0.5, 2.5], dtype=float32, weak_type=True)": [0.5, 2.5],
 }
 
 
@@ -224,6 +286,26 @@ def test_skipped_lines_and_doubtful_headers_are_named():
     renamed = compared(f"x1,x2{rows}", f"y1,y2{rows}")
     assert renamed.ok and not renamed.unchecked and "matched by position" in renamed.notes[0]
     assert str(compared(f"x1,x2{rows}", rows)).startswith("close")
+    assert "different orders" in compared(f"# new,old{rows}", f"# old,new{rows}").problems[0]
+    assert compared(f"m,m{rows}", f"m,mm{rows}").ok
+    Path("a/x.csv").write_text(f"new,old{rows}")
+    Path("x.csv").write_text(f"old,new{rows}")
+    assert shell("compare a x.csv")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("bc00\n4000\n", "c400\n4000\n"),
+        ("bff0000000000000\n4000000000000000\n", "c010000000000000\n4000000000000000\n"),
+        ("(tensor([0.5]), True)", "(tensor([0.5]), False)"),
+        # As pandas saves a row of NaN, here at different places.
+        ("x,y\n,\n0.5,1.5\n", "x,y\n0.5,1.5\n,\n"),
+    ],
+)
+def test_values_that_are_no_decimals_are_not_dropped(first, second):
+    assert len(compared(first, second).unchecked) == 2
+    assert not compared(first, first).unchecked
 
 
 CELLS = st.sampled_from(["0.5", "-12.25", "3", "0", "1", "2.5e-03"])

@@ -19,10 +19,11 @@ from ulpscope._arrays.frameworks.bits import is_held_as_bits
 from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import PICKLE
 
-from .limits import MAX_UNPACKED, Entries, NoNumbers, Unread, attempt, check_shape, collected, named
+from .limits import MAX_TEXT, MAX_UNPACKED, Entries, NoNumbers, Unread, attempt, check_shape, collected, named
 
 Arrays = Array | dict[str, Array]
 Shape = tuple[int, ...] | None
+METADATA = "__metadata__"
 _KINDS = {"I": "int", "U": "uint", "C": "complex"}
 _SAFETENSORS = {f"{code}{n}": f"{kind}{n}" for code, kind in _KINDS.items() for n in (8, 16, 32, 64)}
 _SAFETENSORS |= {"BOOL": "bool"} | {
@@ -125,7 +126,6 @@ def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Entries:
     if (claimed := int.from_bytes(stream.read(8), "little")) > size - 8:
         claim = f"its header claims {claimed:,} of {size:,} bytes"
         raise UlpscopeError(f"it is truncated or no safetensors file: {claim}")
-    stream.seek(0)
 
     def tensor(name: str, entry: dict[str, Any]) -> tuple[str, Array | Unread]:
         if (dtype := _SAFETENSORS.get(entry["dtype"])) is None:
@@ -135,15 +135,19 @@ def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Entries:
         return name, little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
 
     with _parsing("safetensors file"):
+        header = json.loads(stream.read(min(claimed, MAX_TEXT)))
         if pages is None:
-            return collected(tensor(*item) for item in sorted(safetensors.deserialize(stream.read())))
-        # The library checks the header against the file, but would copy the tensors.
-        names = sorted(safetensors.safe_open(stream.name, "numpy").keys())
-        header, data = json.loads(pages[8:][:claimed].tobytes()), pages[8 + claimed :]
-        return collected(
-            tensor(name, header[name] | {"data": data[slice(*header[name]["data_offsets"])]})
-            for name in names
-        )
+            stream.seek(0)
+            items = sorted(safetensors.deserialize(stream.read()))
+        else:
+            # The library checks the header against the file, but would copy the tensors.
+            names = sorted(safetensors.safe_open(stream.name, "numpy").keys())
+            data = pages[8 + claimed :]
+            items = [(x, header[x] | {"data": data[slice(*header[x]["data_offsets"])]}) for x in names]
+        found = collected(tensor(*item) for item in items)
+    # "format" only names the library that wrote the file.
+    notes = {key: text for key, text in (header.get(METADATA) or {}).items() if key != "format"}
+    return found | ({METADATA: Unread(f"it is text, under {', '.join(notes):.80}", notes)} if notes else {})
 
 
 def _library(name: str) -> Any:
@@ -173,19 +177,19 @@ def _check_checkpoint(archive: zipfile.ZipFile) -> None:
 
 
 def torch_file(stream: IO[bytes]) -> Entries:
+    def plain(x: Any) -> list[Any] | None:
+        return [x] if isinstance(x, int | float | str | bytes | None | torch.dtype | torch.device) else None
+
     def entry(x: Any) -> Array | Unread:
         if isinstance(x, _Inert):
             return Unread(f"it is a pickled object, and loading {' or '.join(unsafe):.200} could run code")
         if not isinstance(x, torch.Tensor | int | float | complex):
-            return Unread(
-                f"it is a {type(x).__name__}",
-                [x] if isinstance(x, str | bytes | None | torch.dtype) else None,
-            )
+            return Unread(f"it is a {type(x).__name__}", plain(x))
         if isinstance(x, torch.Tensor) and x.is_sparse:
             torch._validate_sparse_coo_tensor_args(x._indices(), x._values(), x.shape)
         elif isinstance(x, torch.Tensor) and (x.layout != torch.strided or x.is_quantized):
             return Unread("it is a quantised or compressed sparse tensor")
-        return attempt(lambda: to_array(x))
+        return attempt(lambda: to_array(x), plain(x))
 
     torch = _library("torch")
     if torch.__version__ < (2, 6):
@@ -207,7 +211,13 @@ def torch_file(stream: IO[bytes]) -> Entries:
         # Expanded and sparse tensors take no room in the file. Tied weights appear a few times.
         if sum(check_shape(x.shape, x.element_size()) for x in tensors) > 4 * size + MAX_UNPACKED:
             raise UlpscopeError(f"its tensors expand to more than {MAX_UNPACKED // 2**30} GiB past its size")
-        return {name: entry(value) for name, value in found.items()}
+        attached = {
+            f"{name}.{key}".lstrip("."): Unread("it is an attribute of a tensor", plain(value))
+            for name, x in found.items()
+            if isinstance(x, torch.Tensor)
+            for key, value in vars(x).items()
+        }
+        return attached | {name: entry(value) for name, value in found.items()}
 
 
 def tensor_proto(stream: IO[bytes]) -> Array:

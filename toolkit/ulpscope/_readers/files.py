@@ -36,6 +36,7 @@ _CONTAINERS = {
     ".mat": "a MATLAB file",
     ".h5": "an HDF5 file",
     ".hdf5": "an HDF5 file",
+    ".gguf": "a GGUF file",
     ".onnx": "an ONNX model",
 }
 _INSTEAD = {

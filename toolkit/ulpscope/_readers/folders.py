@@ -11,16 +11,26 @@ import numpy as np
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.text import Source, reading
 
-from .binary import Shape
+from .binary import METADATA, Shape
 from .files import SUFFIXES, read_file
 from .limits import MAX_ARRAYS, Entries, NoNumbers, Unread, check_depth, collected
 
 INDEX = (".safetensors.index.json", ".bin.index.json")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)(\.safetensors|\.bin)")
 _SHARD = re.compile(rf"{_NUMBERED.pattern}|(?:model|(?:diffusion_)?pytorch_model)\.(?:safetensors|bin)")
-_SETTINGS = re.compile(r"(?:.*config|.*\.bin\.index|tokenizer|vocab|merges|.*tokens(?:_map)?)\.(?:json|txt)")
+_SETTINGS = re.compile(
+    r"(?:.*config|.*\.bin\.index|tokenizer|vocab|merges|added_tokens|special_tokens_map)\.(?:json|txt)"
+)
 # What tools leave in a folder unasked.
-_LITTER = re.compile(r"\.(?:git.*|cache|ipynb_checkpoints|DS_Store)|__pycache__|__MACOSX")
+_LITTER = re.compile(
+    r"\.(?:git|git(?:attributes|ignore|keep)|ipynb_checkpoints|DS_Store)|__pycache__|__MACOSX"
+)
+
+
+def _is_litter(path: Path) -> bool:
+    # An archive made on a Mac keeps the attributes of x in ._x.
+    is_sidecar = path.name.startswith("._") and os.path.lexists(path.parent / path.name[2:])
+    return is_sidecar or path.match(".cache/huggingface") or bool(_LITTER.fullmatch(path.name))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -29,11 +39,11 @@ def _files(folder: Path) -> list[Path]:
 
     found = []
     for root, inner, names in os.walk(folder, onerror=fail):
-        inner[:] = [name for name in inner if not _LITTER.fullmatch(name)]
+        inner[:] = [name for name in inner if not _is_litter(Path(root, name))]
         check_depth(len(Path(root).relative_to(folder).parts))
         # os.walk does not follow a link to a folder.
         names += [name for name in inner if os.path.islink(Path(root, name))]
-        found += [Path(root, name) for name in names if not _LITTER.fullmatch(name)]
+        found += [Path(root, name) for name in names if not _is_litter(Path(root, name))]
         if len(found) > MAX_ARRAYS:
             raise UlpscopeError(f"it holds more than {MAX_ARRAYS:,} files")
     parts = Counter((x.parent, match.groups()) for x in found if (match := _NUMBERED.fullmatch(x.name)))
@@ -94,12 +104,16 @@ def read_folder(given: Path, dtype: np.dtype | None, shape: Shape, mapped: bool 
             files[path] = _entries(path, dtype, shape, mapped)
     wanted = [item for index in indices for item in _listed(index).items()]
     stems = Counter(path.with_suffix("") for path in files if path.suffix.lower() in SUFFIXES)
-    items = []
+    listed, items = {path for _, path in wanted}, []
     for path, entries in files.items():
         keeps_ending = stems[path.with_suffix("")] > 1 or isinstance(entries.get(""), Unread)
-        name = (path if keeps_ending else path.with_suffix("")).relative_to(folder).as_posix()
+        whole = path.with_name(_NUMBERED.sub(r"\1\3", path.name))
+        shown = whole if path in listed and whole not in files and not keeps_ending else path
+        name = (shown if keeps_ending else shown.with_suffix("")).relative_to(folder).as_posix()
         prefix = "" if path in shards else f"{name}/"
-        items += [(prefix + key if key else name, x) for key, x in entries.items()]
+        # Each shard has metadata of its own.
+        own = {"": name, METADATA: f"{path.relative_to(folder).as_posix()}/{METADATA}"}
+        items += [(own.get(key, prefix + key), x) for key, x in entries.items()]
     with reading(given):
         for name, path in wanted:
             if not {name, ""} & files.get(path, {}).keys():

@@ -28,7 +28,7 @@ _NUMBER = re.compile(rf"[+-]?{_REAL}|true|false", re.I | re.ASCII)
 _COMPLEX = re.compile(rf"\(?(?:([+-]?{_REAL}) *\+?(?=[+-]))?([+-]?) *({_REAL})[ji]\)?", re.I | re.ASCII)
 _WHOLE = re.compile(r"[+-]?(?:[0-9]+|0x[0-9a-f]+)|true|false")
 # A digit that is no part of a name such as conv1, a value in hex, or a word that stands for a value.
-_ANY_NUMBER = re.compile(r"(?<!\w)\d|\b[0-9a-f]{8}\b|\b(?:nan|inf|infinity)\b|∞", re.I)
+_ANY_NUMBER = re.compile(r"(?<!\w)\d|\b(?:(?:[0-9a-f]{4})+|nan|inf|infinity|true|false)\b|∞", re.I)
 
 
 def tidy(text: str) -> str:

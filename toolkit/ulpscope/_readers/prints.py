@@ -19,7 +19,7 @@ _MARGIN = re.compile(r"^(?:E(?= )|>+(?= )|(?:\d+|(?:Out)?\[(?:rank)?\d+\]):(?=\s
 _TOKEN = re.compile(r"[\[\]]|[^\s,\[\]]+")
 _DTYPE = re.compile(r"dtype=(?:dtype\()?['\"]?([\w.<>|=]{1,40})")
 _SHAPE = re.compile(r"(?:shape|size)=[(\[]([\d, ]{0,400})[)\]]")
-_KNOWN = re.compile(r"\b(?:dtype|device|place|shape|size)=(?:\w*[(\[][^)\]]*|[^,]*)")
+_KNOWN = re.compile(r"\b(?:dtype|device|place|shape|size|requires_grad|weak_type)=(?:\w*[(\[][^)\]]*|[^,]*)")
 _INDEXED = re.compile(r"\s*(\w{1,99})((?:\[\d{1,18}\])+) *= *([^\s;]+);?\s*")
 _WHOLE = re.compile(r"-?\d+|True|False")
 _ELIDED = (

@@ -81,21 +81,18 @@ def _is_heading(cells: Sequence[str], width: int) -> bool:
     return 2 * sum(map(bool, data)) < len(filled) or (filled[0].endswith(":") and len(filled) == 2)
 
 
-def _split(lines: list[str], name: str) -> tuple[list[Row], list[Row], str, bool]:
+def _split(lines: list[str]) -> tuple[list[Row], list[Row], str, bool]:
     """The headings, the rows, the separator, and whether the file names that."""
     numbered = [(n, x) for n, x in enumerate(lines, 1) if x.strip(" ") and not _COMMENT.match(x.lstrip())]
     told = re.fullmatch(r'"?sep=(.)"?', numbered[0][1].strip(" ")) if numbered else None
     tail = [line for _, line in numbered[-1000:]]
     separator = told[1] if told and told[1] in ",;\t| " else _separator(tail)
     rows = [(n, _cells(line, separator)) for n, line in numbered[bool(told) :]]
-    bare = [n for n, cells in rows if len(cells) > 1 and not any(cells)]
     rows = [(n, cells) for n, cells in rows if any(cells) or (cells == [""] and '"' in lines[n - 1])]
     last = next((cells for _, cells in reversed(rows) if all(map(_numeric, filter(None, cells)))), None)
     width = sum(map(bool, last or (rows[-1][1] if rows else ())))
     data = (i for i, (_, cells) in enumerate(rows) if cells == [""] or not _is_heading(cells, width))
     first = next(data, len(rows))
-    if line := next((n for n in bare if first < len(rows) and n > rows[first][0]), None):
-        _warn(name, f"line {line} has only separators and is skipped. For a row of NaN, write nan in it")
     return rows[:first], rows[first:], separator, bool(told)
 
 
@@ -228,11 +225,20 @@ def _head(text: str) -> str:
     return text[: text.find("\n", max(three.end(), _HEAD)) + 1 or None] if three else text
 
 
+def _passed_over(lines: list[str], used: set[int], start: int, separator: str) -> Entries:
+    """The lines that gave no values but may hold some, whichever rule passed them over."""
+    rest = [(n, line) for n, line in enumerate(lines, 1) if n not in used]
+    # This is how pandas saves a row of NaN.
+    bare = [n for n, line in rest if n >= start and set(line.strip(" ")) - {" ", '"'} == {separator}]
+    empty = Unread("it has only separators. For a row of NaN, write nan in it", separator)
+    return skipped(rest, "is no row of the table") | {f"line {n}": empty for n in bare}
+
+
 def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool, in_bulk: bool = True) -> Entries:
     """A single row or column is one-dimensional. With `any_layout`, rows may differ in length."""
     head = _head(text) if in_bulk else text
     lines, is_long = head.split("\n"), len(head) < len(text)
-    headings, rows, separator, told = _split(lines, name)
+    headings, rows, separator, told = _split(lines)
     if is_long and not (rows[1:] and rows[-1][1][0] and re.fullmatch(rf"[-+.\w\s{separator}]*", lines[-2])):
         return table(text, dtype, name, any_layout, in_bulk=False)
     if not rows:
@@ -254,10 +260,12 @@ def table(text: str, dtype: np.dtype | None, name: str, any_layout: bool, in_bul
     _check_end(text, tokens, name)
     values = body.completed(to_values(tokens, "table", None, dtype, width))
     found: Entries = {"": values if any_layout or width in (1, values.size) else values.reshape(-1, width)}
-    # Every line that gave no values is accounted for here, whichever rule passed it over.
     numbering = [n for n, cells in top if names and cells[-len(names) :] == names and _counts_up(names, 0)]
     used = {*numbering, *(n for n, _ in rows)}
-    found |= skipped(
-        [(n, line) for n, line in enumerate(lines, 1) if n not in used], "is no row of the table"
-    )
+    found |= _passed_over(lines, used, headings[-1][0] if names and headings else 0, separator)
+    # np.savetxt writes its header as a comment.
+    above = lines[rows[0][0] - 2] if rows[0][0] > 1 else ""
+    noted = _cells(above[1:], separator) if above.startswith("#") else []
+    if not names and len(noted) == width > 1 and not any(map(_numeric, noted)):
+        names = noted
     return found | ({"header": Unread("", columns=tuple(names))} if names else {})

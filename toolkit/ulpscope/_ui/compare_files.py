@@ -69,8 +69,7 @@ def _with_unread(result: Comparison, actual: dict[str, Unread], expected: dict[s
         a, e = actual[name].columns, expected[name].columns
         if a and e and a != e:
             text = f"{name}: {', '.join(a)!r:.80} and {', '.join(e)!r:.80}"
-            shared = {*a} & {*e}
-            if any(x != y and {x, y} & shared for x, y in zip(a, e, strict=False)):
+            if ({*a} & {*e}) - {x for x, y in zip(a, e, strict=False) if x == y}:
                 problems.append(f"the columns are in different orders ({text})")
             else:
                 notes.append(f"the columns have different names, and are matched by position ({text})")
@@ -136,6 +135,7 @@ def compare_files(
             for source, dtype in zip(sources, dtypes, strict=True)
         ]
     sides = [_as_written(found) if as_written else found for found, _ in contents]
+    unread = [rest for _, rest in contents]
     notes = [str(each.message).rstrip(".") for each in caught if each.category is UlpscopeWarning]
     for dtype in dict.fromkeys(dtypes):
         arrays.check_used(dtype, shape, [source.name for source in sources], sides)
@@ -147,7 +147,14 @@ def compare_files(
                 f"{sources[i].name} holds {len(named):,} named arrays, but {sources[not i].name} holds one "
                 "without a name."
             )
-        (sides[i],) = named.values()
+        ((name, sides[i]),) = named.items()
+        unread[i] = {key.removeprefix(f"{name}/"): x for key, x in unread[i].items()}
+    else:
+        for own, rest, other in zip(sides, unread, unread[::-1], strict=True):
+            # What the other side holds unread is not missing there.
+            for name in [name for name, x in other.items() if not x.columns]:
+                if isinstance(own, dict) and own.pop(name, None) is not None:
+                    rest[name] = Unread("the other side's is not read as an array")
     notes += _check_bits(sources, sides, dtypes)
     notes += _hints(*map(arrays.by_name, sides))
     with warnings.catch_warnings():
@@ -155,4 +162,4 @@ def compare_files(
         warnings.simplefilter("ignore", UlpscopeWarning)
         result = compare(*sides, **limits)
     result = dataclasses.replace(result, notes=(*dict.fromkeys(notes), *result.notes))
-    return _with_unread(result, *(unread for _, unread in contents))
+    return _with_unread(result, *unread)

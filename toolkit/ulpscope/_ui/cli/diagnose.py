@@ -162,4 +162,5 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
     facts = [("actual", actual), ("expected", actual if saved else expected), *assumed]
     footer = printable("; ".join(f"{name}: {text}" for name, text in assumed))
     shown.finish(results, facts, data, f"({footer})\n\n{code}")
-    output.leave(verdict.culprit != "neither", checked=True, allowed=given["allow_unchecked"])
+    checked = not any(isinstance(side, np.ndarray) and side.size == 0 for side in pair)
+    output.leave(verdict.culprit != "neither", checked, allowed=given["allow_unchecked"])
