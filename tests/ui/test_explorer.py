@@ -62,6 +62,7 @@ def test_the_panel_shows_the_table_of_calibrate_grid_and_the_draws_of_sweep():
     assert grid.frame.equals(panel._state.grid.frame) and exported(panel) == grid.export()
     assert "float64 5x5: actual (scipy" in shown(panel) and "stop-gap" in shown(panel)
     assert "float32 2x2: neither side" in use(panel, "cell", "float32 2x2")
+    assert "4 of 4 cells, 1 not recommended" in shown(panel)
     frame = us.sweep("matrix_exp", ["scipy", "exact"], [(2, 2)], "float32", draws=10).frame
     assert sorted(row["max_ulp"] for row in panel._state.measurement.rows[:20]) == sorted(frame["max_ulp"])
 
@@ -77,7 +78,7 @@ def test_only_a_checked_tolerance_is_offered():
 
 def test_limits_set_by_hand(panel):
     proposed, picture = exported(panel), panel._gaps[1]
-    assert "0% of draws fail" in shown(panel)
+    assert "0% of the first 300 draws fail" in shown(panel)
     send(panel, "atol", "0.5")
     assert "off by 1%" in use(panel, "rtol", "0.02") and panel._gaps[1] != picture
     assert "rtol=0.02, atol=0.5" in exported(panel) and "set by hand" in exported(panel).lower()

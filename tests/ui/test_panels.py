@@ -145,6 +145,7 @@ def test_two_files_get_a_verdict_from_the_controls(no_pictures, monkeypatch):
         ("column_sums", "", "my_x", "^actual .* is at fault.* the function column_sums"),
         ("column_sums", "factor=1.01", "my_x", "^expected .* is at fault"),
         ("mine.py:total", "", "my_x", "^actual .* is at fault"),
+        ("matmul", "", "my_x", "No verdict. matmul also takes y. Give it as the next Input"),
         ("summ", "", "my_x", "No verdict. Unknown operator 'summ'"),
         ("sum", "axis=__import__('os')", "my_x", "Cannot read the parameters"),
         ("sum", "0) + f(", "my_x", "Cannot read the parameters"),

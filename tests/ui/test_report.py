@@ -6,6 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import ulpscope as us
+from ulpscope._common.result import Message
 from ulpscope._compare.thumbnail import Thumbnail
 
 NAME = "<script>alert(1)</script> | *x* `y` [a](b) ![c](d) $z$ &amp; www.a.org _w_ \\"
@@ -78,3 +79,8 @@ def test_a_large_picture_keeps_the_worst_elements(shape):
     a[...] = 0
     assert sample.index.size < 10_000 and {7, e.size // 2, e.size - 1} <= set(sample.index.flat)
     assert np.nanmax(sample.shares(0, 0.1)) == 40 and Thumbnail.whole(a, e, True).is_whole
+
+
+def test_a_command_in_the_advice_is_set_as_code():
+    assert "run <code>f(a &lt; b)</code>." in Message("answer", advice="run `f(a < b)`.").html()
+    assert "a ` alone" in Message("answer", advice="a ` alone").html()

@@ -40,7 +40,9 @@ def mark_limit(bar: Any, limit: float | None, label: str = "limit") -> None:
     if limit is not None:
         bar.ax.axhline(limit, -0.4, 1, color="#D55E00", linewidth=2, clip_on=False)
         place = bar.ax.get_yaxis_transform()
-        bar.ax.text(-0.5, limit, label, transform=place, rotation=90, ha="right", va="center", fontsize=8)
+        # A long label runs towards the middle, so that it stays beside the bar.
+        anchor = "top" if bar.norm(limit) > 0.7 else "bottom" if bar.norm(limit) < 0.3 else "center"
+        bar.ax.text(-0.5, limit, label, transform=place, rotation=90, ha="right", va=anchor, fontsize=8)
 
 
 def fill_map(ax: Axes, grid: Any, shape: tuple[int, ...]) -> None:

@@ -183,8 +183,9 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     set_title(ax, f"{accuracy.side}: {finding}")
     bar.ax.set_xlabel("ULP")
     set_ticks(bar.ax, "y", [0.0, *decades(0, math.floor(math.log10(top)))])
-    # It is the limit at the worst element.
-    mark_limit(bar, accuracy.sound_ulp if 0 < accuracy.sound_ulp <= top else None, "sound")
+    # Each element has a limit of its own, and only the worst one's is known.
+    limit = accuracy.sound_ulp if 0 < accuracy.sound_ulp <= top else None
+    mark_limit(bar, limit, f"sound {at_index(list(accuracy.worst or ()))}".strip())
     return ax
 
 

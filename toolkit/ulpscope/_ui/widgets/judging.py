@@ -64,6 +64,15 @@ def _input_names(op: Any) -> list[str]:
     return [each.name for each in found if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
+def _check_count(op: Any, inputs: Any) -> None:
+    """The operator's own refusal speaks of a tuple, which a panel has no place for."""
+    if isinstance(op, Operator) and isinstance(inputs, tuple):
+        forward = op.forward or op
+        fewest = min((each.inputs for each in (forward, *forward.variants)), key=len)
+        if len(inputs) < len(fewest):
+            raise UlpscopeError(f"{op.name} also takes {fewest[len(inputs)]}. Give it as the next Input.")
+
+
 class JudgingControls(Controls, w.VBox):
     """An operator or a function, its parameters, and one box per input with an empty one after them."""
 
@@ -169,6 +178,7 @@ class JudgingControls(Controls, w.VBox):
             warnings.simplefilter("always", UlpscopeWarning)
             op, keywords, title = self._meant()
             inputs, described = self._inputs(_input_names(op), dtype)
+            _check_count(op, inputs)
             verdict = diagnose(actual, expected, inputs, op, **keywords)
         notes = [str(each.message).rstrip(".") for each in caught if each.category is UlpscopeWarning]
         return dataclasses.replace(

@@ -29,12 +29,19 @@ function patchChildren(node, model) {
   old.slice(wanted.length).forEach((child) => child.remove());
 }
 
+// The comment of a grid's export is longer than its box, which is to show the code.
+function scrollToCode(text) {
+  const comments = text.value.split("\n").findIndex((line) => !line.startsWith("#"));
+  text.scrollTop = comments * parseFloat(getComputedStyle(text).lineHeight);
+}
+
 function render({ model, el }) {
   const one = (selector) => el.querySelector(selector), all = (selector) => [...el.querySelectorAll(selector)];
   // The last event that the kernel has yet to answer, and a slider's position that waits for that answer.
   let awaited = "", held = null;
   // Whether an unanswered event may change the measurement, or only the export.
   let remeasures = false, reexports = false;
+  let shownExport = "";
 
   // The page is outdated from the first keystroke, however busy the kernel is.
   function markOutdated() {
@@ -45,6 +52,8 @@ function render({ model, el }) {
     const text = one("textarea");
     if (!text) return;
     text.value = exported ? "" : text.defaultValue;
+    if (text.value !== shownExport) scrollToCode(text);
+    shownExport = text.value;
     for (const button of all("[data-needs-export]")) button.disabled = !text.value;
   }
 

@@ -10,7 +10,7 @@ from ulpscope._experiments.grid.table import BY_HAND, UNMEASURED, name_of
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._operators.distributions import shape_text
 
-from .state import LIMITS, State
+from .state import LIMITS, Remark, State
 
 # A slider's ends, as powers of ten. The left one stands for zero.
 _LOWEST, _HIGHEST = -19, 2
@@ -26,7 +26,7 @@ def _effect(t: Tolerance) -> Message:
     if t.bugs:
         rows.append(("catches", f"{len(t.caught)} of {count(len(t.bugs), 'planted bug')}"))
         rows.append(("hides", "; ".join(t._hides()) or "none of them"))
-    answer = f"{percent(failed / total)} of draws fail ({failed:,} of {total:,})"
+    answer = f"{percent(failed / total)} of the first {total:,} draws fail"
     if t.safe_range and failed:
         answer += ", as they lie beyond the safe range"
     return Message(answer, rows, [f"note: {note}" for note in t.notes])
@@ -42,6 +42,16 @@ def _advice(state: State) -> str:
     if verdict.culprit == "undecided" and verdict.cause == "different_formula" and state.settings.op is None:
         return "No tolerance should cover this. Choose a Definition to say what is meant."
     return verdict.advice
+
+
+def _held(state: State) -> Remark:
+    """What Copy takes. The open cell may be sound while another's limit covers for a fault."""
+    if len(state.entries) == 1:
+        return Remark()
+    exported = [each for each in state.entries if each.exported]
+    text = f"{len(exported)} of {len(state.entries)} cells"
+    doubtful = sum(bool(each.reason) for each in exported)
+    return Remark(f"{text}, {doubtful} not recommended", True) if doubtful else Remark(text)
 
 
 def _position(value: float) -> float:
@@ -67,6 +77,7 @@ def page(state: State, pictures: Mapping[str, str]) -> str:
         is_by_hand=entry.standing == BY_HAND,
         rows=rows,
         advice=_advice(state),
+        held=_held(state),
         evidence=evidence,
         effect=_effect(t) if t else None,
         sliders=[(name, getattr(t, name), _position(getattr(t, name))) for name in LIMITS]
