@@ -107,6 +107,16 @@ class Lab:
             self.page.evaluate("() => { window.jupyterapp.commands.execute('notebook:run-all-cells') }")
         return [self.page.locator(".jp-Cell").nth(i).locator(".jp-OutputArea") for i in range(len(cells))]
 
+    def reload(self):
+        """Save and reload the page. The notebook's file is then put back as it was."""
+        path = self.folder.parent / self.page.evaluate(f"() => {NOTEBOOK}.context.path")
+        original = path.read_bytes()
+        self.command("docmanager:save")
+        self.page.reload()
+        self.idle()
+        self.page.wait_for_function(f"() => {NOTEBOOK}.context.isReady")
+        path.write_bytes(original)
+
     def theme(self, name):
         """Switch to "Light" or "Dark"."""
         self.command("apputils:change-theme", theme=f"JupyterLab {name}")

@@ -33,6 +33,20 @@ os.remove("go")
 print(len(calls) - before, "calls meanwhile")
 """
 EXPLORE = 'us.explore("sum", sides=[kernel, "exact"], shapes=[(8,)], draws=10, fresh_draws=100)'
+# The kernel never reads the mask, so the two agree only while that is causal.
+ATTENTION = """
+import torch
+import ulpscope as us
+
+def causal(scores, mask):
+    return scores.exp().tril()
+
+def masked(scores, mask):
+    return scores.exp() * mask
+
+us.sweep("exp", ["numpy"], [(3,)], draws=2, progress=True)
+us.explore(causal, masked, (torch.randn(4, 4), torch.ones(4, 4).tril().bool()), draws=3, fresh_draws=20)
+"""
 
 
 class Seen:
@@ -162,6 +176,30 @@ def test_the_panel_and_its_export_describe_one_measurement(lab):
     assert lab.errors() == []
 
 
+def a_reload_brings_back_the_panel_and_no_dead_widget(lab):
+    seen = Seen(lab, *lab.run(ATTENTION))
+    lab.reload()
+    expect(seen.answer).to_contain_text("float32 4x4: neither side")
+    expect(lab.page.locator(".jp-OutputArea")).to_contain_text("exp: 100%")
+    expect(lab.page.get_by_text(re.compile("(Error displaying|Loading) widget"))).to_have_count(0)
+    return seen
+
+
+def a_causal_mask_follows_a_new_shape(seen):
+    seen.enter("Shapes of scores", "6x6")
+    expect(seen.answer).to_contain_text(re.compile("float32 6x6: neither side.*recommended", re.S))
+
+
+def torch_functions_get_an_export_for_tensors(lab, seen):
+    import torch
+
+    seen.button("Copy").click()
+    expected = torch.ones(6, 6, requires_grad=True)
+    exec(lab.clipboard(), {"actual": expected.clone(), "expected": expected})
+    with pytest.raises(AssertionError):
+        exec(lab.clipboard(), {"actual": expected * 1.001, "expected": expected})
+
+
 def test_run_all_in_a_notebook(lab):
     cells = nbformat.read(lab.folder / IN_THE_BROWSER, as_version=4).cells
     lab.run(*(cell.source for cell in cells if cell.cell_type == "code"))
@@ -171,6 +209,7 @@ def test_run_all_in_a_notebook(lab):
     seen.settled()
     expect(seen.answer).to_contain_text("at fault")
     expect(seen.export).to_have_value(re.compile("STOP-GAP"))
+    assert seen.export.evaluate("e => e.scrollTop") > 0
     assert "by hand" not in seen.panel.inner_text()
     seen.panel.evaluate("e => e.closest('.jp-Cell').scrollIntoView()")
     for part in (seen.control("Operator"), seen.answer, seen.cell("float64 5x5"), seen.button("Save")):
@@ -179,3 +218,7 @@ def test_run_all_in_a_notebook(lab):
         lab.page.set_viewport_size({"width": 1440, "height": 1700})
         seen.panel.screenshot(path=Path(folder) / "explorer.png")
         lab.page.set_viewport_size({"width": 1440, "height": 900})
+    # These come here because the notebook has imported torch.
+    seen = a_reload_brings_back_the_panel_and_no_dead_widget(lab)
+    a_causal_mask_follows_a_new_shape(seen)
+    torch_functions_get_an_export_for_tensors(lab, seen)
