@@ -45,7 +45,7 @@ def masked(scores, mask):
     return scores.exp() * mask
 
 us.sweep("exp", ["numpy"], [(3,)], draws=2, progress=True)
-us.explore(causal, masked, (torch.randn(4, 4), torch.ones(4, 4).tril().bool()), draws=3, fresh_draws=20)
+us.explore(causal, masked, (torch.randn(4, 4), torch.ones(4, 4).tril().bool()), draws=10, fresh_draws=20)
 """
 
 
@@ -178,6 +178,7 @@ def test_the_panel_and_its_export_describe_one_measurement(lab):
 
 def a_reload_brings_back_the_panel_and_no_dead_widget(lab):
     seen = Seen(lab, *lab.run(ATTENTION))
+    assert lab.errors() == []
     lab.reload()
     expect(seen.answer).to_contain_text("float32 4x4: neither side")
     expect(lab.page.locator(".jp-OutputArea")).to_contain_text("exp: 100%")
