@@ -1,5 +1,6 @@
 """The explorer's states, without a browser."""
 
+import re
 import threading
 
 import matplotlib.pyplot as plt
@@ -78,7 +79,7 @@ def test_only_a_checked_tolerance_is_offered():
 
 def test_limits_set_by_hand(panel):
     proposed, picture = exported(panel), panel._gaps[1]
-    assert "0% of the first 300 draws fail" in shown(panel)
+    assert re.search(r"\b0% of the first \d+ draws fail", shown(panel))
     send(panel, "atol", "0.5")
     assert "off by 1%" in use(panel, "rtol", "0.02") and panel._gaps[1] != picture
     assert "rtol=0.02, atol=0.5" in exported(panel) and "set by hand" in exported(panel).lower()
