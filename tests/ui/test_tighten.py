@@ -90,6 +90,15 @@ class TestCpu:
     def test_shared(self): assert_allclose(y, x, rtol=1e-3)
 @pytest.mark.skip
 class TestGpu(TestCpu): pass
+def test_called(error=0): assert_allclose(x + error, x, rtol=1e-3)
+@pytest.mark.skip
+def test_caller(): test_called(1e-4)
+class TestBase:
+    def test_super(self): assert_allclose(y, x, rtol=1e-3)
+@pytest.mark.skip
+class TestDerived(TestBase):
+    def test_super(self): super().test_super()
+def test_round(): assert_allclose([1.5], [1.5], rtol=1e-2)
 """
 SMALL = (
     "import numpy as np\n\n\ndef test_loose():\n    np.testing.assert_allclose(1 / 3, 1 / 3, rtol=«0.1|{}»)"
@@ -154,6 +163,9 @@ def test_patch_applies_it_too(made, tmp_path):
         ("test_wrapper", "left: the checker is called through a wrapper"),
         ("test_selected", "left: some of its tests were skipped or not run"),
         ("test_shared", "left: some of its tests were skipped or not run"),
+        ("test_called", "left: some of its tests were skipped or not run"),
+        ("test_super", "left: some of its tests were skipped or not run"),
+        ("test_round", "left: no room to tighten it tenfold; its values may have been computed in fewer"),
         ("test_fails_elsewhere", "left: it or its test also failed"),
         ("try: assert", "left: it or its test also failed"),
     ],
@@ -167,6 +179,35 @@ def test_the_summary_says_how_thin_the_evidence_is(made):
     assert "tightens 20 of" in made.said and "2 seen in this run alone, 2 in a single comparison" in made.said
     assert "other.json has comparisons for 17 of them" in made.said
     assert "pytest_report_v1.json has comparisons for 1 of them" in made.said
+
+
+INHERITED = """import numpy as np
+class Base:
+    def test_it(self): np.testing.assert_allclose(1 / 3, 1 / 3, rtol=0.1)
+class TestCpu(Base): pass
+class TestOther(Base): pass
+"""
+OPTIONAL = """import os, pytest
+if "ELSEWHERE" not in os.environ: pytest.skip(allow_module_level=True)
+import test_cpu
+class TestGpu(test_cpu.TestCpu): pass
+"""
+
+
+def test_tests_that_were_not_collected_or_matched_keep_their_tolerance(tmp_path):
+    def said(*options, folder=tmp_path):
+        return run(folder, "--ulpscope-tighten=t.diff", *options).stdout
+
+    (tests := tmp_path / "tests").mkdir()
+    (tests / "test_cpu.py").write_text(INHERITED)
+    assert "1 left: some of its tests were skipped" in said("tests/test_cpu.py::TestCpu")
+    (tests / "test_gpu.py").write_text(OPTIONAL)
+    assert "1 left: some of its tests were skipped" in said()
+    run(tmp_path, "--ulpscope-json=gpu.json", ELSEWHERE="1")
+    assert "tightens 1 of 1" in said("--ulpscope-pool=gpu.json")
+    assert "1 left: ../gpu.json is from another" in said("--ulpscope-pool=../gpu.json", folder=tests)
+    (tests / "test_cpu.py").write_text("\n" + INHERITED)
+    assert "1 left: gpu.json is from another version" in said("--ulpscope-pool=gpu.json")
 
 
 def test_a_forgotten_file_name_does_not_overwrite_the_tests(tmp_path):

@@ -17,10 +17,11 @@ from .report import Report
 from .tighten import ROOM, Left, Site, loose_sites
 
 _TOLERANCES = ("rtol", "atol", "decimal")
-# The tolerances that may follow the two sides by position. torch.allclose is also a method, with one side.
+# The tolerances that may follow the two sides by position.
 _POSITIONAL = {
     "numpy.testing.assert_allclose": ("rtol", "atol"),
     "numpy.allclose": ("rtol", "atol"),
+    "torch.allclose": ("rtol", "atol"),
     "numpy.testing.assert_array_almost_equal": ("decimal",),
 }
 Number = cst.Float | cst.Integer
@@ -40,9 +41,11 @@ def _literals(call: cst.Call | None, checker: str) -> dict[str, Number]:
     """The tolerances that the call gives as plain numbers."""
     callee = call and (call.func.attr if isinstance(call.func, cst.Attribute) else call.func)
     if not (call and isinstance(callee, cst.Name) and checker.endswith(f".{callee.value}")):
-        raise Left("the checker is called through a wrapper or by another name")
+        raise Left("the checker is called through a wrapper, such as assert_almost_equal, or by another name")
     given = {each.keyword.value: each.value for each in call.args if each.keyword}
-    if not any(each.star == "*" for each in call.args):
+    # As a method, torch's allclose has only one side among its arguments.
+    may_be_method = checker == "torch.allclose" and not call.func.deep_equals(cst.parse_expression(checker))
+    if not (may_be_method or any(each.star == "*" for each in call.args)):
         positional = [each.value for each in call.args if not (each.keyword or each.star)]
         given |= zip(_POSITIONAL.get(checker, ()), positional[2:], strict=False)
     literals = {name: node for name in _TOLERANCES if isinstance(node := given.get(name), Number)}
@@ -129,7 +132,7 @@ class Patch:
                 if name == "atol" and 0 < site.total.max_expected <= value:
                     changes.append("which zeros still satisfy")
         if not numbers:
-            raise Left("no room to tighten it tenfold")
+            raise site.no_room
         self._edited.append((site, ", ".join(changes)))
         return numbers
 

@@ -84,6 +84,8 @@ class Report:
     notes: list[str] = dataclasses.field(default_factory=list)
     # The outcome of every collected test, by its function and id.
     tests: dict[str, dict[str, str]] = dataclasses.field(default_factory=lambda: defaultdict(dict))
+    # A hash of each file that calls a checker.
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def add_outcome(self, function: str, test: str, outcome: str) -> None:
         known = self.tests[function]
@@ -96,7 +98,7 @@ class Report:
         """What one xdist worker hands to `merge`."""
         sites = [self._row(key) for key in self.margins]
         rest = {"unmeasured": self.unmeasured, "pairs": self.pairs, "notes": self.notes, "tests": self.tests}
-        return {"sites": sites} | rest
+        return {"sites": sites} | rest | {"sources": self.sources}
 
     def merge(self, state: dict[str, Any]) -> None:
         for row in state["sites"]:
@@ -105,6 +107,7 @@ class Report:
         for function, outcomes in state.get("tests", {}).items():
             for test, outcome in outcomes.items():
                 self.add_outcome(function, test, outcome)
+        self.sources |= state.get("sources", {}).items()
         self.unmeasured.update(state["unmeasured"])
         self.pairs += state["pairs"]
         self.notes += state["notes"]

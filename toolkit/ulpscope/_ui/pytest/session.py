@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import importlib.util
-import inspect
 import json
 import os
 import re
@@ -25,8 +24,9 @@ from ulpscope._compare.pair import SUFFIX, Pair, write_pair
 
 from .calls import CheckerCall, NotMeasurable
 from .margins import Assertion, Margin, measure, number
+from .outcomes import Outcomes
 from .report import Report, read_report
-from .source import asserting_lines, call_end
+from .source import asserting_lines, call_end, digest
 from .taps import PREDICATES, Taps
 
 MAX_PAIRS = 20
@@ -72,6 +72,7 @@ class Session:
         self._json, self._patch = self._output("--ulpscope-json"), self._output("--ulpscope-tighten")
         self._pooled = {} if hasattr(config, "workerinput") else self._read_pool()
         self._report, self._test, self._function = Report(), "", ""
+        self._tests = Outcomes(self._report, self._outermost)
         self._outcomes: set[str] = set()
         self._patch_lines: list[str] = []
         # The assertion whose allclose has just returned false: its code, lines, site and pair.
@@ -122,6 +123,8 @@ class Session:
             frame = frame.f_back
         caller = next((f for f in frames if f is frame or not _is_wrapper(f)), checker)
         site, via = (f"{self._file(f.f_code)}:{f.f_lineno}" for f in (frame or caller, caller))
+        if (file := self._file(caller.f_code).replace("\\", "/")) not in self._report.sources:
+            self._report.sources[file] = digest(caller.f_code.co_filename)
         end = "{}:{}".format(*call_end(caller)) if caller is checker.f_back else ""
         return Assertion(site, "" if via == site else via, name, end, self._outermost(caller.f_code))
 
@@ -189,24 +192,17 @@ class Session:
         if self._own_folder:
             write_text(self._folder / ".gitignore", "*\n", overwrite=True)
         nth = sum(entry["test"] == pair.test for entry in self._report.pairs)
-        digest = hashlib.sha256(ascii((pair.test, nth)).encode()).hexdigest()[:8]
+        tag = hashlib.sha256(ascii((pair.test, nth)).encode()).hexdigest()[:8]
         name = re.sub(r"[^A-Za-z0-9]+", "_", pair.test.partition("::")[2])[:60].strip("_") or "test"
-        write_pair(path := self._folder / f"{name}-{digest}{SUFFIX}", pair)
+        write_pair(path := self._folder / f"{name}-{tag}{SUFFIX}", pair)
         return str(path)
-
-    def _add_outcome(self, item: Any, outcome: str) -> None:
-        # Collectors and doctests have no function.
-        with contextlib.suppress(Exception):
-            self._report.add_outcome(
-                self._outermost(inspect.unwrap(item.function).__code__), item.nodeid, outcome
-            )
 
     # This hook also sees the tests that the command line leaves out.
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self) -> Generator[None, Any, None]:
         outcome = yield
-        for item in () if outcome.excinfo else outcome.get_result().result:
-            self._add_outcome(item, "not run")
+        if not outcome.excinfo:
+            self._tests.add_collected(outcome.get_result())
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
@@ -214,7 +210,7 @@ class Session:
         self._outcomes, self._refuted = set(), None
         yield
         worst = next((each for each in ("failed", "skipped", "passed") if each in self._outcomes), "not run")
-        self._add_outcome(item, worst)
+        self._tests.add(item, worst)
         self._test = self._function = ""
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
@@ -265,6 +261,9 @@ class Session:
     def pytest_sessionfinish(self) -> None:
         self._taps.close()
         with self._lock:
+            self._tests.add_callers()
+            if self._patch:
+                self._tests.add_unopened()
             if hasattr(self._config, "workeroutput"):
                 self._config.workeroutput["ulpscope"] = json.dumps(self._report.state())
                 return

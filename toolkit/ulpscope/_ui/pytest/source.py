@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import hashlib
 import itertools
 import linecache
 import warnings
@@ -39,12 +40,20 @@ def _required(test: ast.expr) -> Iterator[ast.Call]:
             yield test
 
 
+def parsed(file: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):
+        return ast.parse("".join(linecache.getlines(file)))
+
+
+def digest(file: str) -> str:
+    """A hash of the file's text, whatever its line ends."""
+    return hashlib.sha256(ascii(linecache.getlines(file)).encode()).hexdigest()[:16]
+
+
 @functools.cache
 def _assertions(file: str) -> dict[End, range]:
-    with warnings.catch_warnings(action="ignore"):
-        tree = ast.parse("".join(linecache.getlines(file)))
     found: dict[End, range] = {}
-    for node in ast.walk(tree):
+    for node in ast.walk(parsed(file)):
         if isinstance(node, ast.Assert):
             test = node.test
         elif isinstance(node, ast.Call) and _is_call_of(node, "assertTrue", "assert_"):

@@ -40,6 +40,8 @@ class Site:
     reports: list[str] = field(default_factory=list)
     # What became of the tests whose function holds the call.
     outcomes: set[str] = field(default_factory=set)
+    # The pooled reports whose lines cannot be matched with those of its file.
+    foreign: list[str] = field(default_factory=list)
 
     @property
     def line(self) -> str:
@@ -56,12 +58,21 @@ class Site:
         """Raise Left unless every comparison that the call can make was seen to pass."""
         if not self.outcomes:
             raise Left("in a helper or fixture, which other tests may need")
+        if self.foreign:
+            raise Left(f"{self.foreign[0]} is from another version of its file, or from another folder")
         if "failed" in self.outcomes or self.total.failed:
             raise Left("it or its test also failed")
         if self.outcomes != {"passed"}:
             raise Left("some of its tests were skipped or not run")
         if not all(key.dtype for key, _ in self.rows):
             raise Left("some of its comparisons were not measured")
+
+    @property
+    def no_room(self) -> Left:
+        total = self.total
+        if total.narrow_eps > total.eps:
+            return Left("no room to tighten it tenfold; its values may have been computed in fewer bits")
+        return Left("no room to tighten it tenfold")
 
     def tightened(self, name: str, literal: float) -> float:
         """The new value of the argument `name`, or `literal` if there is too little to gain.
@@ -91,6 +102,13 @@ def _by_line(report: Report) -> dict[tuple[str, str], list[tuple[Assertion, Marg
     return rows
 
 
+def _is_foreign(other: Report, file: str, digest: str) -> bool:
+    """It has the file with other text, or only under a longer or shorter path."""
+    if file in other.sources:
+        return other.sources[file] != digest
+    return any(name.endswith(f"/{file}") or file.endswith(f"/{name}") for name in other.sources)
+
+
 def loose_sites(report: Report, pooled: Mapping[str, Report]) -> Iterator[Site]:
     """The calls that this run found too loose or satisfied by zeros. Pooled reports add to their evidence."""
     found, tests = findings(report.margins), Report()
@@ -98,10 +116,17 @@ def loose_sites(report: Report, pooled: Mapping[str, Report]) -> Iterator[Site]:
         for function, outcomes in each.tests.items():
             for test, outcome in outcomes.items():
                 tests.add_outcome(function.replace("\\", "/"), test, outcome)
+    # A class or module that one run did not open has its own tests in a run that did.
+    ids = (test.split("::") for outcomes in tests.tests.values() for test in outcomes)
+    opened = {"::".join(parts[:n]) for parts in ids for n in range(1, len(parts))}
     runs = {name: _by_line(each) for name, each in {"": report, **pooled}.items()}
     calls = {(_line(key), key.end): key for key in (*found["too_loose"], *found["satisfied_by_zeros"])}
     for key in calls.values():
-        site = Site(key, outcomes=set(tests.tests[key.function.replace("\\", "/")].values()))
+        outcomes = tests.tests[key.function.replace("\\", "/")]
+        site = Site(key, outcomes={outcome for test, outcome in outcomes.items() if test not in opened})
+        file = site.line.rpartition(":")[0]
+        digest = report.sources.get(file, "")
+        site.foreign = [name for name, other in pooled.items() if _is_foreign(other, file, digest)]
         for name, lines in runs.items():
             # A row that does not say where its call ends counts for every call on the line.
             rows = [row for row in lines[site.line, key.checker] if row[0].end in ("", key.end)]
