@@ -3,12 +3,14 @@
 import json
 import random
 import re
+import unittest
 
 import numpy as np
 import pytest
 import torch
 from helpers.shell import cli, failure
 
+import ulpscope as us
 from ulpscope._readers.logs import triage
 
 # These tools are not installed. The wordings follow their source, with figures of our own.
@@ -165,7 +167,7 @@ def test_other(): assert "a" == "b"
 """
 
 
-@pytest.mark.parametrize(("option", "ci"), [("-q", ""), ("-l", "1")])
+@pytest.mark.parametrize(("option", "ci"), [("-q", ""), ("-l", "1"), ("--tb=native", "")])
 def test_approx_and_the_failures_that_were_not_recognised(option, ci, tmp_path, python):
     (tmp_path / "test_it.py").write_text(SUITE)
     log = python("-m", "pytest", option, CI=ci, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout
@@ -179,6 +181,48 @@ def test_approx_and_the_failures_that_were_not_recognised(option, ci, tmp_path, 
     assert found.unrecognised == triage(log.rpartition("5 failed")[0]).unrecognised == 2
     (tmp_path / "ci.log").write_text(log, encoding="utf-8")
     assert "reports 2 failed tests with no recognised" in cli("triage", str(tmp_path / "ci.log")).output
+
+
+MIXED = """
+import numpy as np, pytest
+@pytest.fixture
+def broken(): np.testing.assert_allclose(1.0, 2.0)
+def test_error(broken): pass
+@pytest.mark.xfail
+def test_known(): np.testing.assert_allclose(1.0, 3.0)
+def test_complex(): assert 3 + 5j == pytest.approx(1j)
+def test_bare(): assert np.allclose(1, 2)
+"""
+
+
+def test_errors_and_expected_failures_hide_no_failed_test(tmp_path, python):
+    (tmp_path / "test_it.py").write_text(MIXED)
+    found = triage(python("-m", "pytest", "--xfail-tb", PYTEST_DISABLE_PLUGIN_AUTOLOAD="1").stdout)
+    said = [(each.max_abs, "did not fail the run" in repr(each)) for each in found]
+    assert said == [(1, False), (5, False), (2, True)] and found.unrecognised == 1
+    assert triage("..E\n2 passed, 1 error in 0.12s\n").unrecognised == 1
+    assert triage("lint\n3 errors in 2 files\n").unrecognised == 0
+
+
+ONES = np.ones(2000)
+
+
+@pytest.mark.parametrize(
+    ("check", "fields", "words"),
+    [
+        (lambda: unittest.TestCase().assertAlmostEqual(1, 1.5), ("unittest", None, 0.5), "7 decimal places"),
+        (lambda: unittest.TestCase().assertAlmostEqual(1, 3, delta=1), ("unittest", None, 2), "atol=1"),
+        (lambda: us.assert_close(ONES + 2**-40, ONES), ("ulpscope", 2000, 9.09e-13), "up to 4,096 ULP"),
+        (lambda: us.assert_close([1.5], [1.0], max_ulp=2), ("ulpscope", 1, 0.5), "2 ULP"),
+        (lambda: us.assert_close([5000], [1]), ("ulpscope", 1, 4999), "4,999"),
+        (lambda: us.assert_close([np.nan, 1.5], [1.0, 1.0]), ("ulpscope", 2, 0.5), "NaN"),
+    ],
+)
+def test_unittest_and_our_own_message(check, fields, words):
+    with pytest.raises(AssertionError) as caught:
+        check()
+    (found,) = triage(f"AssertionError: {caught.value}\n")
+    assert (found.tool, found.mismatched, found.max_abs) == fields and words in repr(found)
 
 
 def test_one_test_with_many_failures_hides_no_other():

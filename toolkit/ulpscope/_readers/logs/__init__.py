@@ -22,6 +22,7 @@ _RECOGNISED = (
     ("PaddleAPITest", '"[accuracy error]", "[paddle_accuracy]"'),
     ("dynamo, gradcheck", '"RMSE (res-fp64)", "allclose not within tol", "Jacobian mismatch"'),
     ("pytest.approx, Liger", '"comparison failed", "Number of mismatched elements"'),
+    ("unittest, ulpscope", '"within ... places", "not close: ... elements outside"'),
     ("googletest, Polygraphy", '"The difference between", "Difference exceeds tolerance"'),
 )
 

@@ -114,6 +114,7 @@ class Failure(Result):
             got, want = float(self._seen["got"]), float(self._seen["want"])
             error = abs(got - want) / abs(want)
         usable = self.problem == "values" and not self._is_whole and "order" not in self._seen
+        usable = usable and "ulps" not in self._seen
         usable = usable and not self._failed_at_zero and (not self.dtype or self._format is not None)
         return error if usable and error and 0 < error < math.inf and not self._is_bits else None
 
@@ -161,6 +162,7 @@ class Failure(Result):
         limits = [f"{name}={seen[name]}" for name in ("rtol", "atol") if name in seen]
         words = {"decimals": "{} decimals", "digits": "{} significant digits", "allowed": "{} ULP"}
         words["allowed_gap"] = "±{}" if (self.mismatched or 1) == 1 else "±{} at the first mismatch"
+        words["places"] = "{} decimal places"
         limits += [text.format(seen[name]) for name, text in words.items() if name in seen]
         if "multiplier" in seen:
             limits.append(
@@ -185,6 +187,8 @@ class Failure(Result):
 
     def _remarks(self) -> Iterator[str]:
         seen, form = self._seen, self._format
+        if "section" in seen:
+            yield f"pytest lists this under {seen['section']}, so it did not fail the run"
         if "ends" in seen:
             yield f'the log stops at "{seen["ends"]}" with no line end, so that number may be cut short'
         if self.problem in ("nan", "inf"):
@@ -204,7 +208,7 @@ class Failure(Result):
             yield from self._about_size(error)
         elif self._failed_at_zero:
             yield "it failed where the expected value is 0: only atol applies there, and ULPs say little"
-        elif self.max_rel == math.inf and self.max_abs != math.inf:
+        elif self.max_rel == math.inf and self.max_abs != math.inf and "ulps" not in seen:
             yield f"{self._divisor} is 0, or too near it for a relative error, so the size in ULP is unknown"
         if form and self.rtol and 0 < self.rtol < form.eps and not self._is_whole:
             # Neighbouring numbers differ by between eps / 2 and eps of their size.

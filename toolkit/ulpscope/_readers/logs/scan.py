@@ -26,6 +26,7 @@ _DOCSTRING_INDENT = 8
 
 _NOTABLE = re.compile(
     rf"{OPENERS}|FAIL|ERROR|Ran |Captured|_ |===|>>> |The above|During handling|_util\.py|RUN  |  OK | failed"
+    r"|\d errors? in "
 )
 _LANDMARK = re.compile(
     r"""(?:_{1,200}+[ ](?P<report>(?!_[ ]).{1,1000})[ ]_{1,200}$)
@@ -42,6 +43,7 @@ _LANDMARK = re.compile(
 )
 _RAISED = re.compile(r"Error:(?<=\wError:)|Exception:")
 _LOCATION = re.compile(r"[^\s:]{1,300}+(?::[^\s:]{1,300})?(?<=\.py):\d{1,9}: ")
+_TOLERATED = re.compile(r"=+ (XFAILURES|XPASSES|PASSES) =")
 _SUBTEST = re.compile(r" [\[(]")
 _VARIABLE = re.compile(r"\w{1,100}+ {1,20}+= ")
 _JAX = re.compile(r"jax[/\\](?:_src[/\\])?(?:public_)?test_util\.py")
@@ -61,6 +63,7 @@ class _WriterState:
     doctest: int = -_REACH  # the line of the last ">>>" in a source listing
     jax: int = -_REACH  # the line of the last frame in JAX's test helpers
     chained: bool = False
+    section: str = ""  # pytest's heading, if the tests below it did not fail the run
     open: Block | None = None
     last: Block | None = None  # while it is held
     figures: int | None = None  # those of the last failure
@@ -136,6 +139,8 @@ class _Scanner:
         if writer.place == "report":
             if _VARIABLE.match(line.text):
                 return True
+            if line.indent == writer.margin + 2 and line.text.startswith("comparison failed"):
+                return False  # --tb=native indents the explanation of an assert, and does not mark it
             listed = not writer.open and (not writer.spent or line.text[0] in "'\"")
             return listed and line.indent >= writer.margin + 2
         return not writer.open and in_docstring and number - writer.doctest < _DOCTEST_REACH
@@ -152,6 +157,8 @@ class _Scanner:
             writer.jax, writer.last, writer.figures = -_REACH, None, None
         elif kind != "boundary" or writer.place == "summary":
             writer.enter()
+        if landmark[0].startswith("==="):
+            writer.section = heading[1] if (heading := _TOLERATED.match(landmark.string)) else ""
         if kind == "session":
             writer.run = (writer.run[0], number)
             if len(self.writers) == 1:
@@ -169,6 +176,8 @@ class _Scanner:
         writer.open = kind(number, writer.test, located=bool(_LOCATION.match(line.text)))
         if kind is Block and number - writer.jax < _JAX_REACH:
             writer.open.tools.add("jax")
+        if writer.section:
+            writer.open.seen["section"] = writer.section
         writer.jax = -_REACH
         self.held.append((writer.open, writer))
         self.open += 1
@@ -181,7 +190,8 @@ class _Scanner:
         if not block.is_failure or self.is_repeat(writer, block):
             block.line = 0
         else:
-            self.totals.recognised += block.test is None or block.test != writer.counted
+            if not writer.section:
+                self.totals.recognised += block.test is None or block.test != writer.counted
             writer.last, writer.counted = block, block.test
         writer.chained, writer.spent = False, True
 

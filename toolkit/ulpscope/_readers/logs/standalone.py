@@ -95,6 +95,11 @@ class StandaloneBlock(Block):
         total = math.prod(map(int, re.findall(r"\d+", seen.get("shape", ""))))
         if "shape" in seen and total < 2**63:
             seen["total"] = str(total)
+        for name in seen.keys() & {"mismatched", "total", "max_abs", "ulps"}:
+            seen[name] = seen[name].replace(",", "")
+        if "complex_got" in seen and "complex_want" in seen:
+            gap = complex(seen["complex_got"]) - complex(seen["complex_want"])
+            seen["max_abs"] = str(math.hypot(gap.real, gap.imag))
         if "shapes" in seen:
             seen["problem"] = "shape"
         if len(self.operands) >= 2:

@@ -36,5 +36,9 @@ def remarks(tool: str, seen: Mapping[str, str]) -> Iterator[str]:
         if seen.get("statistic", "max") not in ("elemwise", "max"):
             yield f"the tolerance applies to the {seen['statistic']} error"
         yield "Polygraphy takes its maxima over all elements, so the worst may be one that passed"
+    if tool == "ulpscope" and "max_abs" in seen:
+        yield "the maxima cover all finite elements, so the worst may be one that passed"
+    if "unmatched" in seen:
+        yield f"a NaN or an infinity is unmatched in {seen['unmatched']} of them, which no tolerance covers"
     if "some_pairs" in seen:
         yield f"the log prints the first {seen['some_pairs']} mismatches, and the others may be worse"

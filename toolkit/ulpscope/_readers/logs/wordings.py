@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+_REAL = r"(?>[-+]?(?:\d{1,320}(?:\.\d{0,320})?(?:[eE][-+]?\d{1,3})?|inf|nan))"
 # A number that runs into "..." or a letter was cut short.
-_NUMBER = r"(?>[-+]?(?:\d{1,320}(?:\.\d{0,320})?(?:[eE][-+]?\d{1,3})?|inf|nan))(?!\w|\.\.)"
+_NUMBER = rf"{_REAL}(?!\w|\.\.)"
 _COUNT = r"\d{1,19}(?!\w|\.\.)"
 
 
@@ -157,11 +158,29 @@ _standalone(
     r"^Mismatch at index .{1,600}?\] = <got>, tensor2\[.{1,300}?\] = <want>",
 )
 _standalone(
+    "unittest",
+    {"within": r" (?:<#places> places|<atol> delta) \(<max_abs> difference\)(?P<last>)"},
+)
+_GROUPED = r"\d{1,3}(?:,\d{3}){0,6}"
+_standalone(
+    "ulpscope",
+    {
+        "not close": rf": (?P<mismatched>{_GROUPED}) of (?P<total>{_GROUPED}) elements? outside"
+        r" (?:rtol=<rtol>, atol=<atol>|max_ulp=<#allowed>)"
+    },
+    r"^NaN or infinity\s{1,20}(?P<unmatched>[\d,]{1,30}) unmatched",
+    rf"^largest gap\s{{1,20}}(?P<max_abs>{_GROUPED}|{_NUMBER}) absolute, <max_rel> relative, "
+    rf"(?:(?P<ulps>{_GROUPED}) ULP)?(?P<last>)",
+)
+_COMPLEX = rf"(?:{_REAL}j|\({_REAL}(?=[-+]){_REAL}j\))"
+_standalone(
     "pytest_approx",
     {"comparison failed": r"(?:\. Mismatched elements: <#mismatched> /(?: <#total>)?|(?<=^.{17})$)"},
     r"^Max absolute difference: (?!-)<max_abs>",
     r"^Max relative difference: (?!-)<max_rel>",
     r"^Obtained: <got>$",
+    rf"^Obtained: (?P<complex_got>{_COMPLEX})$",
+    rf"^Expected: (?P<complex_want>{_COMPLEX}) ± <allowed_gap> ∠ ±180°(?P<last>)$",
     r"^Expected: <want> ± <allowed_gap>(?P<last>)$",
     r"\| \S{1,60} ± <allowed_gap>(?P<last>)$",
 )
