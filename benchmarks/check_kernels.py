@@ -104,6 +104,8 @@ def _rms_norm(x: Any, weight: Any, y: Any, terms: int, divisor: int) -> None:
 
 
 def rms_norm(bug: str, x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    if bug == "weight stride":
+        weight = np.lib.stride_tricks.as_strided(weight, strides=[weight.itemsize])
     n, x, weight = x.shape[1], np.ascontiguousarray(x), np.ascontiguousarray(weight)
     y = x if bug == "input as scratch" and n > 128 else np.zeros_like(x)
     terms = n // 2 * 2 if bug == "unrolled by two" else n
@@ -276,7 +278,7 @@ PROBLEMS = [
         _with_bug(rms_norm),
         lambda x, weight: x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6) * weight,
         _normal((4, 64), (64,), kind=np.array),
-        _shown_by("input as scratch, unrolled by two, padded mean"),
+        _shown_by("input as scratch, unrolled by two, padded mean", "weight stride"),
     ),
     Problem(
         "layer norm",
