@@ -106,7 +106,7 @@ def scored(cell: Cell, libraries: Sequence[str] = LIBRARIES) -> Row:
 
 
 def share(part: int, whole: int) -> str:
-    return f"{part} of {whole} ({percent(part / max(whole, 1))})"
+    return f"{part} of {whole}" + (f" ({percent(part / whole)})" if part else "")
 
 
 def caught(rows: Sequence[Row], rule: str = OURS, visible: bool = False) -> tuple[int, int]:

@@ -36,3 +36,13 @@ def test_one_cell_is_counted_rightly(scorecard):
     assert [(s.fresh, s.worst_other, s.caught) for s in row.scores.values()] == [(1 / 40, 2 / 40, 2)] * 6
     assert scorecard.targets([row]).count("not met") == 5
     assert "| 2.50% | 2.50% | 1 of 1 | 5.00% | 1 of 1 | 2 of 3 |" in scorecard.summary([row])
+
+
+def test_an_exported_test_is_scored_on_one_cell(scorecard):
+    tests = importlib.import_module("scorecard_tests")
+    row = tests.scored(next(cell for cell in scorecard.CELLS if cell.name == "tanh float16"), ["numpy"])
+    ours = row.scores[tests.OURS]
+    assert (any(ours.fresh), ours.alarms) == (False, {})
+    assert "short rational form" in ours.caught
+    assert "interpolated table" in row.within_rounding
+    assert f"| {len(ours.caught)} of {len(row.bugs)} " in tests.summary([row])
