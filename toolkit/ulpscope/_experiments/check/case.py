@@ -10,7 +10,7 @@ import numpy as np
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import round_to, widen
 from ulpscope._common.errors import UlpscopeError
-from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, per_input
+from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, per_input, shape_text
 from ulpscope._operators.families import LAYOUTS, LEAST_AXES, VALUES
 from ulpscope._operators.operator import Shape
 from ulpscope._sides.draws import Example
@@ -131,3 +131,20 @@ def laid_out(inputs: Inputs, case: Case) -> Inputs:
     for i in targets:
         arrays[i] = LAYOUTS[case.layout](arrays[i])
     return dataclasses.replace(inputs, layouts=layouts_of(arrays, arrays)).replaced(arrays)
+
+
+def twist_of(space: Space, case: Case) -> str:
+    names = " and ".join(map(space.name_of, case.targets))
+    return f"{names} {case.values or case.layout}" if case.targets else ""
+
+
+def shape_of(space: Space, case: Case) -> str:
+    try:
+        return shape_text(per_input(space.shapes(case)))
+    except UlpscopeError:  # the function of sizes refuses these
+        return ""
+
+
+def case_text(space: Space, case: Case) -> str:
+    parts = [shape_of(space, case), case.dtype, twist_of(space, case), "backward" if case.grad else ""]
+    return " ".join(filter(None, parts))

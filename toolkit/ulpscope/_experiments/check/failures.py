@@ -9,7 +9,7 @@ from ulpscope._operators.distributions import per_input, shape_text
 from ulpscope._operators.families import LENGTHS
 from ulpscope._verdict.verdict import Verdict
 
-from .case import Case, Space
+from .case import Case, Space, twist_of
 from .outcomes import SOUND
 from .patterns import FaultyCases, faults_in, pattern_of
 from .plan import CheckPlan
@@ -99,11 +99,6 @@ def _sharpen(plan: CheckPlan, case: Case, axis: int, kind: str) -> None:
             case = middle
         else:
             low = middle.sizes[axis]
-
-
-def twist_of(space: Space, case: Case) -> str:
-    names = " and ".join(map(space.name_of, case.targets))
-    return f"{names} {case.values or case.layout}" if case.targets else ""
 
 
 def _failure(runner: Runner, fault: FaultyCases, verdicts: dict[Case, Verdict | None]) -> KernelFailure:

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ulpscope._common.errors import UlpscopeError, unknown
+from ulpscope._common.errors import unknown
 from ulpscope._common.files import write_text
 from ulpscope._common.result import Message, Result, count, plain
 from ulpscope._experiments.sweep.job import Job
-from ulpscope._operators.distributions import per_input, shape_text
 
-from .case import Case, Space
-from .failures import KernelFailure, twist_of
+from .case import Case, Space, case_text, shape_of
+from .failures import KernelFailure
 from .outcomes import LOST, REFUSED, SKIPPED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .plan import Topic
 
@@ -103,18 +102,6 @@ class Check(Result):
         )
 
 
-def _shape(space: Space, case: Case) -> str:
-    try:
-        return shape_text(per_input(space.shapes(case)))
-    except UlpscopeError:  # the function of sizes refuses these
-        return ""
-
-
-def case_text(space: Space, case: Case) -> str:
-    parts = [_shape(space, case), case.dtype, twist_of(space, case), "backward" if case.grad else ""]
-    return " ".join(filter(None, parts))
-
-
 def doubt_about(judged: Mapping[Case, Judged]) -> str:
     """Why these cases would not clear the kernel even if none failed, or ""."""
     outcomes = Counter(found.outcome for found in judged.values())
@@ -148,7 +135,7 @@ def frame_of(
     rows = [
         {
             "dtype": case.dtype,
-            "shape": _shape(space, case),
+            "shape": shape_of(space, case),
             "layout": case.layout or "example",
             "values": case.values or "example",
             "of": " and ".join(map(space.name_of, case.targets)),

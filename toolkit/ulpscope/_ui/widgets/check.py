@@ -7,9 +7,9 @@ import traitlets
 
 from ulpscope._common.html import render
 from ulpscope._common.result import Message, count, figure
-from ulpscope._experiments.check.case import Case
+from ulpscope._experiments.check.case import Case, case_text
 from ulpscope._experiments.check.outcomes import LOST, SOUND, UNDECIDED
-from ulpscope._experiments.check.result import Check, case_text
+from ulpscope._experiments.check.result import Check
 
 from .explorer.widget import Explorer
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._common.progress import bar
 from ulpscope._common.result import count
-from ulpscope._experiments.check.case import Case
+from ulpscope._experiments.check.case import Case, case_text
 from ulpscope._experiments.check.failures import KernelFailure
 from ulpscope._experiments.check.process import Process
 from ulpscope._experiments.check.runner import Runner
@@ -95,8 +95,6 @@ def _remarks(entry: Entry, failures: Sequence[KernelFailure]) -> Iterator[str]:
 
 
 def written(found: Check, runner: Runner, choices: Sequence[Choice], standing: Mapping[Case, Any]) -> str:
-    from ulpscope._experiments.check.result import case_text
-
     file, entries, mutants = ExportedFile(found, runner), list[Entry](), list[str]()
     for choice in (choice for choice in choices if choice.entries):
         first = next(iter(choice.entries))
