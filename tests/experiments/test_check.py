@@ -317,6 +317,24 @@ def test_bad_arguments(options, text):
         us.check(forked(np.sum), lambda x: x[0], **{"inputs": X} | options)
 
 
+def test_a_result_narrower_than_the_inputs_and_the_references_is_a_fault():
+    def checked(kernel, reference):
+        return us.check(forked(kernel), reference, X, sizes=[], **SHAPES_ONLY)
+
+    (failure,) = checked(lambda x: (x / 3).astype("f2"), lambda x: x / 3).failures
+    assert (failure.kind, failure.reason) == ("narrowed", "its result is float16, not float32")
+    assert checked(lambda x: x / 3, lambda x: x.astype("f8") / 3).ok
+
+
+def test_a_function_without_parameters_makes_the_example():
+    found = us.check(
+        forked(lambda x: x[:, :8].sum(1)), lambda x: x.sum(1), lambda: X, sizes=[9], **SHAPES_ONLY
+    )
+    assert "axis 1 of x" in found.failures[0].pattern
+    with pytest.raises(us.UlpscopeError, match="raised ZeroDivisionError"):
+        us.check(abs, abs, lambda: 1 / 0)
+
+
 def test_the_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "pair.py").write_text("mine = lambda x: x[:, :8].sum(1)\nreference = lambda x: x.sum(1)\n")

@@ -113,6 +113,10 @@ def test_mutants_are_caught_unless_they_are_listed(exported):
     assert fails(file, mutant(eps=1.0002e-5)) == ("is 1.0002e-05, not 1e-05" not in text)
 
 
+def test_the_text_is_shown_as_its_opening_comment(exported):
+    assert repr(exported[1]) == exported[1].partition("\nimport pytest")[0]
+
+
 def test_bad_arguments_are_refused(exported):
     found, _, _ = exported
     with pytest.raises(us.UlpscopeError, match="format"):

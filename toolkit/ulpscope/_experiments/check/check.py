@@ -1,6 +1,7 @@
 """The call itself: its arguments, the start of the child process, and the order of the work."""
 
 import contextlib
+import inspect
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from ulpscope._experiments.sweep.job import Job
 from ulpscope._operators.families import FINITE, LAYOUTS, VALUES
 from ulpscope._sides.draws import main_input
 from ulpscope._sides.gradients import input_names
-from ulpscope._sides.state import keeping_random_state
+from ulpscope._sides.state import keeping_random_state, seeded
 from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.specs import as_spec
 
@@ -46,6 +47,15 @@ def _dtypes(given: Any, own: str) -> list[str]:
     return sorted(
         names, key=lambda name: 0 if is_integer(DTYPES[name]) else -format_of(DTYPES[name]).precision
     )
+
+
+def _made_by(function: Any) -> Any:
+    """The example, from a function without sizes."""
+    try:
+        with seeded(0):
+            return function()
+    except Exception as error:
+        raise UlpscopeError(f"{function.__name__}() raised {type(error).__name__}: {error}") from error
 
 
 @contextlib.contextmanager
@@ -139,6 +149,8 @@ def check(
     """
     if not callable(kernel) or not callable(reference):
         raise UlpscopeError("check takes two functions or modules: the kernel, and then its reference.")
+    if inspect.isfunction(inputs) and not inspect.signature(inputs).parameters:
+        inputs = _made_by(inputs)
     spec = as_spec(reference, {}, inputs)
     assert isinstance(spec, FunctionSpec)
     assert spec.definition

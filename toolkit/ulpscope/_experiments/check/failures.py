@@ -25,7 +25,7 @@ _TILE_PROBES = (6, 12, 24, 48, 96, 192)
 class KernelFailure(Result):
     """One distinct fault. `inputs` is its smallest case: a dict or a tuple, as the example is."""
 
-    # "faulty", "crashed", "hung", "unwritten", "misshapen", "overwrites" or "varies".
+    # "faulty", "crashed", "hung", "unwritten", "misshapen", "narrowed", "overwrites" or "varies".
     kind: str
     # Such as "fails when axis 1 of x is no multiple of 32". It is about the cases that were tried.
     pattern: str

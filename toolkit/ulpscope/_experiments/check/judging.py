@@ -11,7 +11,7 @@ import numpy as np
 
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, is_integer, widen
+from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.sweep.job import Job
 from ulpscope._sides.detect import detect_framework
@@ -110,6 +110,10 @@ class Bench:
             return Judged("misshapen", f"its result has shape {shapes[0]}, not {shapes[1]}")
         if wrt:
             return None
+        for own, other in zip(outcome.by_path().values(), meant.by_path().values(), strict=True):
+            # It would be judged in ULPs of its own format. A reference may be wider than its inputs.
+            if _is_narrower(own.dtype, other.dtype, DTYPES[self._case.dtype]):
+                return Judged("narrowed", f"its result is {own.dtype}, not {other.dtype}")
         written = written_inputs(sides[_KERNEL], inputs) - written_inputs(sides[_REFERENCE], inputs)
         self._overwritten = [input_names(sides[_REFERENCE], inputs)[i] for i in sorted(written)]
         if left := _left_empty(lambda: self._run(_KERNEL)):
@@ -166,6 +170,12 @@ class Bench:
 
     def differentiable(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return carried(self._side(_KERNEL), self._side(_REFERENCE), self._inputs, self._example.inputs)
+
+
+def _is_narrower(dtype: Any, *others: Any) -> bool:
+    if any(map(is_integer, (dtype, *others))):
+        return False
+    return all(format_of(dtype).precision < format_of(other).precision for other in others)
 
 
 def _without_result(outcome: Outcome) -> Judged:

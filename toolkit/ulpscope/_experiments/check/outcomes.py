@@ -12,6 +12,7 @@ FAILURES = {
     "hung": "hangs",
     "unwritten": "leaves results unwritten",
     "misshapen": "gives the wrong shape",
+    "narrowed": "gives too narrow a dtype",
     "overwrites": "overwrites an input",
     "varies": "fails, with other results on each run,",
 }

@@ -13,7 +13,7 @@ _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 # In choosing a condition, a case that meets it and passes outweighs this many that fail.
 _EXCEPTION = 2
 # These have causes of their own. The others go together, as a read outside a buffer gives any of them.
-_APART = ("overwrites", "misshapen", "hung")
+_APART = ("overwrites", "misshapen", "narrowed", "hung")
 
 
 class Condition(NamedTuple):

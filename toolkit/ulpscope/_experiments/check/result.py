@@ -1,5 +1,6 @@
 """The result of `check`."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,6 +20,13 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _NAMED_CASES = 3
+
+
+class ExportedTest(str):
+    """A test's text. It is shown as its opening comment, since most of the rest is stored numbers."""
+
+    def __repr__(self) -> str:
+        return "\n".join(itertools.takewhile(lambda line: line.startswith("#"), self.splitlines()))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,7 +73,7 @@ class Check(Result):
 
         if format != "pytest":
             raise unknown("format", format, ["pytest"])
-        return write_text(path, pytest_file(self), overwrite)
+        return ExportedTest(write_text(path, pytest_file(self), overwrite))
 
     def _listed(self, outcome: str) -> list[str]:
         """A line that names the first cases with this outcome."""
@@ -93,7 +101,10 @@ class Check(Result):
         remarks.append(f"{count(len(self._judged), 'case')}: {tally}")
         remarks += [line for outcome in (LOST, UNDECIDED, REFUSED, SKIPPED) for line in self._listed(outcome)]
         remarks += [f"note: {note}" for note in self.notes]
-        advice = "Each of .failures has the .inputs of its smallest case, and the .verdict on them."
+        advice = (
+            "Debug with .failures[0].inputs and .failures[0].verdict. "
+            '.export("pytest", "test_kernel.py") writes a test that holds these cases.'
+        )
         return Message(
             f"{self.kernel} against {self.reference}: {answer}",
             remarks=remarks,
