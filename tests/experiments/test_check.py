@@ -318,12 +318,11 @@ def test_bad_arguments(options, text):
 
 
 def test_a_result_narrower_than_the_inputs_and_the_references_is_a_fault():
-    def checked(kernel, reference):
-        return us.check(forked(kernel), reference, X, sizes=[], **SHAPES_ONLY)
-
-    (failure,) = checked(lambda x: (x / 3).astype("f2"), lambda x: x / 3).failures
+    found = us.check(lambda x: (x / 3).astype("f2"), lambda x: x / 3, X, sizes=[], **SHAPES_ONLY)
+    assert "the kernel fails: 3x8 float32" in found.export("pytest")
+    (failure,) = found.failures
     assert (failure.kind, failure.reason) == ("narrowed", "its result is float16, not float32")
-    assert checked(lambda x: x / 3, lambda x: x.astype("f8") / 3).ok
+    assert us.check(forked(lambda x: x / 3), lambda x: x.astype("f8") / 3, X, sizes=[], **SHAPES_ONLY).ok
 
 
 def test_a_function_without_parameters_makes_the_example():

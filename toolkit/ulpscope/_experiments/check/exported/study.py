@@ -54,7 +54,8 @@ class MutationStudy:
         self.reference = FunctionPass.of(runner.process.job, runner.space, first, self.wrt, is_kernel=False)
         meant = self.reference.results(self.reference.inputs(first))
         self.kernel_form, (given,) = self.kernel_results(first, [0])
-        pairs = zip(meant, (given if len(given) == len(meant) else meant).values(), strict=True)
+        has_own_dtypes = len(given) == len(meant) and runner.visit(first).outcome != "narrowed"
+        pairs = zip(meant, (given if has_own_dtypes else meant).values(), strict=True)
         self.dtypes, self.mutants = {path: x.dtype for path, x in pairs}, Mutants()
         # The kernel's path for each of the reference's outputs.
         self.kernel_paths = dict(zip(meant, given if len(given) == len(meant) else meant, strict=True))
