@@ -18,9 +18,9 @@ def test_each_cell_has_its_own_state_and_tolerance(tmp_path):
     grid = us.calibrate_grid(tail_dropped, "exact", **options, **QUICK)
     table = grid.frame.set_index(["shape", "dtype"])
     assert list(table["state"]) == ["sound", "sound", "at fault", "at fault"]
-    assert list(table["standing"]["8"]) == ["recommended"] * 2 and "recommended" not in {
-        *table["standing"]["12"]
-    }
+    assert list(table["standing"]) == ["recommended"] * 2 + ["no tolerance"] * 2
+    skewed = us.calibrate_grid(lambda x: x.sum() * 1.01, "exact", op="sum", shapes="8", **QUICK)
+    assert "the formulas differ" in skewed.left_out["float64 8"]
     narrow, wide = (table.loc["8", dtype] for dtype in ("float32", "float64"))
     assert wide.rtol + wide.atol < 1e-13 < 1e-8 < narrow.rtol + narrow.atol < 1e-4
     assert wide.current_fails == 0 < narrow.current_fails
@@ -133,4 +133,4 @@ def test_a_side_that_cannot_be_judged_is_noted_once():
         return np.tanh(np.frombuffer(ctypes.string_at(x.ctypes.data, x.nbytes)))
 
     grid = us.calibrate_grid(lambda x: box(x) * 1.001, box, np.linspace(1, 2, 8), **QUICK)
-    assert grid.export().count("actual could not be judged") == 1
+    assert " ".join(grid._entries[0].tolerance.notes).count("actual could not be judged") == 1

@@ -8,7 +8,7 @@ import numpy as np
 from ulpscope._arrays.blocks import pieces, same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, widen
-from ulpscope._common.result import count
+from ulpscope._common.result import count, figure
 from ulpscope._compare.difference import gap
 from ulpscope._compare.ulp import nonfinite_mismatch
 
@@ -19,7 +19,7 @@ _IDENTICAL = "the sides are identical"
 
 
 def _in_words(largest: float, unmatched: int) -> str:
-    parts = [f"by up to {largest:.2g}"] if largest else []
+    parts = [f"by up to {figure(largest)}"] if largest else []
     if unmatched:
         parts.append(f"by a NaN or infinity in {count(unmatched, 'element')}")
     return f"the sides differ {', and '.join(parts)}" if parts else "the sides have equal values"
@@ -48,6 +48,8 @@ def gap_between(output: Output, accuracies: Sequence[Accuracy]) -> str:
     if len(own) < len(accuracies):
         if not own or own[0]._ulps is None or math.isnan(own[0].max_abs):
             return "there is no exact result to measure a gap to" if own else _IDENTICAL
+        if not own[0].misrounded and own[0].max_abs:
+            return "the sides are identical, once the exact result is rounded"
         return _in_words(own[0].max_abs, own[0].nonfinite_mismatches)
     first, second = (list(each.by_path().values()) for each in output.outcomes)
     if not first or not second:

@@ -12,6 +12,7 @@ from ulpscope._common.result import Message, Result, count, plain
 from ulpscope._experiments.export.snippets import default_format, export_grid
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._operators.distributions import Cell, shape_text
+from ulpscope._verdict.terms import Cause
 
 from .measurement import Limits, Measurement
 
@@ -57,6 +58,8 @@ class GridEntry:
             standing, reason = UNCHECKED, "it is not checked on fresh draws"
         elif reason := dataclasses.replace(t, stopgap=False).objection:
             standing = REFUSED
+        elif state != SOUND and found.verdict.cause == Cause.DIFFERENT_FORMULA:
+            standing, reason = REFUSED, "the formulas differ, which no tolerance should cover"
         else:
             standing, reason = STOP_GAP if t.stopgap else RECOMMENDED, t.objection
         return dataclasses.replace(entry, tolerance=t, standing=standing, reason=reason)

@@ -227,6 +227,8 @@ class Tolerance(Result):
         bound = percent(round_up(self.false_alarm_bound))
         failed = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')} failed"
         scope = " on the least tested build" if self._runs else ""
+        if self.false_alarm_bound > 0.99:
+            return failed + scope
         return f"{failed} (rate under {bound} at 95% confidence){scope}"
 
     def _blame(self) -> str:
