@@ -89,7 +89,9 @@ def test_a_check_is_reported_and_explored(three_faults):
     assert panel._page.count('data-name="case"') == len(found.frame)
     refused = found.frame.index[found.frame.outcome == "refused"][0]
     panel._handle_custom_msg({"name": "case", "value": str(refused), "event": "1"}, [])
-    assert "7x8+8 float32: refused" in panel._page
+    assert "7x8+8 float32: refused" in panel._page and 'class="us-detail"' in panel._page
+    for chips in panel._grids["float32"].values():
+        assert len({chip.label for chip in chips}) == len(chips)
 
 
 def test_a_crash_and_a_hang_are_findings_and_the_check_goes_on():
@@ -342,6 +344,24 @@ def test_the_command(tmp_path, monkeypatch):
     result = cli(*arguments, "--layouts", "none", "--sizes", "x.1=9", "--sizes", "x.0=", "--json")
     assert result.exit_code == 1 and json.loads(result.stdout)["failures"][0]["shape"] == "3x9"
     assert cli(*arguments, "--sizes", "1", "--sizes", "x.0=2").exit_code == 2
+
+
+def test_the_command_saves_a_test_that_imports_the_kernel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "row_sums.py").write_text(
+        "import numpy as np\n"
+        "def mine(x): return x[:, :8].sum(1)\n"
+        "def reference(x): return x.sum(1)\n"
+        "def example(): return np.random.randn(2, 8).astype('f4')\n"
+    )
+    arguments = (
+        "check row_sums.py:mine row_sums.py:reference --inputs row_sums.py:example --pytest test_it.py"
+    )
+    result = cli(*arguments.split(), "--sizes", "9", "--values", "none", "--layouts", "none", "--json")
+    assert result.exit_code == 1 and json.loads(result.stdout) and "the kernel fails: " in result.stderr
+    assert "from row_sums import mine" in (tmp_path / "test_it.py").read_text()
+    assert "exists already" in cli(*arguments.split()).stderr
 
 
 def test_sweep_and_search_share_its_values_and_lengths():

@@ -101,15 +101,14 @@ class Check(Result):
         remarks.append(f"{count(len(self._judged), 'case')}: {tally}")
         remarks += [line for outcome in (LOST, UNDECIDED, REFUSED, SKIPPED) for line in self._listed(outcome)]
         remarks += [f"note: {note}" for note in self.notes]
-        advice = (
-            "Debug with .failures[0].inputs and .failures[0].verdict. "
-            '.export("pytest", "test_kernel.py") writes a test that holds these cases.'
-        )
+        advice = 'Debug with .failures[0].inputs, and save a test with .export("pytest", "test_kernel.py").'
         return Message(
             f"{self.kernel} against {self.reference}: {answer}",
             remarks=remarks,
             advice=advice if self.failures else "",
-            shell_advice="Add --json for every case." if self.failures else "",
+            shell_advice="Add --pytest test_kernel.py to save a test, or --json for every case."
+            if self.failures
+            else "",
         )
 
 

@@ -1,11 +1,16 @@
 """ulpscope check."""
 
+import importlib.util
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
 
 from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.files import as_path, check_free
 from ulpscope._experiments.check.check import check as run_check
+from ulpscope._sides import environments
 
 from . import options, output, sides
 from .sweep import example_from
@@ -24,6 +29,18 @@ def _families(items: tuple[str, ...]) -> list[str] | None:
     return [name for name in options.listed(items) if name != "none"] if items else None
 
 
+def _by_module(text: str) -> str:
+    """FILE.py:NAME as MODULE:NAME, if that is the same file. It then runs once, and a test can import it."""
+    where, _, name = text.rpartition(":")
+    path = Path(where).absolute()
+    taken = (*sys.modules, environments.LOCAL, *environments.names())
+    if path.suffix != ".py" or not path.stem.isidentifier() or path.stem in taken:
+        return text
+    sys.path.append(str(path.parent))
+    found = importlib.util.find_spec(path.stem)
+    return f"{path.stem}:{name}" if found and found.origin and Path(found.origin) == path else text
+
+
 @click.command()
 @click.argument("kernel")
 @click.argument("reference")
@@ -40,8 +57,9 @@ def _families(items: tuple[str, ...]) -> list[str] | None:
 @click.option("--no-grad", is_flag=True, help="Leave out the gradients.")
 @click.option("--seed", default=0, show_default=True)
 @click.option("--timeout", type=float, metavar="SECONDS", help="A case that takes longer counts as a hang.")
+@click.option("--pytest", "test", metavar="FILE", help="Save a test that imports the kernel and guards it.")
 @output.options
-def check(kernel: str, reference: str, **given: Any) -> None:
+def check(kernel: str, reference: str, test: str | None, **given: Any) -> None:
     """Find the shapes, layouts and values that break a kernel.
 
     KERNEL and REFERENCE are functions or modules, as MODULE:NAME or FILE.py:NAME. The exit status is 1 on a
@@ -50,12 +68,16 @@ def check(kernel: str, reference: str, **given: Any) -> None:
     \b
     ulpscope check kernels.py:mine kernels.py:reference --inputs kernels.py:example --dtypes float32
     """
-    shown = output.Destinations(given, sides.paths([kernel, reference, *given["inputs"]]))
+    named, tests = [kernel, reference, *given["inputs"]], [] if test is None else [as_path(test)]
+    shown = output.Destinations(given, sides.paths(named), tests)
+    for path in tests:
+        check_free(path, given["overwrite"])
+    kernel, reference, *inputs = [_by_module(text) for text in named]
     with output.quiet():
         found = run_check(
             sides.side(kernel),
             sides.side(reference),
-            example_from(given["inputs"]),
+            example_from(tuple(inputs)),
             dtypes=options.listed(given["dtypes"]) or None,
             sizes=_sizes(given["sizes"]),
             values=_families(given["values"]),
@@ -65,4 +87,8 @@ def check(kernel: str, reference: str, **given: Any) -> None:
             timeout=given["timeout"],
         )
     shown.finish([found], ())
+    for path in tests:
+        with output.quiet():
+            text = found.export("pytest", path, overwrite=given["overwrite"])
+        click.echo(f"\nSaved {path}, which starts:\n{text!r}", err=True)
     output.leave(bool(found.failures), found.ok, found.doubt)

@@ -35,23 +35,25 @@ def _place(found: Check, case: Case) -> tuple[str, str]:
         return "the example", "as given"
     if isinstance(topic, tuple):
         return " and ".join(space.axes[i].name for i in topic), str(case.sizes[topic[0]])
-    if topic in ("layout", "values"):
-        return f"{topic} of {' and '.join(map(space.name_of, case.targets))}", case.layout or case.values
-    return "other sizes", " ".join(
-        filter(None, [", ".join(map(str, case.sizes)), case.layout or case.values])
-    )
+    sizes, twist = "x".join(map(str, case.sizes)), case.layout or case.values
+    if not twist:
+        return "other sizes", sizes
+    row = f"{'layout' if case.layout else 'values'} of {' and '.join(map(space.name_of, case.targets))}"
+    return row, twist if case.sizes == space.sizes else f"{twist} {sizes}"
+
+
+def _title(case: Case) -> str:
+    return f"{case.dtype}{', backward' if case.grad else ''}"
 
 
 def _grids(found: Check) -> dict[str, dict[str, list[Chip]]]:
-    """One for each dtype and pass."""
-    grids: dict[str, dict[str, list[Chip]]] = {}
+    """One for each dtype and pass. Those of the failures' smallest cases come first, to be in view."""
+    grids: dict[str, dict[str, list[Chip]]] = {_title(each._case): {} for each in found.failures}
     for number, (case, judged) in enumerate(found._judged.items()):
         state = "at fault" if judged.fails else _STATES.get(judged.outcome, "not judged")
         row, label = _place(found, case)
         chip = Chip(number, _MARKS[state] + label, state, f"{found.frame['shape'][number]}: {judged.outcome}")
-        grids.setdefault(f"{case.dtype}{', backward' if case.grad else ''}", {}).setdefault(row, []).append(
-            chip
-        )
+        grids.setdefault(_title(case), {}).setdefault(row, []).append(chip)
     for chips in (each for rows in grids.values() for each in rows.values()):
         chips.sort(key=lambda chip: int(last) if (last := chip.label.split()[-1]).isdigit() else 0)
     return grids
@@ -89,11 +91,12 @@ class CheckExplorer(anywidget.AnyWidget):
         remarks = [
             judged.reason or f"its largest error is {figure(judged.max_ulp)} ULP, which rounding explains"
         ]
-        remarks += (
-            [f"one of {count(failure.cases, 'case')} of this fault: {failure.pattern}"] if failure else []
-        )
+        if failure:
+            remarks.append(f"one of {count(failure.cases, 'case')} of this fault: {failure.pattern}")
         messages = [Message(f"{case_text(found._space, case)}: {judged.outcome}", (), remarks)]
         if failure and failure.verdict and case == failure._case and failure.kind != "overwrites":
             messages.append(failure.verdict._message())
+        if failure and failure._cause and messages[-1].answer not in failure._cause:
+            remarks.append(failure._cause)
         state = "at fault" if found.failures else "sound" if found.ok else "undecided"
         self._page = render("check.panel", found._message(), state, self._grids, number, messages, event)
