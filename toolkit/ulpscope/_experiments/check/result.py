@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ulpscope._common.errors import unknown
-from ulpscope._common.files import write_text
+from ulpscope._common.files import as_path, check_free, write_text
 from ulpscope._common.result import Message, Result, count, plain
 from ulpscope._experiments.sweep.job import Job
 
@@ -73,6 +73,8 @@ class Check(Result):
 
         if format != "pytest":
             raise unknown("format", format, ["pytest"])
+        if path is not None:
+            check_free(as_path(path), overwrite)
         return ExportedTest(write_text(path, pytest_file(self), overwrite))
 
     def _listed(self, outcome: str) -> list[str]:
