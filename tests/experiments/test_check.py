@@ -233,6 +233,76 @@ def test_a_gradient_that_cancels_blames_nobody(torch):
     assert not found.failures and "undecided: 4x1 float32 backward" in str(found)
 
 
+def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
+    class Flash(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v):
+            y = (q @ k.T).softmax(-1) @ v
+            ctx.save_for_backward(q, k, v, y, (q @ k.T).logsumexp(-1, keepdim=True))
+            return y
+
+        @staticmethod
+        def backward(ctx, dy):
+            q, k, v, y, logsumexp = ctx.saved_tensors
+            p = (q @ k.T - logsumexp).exp()
+            ds = p * (dy @ v.T - (dy * y).sum(-1, keepdim=True))
+            return ds @ k, ds.T @ q, p.T @ dy
+
+    example = tuple(32 * torch.randn(n, 16) for n in (4, 6, 6))
+    found = us.check(
+        forked(Flash.apply), lambda q, k, v: (q @ k.T).softmax(-1) @ v, example, sizes=[], **SHAPES_ONLY
+    )
+    assert not found.failures and "a few ULP off" in str(found)
+
+
+def test_a_saved_logsumexp_blames_nobody(torch):
+    kernel, x = forked(lambda x: x - x.logsumexp(-1, keepdim=True)), torch.randn(8, 32)
+    found = us.check(kernel, lambda x: x.log_softmax(-1), x, sizes=[], values=["large"], layouts=[])
+    assert not found.failures and "a few ULP off" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("backward", "is_ok", "text"),
+    [
+        (lambda dy: dy.neg_(), False, "it writes to dy"),
+        (lambda dy: -dy.T, False, "backward pass raises in float32"),
+        (None, True, "carries no gradient for x"),
+    ],
+)
+def test_a_backward_pass_that_overwrites_raises_or_is_missing(backward, is_ok, text, torch):
+    class Negate(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: -x)
+
+    if backward:
+        Negate.backward = staticmethod(lambda ctx, dy: backward(dy))
+    found = us.check(forked(Negate.apply), lambda x: -x, torch.tensor(X), sizes=[], **SHAPES_ONLY)
+    assert found.ok == is_ok and text in str(found)
+
+
+def test_a_fault_that_needs_two_long_axes():
+    def kernel(x):
+        y = -x
+        y[32:, 16:] = 0
+        return y
+
+    (failure,) = us.check(forked(kernel), np.negative, X, **SHAPES_ONLY).failures
+    assert failure.pattern == "fails when axis 0 of x is at least 33 and axis 1 of x is at least 17"
+    assert failure.shape == "33x17"
+
+
+def test_precision_that_is_lost_on_some_shapes_and_values_is_one_failure():
+    def kernel(x):
+        mean = x.mean(-1, keepdims=True)
+        return (x - mean) / np.sqrt((x * x).mean(-1, keepdims=True) - mean**2 + 1e-5)
+
+    def reference(x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    x, sizes = np.resize(X, (24, 23)), {"x.0": [], "x.1": [2]}
+    (failure,) = us.check(forked(kernel), reference, x, sizes=sizes, values=["far"], layouts=[]).failures
+    assert "axis 1 of x is" in failure.pattern and "far values" in failure.pattern
+
+
 def test_attention_keeps_its_causal_mask(torch):
     def kernel(q, k, v, mask):
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)

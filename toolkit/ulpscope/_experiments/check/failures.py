@@ -7,6 +7,7 @@ from typing import Any
 from ulpscope._common.result import Message, Result
 from ulpscope._operators.distributions import per_input, shape_text
 from ulpscope._operators.families import LENGTHS
+from ulpscope._verdict.terms import Cause
 from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space, twist_of
@@ -79,19 +80,24 @@ def _shrink(plan: CheckPlan, fault: FaultyCases) -> None:
         shorter = [case.resized(move, n) for n in lengths if least <= n < min(case.sizes[i] for i in move)]
         tries = list(filter(fault.holds, shorter))[:steps]
         case = next((each for each in tries if runner.visit(each).outcome == outcome), case)
-    match fault.conditions[0].subject:
-        case (int(axis),) if outcome not in SETBACKS and axis not in plan.chosen:
-            _sharpen(plan, case, axis, fault.conditions[0].kind)
+    for condition in filter(None, [fault.conditions[0], fault.conditions[0].second]):
+        match condition.subject:
+            case (int(axis),) if outcome not in SETBACKS and axis not in plan.chosen:
+                case = _sharpen(plan, case, axis, condition.kind)
+            case _:
+                return
 
 
-def _sharpen(plan: CheckPlan, case: Case, axis: int, kind: str) -> None:
+def _sharpen(plan: CheckPlan, case: Case, axis: int, kind: str) -> Case:
     """Tries the lengths that tell the size of a tile, or the length at which a fault starts."""
     for length in _TILE_PROBES if kind == "tile" else ():
         plan.runner.visit(case.resized((axis,), length))
     passing = (
         c.sizes[axis]
         for c, found in plan.runner.judged.items()
-        if found.outcome == SOUND and c.but(sizes=case.sizes) == case
+        if found.outcome == SOUND
+        and c.but(sizes=case.sizes) == case
+        and all(n >= case.sizes[i] for i, n in enumerate(c.sizes) if i != axis)
     )
     low = max((n for n in passing if n < case.sizes[axis]), default=0)
     while kind == "long" and case.sizes[axis] - low > 1:
@@ -99,6 +105,7 @@ def _sharpen(plan: CheckPlan, case: Case, axis: int, kind: str) -> None:
             case = middle
         else:
             low = middle.sizes[axis]
+    return case
 
 
 def _failure(runner: Runner, fault: FaultyCases, verdicts: dict[Case, Verdict | None]) -> KernelFailure:
@@ -143,13 +150,20 @@ def _with_cause(runner: Runner, failure: KernelFailure) -> KernelFailure:
     )
 
 
+def _explanation(verdict: Verdict | None) -> str:
+    """The edit, or the kind of lost precision, which chance scatters over shapes and values. Or ""."""
+    if verdict and not verdict.edit and verdict.cause == Cause.PRECISION_LOSS:
+        return f"{verdict.cause} {verdict.detail}"
+    return verdict.edit if verdict else ""
+
+
 def failures_of(plan: CheckPlan) -> tuple[KernelFailure, ...]:
-    """Faults that one edit of the reference explains are one."""
+    """Faults that have one explanation are one."""
     runner, verdicts, faults = plan.runner, dict[Case, Verdict | None](), dict[object, FaultyCases]()
     for fault in faults_in(runner.space, runner.judged):
         _shrink(plan, fault)
     for fault in faults_in(runner.space, runner.judged):
         found = _failure(runner, fault, verdicts)
-        key = (found.grad, found.verdict.edit) if found.verdict and found.verdict.edit else fault
+        key = (found.grad, why) if (why := _explanation(found.verdict)) else fault
         faults[key] = faults[key].joined(fault) if key in faults else fault
     return tuple(_with_cause(runner, _failure(runner, fault, verdicts)) for fault in faults.values())

@@ -4,7 +4,11 @@ A check takes hundreds of verdicts, some on axes of 1 or 2. So it asks more of a
 """
 
 import contextlib
+import dataclasses
+import math
+import re
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -13,7 +17,7 @@ from ulpscope._arrays.formats import FLOATS, Array, is_integer, widen
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._sides.draws import is_constant
 from ulpscope._sides.gradients import BackwardSide, differentiable, input_names
-from ulpscope._sides.side import Inputs, Side
+from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.accuracy import Accuracy
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.output import Output
@@ -21,23 +25,45 @@ from ulpscope._verdict.output import Output
 # Fused backward passes, torch's own among them, round what they save. That costs a few ULP of the largest
 # gradient in every element, however small.
 SLIGHT_ULP = 8
+# They also save statistics, such as a logsumexp, in float32 or wider. On large inputs an exponential
+# magnifies that rounding, and saturates, so that the gradient is far smaller than its terms.
+_USUAL_PRODUCT, _MOST_MAGNIFIED = 8, 1024
 # The gradient has a kink if inputs that move by the first share of their size move it by the second.
 _NUDGE, _JUMP = 1e-10, 1e-3
 # It cancels if it is this many times smaller than the result and dy suggest.
 _CANCELS = 64
+# How frameworks say that an operation has no backward pass.
+_FORWARD_ONLY = re.compile(r"no grad_fn|not ?implemented|no autograd formula|must implement", re.I)
+
+
+def _has_backward(side: Side, reference: Side, inputs: Inputs, name: str) -> bool:
+    """Whether the result carries this gradient. It does if the backward pass starts and then raises."""
+    returned, function = [], cast(Any, side.function)
+
+    def watched(*values: Any, **keywords: Any) -> Any:
+        result = function(*values, **keywords)
+        returned.append(True)
+        return result
+
+    def run(side: Side) -> Outcome:
+        spec, (backward,) = GradientSpec(reference, (name,)).prepared([side], inputs)
+        case = spec.case(inputs, np.random.default_rng(0))
+        returned.clear()
+        return spec.run(backward, case)
+
+    with contextlib.suppress(UlpscopeError):
+        if (outcome := run(side)).value is not None:
+            return True
+        if side is not reference and isinstance(side, Local) and not _FORWARD_ONLY.search(outcome.reason):
+            run(dataclasses.replace(side, function=watched))
+            return bool(returned)
+    return False
 
 
 def carried(
     kernel: Side, reference: Side, inputs: Inputs, example: Inputs
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Of the reference's gradients, the names of those that the kernel's result carries, and of the rest."""
-
-    def carries(side: Side, name: str) -> bool:
-        with contextlib.suppress(UlpscopeError):
-            spec, (backward,) = GradientSpec(reference, (name,)).prepared([side], inputs)
-            return spec.run(backward, spec.case(inputs, np.random.default_rng(0))).value is not None
-        return False
-
     # Where the example says which inputs require gradients, the others are constants.
     flags = [getattr(x, "requires_grad", False) for x in example.given]
     named = zip(input_names(reference, inputs), example.arrays, flags, strict=True)
@@ -46,8 +72,8 @@ def carried(
         names = [name for name in differentiable(reference, inputs) if name not in constants]
     except UlpscopeError:
         return (), ()
-    names = [name for name in names if carries(reference, name)]
-    found = tuple(name for name in names if carries(kernel, name))
+    names = [name for name in names if _has_backward(reference, reference, inputs, name)]
+    found = tuple(name for name in names if _has_backward(kernel, reference, inputs, name))
     return found, tuple(name for name in names if name not in found)
 
 
@@ -65,6 +91,15 @@ def has_kink(output: Output) -> bool:
     return False
 
 
+def _magnification(inputs: Sequence[Array], eps: float) -> float:
+    """Of an error in ULPs of `eps`, if the argument of an exponential is a product of two of the inputs."""
+    floats = (x for x in inputs if not (is_integer(x.dtype) or is_constant(x)))
+    with ieee():
+        sizes = sorted(float(np.abs(widen(x)).max(initial=1)) for x in floats)
+    factor = min(math.prod(sizes[-2:]) / _USUAL_PRODUCT, _MOST_MAGNIFIED)
+    return max(factor * min(FLOATS["float32"].eps / eps, 1), 1)
+
+
 def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> bool:
     """Whether the error is small beside the largest gradient or, if all cancel, beside their terms.
 
@@ -73,7 +108,9 @@ def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> b
     side, floats = output.sides[1], [y for y in results if not is_integer(y.dtype)]
     if accuracy.nonfinite_mismatches or not accuracy._format or not isinstance(side, BackwardSide):
         return False
-    if accuracy.scale_ulp <= SLIGHT_ULP:
+    eps = FLOATS[accuracy._format].eps
+    magnified = _magnification(output.inputs.arrays[: -len(floats)], eps)
+    if accuracy.scale_ulp <= SLIGHT_ULP * magnified:
         return True
     with ieee():
         x, dx = (
@@ -82,7 +119,6 @@ def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> b
         )
         dys = output.inputs.arrays[-len(floats) :]
         terms = sum(np.abs(widen(y) * widen(dy)).sum() for y, dy in zip(floats, dys, strict=True))
+        terms *= magnified
         error = np.abs(widen(output.values[0]) - widen(output.values[1])).ravel()
-        return bool(
-            _CANCELS * (x @ dx) < terms and x @ error <= SLIGHT_ULP * FLOATS[accuracy._format].eps * terms
-        )
+        return bool(_CANCELS * (x @ dx) < terms and x @ error <= SLIGHT_ULP * eps * terms)

@@ -108,14 +108,17 @@ class Bench:
         if found != wanted:
             shapes = [", ".join(map(str, each)) for each in (found, wanted)]
             return Judged("misshapen", f"its result has shape {shapes[0]}, not {shapes[1]}")
-        if wrt:
-            return None
         for own, other in zip(outcome.by_path().values(), meant.by_path().values(), strict=True):
             # It would be judged in ULPs of its own format. A reference may be wider than its inputs.
-            if _is_narrower(own.dtype, other.dtype, DTYPES[self._case.dtype]):
+            if not wrt and _is_narrower(own.dtype, other.dtype, DTYPES[self._case.dtype]):
                 return Judged("narrowed", f"its result is {own.dtype}, not {other.dtype}")
         written = written_inputs(sides[_KERNEL], inputs) - written_inputs(sides[_REFERENCE], inputs)
-        self._overwritten = [input_names(sides[_REFERENCE], inputs)[i] for i in sorted(written)]
+        names = input_names(self._side(_REFERENCE), self._inputs)
+        if wrt:
+            # What the forward pass overwrites is a fault of the forward cases.
+            self._overwritten = ["dy"] if max(written, default=0) >= len(names) else []
+            return None
+        self._overwritten = [names[i] for i in sorted(written)]
         if left := _left_empty(lambda: self._run(_KERNEL)):
             return Judged("unwritten", f"it never writes {left:,} of the results in its np.empty")
         return None

@@ -27,6 +27,8 @@ class Condition(NamedTuple):
     # On one axis, "tile", "long" and "short" are different faults. One with none of these joins any.
     kind: str = ""
     after: str = ""
+    # A second condition, which `holds` and `after` include.
+    second: "Condition | None" = None
 
 
 ALWAYS = Condition("", "", lambda case: True)
@@ -106,6 +108,7 @@ def _both(first: Condition, second: Condition) -> Condition:
     return first._replace(
         holds=lambda case: first.holds(case) and second.holds(case),
         after=f"{first.after} and {second.before}{second.word}",
+        second=second,
     )
 
 
@@ -132,13 +135,15 @@ def _best(space: Space, failing: Sequence[Case], judged: Mapping[Case, Judged]) 
         leads = sorted([ALWAYS, *on_sizes], key=score, reverse=True)
     # A second clause has to rule out passing cases and no failing one.
     widest = [leads[0], *sorted(leads, key=met, reverse=True)[:4]]
+    widest += [each for each in leads if each.kind == "long" and met(each) == len(failing)]
     pairs = [
         pair
         for lead in widest
         for other in (on_sizes if lead is not ALWAYS and any(map(lead.holds, passing)) else ())
         if other.subject != lead.subject and met(pair := _both(lead, other)) == met(lead)
     ]
-    pair = max(pairs, key=score, default=leads[0])
+    # Of pairs that fit equally well, a threshold is the likeliest.
+    pair = max(pairs, key=lambda each: (score(each), each.kind == "long"), default=leads[0])
     return pair if score(pair)[1] > score(leads[0])[1] + 1 else leads[0]
 
 

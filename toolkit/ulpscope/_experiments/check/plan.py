@@ -1,5 +1,6 @@
 """Which cases a check tries. The outcomes so far choose the next ones, and nothing else does."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,8 @@ _ELEMENTS = 2**12
 _MOST_ELEMENTS = 2**22 + 2**12
 # Cases in which every axis has another length.
 _MIXED, _MIXED_LENGTHS = 4, (3, 7, 17, 33, 65)
+# Two axes at once get the longest lengths that pass, up to this, unless an input then has more elements.
+_CORNER, _CORNER_ELEMENTS = 257, 2**19
 # Zeros in a tile's padding, a maximum that changes in a late tile, and a long sum that grows.
 _VALUES_AT = {"negative": 33, "spike": 129, "positive": 1025}
 _FOR_EVERY_INPUT = ("tiny", "large", "sparse", "spike")
@@ -106,7 +109,7 @@ class CheckPlan:
                     self._visit(case.resized(move, length - 1), move)
         if not (base := self._sound_case(start)):
             return None
-        for case in self._mixed(base):
+        for case in itertools.chain(self._mixed(base), self._corners(base) if is_full else ()):
             self._visit(case, "mixed")
         for case in self._laid_out(base, is_full):
             self._visit(case, "layout")
@@ -144,6 +147,20 @@ class CheckPlan:
                 other = case.resized((axis,), int(rng.choice(lengths)))
                 case = other if self.runner.space.elements(other) <= 4 * _ELEMENTS else case
             yield case
+
+    def _corners(self, base: Case) -> Iterator[Case]:
+        """Two of the axes along which tiles lie span several tiles at once."""
+        space = self.runner.space
+        ranks = [x.ndim for x in space.example.inputs.arrays]
+        longest = {
+            i: max((n for n in self.passing((i,), base) if n <= _CORNER), default=base.sizes[i])
+            for i, axis in enumerate(space.axes)
+            if not axis.slots or any(index >= ranks[position] - 2 for position, index in axis.slots)
+        }
+        for i, j in itertools.combinations(longest, 2):
+            case = self._fitted(base.resized((i,), longest[i]).resized((j,), longest[j]), (i, j))
+            if space.elements(case) <= _CORNER_ELEMENTS:
+                yield case
 
     def _laid_out(self, base: Case, is_full: bool) -> Iterator[Case]:
         inputs = self.runner.space.ordinary(base)

@@ -131,6 +131,8 @@ def doubt_about(judged: Mapping[Case, Judged]) -> str:
         own = Counter(found.outcome for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
         if not own[SOUND] and own[UNDEFINED] > own[REFUSED]:
             return f"the reference has no defined {'gradient' if grad else 'result'} in {dtype}"
+        if grad and not own[SOUND] and own[REFUSED]:
+            return f"the kernel's backward pass raises in {dtype}"
         slight = sum(found.is_slight for c, found in judged.items() if (c.dtype, c.grad) == (dtype, grad))
         if (open_ := own[UNDECIDED] + own[SKIPPED]) > min(own[SOUND], slight + own[SOUND] / 3):
             kind = "gradient case" if grad else "case"
