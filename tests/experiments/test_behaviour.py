@@ -155,7 +155,7 @@ def test_an_integer_tolerance_says_that_none_is_right():
     t = us.calibrate(
         through_float32, "exact", lambda rng: rng.integers(0, 2**28, 8), "mean", draws=10, fresh_draws=0
     )
-    assert any("no tolerance is right" in note for note in t.notes)
+    assert t.rtol == t.atol == 0 and str(t).startswith("test for equality, with |input| <=")
 
 
 @pytest.mark.parametrize(

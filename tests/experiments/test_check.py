@@ -460,3 +460,14 @@ def test_a_numba_function_is_written_out_with_its_options():
     source = standalone(Runnable("wrapper", function=lambda x: doubled(x)))
     exec(source, names := {})
     assert names["doubled"].targetoptions["fastmath"] and names["doubled"].py_func(3) == 6
+
+
+def test_a_fork_offers_a_refusing_kernel_no_framework_that_lost_its_threads():
+    pytest.importorskip("jax").numpy.ones(3).block_until_ready()
+
+    def kernel(x):
+        assert x.dtype == np.float32
+        return -x
+
+    found = us.check(forked(kernel), lambda x: -x, X, dtypes="float16", sizes=[2], timeout=20)
+    assert set(found.frame.outcome) == {"refused"}

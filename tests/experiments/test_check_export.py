@@ -77,6 +77,7 @@ def exported(tmp_path_factory):
     options = {"sizes": {"x.0": [4], "x.1": [3, 5, 8, 17, 33, 64]}, "layouts": ["transposed"]}
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
+        sys.modules.pop("live_kernels", None)  # a worker may set this fixture up twice
         module = importlib.import_module("live_kernels")
         found = us.check(module.kernel, module.reference, example, values=["tiny", "large"], **options)
         yield found, found.export("pytest", folder / "test_kernel.py"), folder / "test_kernel.py"

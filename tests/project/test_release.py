@@ -51,8 +51,9 @@ def source(tmp_path_factory):
 
 def test_the_wheel_holds_the_package_and_the_lab_and_nothing_else(source):
     names = zipfile.ZipFile(next(source.glob("dist/*.whl"))).namelist()
-    code = [path.relative_to(ROOT / "toolkit").as_posix() for path in ROOT.glob("toolkit/**/*.py")]
-    others = ["ulpscope/py.typed", "ulpscope/__init__.pyi", "ulpscope/_common/templates.html"]
+    paths = (path for ending in ("py", "html", "js", "css") for path in ROOT.glob(f"toolkit/**/*.{ending}"))
+    code = [path.relative_to(ROOT / "toolkit").as_posix() for path in paths]
+    others = ["ulpscope/py.typed", "ulpscope/__init__.pyi"]
     wanted = [*code, *others, *(f"ulpscope/_lab/{name}" for name in SHIPPED)]
     assert sorted(name for name in names if ".dist-info/" not in name) == sorted(wanted)
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in names)

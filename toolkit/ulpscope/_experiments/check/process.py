@@ -48,6 +48,10 @@ class _Fork:
             sys.stdout = sys.stderr = os.fdopen(2, "w")
             faulthandler.disable()
             warnings.simplefilter("ignore")
+            # Their threads did not survive the fork, so a function that refuses its inputs must not be
+            # offered their tensors.
+            for name in {"jax", "paddle"} - set(Identity(job).libraries):
+                sys.modules.pop(name, None)
             (server := Server()).job = job
             # The OpenMP pool of this thread did not survive the fork. A new thread gets one of its own.
             thread = ThreadPoolExecutor(1)
