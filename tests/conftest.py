@@ -133,3 +133,13 @@ def python(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def settable_torch_flags():
+    """Importing torch's own test utilities freezes its backends' flags for the rest of the process."""
+    if "torch.testing._internal.common_utils" not in sys.modules:
+        yield
+        return
+    with sys.modules["torch.backends"].__allow_nonbracketed_mutation():
+        yield
