@@ -135,3 +135,13 @@ def test_training_mode_and_rounded_weights_are_named():
     assert "first version is in training mode" in found.reason
     found = us.trace(perceptron(), normal(8, 64), against=perceptron().bfloat16().float())
     assert (found.detail, found.side) == ("rounded weights", "against")
+
+
+def test_logits_get_their_agreement_and_divergence():
+    x = normal(16, 5)
+    x[:, 0] = -torch.inf
+    found = us.trace(lambda x: {"h": x + 1, "logits": x.roll(1, 0)}, x, against=lambda x: (x + 1, x))
+    ours, theirs = (torch.distributions.Categorical(logits=each.double()) for each in (x.roll(1, 0), x))
+    assert found.kl_divergence == pytest.approx(torch.distributions.kl_divergence(theirs, ours).mean().item())
+    assert found.top1_agreement == (ours.mode == theirs.mode).double().mean().item()
+    assert "top-1 agreement" in str(found)

@@ -63,6 +63,10 @@ class Trace(Result):
     # The second version's own trace, and whose the culprit is: "traced" or "against".
     against: "Trace | None" = None
     side: str = ""
+    # With the versions' results read as logits: the share of rows with the same likeliest class, and the
+    # mean KL divergence of the first version from the second, in nats.
+    top1_agreement: float = math.nan
+    kl_divergence: float = math.nan
     _experiment: str = ""
     # How the versions' results differ in shape or kind.
     _misfit: str = ""
@@ -122,6 +126,9 @@ class Trace(Result):
         unit = f" roundings of {self.dtype}" if self.final_error < math.inf else ""
         size = f"{_amount(self.final_error)}{unit}, after {count(len(self.steps), 'step')}"
         rows.append(("final gap" if self.against else "final error", self._misfit or size))
+        if self.final_error and not math.isnan(self.top1_agreement):
+            same = f"top-1 agreement {percent(self.top1_agreement)}"
+            rows.append(("as logits", f"{same}, KL divergence {figure(self.kl_divergence)}"))
         remarks = [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
         return Message(self._headline(), rows, remarks, self.advice)
 

@@ -15,9 +15,10 @@ from ulpscope._interpreters.torch.places import is_within
 from ulpscope._interpreters.torch.runs import Subject, changed
 
 from . import thresholds as limits
-from .alignment import furthest_apart, with_swapped
+from .alignment import furthest_apart, matched, with_swapped
 from .differences import VersionPair
 from .judging import removed_share
+from .logits import agreement
 from .result import ADVICE, SIDES, Trace, outcome
 from .scores import Gap, unit
 from .traced_run import TracedRun
@@ -160,8 +161,10 @@ def lined_up(first: Subject, second: Subject) -> Trace:
             notes.append(f"{which}, counted with the parent: {_listed(alone)}")
     if any(x.dtype != y.dtype for x, y in zip(a.subject.inputs, b.subject.inputs, strict=True)):
         notes.append("the inputs were cast to each version's format")
+    results = {k: (a.outputs[k], b.outputs[other]) for k, other in matched(a.outputs, b.outputs).items()}
     base = dataclasses.replace(
         own["traced"],
+        **agreement(results),
         culprit=None,
         detail="",
         side="",
