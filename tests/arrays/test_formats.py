@@ -60,11 +60,11 @@ def test_the_fields_describe_every_code_point(name):
     assert form.signed_zero == np.signbit(values[values == 0]).any()
 
 
-@pytest.mark.parametrize("form", FLOATS.values(), ids=FLOATS)
+@pytest.mark.parametrize("form", [FLOATS[name] for name in LAYOUTS], ids=LAYOUTS)
 def test_the_aliases_are_those_of_the_file_formats(form):
     onnx = pytest.importorskip("onnx")
-    code = getattr(onnx.TensorProto, form.aliases["onnx"])
+    code = getattr(onnx.TensorProto, form.onnx)
     assert onnx.helper.tensor_dtype_to_np_dtype(code) == form.dtype
     header = safetensors.numpy.save({"x": np.zeros(1, form.dtype)})
-    assert f'"dtype":"{form.aliases["safetensors"]}"'.encode() in header
+    assert f'"dtype":"{form.safetensors}"'.encode() in header
     assert form.largest == float(ml_dtypes.finfo(form.dtype).max)

@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,14 @@ class Format:
     emin: int  # exponent of the smallest normal number
     largest: float
     bits: int
+    # Its names in file formats, if they have it.
+    safetensors: str = ""
+    onnx: str = ""
     has_inf: bool = True
     has_nan: bool = True
     signed_zero: bool = True
-    # Its names in file formats, by "safetensors" and "onnx".
-    aliases: Mapping[str, str] = field(default_factory=dict, compare=False)
+    signed: bool = True
+    has_zero: bool = True
 
     @property
     def dtype(self) -> np.dtype:
@@ -61,7 +64,9 @@ class Format:
     def round(self, x: Array) -> Array:
         """Round float64 to nearest, ties to even.
 
-        A plain cast goes through float32 for some formats, and so rounds twice.
+        A plain cast goes through float32 for some formats, and so rounds twice. As in ml_dtypes, a
+        sign or a zero that the format lacks gives NaN, a NaN that it lacks gives zero, and a tie
+        between powers of two goes up.
         """
         if self.bits >= 32:
             with np.errstate(over="ignore"):
@@ -70,6 +75,10 @@ class Format:
         near = np.rint(x / step) * step
         if not self.signed_zero:
             near = near + 0.0
+        if not self.has_zero:
+            near = np.where(x > 0, np.maximum(near, 2.0**self.least), math.nan)
+        if not self.signed:
+            near = np.where(x < 0, math.nan, near)
         if (beyond := np.abs(near) > self.largest).any():
             near = np.where(beyond, np.copysign(self.overflow, x), near)
         return np.asarray(near).astype(self.dtype)
@@ -97,37 +106,44 @@ def _all_ones(precision: int, emax: int) -> float:
     return math.ldexp(2 - 2.0 ** (1 - precision), emax)
 
 
+# As in the names of ml_dtypes: finite, with NaN, unsigned zero, unsigned.
+_FN: dict[str, Any] = {"has_inf": False}
+_FINITE = _FN | {"has_nan": False}
+_FNUZ = _FN | {"signed_zero": False}
+_FNU = _FNUZ | {"signed": False}
 FLOATS = {
     form.name: form
     for form in (
-        Format(
-            "float64", 53, -1022, _all_ones(53, 1023), 64, aliases={"safetensors": "F64", "onnx": "DOUBLE"}
-        ),
-        Format("float32", 24, -126, _all_ones(24, 127), 32, aliases={"safetensors": "F32", "onnx": "FLOAT"}),
-        Format("float16", 11, -14, 65504.0, 16, aliases={"safetensors": "F16", "onnx": "FLOAT16"}),
-        Format(
-            "bfloat16", 8, -126, _all_ones(8, 127), 16, aliases={"safetensors": "BF16", "onnx": "BFLOAT16"}
-        ),
-        Format(
-            "float8_e4m3fn",
-            4,
-            -6,
-            448.0,
-            8,
-            has_inf=False,
-            aliases={"safetensors": "F8_E4M3", "onnx": "FLOAT8E4M3FN"},
-        ),
-        Format("float8_e5m2", 3, -14, 57344.0, 8, aliases={"safetensors": "F8_E5M2", "onnx": "FLOAT8E5M2"}),
+        Format("float64", 53, -1022, _all_ones(53, 1023), 64, "F64", "DOUBLE"),
+        Format("float32", 24, -126, _all_ones(24, 127), 32, "F32", "FLOAT"),
+        Format("float16", 11, -14, 65504.0, 16, "F16", "FLOAT16"),
+        Format("bfloat16", 8, -126, _all_ones(8, 127), 16, "BF16", "BFLOAT16"),
+        Format("float8_e4m3fn", 4, -6, 448.0, 8, "F8_E4M3", "FLOAT8E4M3FN", **_FN),
+        Format("float8_e5m2", 3, -14, 57344.0, 8, "F8_E5M2", "FLOAT8E5M2"),
+        Format("float8_e4m3fnuz", 4, -7, 240.0, 8, "F8_E4M3FNUZ", "FLOAT8E4M3FNUZ", **_FNUZ),
+        Format("float8_e5m2fnuz", 3, -15, 57344.0, 8, "F8_E5M2FNUZ", "FLOAT8E5M2FNUZ", **_FNUZ),
+        Format("float8_e4m3b11fnuz", 4, -10, 30.0, 8, **_FNUZ),
+        Format("float8_e4m3", 4, -6, 240.0, 8),
+        Format("float8_e3m4", 5, -2, 15.5, 8),
+        Format("float8_e5m3fnu", 4, -14, 114688.0, 8, **_FNU),
+        Format("float8_e8m0fnu", 1, -127, 2.0**127, 8, "F8_E8M0", "FLOAT8E8M0", **_FNU, has_zero=False),
+        Format("float6_e2m3fn", 4, 0, 7.5, 6, "F6_E2M3", "FLOAT6E2M3", **_FINITE),
+        Format("float6_e3m2fn", 3, -2, 28.0, 6, "F6_E3M2", "FLOAT6E3M2", **_FINITE),
+        Format("float4_e2m1fn", 2, 0, 6.0, 4, "F4", "FLOAT4E2M1", **_FINITE),
     )
 }
 _PARTS = {"complex128": "float64", "complex64": "float32"}
-_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)]
 
 
 @functools.cache
 def _dtype(name: str) -> np.dtype:
     # Importing ml_dtypes can take most of a second, so it waits until one of its formats is named.
-    return np.dtype(getattr(importlib.import_module("ml_dtypes"), name) if is_held_as_bits(name) else name)
+    if not is_held_as_bits(name):
+        return np.dtype(name)
+    if not hasattr(library := importlib.import_module("ml_dtypes"), name):
+        raise UlpscopeError(f"ml_dtypes {library.__version__} has no {name}. Run: pip install -U ml_dtypes")
+    return np.dtype(getattr(library, name))
 
 
 class _Dtypes(Mapping[str, np.dtype]):
@@ -139,6 +155,9 @@ class _Dtypes(Mapping[str, np.dtype]):
         if name not in self._names:
             raise KeyError(name)
         return _dtype(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -176,6 +195,19 @@ def is_integer(dtype: np.dtype) -> bool:
     return _format(dtype) is None
 
 
+def integer_range(dtype: np.dtype) -> tuple[int, int]:
+    """The least and the greatest value of an integer dtype or bool."""
+    count = 2 ** bits_of(dtype) if dtype.kind != "b" else 2
+    return (-count // 2, count // 2 - 1) if dtype.name.startswith("int") else (0, count - 1)
+
+
+def bits_of(dtype: np.dtype) -> int:
+    """The width of a value. In memory, one that is narrower than a byte has the low bits of its own."""
+    if dtype.itemsize > 1 or dtype.kind == "b":
+        return 8 * dtype.itemsize
+    return int(dtype.name.partition("int")[2]) if is_integer(dtype) else format_of(dtype).bits
+
+
 def format_of(dtype: np.dtype) -> Format:
     """The format of a float dtype, or of a complex dtype's parts."""
     if (form := _format(dtype)) is None:
@@ -184,11 +216,11 @@ def format_of(dtype: np.dtype) -> Format:
 
 
 def coarsest(*dtypes: np.dtype) -> np.dtype | None:
-    """The float dtype with the fewest digits, complex if any is; None if all are integers."""
+    """The float dtype with the fewest digits, then the most range; complex if any is; None for integers."""
     forms = [format_of(dtype) for dtype in dtypes if not is_integer(dtype)]
     if not forms:
         return None
-    form = min(forms, key=lambda each: each.precision)
+    form = min(forms, key=lambda each: (each.precision, -each.largest, -each.emin))
     if any(dtype.kind == "c" for dtype in dtypes):
         return DTYPES["complex128" if form.precision == 53 else "complex64"]
     return form.dtype

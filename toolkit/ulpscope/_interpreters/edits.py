@@ -14,6 +14,8 @@ from ulpscope._arrays.formats import FLOATS, Array, Format
 
 from .tape import ARITHMETIC, COUNT, REDUCTIONS, Tape, TapeSlot, TapeStep, rounded
 
+# The formats that a kernel is likely to round to by mistake.
+_USUAL = [FLOATS[name] for name in ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")]
 _TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SAMPLE = 16  # An activation is recognised on this many of its elements.
 _erf = np.vectorize(math.erf, otypes=[float])
@@ -416,7 +418,7 @@ class Edits:
         added = {i: self.steps[i] for i in self.sums if self.steps[i].name in ("sum", "matmul")}
         return Change("", {i: replace(x, run=partial(_running_sum, x, form, 1)) for i, x in added.items()})
 
-    def of_rounding(self, forms: Iterable[Format] = FLOATS.values()) -> Iterator[Change]:
+    def of_rounding(self, forms: Iterable[Format] = _USUAL) -> Iterator[Change]:
         """The edits that make no difference in exact arithmetic."""
         yield from self._overflows()
         own = self.tape.form.precision

@@ -26,10 +26,8 @@ Shape = tuple[int, ...] | None
 METADATA = "__metadata__"
 _KINDS = {"I": "int", "U": "uint", "C": "complex"}
 _SAFETENSORS = {f"{code}{n}": f"{kind}{n}" for code, kind in _KINDS.items() for n in (8, 16, 32, 64)}
-_SAFETENSORS |= {"BOOL": "bool"} | {
-    form.aliases.get("safetensors", ""): name for name, form in FLOATS.items()
-}
-_ONNX = {FLOATS[name].aliases.get("onnx") if name in FLOATS else name.upper(): name for name in DTYPES}
+_SAFETENSORS |= {"BOOL": "bool"} | {form.safetensors: name for name, form in FLOATS.items()}
+_ONNX = {FLOATS[name].onnx if name in FLOATS else name.upper(): name for name in DTYPES}
 
 
 @contextmanager

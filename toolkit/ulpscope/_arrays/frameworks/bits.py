@@ -9,8 +9,8 @@ import numpy as np
 
 
 def is_held_as_bits(name: str) -> bool:
-    """True for the formats that NumPy lacks: bfloat16, and those named like float8_e5m2."""
-    return name == "bfloat16" or (name.startswith("float") and "_" in name)
+    """True for the formats that NumPy lacks: bfloat16, 4-bit integers, and those named like float8_e5m2."""
+    return name in ("bfloat16", "int4", "uint4") or (name.startswith("float") and "_" in name)
 
 
 def storage(name: str) -> Any:

@@ -15,7 +15,7 @@ from .equations import bind, evaluate, wide_dtype
 # In operations of other frameworks: the time to run one equation, and to compile one loop or branch.
 _EQUATION_STEPS, _BODY_STEPS = 3, 500
 # reduce_precision is a cast to the format with these bits of exponent and mantissa.
-_BY_BITS = {(jax.numpy.finfo(x.dtype).nexp, x.precision - 1): x.dtype for x in FLOATS.values()}
+_BY_BITS = {(x.bits - x.precision, x.precision - 1): x for x in reversed(FLOATS.values()) if x.signed}
 
 
 def _run(traced: Any, inputs: Sequence[Any], watch: Watch) -> list[Any]:
@@ -36,8 +36,8 @@ def _run(traced: Any, inputs: Sequence[Any], watch: Watch) -> list[Any]:
         watch.names.add(equation.primitive.name)
         watch.steps += _EQUATION_STEPS
         if equation.primitive.name == "reduce_precision":
-            dtype = _BY_BITS.get((equation.params["exponent_bits"], equation.params["mantissa_bits"]))
-            return bind(equation, values) if dtype is not None and watch.keeps(dtype) else values
+            form = _BY_BITS.get((equation.params["exponent_bits"], equation.params["mantissa_bits"]))
+            return bind(equation, values) if form and watch.keeps(form.dtype) else values
         changed = {}
         for key, value in equation.params.items():
             if key in ("dtype", "new_dtype", "out_dtype", "preferred_element_type") and value is not None:

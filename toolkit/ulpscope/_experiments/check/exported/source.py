@@ -14,6 +14,7 @@ import numpy as np
 
 from ulpscope._arrays.convert import is_array, to_array
 from ulpscope._arrays.formats import DTYPES, Array, is_storage_only
+from ulpscope._arrays.frameworks.bits import is_held_as_bits
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.check.case import Case
 from ulpscope._experiments.check.judging import written_inputs
@@ -119,7 +120,7 @@ class ExportedFile:
             self.script.imports.append(f"import {backend}")
             narrow = tensor("x", backend, device, "dtype")
             return f"lambda x, dtype: {tensor('x', backend, device)} if x.dtype.name == dtype else {narrow}"
-        if any(f"{name!r}" in row for name, x in DTYPES.items() if is_storage_only(x) for row in self.rows):
+        if any(f"{name!r}" in row for name in DTYPES if is_held_as_bits(name) for row in self.rows):
             self.script.imports.append("import ml_dtypes  # noqa: F401")
         return "lambda x, dtype: x.astype(dtype)"
 
