@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ulpscope._common.result import Message, Result, count, figure, percent
 
+from .fix import Fix
 from .step import Step
 
 if TYPE_CHECKING:
@@ -98,6 +99,15 @@ class Trace(Result):
         gaps = pd.DataFrame.from_dict(dict(self._gaps), "index", columns=["added_gap", "carried_gap"])
         table = table.reindex([*dict.fromkeys([*gaps.index, *table.index])]).join(gaps)
         return table.fillna({"steps": 0}).astype({"steps": int}).rename_axis("module")
+
+    def smallest_fix(self, target: float) -> Fix:
+        """A small set of modules to keep in float32, so that a 16-bit run is within `target` roundings.
+
+        The model runs a few times for each module that is considered, and is left as it was.
+        """
+        from .smallest_fix import smallest_fix
+
+        return smallest_fix(self, target)
 
     def _headline(self) -> str:
         if self.culprit is None:

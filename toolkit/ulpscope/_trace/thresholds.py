@@ -43,6 +43,9 @@ NO_HELP = 0.01  # Below this, a swap is said not to help.
 REPEAT_ROUNDINGS = 2  # A kernel that adds in any order repeats its result to within this.
 CHECKSUM_RTOL = 1e-3  # A step whose checksum moved further is no longer the one that was traced.
 
+# Keeping modules in float32
+NAME_COST = 0.01  # One name fewer in the set is worth this share of the model's traffic.
+
 # Comparing two versions
 MOST_SWAPS = 8  # Of single modules, and again of whole layers. Each costs a rerun.
 MINOR_GAP = 30  # A module that adds this many times less than the worst is not tried first.

@@ -101,6 +101,14 @@ class Stepper(Handler):
         self.unrounded = {label: self.shadows.read(x).clone() for label, x in results.items()}
 
 
+class _Unobserved(Stepper):
+    def interpret(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    def finish(self, results: dict[str, Any]) -> None:
+        """There are no shadows to read."""
+
+
 def autocasts() -> dict[str, Any]:
     """The dtype that autocast has on each device where it is on."""
     devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
@@ -116,6 +124,8 @@ class Subject:
         self.inputs = list(labelled((args, kwargs)).values())
         # A graph for the backward pass keeps every step's result alive, so it is built only on demand.
         self.differentiates = any(each.requires_grad for each in self.inputs)
+        # What observed runs have overwritten, as bytes by storage.
+        self._written: dict[Any, Any] = {}
         self._gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
         self._states = torch.get_rng_state(), [torch.cuda.get_rng_state(each) for each in self._gpus]
 
@@ -156,8 +166,15 @@ class Subject:
             stepper.here = lambda: ("", "")
             with torch.inference_mode():
                 while stepper.overwritten:
-                    row, saved = stepper.overwritten.popitem()[1]
-                    row.copy_(saved)
+                    storage, (row, saved) = stepper.overwritten.popitem()
+                    self._written[storage] = row.copy_(saved)
+
+    def run_unobserved(self) -> dict[str, Any]:
+        """The results with fused and compiled code switched on. An observed run has to come first."""
+        stepper = _Unobserved()
+        inputs = {x.untyped_storage(): whole(x, torch.uint8) for x in filter(is_dense, self.inputs)}
+        stepper.overwritten = {key: (row, row.clone()) for key, row in (self._written | inputs).items()}
+        return self.run(stepper)
 
 
 def _alias(tensor: Any) -> Any:
