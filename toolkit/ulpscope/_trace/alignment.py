@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -13,14 +13,13 @@ from ulpscope._interpreters.torch.interpreter import unwatched
 from ulpscope._interpreters.torch.runs import Stepper, changed, labelled
 from ulpscope._interpreters.torch.shadows import is_dense, is_float, put, widened
 
+from .pieces import Crossing, Records, Window, matched, windows_in
 from .scores import Gap, gap, worst_of
-from .thresholds import TIES
+from .thresholds import SAME_FORMULA, TIES
 from .traced_run import Tensors, TracedRun
 from .widening import Widened
 
-# A module's path, which call of it this is, and "in" for its inputs or "out" for its outputs.
-Crossing = tuple[str, int, str]
-Records = dict[Crossing, Tensors]
+_BOTH = ("in", "out")
 
 
 def modules_of(version: TracedRun) -> dict[str, Any]:
@@ -41,11 +40,6 @@ def _wrapped(modules: dict[str, Any], around: Callable[..., Any]) -> Iterator[No
 
 def _tensors(value: Any) -> Tensors:
     return {label: x for label, x in labelled(value).items() if is_dense(x)}
-
-
-def matched(these: Tensors, those: Tensors) -> dict[str, str]:
-    """Map our labels to theirs: by name, or by position if they share none, as a tuple and a dict do."""
-    return {label: label for label in these if label in those} or dict(zip(these, those, strict=False))
 
 
 def corresponds(x: Any, y: Any) -> bool:
@@ -98,100 +92,188 @@ def _watch(version: TracedRun, names: Collection[str], run: Stepper, see: Callab
 
 
 def _recorded(version: TracedRun, names: Collection[str], run: Stepper, kinds: Collection[str]) -> Records:
-    """Every crossing of these modules, with its tensors if it is one of `kinds`."""
+    """Every crossing of these modules. Only those of `kinds` keep their values, and the rest their shapes."""
     records: Records = {}
 
+    def kept(x: Any, kind: str) -> Any:
+        if kind not in kinds:
+            return torch.empty(x.shape, device="meta")
+        return (run.shadows.read(x) if run.shadows.has(x) else x).clone()
+
     def see(key: Crossing, owner: str, value: Any) -> Any:
-        found = _tensors(value).items() if key[2] in kinds else ()
-        records[key] = {k: (run.shadows.read(x) if run.shadows.has(x) else x).clone() for k, x in found}
+        records[key] = {label: kept(x, key[2]) for label, x in _tensors(value).items()}
         return value
 
     _watch(version, names, run, see)
     return records
 
 
-def called(version: TracedRun) -> set[str]:
-    """The modules that the function calls."""
-    return {name for name, _, _ in _recorded(version, modules_of(version), Stepper(), [])}
+def _size_ratio(own: Records, theirs: Records) -> float:
+    """How much of the other's first input the first call gets in which they are not as large."""
+    for key in (key for key in own if key[2] == "in" and own[key] and theirs.get(key)):
+        ours, others = (next(iter(each[key].values())).numel() for each in (own, theirs))
+        if ours != others:
+            return float(ours / max(others, 1))
+    return 1
 
 
-def carried_gaps(a: TracedRun, b: TracedRun, names: Collection[str], dtype: Any) -> dict[str, Gap]:
-    """The gap at each module's output, when both versions run as they are."""
-    records, gaps = _recorded(b, names, Stepper(), ["out"]), dict[str, Gap]()
-
-    def see(key: Crossing, owner: str, value: Any) -> Any:
-        if key[2] == "out" and key in records:
-            apart = between(_tensors(value), records.pop(key), dtype)
-            gaps[owner] = worst_of([gaps.get(owner, Gap()), apart])
-        return value
-
-    _watch(a, names, Stepper(), see)
-    return gaps
+def _corrected(x: Any, own: Any, theirs: Any) -> Any:
+    """`x`, moved as far as it is from `own` to `theirs`."""
+    if not is_float(x):
+        return x.where(own == theirs, theirs)
+    return (x + (theirs - own)).where((theirs - own).isfinite(), theirs).to(x.dtype)
 
 
-def _side_by_side(a: TracedRun, b: TracedRun, names: Collection[str], meet: Callable[..., None]) -> None:
-    """Run both promoted, and call `meet(owner, own, theirs)` wherever values enter or leave a module of `a`.
+class Alignment:
+    """The modules that both versions call, and which of their values correspond.
 
-    They are then replaced by those of `b`, so that no difference travels on.
+    One version, the follower, runs beside the recorded values of the other. If one calls its modules on
+    pieces of what the other gives them whole, it is that one.
     """
-    run, other_run = Widened(lambda key: True), Widened(lambda key: True)
-    records = _recorded(b, names, other_run, ["in", "out"])
 
-    def see(key: Crossing, owner: str, value: Any) -> Any:
-        own, theirs = _tensors(value), records.pop(key, {})
-        if len(theirs) != len(own):  # then only the first is sure to mean the same in both
-            own, theirs = (dict(list(each.items())[:1]) for each in (own, theirs))
-        meet(owner, {label: run.shadows.read(x) for label, x in own.items()}, theirs)
-        forced: dict[int, Any] = {}
-        for label, other in matched(own, theirs).items():
-            if corresponds(x := own[label], y := theirs[other]):
-                put(forced.setdefault(id(x), x.detach().clone()), y)
-                if is_float(x):
-                    run.shadows.write(forced[id(x)], widened(y))
-        return changed(value, lambda x: forced.get(id(x), x))
+    def __init__(self, a: TracedRun, b: TracedRun, dtype: Any) -> None:
+        self.a, self.b, self.dtype = a, b, dtype
+        shapes = [_recorded(each, modules_of(each), Stepper(), []) for each in (a, b)]
+        self.called = [{name for name, _, _ in each} for each in shapes]
+        self.names = self.called[0] & self.called[1]
+        self.follower, self.leader, self.windows = a, b, dict[Crossing, Window]()
+        self.in_pieces = False
+        if (ratio := _size_ratio(*shapes)) != 1:
+            self._find_pieces(*((a, b) if ratio < 1 else (b, a)))
 
-    _watch(a, names, run, see)
-    meet("", run.unrounded, other_run.unrounded)
+    def _find_pieces(self, follower: TracedRun, leader: TracedRun) -> None:
+        pieces, whole = (_recorded(each, self.names, Stepper(), _BOTH) for each in (follower, leader))
+        windows = windows_in(pieces, whole)
+        names = self.names - {name for name, _, _ in pieces.keys() - windows.keys()}
+        # Two models may simply have other sizes.
+        own, theirs = modules_of(follower), modules_of(leader)
+        self.in_pieces = all(own[name] is theirs[name] for name in self.names)
+        self.in_pieces |= any(window.place for key, window in windows.items() if key[0] in names)
+        if self.in_pieces:
+            self.follower, self.leader, self.windows, self.names = follower, leader, windows, names
 
+    def _paired(self, key: Crossing, own: Tensors, records: Records) -> tuple[Tensors, Tensors]:
+        """Those of the follower's tensors that are to be compared, and the leader's."""
+        if not self.in_pieces:
+            theirs = records.pop(key, {})
+            if len(theirs) != len(own):  # then only the first is sure to mean the same in both
+                own, theirs = (dict(list(each.items())[:1]) for each in (own, theirs))
+            return own, theirs
+        crossing, found, _ = self.windows.get(key, Window(key, {}, ""))
+        whole = records.get(crossing, {})
+        # Positions, like masks and caches, are left alone. They show in the module that reads them.
+        labels = [
+            k for k in found if k in own and found[k][0] in whole and (key[2] == "out" or is_float(own[k]))
+        ]
+        theirs = {k: whole[found[k][0]][found[k][1]] for k in labels}
+        theirs = {k: y.reshape(own[k].shape) for k, y in theirs.items() if y.numel() == own[k].numel()}
+        return {label: own[label] for label in theirs}, theirs
 
-def added_gaps(a: TracedRun, b: TracedRun, names: Collection[str], dtype: Any) -> dict[str, Gap]:
-    """What each module's own code and weights add, with rounding taken away."""
-    gaps: dict[str, Gap] = {}
+    def carried_gaps(self) -> dict[str, Gap]:
+        """The gap at each module's output, when both versions run as they are."""
+        records, gaps = _recorded(self.leader, self.names, Stepper(), ["out"]), dict[str, Gap]()
 
-    def meet(owner: str, own: Tensors, theirs: Tensors) -> None:
-        gaps[owner] = worst_of([gaps.get(owner, Gap()), between(own, theirs, dtype)])
+        def see(key: Crossing, owner: str, value: Any) -> Any:
+            if key[2] == "out" and (key in records or key in self.windows):
+                apart = between(*self._paired(key, _tensors(value), records), self.dtype)
+                gaps[owner] = worst_of([gaps.get(owner, Gap()), apart])
+            return value
 
-    _side_by_side(a, b, names, meet)
-    return gaps
+        _watch(self.follower, self.names, Stepper(), see)
+        return gaps
 
+    def _side_by_side(self, meet: Callable[[Crossing, str, Tensors, Tensors], None]) -> None:
+        """Run both promoted, and call `meet(key, owner, own, theirs)` where values enter or leave a module.
 
-def furthest_apart(a: TracedRun, b: TracedRun, names: Collection[str], name: str, dtype: Any) -> list[Any]:
-    """Both versions of the value by which a module adds most to the gap, rounded to `dtype`."""
-    worst, found = (-1, 0.0), list[Any]()
+        The follower's are then replaced by the leader's, so that no difference travels on.
+        """
+        run, other_run = Widened(lambda key: True), Widened(lambda key: True)
+        records = _recorded(self.leader, self.names, other_run, _BOTH)
 
-    def meet(owner: str, own: Tensors, theirs: Tensors) -> None:
-        nonlocal worst, found
-        for label, other in matched(own, theirs).items() if owner == name else ():
-            x, y = own[label], theirs[other]
-            size = between({"": x}, {"": y}, dtype) if name or corresponds(x, y) else Gap(math.inf)
-            if (size.unmatched, size.overall) > worst:
-                worst = size.unmatched, size.overall
-                found = [z.to(dtype if z.is_floating_point() else z.dtype, copy=True) for z in (x, y)]
+        def see(key: Crossing, owner: str, value: Any) -> Any:
+            own, theirs = self._paired(key, _tensors(value), records)
+            meet(key, owner, {label: run.shadows.read(x) for label, x in own.items()}, theirs)
+            forced: dict[int, Any] = {}
+            for label, other in matched(own, theirs).items():
+                if corresponds(x := own[label], y := theirs[other]):
+                    put(forced.setdefault(id(x), x.detach().clone()), y)
+                    if is_float(x):
+                        run.shadows.write(forced[id(x)], widened(y))
+            return changed(value, lambda x: forced.get(id(x), x))
 
-    _side_by_side(a, b, names, meet)
-    return found
+        _watch(self.follower, self.names, run, see)
+        meet(("", 1, "out"), "", run.unrounded, other_run.unrounded)
 
+    def added_gaps(self) -> dict[str, Gap]:
+        """What each module's own code and weights add, with rounding taken away."""
+        gaps: dict[str, Gap] = {}
 
-def with_swapped(a: TracedRun, b: TracedRun, names: Collection[str]) -> Tensors:
-    """The results of `a` when it runs these modules of `b` in place of its own."""
-    theirs = {name: module._call_impl for name, module in modules_of(b).items()}
+        def meet(key: Crossing, owner: str, own: Tensors, theirs: Tensors) -> None:
+            gaps[owner] = worst_of([gaps.get(owner, Gap()), between(own, theirs, self.dtype)])
 
-    def cast(value: Any, old: Any, new: Any) -> Any:
-        return changed(value, lambda x: x.to(new) if x.dtype == old else x)
+        self._side_by_side(meet)
+        return gaps
 
-    def around(name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = cast((args, kwargs), a.dtype, b.dtype)
-        return cast(theirs[name](*args, **kwargs), b.dtype, a.dtype)
+    def furthest_apart(self, name: str) -> list[Any]:
+        """Both versions of the value by which a module adds most to the gap, in the working format."""
+        worst, found, dtype = (-1, 0.0), list[Any](), self.dtype
 
-    with _wrapped({name: module for name, module in modules_of(a).items() if name in names}, around):
-        return a.subject.run(Stepper())
+        def meet(key: Crossing, owner: str, own: Tensors, theirs: Tensors) -> None:
+            nonlocal worst, found
+            for label, other in matched(own, theirs).items() if owner == name else ():
+                x, y = own[label], theirs[other]
+                size = between({"": x}, {"": y}, dtype) if name or corresponds(x, y) else Gap(math.inf)
+                if (size.unmatched, size.overall) > worst:
+                    worst = size.unmatched, size.overall
+                    found = [z.to(dtype if z.is_floating_point() else z.dtype, copy=True) for z in (x, y)]
+
+        self._side_by_side(meet)
+        return found if self.follower is self.a else found[::-1]
+
+    def with_swapped(self, names: Collection[str]) -> Tensors:
+        """The first version's results when it runs these modules of the second in place of its own."""
+        a, b = self.a, self.b
+        theirs = {name: module._call_impl for name, module in modules_of(b).items()}
+
+        def cast(value: Any, old: Any, new: Any) -> Any:
+            return changed(value, lambda x: x.to(new) if x.dtype == old else x)
+
+        def around(name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = cast((args, kwargs), a.dtype, b.dtype)
+            return cast(theirs[name](*args, **kwargs), b.dtype, a.dtype)
+
+        with _wrapped({name: module for name, module in modules_of(a).items() if name in names}, around):
+            return a.subject.run(Stepper())
+
+    @functools.cached_property
+    def _differences(self) -> dict[tuple[Crossing, str], dict[str, tuple[Any, Any]]]:
+        """By crossing and owner, both versions of each tensor that is not the same in float64."""
+        found = defaultdict[tuple[Crossing, str], dict[str, tuple[Any, Any]]](dict)
+
+        def meet(key: Crossing, owner: str, own: Tensors, theirs: Tensors) -> None:
+            for label, other in matched(own, theirs).items():
+                x, y = own[label], theirs[other]
+                if between({"": x}, {"": y}, self.dtype).roundings() > SAME_FORMULA:
+                    found[key, owner][label] = x.clone(), y.to(x.device)
+
+        self._side_by_side(meet)
+        return dict(found)
+
+    def with_corrected(self, names: Collection[str]) -> Tensors:
+        """The follower's results, less what these modules add. It stands in for a swap within one model."""
+        chosen = {key: pairs for (key, owner), pairs in self._differences.items() if owner in names}
+
+        def see(key: Crossing, owner: str, value: Any) -> Any:
+            own = _tensors(value)
+            moved = {id(own[k]): _corrected(own[k], *pair) for k, pair in chosen.get(key, {}).items()}
+            return changed(value, lambda x: moved.get(id(x), x))
+
+        return _watch(self.follower, self.names, Stepper(), see)
+
+    def first_piece(self, name: str) -> str:
+        """The first piece in which a module parts from the whole."""
+        key = next((key for key, owner in self._differences if owner == name and key in self.windows), None)
+        if key is None or not self.windows[key].place:
+            return ""
+        what = f"call {key[1]}" if key[2] == "out" else f"the input of {key[0]} in call {key[1]}"
+        return f"{what}, which has {self.windows[key].place}"

@@ -10,9 +10,11 @@ import torch
 from ulpscope._common.result import percent
 from ulpscope._interpreters.torch.places import uncompiled_module
 from ulpscope._interpreters.torch.shadows import is_float
+from ulpscope._interpreters.traits import Trait
 
 from . import thresholds as limits
-from .alignment import added_gaps, between, called, carried_gaps, corresponds, matched, modules_of
+from .alignment import Alignment, between, corresponds, modules_of
+from .pieces import matched
 from .recorder import Row
 from .scores import MISMATCH, Gap, name_of, unit
 from .traced_run import Tensors, TracedRun
@@ -40,14 +42,14 @@ def _module(version: TracedRun, name: str) -> Any:
 class VersionPair:
     def __init__(self, a: TracedRun, b: TracedRun) -> None:
         self.a, self.b, self.coarse = a, b, max(a, b, key=lambda each: each.unit)
-        self.called = called(a), called(b)
-        self.names = self.called[0] & self.called[1]
+        self.alignment = Alignment(a, b, self.coarse.dtype)
+        self.names = self.alignment.names
         # How the results differ in shape or kind, and why else they cannot be said to agree.
         self.misfit = self.doubt = ""
         self._match_results()
         self.final = self.gap_to_b(a.outputs)
-        self.carried = carried_gaps(a, b, self.names, self.coarse.dtype) | {"": self.final}
-        self.added = added_gaps(a, b, self.names, self.coarse.dtype)
+        self.carried = self.alignment.carried_gaps() | {"": self.final}
+        self.added = self.alignment.added_gaps()
         if self.misfit:
             self.added[""] = self.final
 
@@ -68,6 +70,10 @@ class VersionPair:
 
     def gap_to_b(self, outputs: Tensors) -> Gap:
         return MISMATCH if self.misfit else between(outputs, self.b.outputs, self.coarse.dtype)
+
+    def shares(self, name: str) -> bool:
+        """Whether both versions call the very same module."""
+        return _module(self.a, name) is _module(self.b, name)
 
     def _stands_out(self, gap: Gap) -> bool:
         """Whether a gap between promoted runs is more than rounding the result would make."""
@@ -129,6 +135,18 @@ class VersionPair:
         own, theirs = (getattr(_module(each, name), "training", None) for each in (self.a, self.b))
         return "" if own == theirs or None in (own, theirs) else "traced" if own else "against"
 
+    def uses_training_mode(self, name: str) -> bool:
+        """Whether a module normalizes over the batch, or drops values, because it is in training mode."""
+        ops = " ".join(row.key.op for row in self._rows(self.a, name))
+        is_training = getattr(_module(self.a, name), "training", False)
+        return is_training and any(each in ops for each in ("batch_norm", "dropout", "bernoulli"))
+
+    def how_called(self, name: str) -> Difference:
+        """Both run the same code, so the step is the module's attention, or else the last of its own."""
+        rows = self._rows(self.a, name)
+        attention = [row for row in rows if Trait.ATTENTION in row.traits]
+        return Difference("different calls", "traced", next(reversed(attention or rows), None))
+
     def how(self, name: str) -> Difference:
         """What differs in a module: its code, its weights, or only their rounding."""
 
@@ -163,7 +181,7 @@ class VersionPair:
         try:
             for x in weights:
                 x.data = x.data.to(self.coarse.dtype).to(x.dtype)
-            gap = added_gaps(self.a, self.b, self.names, self.coarse.dtype)[name]
+            gap = self.alignment.added_gaps()[name]
         finally:
             for x, data in zip(weights, kept, strict=True):
                 x.data = data

@@ -49,5 +49,8 @@ NAME_COST = 0.01  # One name fewer in the set is worth this share of the model's
 # Comparing two versions
 MOST_SWAPS = 8  # Of single modules, and again of whole layers. Each costs a rerun.
 MINOR_GAP = 30  # A module that adds this many times less than the worst is not tried first.
+VOTERS = 8  # This many tensors vote on where a piece lies within the whole.
+SAME_PIECE = 0.05  # One of them must match there to within this, as it does across 16-bit formats,
+SLIGHT_PIECE = 1e-4  # and if all match to within this, no other place is tried.
 SAME_FORMULA = 1e-9  # One formula in float64 agrees with itself to within this relative gap.
 UNEXPLAINED = 4  # A final gap above this multiple of the versions' own errors is not their rounding.

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,14 +16,18 @@ from ulpscope._interpreters.torch.places import is_within
 from ulpscope._interpreters.torch.runs import Subject, changed
 
 from . import thresholds as limits
-from .alignment import furthest_apart, matched, with_swapped
+from .alignment import between
 from .differences import VersionPair
 from .judging import removed_share
 from .logits import agreement
+from .pieces import matched
 from .result import ADVICE, SIDES, Trace, outcome
 from .scores import Gap, unit
 from .traced_run import TracedRun
 from .tracing import traced
+
+# Tries some modules, and gives the share of the final gap that is then gone, with its description.
+Experiment = Callable[[VersionPair, list[str]], tuple[float, str]]
 
 
 def _dtype_of(function: Any) -> Any:
@@ -44,45 +49,67 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"
 
 
-def _swap(pair: VersionPair, names: list[str]) -> tuple[float, str]:
-    """The share of the final gap that is gone when the first version runs the second's modules."""
-    if "" in names:
-        return math.nan, ""
-    try:
-        after = pair.gap_to_b(with_swapped(pair.a, pair.b, names))
-    except Exception as error:  # the model's own, since its parts need not fit the other's
-        return math.nan, f"none could be made, since the modules cannot be swapped ({type(error).__name__})"
+def _outcome(pair: VersionPair, what: str, after: Gap) -> tuple[float, str]:
     share, rounding = removed_share(pair.final, after, math.inf)[0], pair.coarse.unit
-    what = f"swapping in the second version's {_listed(names)}"
     if share < limits.NO_HELP:
         return share, f"{what} does not help"
     return share, outcome(what, share, pair.final.roundings(rounding), after.roundings(rounding), of="gap")
 
 
-def _best_swap(pair: VersionPair, parted: list[str]) -> tuple[str, float, str]:
+def _swap(pair: VersionPair, names: list[str]) -> tuple[float, str]:
+    """The share of the final gap that is gone when the first version runs the second's modules."""
+    try:
+        after = pair.gap_to_b(pair.alignment.with_swapped(names))
+    except Exception as error:  # the model's own, since its parts need not fit the other's
+        return math.nan, f"none could be made, since the modules cannot be swapped ({type(error).__name__})"
+    return _outcome(pair, f"swapping in the second version's {_listed(names)}", after)
+
+
+def _correct(pair: VersionPair, names: list[str]) -> tuple[float, str]:
+    """The share that is gone without what these modules add. A swap cannot change how they are called."""
+    lined = pair.alignment
+    try:
+        after = between(lined.with_corrected(names), lined.leader.outputs, pair.coarse.dtype)
+    except Exception as error:  # the model's own, if other values lead it elsewhere
+        return math.nan, f"none could be made, since the corrected run raised {type(error).__name__}"
+    return _outcome(pair, f"taking out the difference made in {_listed(names)}", after)
+
+
+def _best(pair: VersionPair, parted: list[str], experiment: Experiment) -> tuple[str, float, str]:
     """The module to name, with its experiment. A difference that another module undoes is passed over."""
+
+    def tried(names: list[str]) -> tuple[str, float, str]:
+        return (
+            (names[0], math.nan, "") if "" in names or pair.misfit else (names[0], *experiment(pair, names))
+        )
+
     largest = max(pair.added[name].roundings() for name in parted)
     first = next(name for name in parted if pair.added[name].roundings() >= largest / limits.MINOR_GAP)
     order, layers = [first, *(name for name in parted if name != first)], defaultdict(list)
     for name in order:
         layers[re.sub(r"\d+", "", name)].append(name)
     choices = [*([name] for name in order[: limits.MOST_SWAPS]), *list(layers.values())[: limits.MOST_SWAPS]]
-    best = (first, *_swap(pair, [first]))
+    best = tried([first])
     for names in dict.fromkeys(map(tuple, choices[1:])):
         if best[1] >= limits.ENOUGH:
             break
-        removed, experiment = _swap(pair, list(names))
-        if removed >= limits.MATTERS and not removed < best[1] + limits.BETTER:
-            best = names[0], removed, experiment
-    return (first, *_swap(pair, order)) if best[1] < limits.MATTERS and len(order) > 1 else best
+        other = tried(list(names))
+        if other[1] >= limits.MATTERS and not other[1] < best[1] + limits.BETTER:
+            best = other
+    return tried(order) if best[1] < limits.MATTERS and len(order) > 1 else best
 
 
 def _formula(pair: VersionPair, base: Trace, parted: list[str]) -> Trace | None:
     """The module that differs, if those that differ matter to the result."""
-    name, removed, experiment = _best_swap(pair, parted)
+    shared, in_pieces = all(map(pair.shares, filter(None, parted))), pair.alignment.in_pieces
+    name, removed, experiment = _best(pair, parted, _correct if shared else _swap)
+    # Two copies of a model may differ in their code or weights, or only in how they are called.
+    by_call = in_pieces and (shared or not removed >= limits.MATTERS)
+    if by_call and not shared:
+        name, removed, experiment = _best(pair, parted, _correct)
     if removed < limits.MATTERS and pair.a.dtype != pair.b.dtype and not pair.is_unexplained:
         return None
-    detail, side, row = pair.how(name)
+    detail, side, row = pair.how_called(name) if by_call else pair.how(name)
     assert base.against
     steps = base.steps if side == "traced" else base.against.steps
     fallback = (step for step in reversed(steps) if is_within(step.module, name))
@@ -91,12 +118,18 @@ def _formula(pair: VersionPair, base: Trace, parted: list[str]) -> Trace | None:
     apart = f"are {figure(gap)} roundings apart" if gap < math.inf else "differ in NaN or infinities"
     apart = "give different kinds of result" if pair.misfit and not name else apart
     reason = f"on the same inputs and in float64, the two versions of it {apart}"
+    if by_call:
+        reason = f"on the same first input and in float64, its results in pieces and whole {apart}"
+        if piece := pair.alignment.first_piece(name):
+            reason += f", first in {piece}"
+        if pair.uses_training_mode(name):
+            reason += ". It is in training mode"
     if trains := pair.trains(name):
         reason += f". Only {SIDES[trains]} is in training mode"
     notes = [f"they also part in {_listed(others)}"] if (others := [x for x in parted if x != name]) else []
     if not row:
         notes.append("no one operation shows the difference, so the step is only the module's last")
-    both = functools.partial(furthest_apart, pair.a, pair.b, pair.names, name, pair.coarse.dtype)
+    both = functools.partial(pair.alignment.furthest_apart, name)
     return dataclasses.replace(
         base,
         culprit=dataclasses.replace(step, module=name, _versions=both),
@@ -155,10 +188,17 @@ def lined_up(first: Subject, second: Subject) -> Trace:
             )
     own, pair = {"traced": traced(a), "against": traced(b)}, VersionPair(a, b)
     rounding, notes = pair.coarse.unit, []
-    for side, names in zip(SIDES, pair.called, strict=True):
-        if alone := sorted(names - pair.names):
-            which = f"{count(len(alone), 'module')} of {SIDES[side]} only"
-            notes.append(f"{which}, counted with the parent: {_listed(alone)}")
+    ours, theirs = pair.alignment.called
+    unpaired = {
+        "of the first version only": ours - theirs,
+        "of the second version only": theirs - ours,
+        "whose calls could not be lined up": (ours & theirs) - pair.names,
+    }
+    for which, names in unpaired.items():
+        if names:
+            notes.append(
+                f"{count(len(names), 'module')} {which}, counted with the parent: {_listed(sorted(names))}"
+            )
     if any(x.dtype != y.dtype for x, y in zip(a.subject.inputs, b.subject.inputs, strict=True)):
         notes.append("the inputs were cast to each version's format")
     results = {k: (a.outputs[k], b.outputs[other]) for k, other in matched(a.outputs, b.outputs).items()}
