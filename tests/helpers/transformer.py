@@ -35,7 +35,7 @@ class Attention(nn.Module):
 
     def forward(self, x):
         q, k, v, future = self.heads(x)
-        scores = q @ k.mT / math.sqrt(q.shape[-1])
+        scores = q @ k.transpose(-2, -1) / math.sqrt(q.shape[-1])
         scores.masked_fill_(future, -math.inf)
         return self.merged(scores.float().softmax(-1).to(x.dtype) @ v)
 

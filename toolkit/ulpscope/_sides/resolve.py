@@ -135,6 +135,7 @@ def _model(path: str) -> Callable[..., Any]:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     call.__name__ = os.path.basename(path)
+    vars(call)["model_path"] = path
     return call
 
 

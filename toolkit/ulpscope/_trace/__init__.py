@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.tensors import library
 
 from .result import SIDES, Trace
@@ -14,16 +15,29 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
     """Judge each operation of a torch function or module on its own inputs, and name the one to fix.
 
     `inputs` is a tensor, a tuple or list of arguments, or a dict of keyword arguments. `against` is a second
-    version of the model, which is lined up with the first by module name.
+    version of the model, which is lined up with the first by module name. One of the two may run
+    elsewhere, as `on("onnxruntime", "model.onnx")` does.
 
     The function runs again only to test a suspect. Inputs, weights, buffers and torch's random state are
     left as they were.
     """
     library("torch")
+    from .runtimes import runtime_of, version_of
     from .traced_run import TracedRun
     from .tracing import subject_of, traced
     from .versions import lined_up
 
+    versions = {"traced": (function, against), "against": (against, function)}
+    for side, (version, model) in versions.items():
+        if runtime := runtime_of(version):
+            if model is None or runtime_of(model):
+                raise UlpscopeError(
+                    f"A version in {runtime} is traced beside its torch model: against=model."
+                )
+            from .runtimes.tracing import across
+
+            subject = subject_of(model, inputs, "the torch model")
+            return across(version_of(runtime, version, subject), subject, side)
     if against is None:
         return traced(TracedRun(subject_of(function, inputs)))
     first = subject_of(function, inputs, SIDES["traced"])

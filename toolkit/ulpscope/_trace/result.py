@@ -17,6 +17,8 @@ _REPRODUCE = "This trace's `.culprit.export('reproducer.py')` saves a reproducer
 ADVICE = {
     "stray cast": "Remove the cast, move it later, or cast to a wider format.",
     "faulty operation": f"Fix this kernel, or give it wider inputs. {_REPRODUCE}",
+    "faulty kernel": "The graph is right. Report this operator to the runtime, or replace it in the model.",
+    "graph optimisation": "The graph is right. Run it with fewer optimisations, and report this rewrite.",
     "truncating store": f"Round its result to nearest. {_REPRODUCE}",
     "overflow": "Rescale before this step, as by subtracting the maximum, or compute it in a wider format.",
     "underflow": "Rescale before this step, or compute it in a wider format.",

@@ -33,6 +33,14 @@ MOST_TRIED = 3  # Of one suspect's parts, or of the amplifiers. Each costs a rer
 MOST_LOCAL = 6  # Of the casts and kernels, and again of the overflows and NaN.
 MOST_LOOPS = 2  # The steps of one loop's body are mostly one fault.
 
+# Lining up another runtime's values with a torch model's
+MOST_COMPARED = 6  # Of the values whose norms are those of a tensor, this many are read.
+MOST_AXES = 5  # With more axes, their other orders are too many to try.
+WINDOW = 32  # A counterpart that has no name is among the next this many values of its shape.
+ALIKE = 0.7  # A value within this relative gap is tried first. Unrelated values are 1 or more apart.
+MOST_GUESSES = 6  # For one tensor,
+MOST_LINING_RUNS = 64  # and for all. Each costs a run of the torch model.
+
 # Judging an experiment by the share of the final error that it removes
 MATTERS = 0.25  # Less blames no step, unless the step's own error proves a fault.
 ENOUGH = 0.8  # This ends the search.

@@ -1,0 +1,1 @@
+"""Runs an ONNX graph one node at a time, on ONNX Runtime's own kernels."""
