@@ -1,9 +1,12 @@
 """What a trace needs of a version that does not run as eager torch. `_trace/runtimes` uses it."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ulpscope._arrays.formats import Array
+from ulpscope._common.errors import UlpscopeError
 
 # A version's results: a list in torch's order, or a dict whose keys may be those of torch's result.
 Results = Sequence[Array] | dict[str, Array]
@@ -56,3 +59,22 @@ class Version:
         The detail is "different weights" or "different code". The phrase is like "its weight is transposed".
         """
         return None
+
+
+class Port(Version):
+    """A function of another framework. It gets the torch model's arguments, with tensors of its own."""
+
+    def __init__(self, function: Any, args: Any, kwargs: Any) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except UlpscopeError:
+            raise
+        except Exception as error:
+            raise UlpscopeError(
+                f"On the torch model's inputs, {self.name} raised {type(error).__name__}: {error}\n"
+                "If it takes others, as with channels last, convert them in a function around it."
+            ) from error

@@ -102,7 +102,7 @@ def _reached_from(value: Any) -> list[Any]:
     return found
 
 
-def _stateful(function: Any) -> Iterator[tuple[Framework, Any]]:
+def stateful(function: Any) -> Iterator[tuple[Framework, Any]]:
     """The modules and optimizers that `function` can reach."""
     adapters, seen = _with_modules(), {id(None): None}
     waiting = collections.deque([function])
@@ -165,7 +165,7 @@ def _refill(container: Any, saved: Any) -> None:
 @contextlib.contextmanager
 def keeping_modules(function: Any) -> Iterator[None]:
     """For one run. Its result has to be read inside, since that may be a buffer or a gradient."""
-    if not (roots := list(_stateful(function))):
+    if not (roots := list(stateful(function))):
         yield
         return
     with MODULE_LOCK:
@@ -183,7 +183,7 @@ def keeping_modules(function: Any) -> Iterator[None]:
 
 def rehearse(function: Any, run: Callable[[], Any]) -> None:
     """Learn which large tensors of its modules `run` writes to, as an optimizer's step does."""
-    _, tensors = _state_of(_stateful(function))
+    _, tensors = _state_of(stateful(function))
     if large := [x for adapter, x in tensors if adapter.name == "torch" and not _is_copied(x)]:
         from .writes import undoing_writes
 

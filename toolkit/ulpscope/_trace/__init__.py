@@ -16,7 +16,7 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
 
     `inputs` is a tensor, a tuple or list of arguments, or a dict of keyword arguments. `against` is a second
     version of the model, which is lined up with the first by module name. One of the two may run
-    elsewhere, as `on("onnxruntime", "model.onnx")` does.
+    elsewhere, as `on("onnxruntime", "model.onnx")` does, or be a port: a Paddle layer or a JAX function.
 
     The function runs again only to test a suspect. Inputs, weights, buffers and torch's random state are
     left as they were.
@@ -29,8 +29,8 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
 
     versions = {"traced": (function, against), "against": (against, function)}
     for side, (version, model) in versions.items():
-        if runtime := runtime_of(version):
-            if model is None or runtime_of(model):
+        if runtime := runtime_of(version, inputs):
+            if model is None or runtime_of(model, inputs):
                 raise UlpscopeError(
                     f"A version in {runtime} is traced beside its torch model: against=model."
                 )

@@ -34,12 +34,15 @@ def subject_of(function: Any, inputs: Any, name: str = "the function") -> Subjec
     else:
         args = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
     for each in (*args, *kwargs.values()):
-        if (framework := framework_of(each)) not in (None, "torch"):
-            raise UlpscopeError(f"trace() follows torch operations only, but an input is from {framework}.")
         if isinstance(each, torch.Tensor) and each.is_meta:
             raise UlpscopeError("An input is on the meta device, so it has no values to follow.")
+    args, kwargs = tuple(map(_unowned, args)), {key: _unowned(each) for key, each in kwargs.items()}
     args, kwargs = changed((args, kwargs), _as_tensor)
     return Subject(function, args, kwargs, name)
+
+
+def _unowned(value: Any) -> Any:
+    return value if framework_of(value) in (None, "torch") else to_array(value)
 
 
 def _as_tensor(value: Any) -> Any:

@@ -36,11 +36,13 @@ if TYPE_CHECKING:
     from ulpscope._interpreters.version import Version
 
 
-def runtime_of(function: Any) -> str | None:
+def runtime_of(function: Any, inputs: Any) -> str | None:
     """The runtime that a version needs, or None for torch. It imports no runtime."""
+    from .ports import port_of
+
     if isinstance(function, Side) and function.backend == "onnxruntime":
         return function.backend
-    return None
+    return port_of(function, inputs)
 
 
 def version_of(runtime: str, function: Any, subject: "Subject") -> "Version":
@@ -48,6 +50,14 @@ def version_of(runtime: str, function: Any, subject: "Subject") -> "Version":
     from ulpscope._interpreters.torch.runs import labelled
 
     paths = [path for _, each in subject.places.paths.values() for path in each if path]
+    if runtime == "paddle":
+        from ulpscope._interpreters.paddle.layers import Layers
+
+        return Layers(function, subject.args, subject.kwargs, paths)
+    if runtime == "jax":
+        from ulpscope._interpreters.jax.jaxpr import Jaxpr
+
+        return Jaxpr(function, subject.args, subject.kwargs)
     if function.build or not (path := getattr(function.function, "model_path", None)):
         raise UlpscopeError(
             "trace() sees inside a saved ONNX model that runs here: on('onnxruntime', 'm.onnx')."

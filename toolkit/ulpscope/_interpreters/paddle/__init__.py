@@ -6,7 +6,7 @@ from typing import Any
 
 import paddle
 
-from .watch import Watch
+from ulpscope._interpreters.watch import Watch
 
 
 def call_wide(function: Any, inputs: Sequence[Any], keywords: Mapping[str, Any], watch: Watch) -> Any:

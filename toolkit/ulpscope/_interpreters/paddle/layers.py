@@ -1,0 +1,120 @@
+"""A Paddle model as a version for a trace. Hooks show what enters and leaves each layer."""
+
+import contextlib
+import inspect
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import paddle
+
+from ulpscope._arrays.convert import is_array, to_array
+from ulpscope._arrays.frameworks import FRAMEWORKS
+from ulpscope._interpreters.tape import source_line
+from ulpscope._interpreters.version import Observer, Port, Results, RunPart
+from ulpscope._sides.state import keeping_modules, seeded, stateful
+from ulpscope._sides.tensors import convert
+
+_mapped = paddle.utils.map_structure
+
+
+def _children(paths: Iterable[str]) -> dict[str, set[str]]:
+    found = defaultdict(set)
+    for path in paths:
+        parent, _, name = path.rpartition(".")
+        found[parent].add(name)
+    return found
+
+
+def _namesakes(ours: Collection[str], theirs: Collection[str]) -> set[str]:
+    """The paths that mean the same in both. A number does not, in a list of another length."""
+    own, others, found = _children(ours), _children(theirs), {""}
+    for path in sorted({*ours} & {*theirs}):
+        parent, _, name = path.rpartition(".")
+        if parent in found and (not name.isdigit() or own[parent] == others[parent]):
+            found.add(path)
+    return found
+
+
+def _calling_line() -> str:
+    frame = inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("paddle", "ulpscope"):
+        frame = frame.f_back
+    return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+
+
+class Layers(Port):
+    name = "the Paddle model"
+
+    def __init__(self, function: Any, args: Any, kwargs: Any, paths: Collection[str]) -> None:
+        """`paths` are those of the torch model's modules."""
+        super().__init__(function, args, kwargs)
+        roots = [each for _, each in stateful(function) if isinstance(each, paddle.nn.Layer)]
+        self.layers = [pair for root in roots for pair in root.named_sublayers(include_self=True)]
+        # With several models in one function, a path does not say which is meant.
+        self.shared = (
+            _namesakes([path for path, _ in self.layers if path], paths) if len(roots) == 1 else set()
+        )
+        self.device = next(
+            (FRAMEWORKS["paddle"].device_of(x) for each in roots for x in each.parameters()), "cpu"
+        )
+
+    def run(self) -> Results:
+        def tensor(x: Any) -> Any:
+            return convert(to_array(x), "paddle", self.device) if is_array(x) else x
+
+        # A seed makes dropout repeat itself.
+        with self.reporting(), FRAMEWORKS["paddle"].settings(True, False), seeded(0), paddle.no_grad():
+            args, kwargs = _mapped(tensor, (self.args, self.kwargs))
+            with keeping_modules(self.function):
+                results = self.function(*args, **kwargs)
+                return _mapped(lambda x: to_array(x).copy() if is_array(x) else x, results)  # type: ignore[no-any-return]
+
+    def observe(self, see: Observer) -> Results:
+        with contextlib.ExitStack() as stack:
+            running: list[str | None] = [""]
+            for path, layer in {id(layer): (path, layer) for path, layer in reversed(self.layers)}.values():
+                stack.enter_context(self._hooked(layer, path, running, see))
+            return self.run()
+
+    @contextlib.contextmanager
+    def _hooked(self, layer: Any, path: str, running: list[str | None], see: Observer) -> Iterator[None]:
+        """`running` has the torch path, or None, of each layer that has been entered and not yet left."""
+        names = [path] if path in self.shared else []
+        op = f"paddle.{type(layer).__name__}"
+
+        def shown(value: Any, **fields: Any) -> Any:
+            def show(x: Any) -> Any:
+                if not isinstance(x, paddle.Tensor):
+                    return x
+                new = see(RunPart(value=to_array(x), module=running[-1], source=_calling_line(), **fields))
+                return x if new is None else convert(new, "paddle", self.device)
+
+            return _mapped(show, value)
+
+        def enter(layer: Any, args: Any, kwargs: Any) -> Any:
+            given = shown((args, kwargs), op=f"the input of {op}", enters=names)
+            running.append(path if names else None)
+            return given
+
+        def leave(layer: Any, args: Any, result: Any) -> Any:
+            read = [
+                *args,
+                *layer.parameters(include_sublayers=False),
+                *layer.buffers(include_sublayers=False),
+            ]
+            inputs = [to_array(x) for x in read if isinstance(x, paddle.Tensor)]
+            result = shown(result, op=op, leaves=names, inputs=inputs)
+            running.pop()
+            return result
+
+        with contextlib.ExitStack() as stack:
+            stack.callback(layer.register_forward_pre_hook(enter, with_kwargs=True).remove)
+            stack.callback(layer.register_forward_post_hook(leave).remove)
+            yield
+
+    def describe(self, module: str) -> tuple[str, str] | None:
+        layer = dict(self.layers).get(module) if module in self.shared else None
+        if layer is not None and layer.training and "Dropout" in type(layer).__name__:
+            return "different code", "Paddle's layer is in training mode"
+        return None
