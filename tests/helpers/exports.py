@@ -56,6 +56,10 @@ def half_weight(module):
     module.weight.data = module.weight.data.half().float()
 
 
+def stale_weight(module):
+    module.weight.data[3] *= 1.5
+
+
 def missing_activation(module):
     runs(module, lambda self, x: x)
 
@@ -125,6 +129,7 @@ FAULTS = {
     transposed_weight: ("transformer", "blocks.0.attention.out"),
     missing_bias: ("transformer", "blocks.1.mlp.up"),
     half_weight: ("transformer", "blocks.0.mlp.down"),
+    stale_weight: ("transformer", "blocks.1.attention.qkv"),
     missing_activation: ("transformer", "blocks.0.mlp.act"),
     unscaled_attention: ("transformer", "blocks.1.attention"),
     shifted_mask: ("transformer", "blocks.0.attention"),
@@ -166,9 +171,10 @@ def small_elu(x):
     return F.elu(x * 1e-4) * 1e4
 
 
-def padded_pool(x):
-    """ONNX Runtime moves the Pad into the MaxPool, which pads with minus infinity, not with zeros."""
-    return F.max_pool2d(F.pad(x - 1, (1, 1, 1, 1)), 2)
+def fourth_power_norm(x):
+    """ONNX Runtime fuses these steps into a LayerNormalization, without looking at the power."""
+    centred, weight = x - x.mean(-1, keepdim=True), torch.tensor([0.5, 1, 1.5, 2, 2.5, 3])
+    return centred / ((centred**4).mean(-1, keepdim=True) + 1e-5).sqrt() * weight + weight / 4
 
 
 def runtime_fault(function, path, exporter="torchscript", seed=0):

@@ -63,7 +63,7 @@ def between(these: Tensors, those: Tensors, dtype: Any) -> Gap:
     return worst_of([each for floats, each in gaps if floats or each.overall > ties])
 
 
-def _watch(version: TracedRun, names: Collection[str], run: Stepper, see: Callable[..., Any]) -> Tensors:
+def watch(version: TracedRun, names: Collection[str], run: Stepper, see: Callable[..., Any]) -> Tensors:
     """Run with `see(key, owner, value)` replacing each module's inputs and outputs, which `owner` made."""
     counts, stack = Counter[str](), [""]
 
@@ -104,7 +104,7 @@ def _recorded(version: TracedRun, names: Collection[str], run: Stepper, kinds: C
         records[key] = {label: kept(x, key[2]) for label, x in _tensors(value).items()}
         return value
 
-    _watch(version, names, run, see)
+    watch(version, names, run, see)
     return records
 
 
@@ -179,7 +179,7 @@ class Alignment:
                 gaps[owner] = worst_of([gaps.get(owner, Gap()), apart])
             return value
 
-        _watch(self.follower, self.names, Stepper(), see)
+        watch(self.follower, self.names, Stepper(), see)
         return gaps
 
     def _side_by_side(self, meet: Callable[[Crossing, str, Tensors, Tensors], None]) -> None:
@@ -201,7 +201,7 @@ class Alignment:
                         run.shadows.write(forced[id(x)], widened(y))
             return changed(value, lambda x: forced.get(id(x), x))
 
-        _watch(self.follower, self.names, run, see)
+        watch(self.follower, self.names, run, see)
         meet(("", 1, "out"), "", run.unrounded, other_run.unrounded)
 
     def added_gaps(self) -> dict[str, Gap]:
@@ -268,7 +268,7 @@ class Alignment:
             moved = {id(own[k]): _corrected(own[k], *pair) for k, pair in chosen.get(key, {}).items()}
             return changed(value, lambda x: moved.get(id(x), x))
 
-        return _watch(self.follower, self.names, Stepper(), see)
+        return watch(self.follower, self.names, Stepper(), see)
 
     def first_piece(self, name: str) -> str:
         """The first piece in which a module parts from the whole."""

@@ -31,6 +31,7 @@ ADVICE = {
     "rounded weights": "Keep this module's weights and buffers in the wider format.",
     "different weights": "Check how this module's weights and buffers were loaded.",
     "different code": "Align the two definitions, or confirm that the change is meant.",
+    "different code or weights": "Compare the settings and the weights of these modules in both versions.",
     "different calls": "Check what else this module reads: positions, a mask, a cache, or the other rows.",
     "rounding": "No step needs fixing. calibrate() measures a tolerance for the result.",
     "ill_conditioned": "No step is at fault. Change the input, or use a wider format throughout.",

@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import math
-import re
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -18,11 +16,11 @@ from ulpscope._interpreters.torch.runs import Subject, changed
 from . import thresholds as limits
 from .alignment import between
 from .differences import VersionPair
-from .judging import removed_share
 from .logits import agreement
 from .pieces import matched
-from .result import ADVICE, SIDES, Trace, outcome
+from .result import ADVICE, SIDES, Trace
 from .scores import Gap, unit
+from .swaps import best_swap, gap_removed, listed
 from .traced_run import TracedRun
 from .tracing import traced
 
@@ -44,25 +42,15 @@ def _converted(subject: Subject, other: Subject) -> Subject:
     return Subject(subject.function, args, kwargs, subject.name)
 
 
-def _listed(names: list[str]) -> str:
-    names = [name or "the outermost code" for name in names]
-    return ", ".join(names) if len(names) <= 3 else f"{', '.join(names[:3])} and {len(names) - 3} more"
-
-
-def _outcome(pair: VersionPair, what: str, after: Gap) -> tuple[float, str]:
-    share, rounding = removed_share(pair.final, after, math.inf)[0], pair.coarse.unit
-    if share < limits.NO_HELP:
-        return share, f"{what} does not help"
-    return share, outcome(what, share, pair.final.roundings(rounding), after.roundings(rounding), of="gap")
-
-
 def _swap(pair: VersionPair, names: list[str]) -> tuple[float, str]:
     """The share of the final gap that is gone when the first version runs the second's modules."""
     try:
         after = pair.gap_to_b(pair.alignment.with_swapped(names))
     except Exception as error:  # the model's own, since its parts need not fit the other's
         return math.nan, f"none could be made, since the modules cannot be swapped ({type(error).__name__})"
-    return _outcome(pair, f"swapping in the second version's {_listed(names)}", after)
+    return gap_removed(
+        f"swapping in the second version's {listed(names)}", pair.final, after, pair.coarse.unit
+    )
 
 
 def _correct(pair: VersionPair, names: list[str]) -> tuple[float, str]:
@@ -72,31 +60,16 @@ def _correct(pair: VersionPair, names: list[str]) -> tuple[float, str]:
         after = between(lined.with_corrected(names), lined.leader.outputs, pair.coarse.dtype)
     except Exception as error:  # the model's own, if other values lead it elsewhere
         return math.nan, f"none could be made, since the corrected run raised {type(error).__name__}"
-    return _outcome(pair, f"taking out the difference made in {_listed(names)}", after)
+    return gap_removed(
+        f"taking out the difference made in {listed(names)}", pair.final, after, pair.coarse.unit
+    )
 
 
 def _best(pair: VersionPair, parted: list[str], experiment: Experiment) -> tuple[str, float, str]:
-    """The module to name, with its experiment. A difference that another module undoes is passed over."""
+    def tried(names: list[str]) -> tuple[float, str]:
+        return (math.nan, "") if "" in names or pair.misfit else experiment(pair, names)
 
-    def tried(names: list[str]) -> tuple[str, float, str]:
-        return (
-            (names[0], math.nan, "") if "" in names or pair.misfit else (names[0], *experiment(pair, names))
-        )
-
-    largest = max(pair.added[name].roundings() for name in parted)
-    first = next(name for name in parted if pair.added[name].roundings() >= largest / limits.MINOR_GAP)
-    order, layers = [first, *(name for name in parted if name != first)], defaultdict(list)
-    for name in order:
-        layers[re.sub(r"\d+", "", name)].append(name)
-    choices = [*([name] for name in order[: limits.MOST_SWAPS]), *list(layers.values())[: limits.MOST_SWAPS]]
-    best = tried([first])
-    for names in dict.fromkeys(map(tuple, choices[1:])):
-        if best[1] >= limits.ENOUGH:
-            break
-        other = tried(list(names))
-        if other[1] >= limits.MATTERS and not other[1] < best[1] + limits.BETTER:
-            best = other
-    return tried(order) if best[1] < limits.MATTERS and len(order) > 1 else best
+    return best_swap({name: pair.added[name] for name in parted}, tried)
 
 
 def _formula(pair: VersionPair, base: Trace, parted: list[str]) -> Trace | None:
@@ -126,7 +99,7 @@ def _formula(pair: VersionPair, base: Trace, parted: list[str]) -> Trace | None:
             reason += ". It is in training mode"
     if trains := pair.trains(name):
         reason += f". Only {SIDES[trains]} is in training mode"
-    notes = [f"they also part in {_listed(others)}"] if (others := [x for x in parted if x != name]) else []
+    notes = [f"they also part in {listed(others)}"] if (others := [x for x in parted if x != name]) else []
     if not row:
         notes.append("no one operation shows the difference, so the step is only the module's last")
     both = functools.partial(pair.alignment.furthest_apart, name)
@@ -168,12 +141,12 @@ def _unblamed(pair: VersionPair, base: Trace, own: dict[str, Trace], parted: lis
     elif cause == "rounding" and pair.is_unexplained:
         cause = "undecided"
         reason = "the final gap is larger than their own rounding errors, and no module explains it"
-    notes = [f"they part in {_listed(parted)}, but that barely shows in the result"] if parted else []
+    notes = [f"they part in {listed(parted)}, but that barely shows in the result"] if parted else []
     slight = [
         name for name, gap in pair.added.items() if gap.overall > limits.SAME_FORMULA and name not in parted
     ]
     if slight and pair.a.dtype == pair.b.dtype:
-        notes.append(f"another formula or other weights, within rounding of the first: {_listed(slight)}")
+        notes.append(f"another formula or other weights, within rounding of the first: {listed(slight)}")
     all_notes = (*base.notes, *notes)
     return dataclasses.replace(base, cause=cause, reason=reason, advice=ADVICE[cause], notes=all_notes)
 
@@ -197,7 +170,7 @@ def lined_up(first: Subject, second: Subject) -> Trace:
     for which, names in unpaired.items():
         if names:
             notes.append(
-                f"{count(len(names), 'module')} {which}, counted with the parent: {_listed(sorted(names))}"
+                f"{count(len(names), 'module')} {which}, counted with the parent: {listed(sorted(names))}"
             )
     if any(x.dtype != y.dtype for x, y in zip(a.subject.inputs, b.subject.inputs, strict=True)):
         notes.append("the inputs were cast to each version's format")

@@ -5,6 +5,7 @@ import inspect
 import linecache
 import os
 import sys
+from collections.abc import Collection
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -47,6 +48,14 @@ def uncompiled_module(module: Any) -> Any:
 
 def is_within(path: str, parent: str) -> bool:
     return not parent or path == parent or path.startswith(f"{parent}.")
+
+
+def common_parent(paths: Collection[str]) -> str:
+    """The innermost module that holds all of these."""
+    path = min(paths)
+    while not all(is_within(each, path) for each in paths):
+        path = path.rpartition(".")[0]
+    return path
 
 
 @functools.lru_cache(4096)

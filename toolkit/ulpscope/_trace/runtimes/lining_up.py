@@ -19,7 +19,7 @@ from ulpscope._interpreters.torch.places import StepKey, is_within
 from ulpscope._interpreters.torch.runs import EndRun, changed, labelled
 from ulpscope._interpreters.torch.shadows import is_dense, put, widened
 from ulpscope._trace import thresholds as limits
-from ulpscope._trace.alignment import Crossing, _watch, between, modules_of
+from ulpscope._trace.alignment import Crossing, between, modules_of, watch
 from ulpscope._trace.scores import Gap, sound_score, unit
 from ulpscope._trace.traced_run import Tensors, TracedRun
 from ulpscope._trace.widening import Widened
@@ -38,12 +38,12 @@ class Place(NamedTuple):
 
 
 class Match(NamedTuple):
-    index: int
+    part: int
     # The order of the part's axes that gives torch's, or () if it is at most reshaped.
     axes: tuple[int, ...] = ()
 
     def read(self, seen: Observation, shape: Any) -> Any:
-        x = seen.values[self.index]
+        x = seen.values[self.part]
         return x.permute(self.axes) if self.axes else x.reshape(shape)
 
     def written(self, x: Any, shape: Any) -> Any:
@@ -111,7 +111,7 @@ class _Follower(Widened):
 def follow(model: TracedRun, meet: Meet, wide: bool = False) -> None:
     """Run the torch model, in float64 if `wide`, and let `meet` replace what crosses its modules."""
     run = _Follower(meet, wide)
-    _watch(model, modules_of(model), run, run.see)
+    watch(model, modules_of(model), run, run.see)
 
 
 def _layouts(theirs: tuple[int, ...], ours: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
@@ -180,11 +180,11 @@ class Lining:
         close = [
             k for k, gap in gaps.items() if max(gap.roundings(), gap.peak / limits.TYPICAL) <= self._close
         ]
-        return min(close, key=lambda match: (gaps[match].overall, match.index), default=None)
+        return min(close, key=lambda match: (gaps[match].overall, match.part), default=None)
 
     def _guesses(self, x: Any, lineage: Lineage) -> list[Match]:
         """Of the values that follow those it came from: the most alike first, and then in their order."""
-        start = max((self.matches[place].index for place in lineage.sources), default=0)
+        start = max((self.matches[place].part for place in lineage.sources), default=0)
         shape = [n for n in sorted(x.shape) if n != 1]
         later = [i for i in self._by_size[x.numel()] if i >= start]
         later = [i for i in later if [n for n in sorted(self.seen.parts[i].shape) if n != 1] == shape]
@@ -192,14 +192,17 @@ class Lining:
         alike = sorted((match for match in gaps if gaps[match] < limits.ALIKE), key=gaps.__getitem__)
         # Copies of one value are one guess.
         distinct = {gaps[match]: match for match in reversed(gaps)}
-        ranked = [*alike[:1], *(match for match in gaps if match.index > start), *gaps]
+        ranked = [*alike[:1], *(match for match in gaps if match.part > start), *gaps]
         return [*dict.fromkeys(distinct[gaps[match]] for match in ranked)][: limits.MOST_GUESSES]
 
     def _pin(self, place: Place, x: Any, lineage: Lineage, named: list[int]) -> Match | None:
         if not place.module:
             return Match(named[0]) if named else None
-        taken = {match.index for other, match in self.matches.items() if other[:2] == place[:2]}
+        taken = {match.part for other, match in self.matches.items() if other[:2] == place[:2]}
         taken = taken if place.way == "in" else set()
+        if place.way == "out" and not named:  # it may have been folded into the module before it
+            folded = lineage.passed & (self._fused or set())
+            named = [i for each in folded for i in self._by_name.get((each.module, "out", x.numel()), [])]
         trusts_names = self._fused is not None and place not in self._fused
         if trusts_names and (fits := self._fits([i for i in named if i not in taken], x)):
             return min(fits, key=lambda match: self._gap(x, match).overall)
@@ -218,9 +221,9 @@ class Lining:
             named = [self._results[place.label]] if place.label in self._results else []
         if match := self._same_value(named or self._by_size[x.numel()], x):
             if lineage.modules or not place.module:
-                origin = self.seen.origin(match.index) if place.module else None
+                origin = self.seen.origin(match.part) if place.module else None
                 sources = lineage.sources & self._guessed
-                self._confirmed |= {k for k in sources if self.seen.origin(self.matches[k].index) != origin}
+                self._confirmed |= {k for k in sources if self.seen.origin(self.matches[k].part) != origin}
         elif match := self._pin(place, x, lineage, named):
             self.pins[place] = x
         else:
@@ -267,7 +270,7 @@ class Lining:
         """Run again, and call `meet(place, torch's value, that in seen)` at each match."""
 
         def replace(place: Place, x: Any, lineage: Lineage) -> Any:
-            if (match := self.matches.get(place)) is None or match.index not in seen.values:
+            if (match := self.matches.get(place)) is None or match.part not in seen.values:
                 return None
             meet(place, x, y := match.read(seen, x.shape))
             return y if replaces else None

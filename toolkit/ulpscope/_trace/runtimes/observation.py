@@ -84,6 +84,11 @@ class Seen(NamedTuple):
     kernel: Kernel
 
 
+def _key(seen: Seen) -> str:
+    """The same for all layouts of one tensor, whose sums differ only in their last digits."""
+    return " ".join(f"{norm:.11e}" for norm in seen.fingerprint or ())
+
+
 def exact_value(part: RunPart, rng: np.random.Generator | None = None) -> Any:
     """The part's definition in float64, or None. With `rng`, its inputs first move by one rounding."""
 
@@ -119,7 +124,7 @@ class Observation:
         scores: bool = False,
     ) -> None:
         self.parts: list[Seen] = []
-        self.values = Shelf()
+        self.values, self._first = Shelf(), dict[str, int]()
         see = functools.partial(self._see, replace, scores)
         self.results: Tensors = {}
         for label, x in tensors_of(version.observe(see)).items():
@@ -141,14 +146,11 @@ class Observation:
         )
         if is_kept:
             self.values[index] = value
+            self._first.setdefault(_key(self.parts[index]), index)
         if replace is None or (new := replace(self, index, part)) is None:
             return None
         return to_array(new.to(value.dtype).contiguous())
 
     def origin(self, index: int) -> int:
         """The first part that has this one's values, before any reshaping."""
-        own = self.parts[index]
-        same = (i for i, each in enumerate(self.parts) if each.fingerprint and own.fingerprint)
-        return next(
-            (i for i in same if np.allclose(self.parts[i].fingerprint, own.fingerprint, 1e-13, 0)), index
-        )
+        return self._first.get(_key(self.parts[index]), index)
