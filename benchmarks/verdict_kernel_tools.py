@@ -5,7 +5,7 @@ import inspect
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +37,17 @@ class Kernel:
     label: str
     problem: Problem
     # A NumPy function, or the statements of a C function.
-    body: Callable[..., Array] | str
+    body: Callable[..., Any] | str
     # If one edit of the reference gives this kernel, a pattern that a right name for that edit contains.
     edit: str = ""
     # The NumPy body is registered with torch.library.
     operator: bool = False
+    # The body is a function of tensors.
+    tensors: bool = False
+    # What a low-bit kernel declares as `precision=`.
+    precision: str = ""
+    # The sound kernel that a faulty low-bit kernel differs from by its bug alone.
+    twin: "Kernel | None" = None
 
 
 @dataclass
@@ -56,6 +62,17 @@ class Kernels:
     def c(self, name: str, label: str, problem: Problem, body: str, edit: str = "") -> None:
         self.all.append(Kernel(name, label, problem, body, edit))
 
+    def low_bit(self, name: str, precision: str, problem: Problem, body: Any, **options: Any) -> Kernel:
+        self.all.append(Kernel(name, "sound", problem, body, precision=precision, **options))
+        return self.all[-1]
+
+    def fault(self, name: str, kind: tuple[str, str], twin: Kernel, body: Any) -> None:
+        """`kind` is the label and the edit's pattern."""
+        label, edit = kind
+        self.all.append(
+            replace(twin, name=f"{twin.name}_{name}", label=label, edit=edit, body=body, twin=twin)
+        )
+
 
 def black_boxes(kernels: Sequence[Kernel], shapes: Sequence[torch.Size]) -> list[BlackBox]:
     """A function of tensors for each kernel. `shapes` are those of the results."""
@@ -64,6 +81,8 @@ def black_boxes(kernels: Sequence[Kernel], shapes: Sequence[torch.Size]) -> list
     for kernel, shape in zip(kernels, shapes, strict=True):
         if isinstance(kernel.body, str):
             box = through_ctypes(kernel, library[kernel.name], shape)
+        elif kernel.tensors:
+            box = through_torch(kernel)
         else:
             box = through_operator(kernel) if kernel.operator else through_numpy(kernel)
         box.__name__ = box.__qualname__ = "kernel"
@@ -123,6 +142,10 @@ def through_numpy(kernel: Kernel) -> Any:
         return torch.from_numpy(np.ascontiguousarray(y)).to(dtype)
 
     return launch
+
+
+def through_torch(kernel: Kernel) -> Any:
+    return lambda *inputs: kernel.body(*inputs).to(inputs[kernel.problem.result_like].dtype)
 
 
 def through_operator(kernel: Kernel) -> Any:

@@ -160,6 +160,37 @@ def grouped_int4(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     return x @ w.to(x.dtype)
 
 
+def linear(x: Tensor, w: Tensor) -> Tensor:
+    return F.linear(x, w)
+
+
+def biased_linear(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    return F.linear(x, w, b)
+
+
+def mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(F.silu(F.linear(x, up)), down)
+
+
+def convolution(x: Tensor, w: Tensor) -> Tensor:
+    return F.conv2d(x, w, padding=1)
+
+
+def layer(draw: Draw) -> Inputs:
+    return draw.normal(32, 256), draw.normal(64, 256, std=0.05)
+
+
+def outlier_channels(draw: Draw) -> Inputs:
+    x, w = layer(draw)
+    x[:, 5::67] *= 20
+    return x, w
+
+
+def unlike_rows(draw: Draw) -> Inputs:
+    """The rows of each operand span a factor of about 50. A bug may spoil only the small ones."""
+    return tuple(t * (draw.normal(len(t), 1) * 0.9).exp() for t in layer(draw))
+
+
 def gain(draw: Draw, n: int) -> Tensor:
     return draw.normal(n, std=0.1, mean=1.0)
 
@@ -231,3 +262,15 @@ NESTEROV = Problem(nesterov, lambda d: tuple(d.normal(2050, std=std) for std in 
 INT8_PRODUCT = Problem(scaled_product, int8_inputs, result_like=4)
 FP8_PRODUCT = Problem(scaled_product, fp8_inputs, result_like=4)
 GROUPED_INT4 = Problem(grouped_int4, int4_inputs)
+
+LINEAR = Problem(linear, layer)
+BIASED_LINEAR = Problem(biased_linear, lambda d: (*layer(d), d.normal(64, std=0.5)))
+OUTLIER_CHANNELS = Problem(linear, outlier_channels)
+UNLIKE_ROWS = Problem(linear, unlike_rows)
+LONG_LINEAR = Problem(
+    linear, lambda d: (d.normal(16, 2048, mean=0.7), d.normal(24, 2048, std=0.02, mean=0.02))
+)
+MLP = Problem(mlp, lambda d: (d.normal(32, 128), d.normal(192, 128, std=0.09), d.normal(64, 192, std=0.07)))
+BLOCK_ATTENTION = Problem(attention, lambda d: heads(d, 32, 64, 64))
+CONVOLUTION = Problem(convolution, lambda d: (d.normal(2, 16, 10, 10), d.normal(24, 16, 3, 3, std=0.08)))
+BLOCK_RMS_NORM = Problem(rms_norm, lambda d: (d.normal(32, 256), gain(d, 256)))

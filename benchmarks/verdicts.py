@@ -1,7 +1,8 @@
 """Scores `diagnose` on sound and faulty black-box kernels, and prints Markdown tables.
 
 A cell is one kernel, dtype and seed. Its error is measured without ulpscope: the 2-norm of the kernel's
-distance from the reference in float64, over the same for the reference in the cell's dtype.
+distance from the reference in float64, over the same for the reference in the cell's dtype. For a
+low-bit kernel, its sound twin stands in for the latter.
 """
 
 import argparse
@@ -45,6 +46,8 @@ class Cell:
     answer: str = ""
     cause: str = ""
     edit: str = ""
+    # Kept for a low-bit kernel, whose bug it may name.
+    detail: str = ""
     headline: str = ""
     seconds: float = 0.0
 
@@ -58,11 +61,19 @@ class Cell:
 
     @property
     def is_gross(self) -> bool:
-        return not self.is_sound and self.ratio >= GROSS
+        return not self.is_sound and (self.ratio >= GROSS or bool(self.kernel.precision))
+
+    @property
+    def explanation(self) -> str:
+        return f"{self.detail} {self.edit}".strip()
+
+    @property
+    def is_named(self) -> bool:
+        return bool(self.edit) or self.is_named_right
 
     @property
     def is_named_right(self) -> bool:
-        return bool(self.kernel.edit and re.search(self.kernel.edit, self.edit, re.IGNORECASE))
+        return bool(self.kernel.edit and re.search(self.kernel.edit, self.explanation, re.IGNORECASE))
 
     @property
     def misses(self) -> list[str]:
@@ -77,13 +88,13 @@ class Cell:
             misses.append("called precision_loss")
         if self.edit and (self.is_sound or (self.kernel.edit and not self.is_named_right)):
             misses.append("named wrongly")
-        if self.kernel.edit and self.is_gross and not self.edit:
+        if self.kernel.edit and self.is_gross and not self.is_named:
             misses.append("not named")
         return misses
 
 
-def errors(kernel: Kernel, box: BlackBox, inputs: Inputs) -> tuple[float, float]:
-    """The kernel's and the reference's relative 2-norm errors. A NaN counts as infinitely wrong."""
+def errors(kernel: Kernel, box: BlackBox, baseline: BlackBox, inputs: Inputs) -> tuple[float, float]:
+    """The kernel's and the baseline's relative 2-norm errors. A NaN counts as infinitely wrong."""
     reference = kernel.problem.reference
     with FloatIsDouble():
         truth = reference(*(x.double() if x.is_floating_point() else x for x in inputs))
@@ -92,29 +103,35 @@ def errors(kernel: Kernel, box: BlackBox, inputs: Inputs) -> tuple[float, float]
         relative = float((result.double() - truth).norm() / truth.norm())
         return math.inf if math.isnan(relative) else relative
 
-    return error(box(*inputs)), error(reference(*inputs))
+    return error(box(*inputs)), error(baseline(*inputs))
 
 
 def judge(cell: Cell, box: BlackBox, inputs: Inputs) -> None:
     reference, start = cell.kernel.problem.reference, time.perf_counter()
+    declared = {"precision": cell.kernel.precision} if cell.kernel.precision else {}
     try:
-        verdict = us.diagnose(box, reference, inputs, op=reference)
+        verdict = us.diagnose(box, reference, inputs, op=reference, **declared)
     except Exception as error:
         cell.answer, cell.headline = "raised", f"{type(error).__name__}: {error}".splitlines()[0]
     else:
         answers = {"actual": "blamed", "both": "blamed", "neither": "cleared", "expected": "reference blamed"}
         cell.answer, cell.cause = answers.get(verdict.culprit, "undecided"), verdict.cause
         cell.edit, cell.headline = getattr(verdict, "edit", ""), str(verdict).splitlines()[0]
+        cell.detail = verdict.detail if declared else ""
     cell.seconds = time.perf_counter() - start
 
 
 def run(kernels: Sequence[Kernel], dtypes: Sequence[str], seeds: int, *, judged: bool) -> Iterator[Cell]:
-    shapes = [each.problem.reference(*each.problem.inputs(Draw(torch.float32, 0))).shape for each in kernels]
-    for kernel, box in zip(kernels, black_boxes(kernels, shapes), strict=True):
+    built = list(dict.fromkeys([*kernels, *(kernel.twin for kernel in kernels if kernel.twin)]))
+    shapes = [each.problem.reference(*each.problem.inputs(Draw(torch.float32, 0))).shape for each in built]
+    boxes = dict(zip(built, black_boxes(built, shapes), strict=True))
+    for kernel in kernels:
+        box = boxes[kernel]
+        baseline = boxes[kernel.twin or kernel] if kernel.precision else kernel.problem.reference
         for dtype in dtypes:
             for seed in range(seeds):
                 inputs = kernel.problem.inputs(Draw(getattr(torch, dtype), seed))
-                cell = Cell(kernel, dtype, seed, *errors(kernel, box, inputs))
+                cell = Cell(kernel, dtype, seed, *errors(kernel, box, baseline, inputs))
                 if judged:
                     judge(cell, box, inputs)
                 yield cell
@@ -149,11 +166,15 @@ def summary(cells: Sequence[Cell], dtypes: Sequence[str]) -> str:
         ("Logic bugs: called precision_loss", "0", logic, lambda cell: cell.cause == "precision_loss"),
         ("Single edits: named right", "80%", single, lambda cell: cell.is_named_right),
         ("Single edits: named wrongly", "0", single, lambda cell: cell.edit and not cell.is_named_right),
-        ("Single edits: not named", "", single, lambda cell: not cell.edit),
+        ("Single edits: not named", "", single, lambda cell: not cell.is_named),
         (f"Single edits, {GROSS} times or more: named right", "", gross_single, lambda c: c.is_named_right),
         ("All: only the reference blamed", "0", cells, lambda cell: cell.answer == "reference blamed"),
         ("All: diagnose raised an error", "0", cells, lambda cell: cell.answer == "raised"),
     ]
+    if any(cell.kernel.precision for cell in cells):
+        # Every low-bit fault counts, so the rows that split faults by their size have nothing to add.
+        kept = [row for row in measures if row[2] is not slight and row[2] is not gross_single]
+        measures = [(title.replace(over, "Faulty"), *rest) for title, *rest in kept]
     rows = []
     for title, target, among, counts in measures:
         by_dtype = [share([cell for cell in among if cell.dtype == dtype], counts) for dtype in dtypes]
@@ -166,8 +187,9 @@ def ratios(cells: Sequence[Cell], dtypes: Sequence[str]) -> str:
     for kernel in dict.fromkeys(cell.kernel for cell in cells):
         own = [cell for cell in cells if cell.kernel is kernel]
         worst = [max(cell.ratio for cell in own if cell.dtype == dtype) for dtype in dtypes]
-        rows.append([kernel.name, kernel.label, *(f"{ratio:.3g}" for ratio in worst)])
-    return table(["Largest error over the reference's", "Label", *dtypes], rows)
+        figures = [*worst, max(cell.error for cell in own)]
+        rows.append([kernel.name, kernel.label, *(f"{figure:.3g}" for figure in figures)])
+    return table(["Largest error over the reference's", "Label", *dtypes, "Relative error"], rows)
 
 
 def audit(cells: Sequence[Cell]) -> str:
@@ -175,10 +197,10 @@ def audit(cells: Sequence[Cell]) -> str:
 
     def row(cell: Cell, outcome: str) -> list[str]:
         where = [cell.kernel.name, cell.dtype, str(cell.seed), f"{cell.ratio:.3g}"]
-        return [*where, outcome, cell.headline, cell.edit]
+        return [*where, outcome, cell.headline, cell.explanation]
 
     misses = [row(cell, ", ".join(cell.misses)) for cell in cells if cell.misses]
-    named = [row(cell, cell.answer) for cell in cells if cell.edit and not cell.misses]
+    named = [row(cell, cell.answer) for cell in cells if cell.is_named and not cell.misses]
     where = ["Kernel", "Dtype", "Seed", "Error ratio"]
     return "\n".join(
         [
@@ -194,10 +216,12 @@ def main() -> None:
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     parser.add_argument("--seeds", type=int, default=1, help="how many draws of inputs")
     parser.add_argument("--held-back", action="store_true", help="the held-back kernels, not the open ones")
+    parser.add_argument("--low-bit", action="store_true", help="the kernels that declare a precision")
     parser.add_argument("--errors", action="store_true", help="only measure errors, without ulpscope")
     parser.add_argument("--verbose", action="store_true", help="list every miss and every edit")
     options = parser.parse_args()
-    module = importlib.import_module("verdict_kernels_held_back" if options.held_back else "verdict_kernels")
+    suffix = ("_low_bit" if options.low_bit else "") + ("_held_back" if options.held_back else "")
+    module = importlib.import_module(f"verdict_kernels{suffix}")
     kernels = [kernel for kernel in module.KERNELS.all if re.search(options.pattern, kernel.name)]
     if not kernels or options.seeds < 1:
         parser.error("nothing to run: the pattern must match a kernel, and --seeds must be 1 or more")
