@@ -2,8 +2,11 @@
 
 import contextlib
 import inspect
+import itertools
+import math
+import traceback
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -18,46 +21,47 @@ from ulpscope._sides.tensors import convert
 _mapped = paddle.utils.map_structure
 
 
-def _children(paths: Iterable[str]) -> dict[str, set[str]]:
-    found = defaultdict(set)
-    for path in paths:
+def _children(modules: Mapping[str, Any]) -> dict[str, dict[str, int]]:
+    """For each parent, how many elements the largest weight of each child has."""
+    found = defaultdict[str, dict[str, int]](dict)
+    for path, module in modules.items():
         parent, _, name = path.rpartition(".")
-        found[parent].add(name)
+        found[parent][name] = max((math.prod(x.shape) for x in module.parameters()), default=0)
     return found
 
 
-def _namesakes(ours: Collection[str], theirs: Collection[str]) -> set[str]:
-    """The paths that mean the same in both. A number does not, in a list of another length."""
-    own, others, found = _children(ours), _children(theirs), {""}
-    for path in sorted({*ours} & {*theirs}):
+def _namesakes(layers: Mapping[str, Any], modules: Mapping[str, Any]) -> set[str]:
+    """The paths that mean the same in both. A number does not, in a list that holds other things."""
+    own, theirs, found = _children(layers), _children(modules), {""}
+    for path in sorted(layers.keys() & modules.keys()):
         parent, _, name = path.rpartition(".")
-        if parent in found and (not name.isdigit() or own[parent] == others[parent]):
+        if parent in found and (not name.isdigit() or own[parent] == theirs[parent]):
             found.add(path)
     return found
 
 
 def _calling_line() -> str:
-    frame = inspect.currentframe()
-    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("paddle", "ulpscope"):
-        frame = frame.f_back
-    return source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+    """The user's line that calls the running layer. There is none if only Paddle's containers do."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    for frame in itertools.takewhile(lambda frame: frame.f_code is not Layers.run.__code__, frames):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("paddle", "ulpscope"):
+            return source_line(frame.f_code.co_filename, frame.f_lineno)
+    return ""
 
 
 class Layers(Port):
     name = "the Paddle model"
 
-    def __init__(self, function: Any, args: Any, kwargs: Any, paths: Collection[str]) -> None:
-        """`paths` are those of the torch model's modules."""
+    def __init__(self, function: Any, args: Any, kwargs: Any, modules: Mapping[str, Any]) -> None:
+        """`modules` are the torch model's, by path."""
         super().__init__(function, args, kwargs)
         roots = [each for _, each in stateful(function) if isinstance(each, paddle.nn.Layer)]
         self.layers = [pair for root in roots for pair in root.named_sublayers(include_self=True)]
         # With several models in one function, a path does not say which is meant.
-        self.shared = (
-            _namesakes([path for path, _ in self.layers if path], paths) if len(roots) == 1 else set()
-        )
-        self.device = next(
-            (FRAMEWORKS["paddle"].device_of(x) for each in roots for x in each.parameters()), "cpu"
-        )
+        named = {path: layer for path, layer in self.layers if path and len(roots) == 1}
+        self.shared = {path: named.get(path) for path in _namesakes(named, modules)}
+        weights = (x for root in roots for x in root.parameters())
+        self.device = next(map(FRAMEWORKS["paddle"].device_of, weights), "cpu")
 
     def run(self) -> Results:
         def tensor(x: Any) -> Any:
@@ -75,7 +79,15 @@ class Layers(Port):
             running: list[str | None] = [""]
             for path, layer in {id(layer): (path, layer) for path, layer in reversed(self.layers)}.values():
                 stack.enter_context(self._hooked(layer, path, running, see))
-            return self.run()
+            results = self.run()
+        if self.layers:
+            return results
+
+        def show(x: Any) -> Any:
+            new = see(RunPart("the Paddle function", x)) if is_array(x) else None
+            return x if new is None else new
+
+        return _mapped(show, results)  # type: ignore[no-any-return]
 
     @contextlib.contextmanager
     def _hooked(self, layer: Any, path: str, running: list[str | None], see: Observer) -> Iterator[None]:
@@ -114,7 +126,7 @@ class Layers(Port):
             yield
 
     def describe(self, module: str) -> tuple[str, str] | None:
-        layer = dict(self.layers).get(module) if module in self.shared else None
+        layer = self.shared.get(module)
         if layer is not None and layer.training and "Dropout" in type(layer).__name__:
             return "different code", "Paddle's layer is in training mode"
         return None

@@ -49,15 +49,17 @@ def version_of(runtime: str, function: Any, subject: "Subject") -> "Version":
     """`subject` is the torch model, with its `args` and `kwargs`."""
     from ulpscope._interpreters.torch.runs import labelled
 
-    paths = [path for _, each in subject.places.paths.values() for path in each if path]
+    from .ports import unwrapped
+
+    modules = {path: module for module, paths in subject.places.paths.values() for path in paths if path}
     if runtime == "paddle":
         from ulpscope._interpreters.paddle.layers import Layers
 
-        return Layers(function, subject.args, subject.kwargs, paths)
+        return Layers(unwrapped(function), subject.args, subject.kwargs, modules)
     if runtime == "jax":
         from ulpscope._interpreters.jax.jaxpr import Jaxpr
 
-        return Jaxpr(function, subject.args, subject.kwargs)
+        return Jaxpr(unwrapped(function), subject.args, subject.kwargs)
     if function.build or not (path := getattr(function.function, "model_path", None)):
         raise UlpscopeError(
             "trace() sees inside a saved ONNX model that runs here: on('onnxruntime', 'm.onnx')."
@@ -68,4 +70,4 @@ def version_of(runtime: str, function: Any, subject: "Subject") -> "Version":
     keywords = {
         k + label: to_array(x) for k, each in subject.kwargs.items() for label, x in labelled(each).items()
     }
-    return Graph(path, args, keywords, paths)
+    return Graph(path, args, keywords, [*modules])
