@@ -36,6 +36,11 @@ class Place(NamedTuple):
     way: str
     label: str
 
+    @property
+    def holder(self) -> str:
+        """The module that hands the tensor over."""
+        return self.module if self.way == "out" else self.module.rpartition(".")[0]
+
 
 class Match(NamedTuple):
     part: int
@@ -192,7 +197,7 @@ class Lining:
         alike = sorted((match for match in gaps if gaps[match] < limits.ALIKE), key=gaps.__getitem__)
         # Copies of one value are one guess.
         distinct = {gaps[match]: match for match in reversed(gaps)}
-        ranked = [*alike[:1], *(match for match in gaps if match.part > start), *gaps]
+        ranked = [*alike[:1], *gaps]
         return [*dict.fromkeys(distinct[gaps[match]] for match in ranked)][: limits.MOST_GUESSES]
 
     def _pin(self, place: Place, x: Any, lineage: Lineage, named: list[int]) -> Match | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import torch
 from ulpscope._arrays.convert import to_array
 from ulpscope._interpreters.torch.interpreter import unwatched
 from ulpscope._interpreters.torch.places import common_parent
-from ulpscope._interpreters.torch.runs import changed, labelled
+from ulpscope._interpreters.torch.runs import labelled
 from ulpscope._interpreters.version import RunPart
 from ulpscope._sides.side import Inputs, Local, Stored
 from ulpscope._sides.state import keeping_modules
@@ -34,13 +35,13 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "dim": (0, 1, -2, -1),
 }
 _WEIGHTS: dict[str, Callable[[Any], Any]] = {
-    "is transposed": lambda w: w.mT.reshape(w.shape),
-    "has its first two axes swapped": lambda w: w.transpose(0, 1).reshape(w.shape),
-    "is flipped along its spatial axes": lambda w: w.flip([*range(2, w.ndim)]),
-    "is missing, or 0": torch.zeros_like,
-    "is missing, or 1": torch.ones_like,
-    "is rounded to float16": lambda w: w.half().to(w.dtype),
-    "is rounded to bfloat16": lambda w: w.bfloat16().to(w.dtype),
+    "transposed": lambda w: w.transpose(0, 1).reshape(w.shape),
+    "transposed in its spatial axes": lambda w: w.mT.reshape(w.shape) if w.ndim > 2 else w,
+    "flipped along its spatial axes": lambda w: w.flip([*range(2, w.ndim)]),
+    "missing, or 0": torch.zeros_like,
+    "missing, or 1": torch.ones_like,
+    "rounded to float16": lambda w: w.half().to(w.dtype),
+    "rounded to bfloat16": lambda w: w.bfloat16().to(w.dtype),
 }
 
 
@@ -65,17 +66,25 @@ def _weights(module: Any) -> dict[str, Any]:
     return {key: x for key, x in named if x.is_floating_point()}
 
 
-def _edits(name: str, module: Any) -> Iterator[tuple[Finding, Any]]:
+class _ModuleEdit(NamedTuple):
+    module: str
+    detail: str
+    # As in "its eps" and "0.001", or "its weight" and "transposed".
+    subject: str
+    state: str
+
+
+def _edits(name: str, module: Any) -> Iterator[tuple[_ModuleEdit, Any]]:
     """Each edit, with a context in which the module has it."""
     for key, values in _SETTINGS.items():
         for value in values if key in vars(module) else ():
-            phrase = f"its {key} is {value!r}, not {getattr(module, key)!r}"
-            yield Finding(name, "different code", phrase), _set(module, key, value)
+            subject = f"its {key}, {getattr(module, key)!r} in torch,"
+            yield _ModuleEdit(name, "different code", subject, repr(value)), _set(module, key, value)
     for key, x in _weights(module).items():
-        for how, edit in _WEIGHTS.items():
+        for state, edit in _WEIGHTS.items():
             with contextlib.suppress(RuntimeError, IndexError):  # it has too few axes
-                detail = "rounded weights" if "rounded" in how else "different weights"
-                yield Finding(name, detail, f"its {key} {how}"), _set(x, "data", edit(x.data))
+                detail = "rounded weights" if "rounded" in state else "different weights"
+                yield _ModuleEdit(name, detail, f"its {key}", state), _set(x, "data", edit(x.data))
 
 
 def _isolated(run: Observed, place: Place, name: str) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -99,8 +108,9 @@ def _isolated(run: Observed, place: Place, name: str) -> tuple[Callable[..., Any
         found.append(labelled(result[0] if result else (args, kwargs))[place.label].clone())
 
     def values(*tensors: Any) -> list[Any]:
-        waiting, module = iter(tensors), modules.get(place.module)
-        args, kwargs = changed(copy.deepcopy(given), lambda x: next(waiting).clone())
+        # Other arguments are copied too, since a call may change them, as it does a cache.
+        copies = {id(old): x.clone() for old, x in zip(inputs, tensors, strict=True)}
+        (args, kwargs), module = copy.deepcopy(given, copies), modules.get(place.module)
         found.clear()
         if module is None:
             return [labelled(subject.function(*args, **kwargs))[place.label]]
@@ -116,7 +126,7 @@ def _isolated(run: Observed, place: Place, name: str) -> tuple[Callable[..., Any
 
 def _by_edit(run: Observed, place: Place, culprit: str, names: list[str]) -> Finding | None:
     modules, called = modules_of(run.pair.model), {each.module for each in run.lining.lineages}
-    parent = common_parent([*names, place.module if place.way == "out" else culprit])
+    parent = common_parent([*names, place.holder])
     while parent not in called | {""}:
         parent = parent.rpartition(".")[0]
     function, inputs, theirs = _isolated(run, place, parent)
@@ -127,13 +137,18 @@ def _by_edit(run: Observed, place: Place, culprit: str, names: list[str]) -> Fin
             return between({"": theirs}, {"": x}, run.pair.dtype) if x.shape == theirs.shape else MISMATCH
         return MISMATCH
 
-    gaps = {found: gap(edit) for name in filter(None, names) for found, edit in _edits(name, modules[name])}
-    best = min(gaps, key=lambda found: gaps[found].roundings(), default=None)
-    fits = best and not run.pair.exceeds(gaps[best], run.own[place])
-    if best and fits and limits.UNEXPLAINED * gaps[best].roundings() < run.added[place].roundings():
-        return best
+    gaps = {edit: gap(made) for name in filter(None, names) for edit, made in _edits(name, modules[name])}
+    least = min((each.roundings() for each in gaps.values()), default=math.inf)
+    tied = [edit for edit, each in gaps.items() if each.roundings() <= limits.TIED * least]
+    is_better = limits.UNEXPLAINED * least < run.added[place].roundings()
+    if is_better and not run.pair.exceeds(gaps[tied[0]], run.own[place]):
+        states = " or ".join(edit.state for edit in tied if edit[:3] == tied[0][:3])
+        others = "".join(
+            f", or else {x.subject} is {x.state} in {x.module}" for x in tied if x[:3] != tied[0][:3]
+        )
+        return Finding(tied[0].module, tied[0].detail, f"{tied[0].subject} is {states}{others}")
     value = to_array(theirs)
-    reference, stored = Local("torch", function=function), Stored(run.name, result=value)
+    reference, stored = Local("torch", function=function, backend="torch"), Stored(run.name, result=value)
     if inputs and (edit := find_edit(reference, stored, Inputs.of(tuple(inputs)), value)):
         return Finding(culprit, "different code", f"they match if, in torch, {edit.condition}")
     return None

@@ -118,9 +118,7 @@ class Observed:
         modules = self.lining.lineages[place].modules
         if (named := self.seen.parts[self.part_at(place)].part.module) in modules:
             return str(named)
-        # A tensor that torch only passes on was changed by the module that it leaves, or by the caller.
-        passer = place.module if place.way == "out" else place.module.rpartition(".")[0]
-        return common_parent(modules or [passer])
+        return common_parent(modules or [place.holder])
 
     def _experiment(
         self, what: str, replace: Callable[[Observation, int, RunPart], Any]

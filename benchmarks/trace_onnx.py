@@ -1,0 +1,115 @@
+"""ONNX's cases for trace_runtimes.py. Run alone, it measures `pretrained` models and `memory`."""
+
+import copy
+import functools
+import logging
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from trace_runtimes import head, row
+from traces import distilgpt2, seconds
+
+import ulpscope as us
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from helpers import exports
+
+logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+FOLDER = tempfile.TemporaryDirectory()
+PATH = str(Path(FOLDER.name) / "model.onnx")
+EXPORTERS = ("dynamo", "torchscript", "nameless")
+
+
+def _planted(fault: Any, exporter: str, seed: int) -> tuple[Any, ...]:
+    if fault in exports.FAULTS:
+        return *exports.planted(fault, PATH, exporter, seed), exports.FAULTS[fault][1]
+    return *exports.runtime_fault(fault, PATH, exporter, seed), "middle"
+
+
+def _sound(kind: str, exporter: str, seed: int) -> tuple[Any, ...]:
+    model, inputs = exports.MODELS[kind](seed)
+    return exports.exported(model, inputs, PATH, exporter), inputs, model
+
+
+def _by_turns(fault: Any, seed: int) -> tuple[Any, ...]:
+    """The three seeds of a fault use the three kinds of file."""
+    return _planted(fault, EXPORTERS[seed % 3], seed)
+
+
+FAULTS = {
+    fault.__name__.replace("_", " "): functools.partial(_by_turns, fault)
+    for fault in (*exports.FAULTS, exports.small_elu, exports.fourth_power_norm)
+}
+SOUND = {
+    f"{kind}, {exporter}": functools.partial(_sound, kind, exporter)
+    for kind in exports.MODELS
+    for exporter in EXPORTERS
+}
+
+
+def _timed(title: str, version: Any, inputs: dict[str, Any], model: Any) -> None:
+    plain = seconds(functools.partial(model, **inputs), repeats=5)
+    found: list[us.Trace] = []
+    time = seconds(lambda: found.append(us.trace(version, inputs, against=model)), repeats=1)
+    removed = f"{found[0].removed:.0%}" if found[0].culprit else ""
+    row(title, f"{len(found[0].steps):,}", found[0]._headline(), removed, round(time / plain))
+    print(found[0], file=sys.stderr)
+
+
+def pretrained() -> None:
+    import huggingface_hub
+    import transformers
+
+    head("Model", "Steps", "Answer", "Gap removed", "Forward passes")
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False).eval()
+    texts = ["The test passed on my machine and failed on yours. " * 5, "So we loosened the tolerance."]
+    inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
+    for file in ("model.onnx", "model_fp16.onnx"):
+        path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
+        _timed(f"MiniLM, Xenova's `{file}`", us.on("onnxruntime", path), inputs, model)
+    model, tokens = distilgpt2()
+    _timed("distilgpt2", exports.exported(model, tokens, PATH, "dynamo"), {"input_ids": tokens}, model)
+    changed = copy.deepcopy(model)
+    for block in changed.transformer.h:
+        block.mlp.act = torch.nn.GELU()
+    version = exports.exported(changed, tokens, PATH, "dynamo")
+    _timed("distilgpt2, exported with the exact GELU", version, {"input_ids": tokens}, model)
+
+
+def _stack(layers: int) -> tuple[Any, Any]:
+    """One layer is called over and over, which adds nodes of 4 MB each and no weights."""
+    torch.manual_seed(0)
+    layer = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Tanh())
+    return torch.nn.Sequential(*[layer] * layers).eval(), torch.randn(16384, 64)
+
+
+def peak(layers: str, path: str) -> None:
+    (model, x), version, process = _stack(int(layers)), us.on("onnxruntime", path), psutil.Process()
+    before = most = process.memory_info().rss
+    with ThreadPoolExecutor(1) as pool:
+        job = pool.submit(us.trace, version, x, against=model)
+        while not wait([job], 0.002).done:
+            most = max(most, process.memory_info().rss)
+    row(len(job.result().steps), round((most - before) / 1e6), job.result().cause)
+
+
+def memory() -> None:
+    head("Steps", "Peak memory (MB)", "Answer")
+    for layers in (4, 16, 64):
+        exports.exported(*_stack(layers), PATH)
+        subprocess.run([sys.executable, __file__, "--peak", str(layers), PATH], check=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--peak"]:
+        peak(*sys.argv[2:])
+    else:
+        for name in sys.argv[1:] or ("pretrained", "memory"):
+            {"pretrained": pretrained, "memory": memory}[name]()
