@@ -39,6 +39,12 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
             subject = subject_of(model, inputs, "the torch model")
             return across(version_of(runtime, version, subject), subject, side)
     if against is None:
-        return traced(TracedRun(subject_of(function, inputs)))
-    first = subject_of(function, inputs, SIDES["traced"])
-    return lined_up(first, subject_of(against, inputs, SIDES["against"]))
+        subjects = [subject_of(function, inputs)]
+    else:
+        subjects = [subject_of(version, inputs, SIDES[side]) for side, (version, _) in versions.items()]
+    found = traced(TracedRun(*subjects)) if against is None else lined_up(*subjects)
+    if not any(each.steps[0]._run.subject.places.compiles for each in (found, found.against) if each):
+        return found
+    from .compiled.tracing import as_compiled
+
+    return as_compiled(found)

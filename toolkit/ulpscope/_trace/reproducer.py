@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,6 +66,15 @@ def _real(x: Any) -> Any:
     return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).cpu().contiguous().clone()
 
 
+def loading(name: str, x: Any, saved: dict[str, Any]) -> str:
+    """Add a tensor to those that are saved, and return the code that loads it."""
+    if span(x) > 2 * x.numel():  # a slice of something far larger
+        x = x.contiguous()
+    saved[name] = whole(x, x.dtype)[x.storage_offset() :][: span(x)].cpu().clone().view(torch.uint8)
+    device = "" if x.is_cpu else f", {str(x.device)!r}"
+    return f"load({name!r}, {tuple(x.shape)}, {x.stride()}, {x.dtype}{device})"
+
+
 class _Transcriber(Widened):
     """A plain rerun that writes some steps down as code."""
 
@@ -81,12 +91,7 @@ class _Transcriber(Widened):
 
     def _load(self, x: Any) -> str:
         name = f"x{len(self.saved)}"
-        if span(x) > 2 * x.numel():  # a slice of something far larger
-            x = x.contiguous()
-        row = whole(x, x.dtype)[x.storage_offset() :][: span(x)]
-        self.saved[name] = row.cpu().clone().view(torch.uint8)
-        device = "" if x.is_cpu else f", {str(x.device)!r}"
-        self.lines.append(f"{name} = load({name!r}, {tuple(x.shape)}, {x.stride()}, {x.dtype}{device})")
+        self.lines.append(f"{name} = {loading(name, x, self.saved)}")
         return name
 
     def _tensor(self, x: Any) -> str:
@@ -168,23 +173,43 @@ def comparison(run: TracedRun, part: Sequence[int]) -> Comparison:
     return compare(got, round_to(to_array(want), as_dtype(got.dtype)) if is_float(got) else want)
 
 
-def export(run: TracedRun, part: Sequence[int], title: str, path: Any, overwrite: bool) -> str:
-    from safetensors.torch import save_file
-
+def script_path(path: Any, overwrite: bool) -> Path:
     if (script := as_path(path)).suffix != ".py":
         raise UlpscopeError(
             f"The reproducer is a Python script, so end its name in .py, unlike {script.name}."
         )
-    data = script.with_suffix(".safetensors")
-    for each in (script, data):
+    for each in (script, script.with_suffix(".safetensors")):
         check_free(each, overwrite)
-    code = _Transcriber(run.keys(part), run.rows[part[-1]].key)
+    return script
+
+
+class Reproducer(NamedTuple):
+    """`body` makes `result` from the `saved` inputs. It was `got` in the trace, and should be `want`."""
+
+    title: str
+    remarks: Sequence[str]
+    body: Sequence[str]
+    result: str
+    saved: dict[str, Any]
+    got: Any
+    want: Any
+
+    def write(self, script: Path, overwrite: bool) -> str:
+        from safetensors.torch import save_file
+
+        saved = self.saved | {"traced": _real(self.got).double(), "reference": _real(self.want).double()}
+        origin = f"Written by ulpscope with torch {torch.__version__}."
+        head = "".join(
+            map(comment, [f"{self.title}, on the inputs that it received. {origin}", *self.remarks])
+        )
+        write_file(script.with_suffix(".safetensors"), lambda to: save_file(saved, to), overwrite)
+        return write_text(
+            script, head + _SCRIPT.format(body="\n".join(self.body), result=self.result), overwrite
+        )
+
+
+def export(run: TracedRun, part: Sequence[int], title: str, path: Any, overwrite: bool) -> str:
+    script, code = script_path(path, overwrite), _Transcriber(run.keys(part), run.rows[part[-1]].key)
     got, want = _results(run, part, code)
-    saved = code.saved | {"traced": _real(got).double(), "reference": _real(want).double()}
-    version = torch.__version__
-    head = comment(f"{title}, on the inputs that it received. Written by ulpscope with torch {version}.")
-    head += "".join(comment(f"First import the library that registers {op}.") for op in sorted(code.custom))
-    write_file(data, lambda to: save_file(saved, to), overwrite)
-    return write_text(
-        script, head + _SCRIPT.format(body="\n".join(code.lines), result=code.result), overwrite
-    )
+    remarks = [f"First import the library that registers {op}." for op in sorted(code.custom)]
+    return Reproducer(title, remarks, code.lines, code.result, code.saved, got, want).write(script, overwrite)

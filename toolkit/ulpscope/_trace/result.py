@@ -19,6 +19,8 @@ ADVICE = {
     "faulty operation": f"Fix this kernel, or give it wider inputs. {_REPRODUCE}",
     "faulty kernel": "The graph is right. Report this operator to the runtime, or replace it in the model.",
     "graph optimisation": "The graph is right. Run it with fewer optimisations, and report this rewrite.",
+    "miscompiled": f"Fix the backend, or keep this code out of it with torch.compiler.disable. {_REPRODUCE}",
+    "more accurate": "Nothing in the compiled version needs fixing. Hold it to a float64 run, not to eager.",
     "truncating store": f"Round its result to nearest. {_REPRODUCE}",
     "overflow": "Rescale before this step, as by subtracting the maximum, or compute it in a wider format.",
     "underflow": "Rescale before this step, or compute it in a wider format.",
@@ -119,6 +121,8 @@ class Trace(Result):
                 return "undecided: the evidence neither blames a step nor clears them all"
             if self.cause == "ill_conditioned":
                 return "no step is at fault: ill conditioned"
+            if self.detail == "more accurate":
+                return "no step is at fault: the compiled version is only more accurate than eager"
             if self.against and not self.final_error:
                 return "no step is at fault: the versions give the same result"
             what = "the versions differ by" if self.against else "it is all"

@@ -161,8 +161,8 @@ def _runs_of(found: Trace) -> _MixedRuns:
         raise UlpscopeError(
             f"Precision is not what parts the versions ({found._headline()}). Fix that first."
         )
-    versions = [each.steps[0]._run for each in (found, found.against) if each and each.steps]
-    if not versions or not all(isinstance(each, TracedRun) for each in versions):
+    versions = [each.steps[0]._run for each in (found, found.against) if each]
+    if not all(isinstance(each, TracedRun) and not each.subject.places.compiles for each in versions):
         raise UlpscopeError("Only the modules of a torch model that runs eagerly can be kept in float32.")
     run, *others = sorted(versions, key=lambda each: -each.unit)
     if run.unit <= unit(torch.float32):

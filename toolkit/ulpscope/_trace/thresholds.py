@@ -52,6 +52,10 @@ NO_HELP = 0.01  # Below this, a swap is said not to help.
 REPEAT_ROUNDINGS = 2  # A kernel that adds in any order repeats its result to within this.
 CHECKSUM_RTOL = 1e-3  # A step whose checksum moved further is no longer the one that was traced.
 
+# Judging compiled code
+WORSE = 1.25  # A compiled or an eager result is the less accurate one if its error is this many times larger.
+FEW_NODES = 8  # Of more nodes than this, the last one's module says little, so their parent is named.
+
 # Keeping modules in float32
 NAME_COST = 0.01  # One name fewer in the set is worth this share of the model's traffic.
 

@@ -5,7 +5,7 @@ import inspect
 import linecache
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ def _modules_in(function: Any) -> dict[str, Any]:
     if isinstance(function, functools.partial):
         named = {type(each).__name__: each for each in function.args} | function.keywords
         named |= _modules_in(function.func)
-    elif isinstance(owner := getattr(function, "__self__", None), torch.nn.Module):
+    elif isinstance(owner := getattr(inspect.unwrap(function), "__self__", None), torch.nn.Module):
         return {"": owner}
     else:
         try:
@@ -59,7 +59,7 @@ def common_parent(paths: Collection[str]) -> str:
 
 
 @functools.lru_cache(4096)
-def _source(file: str, line: int) -> str:
+def source_line(file: str, line: int) -> str:
     cell = "ipykernel_" in file or file.startswith("<ipython")
     code = linecache.getline(file, line).strip()
     place = f"{'cell' if cell else os.path.basename(file)}:{line}"
@@ -72,6 +72,8 @@ class Places:
     def __init__(self, function: Any) -> None:
         # The module is kept, so that its id stays its own. One module can have several paths.
         self.paths: dict[int, tuple[Any, list[str]]] = {}
+        # Whether a step has run within torch.compile, which a trace switches off.
+        self.compiles = False
         roots = _modules_in(function)
         for name, root in roots.items():
             root = uncompiled_module(root)
@@ -79,7 +81,7 @@ class Places:
 
     def _learn(self, root: Any, prefix: str) -> None:
         for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
-            self.paths.setdefault(id(module), (module, []))[1].append(path)
+            self.paths.setdefault(id(module), (module, []))[1].append(path.replace("._orig_mod", ""))
 
     def _path(self, module: Any, parent: str) -> str:
         if id(module) not in self.paths:
@@ -90,7 +92,13 @@ class Places:
         paths = self.paths[id(module)][1]
         return next((path for path in paths if is_within(path, parent)), paths[0])
 
-    def here(self, top: FrameType) -> tuple[str, str]:
+    def path_of(self, modules: Iterable[Any], parent: str = "") -> str:
+        """The path of the last of these modules, each of which is called by the one before."""
+        for module in modules:
+            parent = self._path(module, parent) if uncompiled_module(module) is module else parent
+        return parent
+
+    def here(self, top: FrameType | None) -> tuple[str, str]:
         """The module's path and the source line, looking no further up than `top`."""
         modules: list[Any] = []
         own = layer = None
@@ -99,11 +107,12 @@ class Places:
             if frame.f_code.co_name in ("_call_impl", "forward"):
                 module = frame.f_locals.get("self")
                 if isinstance(module, torch.nn.Module) and not (modules and modules[-1] is module):
-                    modules += [module] if uncompiled_module(module) is module else []
+                    modules.append(module)
                     layer = layer or frame
+            self.compiles |= frame.f_code.co_name == "compile_wrapper"
             if not own and str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
                 own = frame
             frame = frame.f_back
-        path = functools.reduce(lambda parent, module: self._path(module, parent), reversed(modules), "")
+        path = self.path_of(reversed(modules))
         frame = own or layer
-        return path, _source(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+        return path, source_line(frame.f_code.co_filename, frame.f_lineno) if frame else ""

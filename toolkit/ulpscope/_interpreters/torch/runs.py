@@ -102,8 +102,13 @@ class Stepper(Handler):
 
 
 class _Unobserved(Stepper):
+    def __init__(self, has_grad: bool, infers: bool) -> None:
+        super().__init__()
+        self.has_grad, self.infers = has_grad, infers
+
     def interpret(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        with torch.inference_mode(self.infers), torch.set_grad_enabled(self.has_grad):
+            return function(*args, **kwargs)
 
     def finish(self, results: dict[str, Any]) -> None:
         """There are no shadows to read."""
@@ -124,6 +129,8 @@ class Subject:
         self.inputs = list(labelled((args, kwargs)).values())
         # A graph for the backward pass keeps every step's result alive, so it is built only on demand.
         self.differentiates = any(each.requires_grad for each in self.inputs)
+        # The caller's modes choose between fused kernels, and between compiled graphs.
+        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         # What observed runs have overwritten, as bytes by storage.
         self._written: dict[Any, Any] = {}
         self._gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
@@ -171,7 +178,7 @@ class Subject:
 
     def run_unobserved(self) -> dict[str, Any]:
         """The results with fused and compiled code switched on. An observed run has to come first."""
-        stepper = _Unobserved()
+        stepper = _Unobserved(*self._modes)
         inputs = {x.untyped_storage(): whole(x, torch.uint8) for x in filter(is_dense, self.inputs)}
         stepper.overwritten = {key: (row, row.clone()) for key, row in (self._written | inputs).items()}
         return self.run(stepper)
