@@ -5,6 +5,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,9 +19,11 @@ from . import thresholds as limits
 from .alignment import between
 from .fix import Fix
 from .recorder import INPUTS, Row
-from .result import Trace
 from .scores import unit
 from .traced_run import TracedRun
+
+if TYPE_CHECKING:
+    from .result import Trace
 
 Names = frozenset[str]
 
@@ -156,7 +159,7 @@ def _pruned(runs: _MixedRuns, kept: Names, target: float) -> Names:
     return kept
 
 
-def _runs_of(found: Trace) -> _MixedRuns:
+def _runs_of(found: "Trace") -> _MixedRuns:
     if found.cause == "different_formula":
         raise UlpscopeError(
             f"Precision is not what parts the versions ({found._headline()}). Fix that first."
@@ -178,7 +181,7 @@ def _runs_of(found: Trace) -> _MixedRuns:
     return _MixedRuns(run, others[0] if others else None)
 
 
-def smallest_fix(found: Trace, target: float) -> Fix:
+def smallest_fix(found: "Trace", target: float) -> Fix:
     target, runs = non_negative("target", target), _runs_of(found)
     kept: Names = frozenset()
     notes = [f"the trace found a fault to fix first: {found._headline()}"] if found.culprit else []

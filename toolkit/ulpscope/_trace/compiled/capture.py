@@ -12,7 +12,7 @@ import torch
 from torch._dynamo import eval_frame
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
-from .graph import Graph
+from .graph import DynamoGraph
 
 
 def _resolved(name: str, scopes: dict[str, Any]) -> Any:
@@ -38,7 +38,7 @@ def _modules(module: torch.fx.GraphModule) -> dict[str, list[Any]]:
 
 class Capture:
     def __init__(self) -> None:
-        self.graphs: list[Graph] = []
+        self.graphs: list[DynamoGraph] = []
         self._run: Any = None
         self._is_inside = False
         self._callbacks: dict[Any, Any] = {}
@@ -51,7 +51,9 @@ class Capture:
 
         def capture(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
             index, context = len(owner.graphs), torch._guards.TracingContext.get()
-            owner.graphs.append(Graph(copy.deepcopy(module), _modules(module), backend, inputs, context))
+            owner.graphs.append(
+                DynamoGraph(copy.deepcopy(module), _modules(module), backend, inputs, context)
+            )
             return lambda *args: owner._call(index, args)
 
         return eval_frame._create_wrapped_callback(eval_frame.get_compiler_fn(capture))
@@ -61,7 +63,7 @@ class Capture:
             return self._run(self.graphs[index], args)
 
     @contextlib.contextmanager
-    def running(self, run: Callable[[Graph, tuple[Any, ...]], Any]) -> Iterator[None]:
+    def running(self, run: Callable[[DynamoGraph, tuple[Any, ...]], Any]) -> Iterator[None]:
         """Call `run(graph, args)` in place of each compiled graph.
 
         The public `force_backend` would not say which backend the user has chosen.

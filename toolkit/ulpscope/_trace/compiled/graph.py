@@ -41,7 +41,7 @@ def source_of(node: Node) -> str:
 class Segment(NamedTuple):
     """The nodes that lead from known values, of taps and of the graph's inputs, to the value of `end`."""
 
-    graph: "Graph"
+    graph: "DynamoGraph"
     end: Node
     nodes: tuple[Node, ...]
     inputs: tuple[Node, ...]
@@ -78,7 +78,7 @@ class _Survey(Handler):
         return call.run()
 
 
-class Graph:
+class DynamoGraph:
     def __init__(
         self,
         module: GraphModule,

@@ -21,7 +21,7 @@ from ulpscope._trace.traced_run import Tensors, TracedRun
 from ulpscope._trace.widening import Perturbation, Widened
 
 from .capture import Capture
-from .graph import Graph, Segment, source_of
+from .graph import DynamoGraph, Segment, source_of
 
 
 class NotNarrowed(Exception):
@@ -110,7 +110,7 @@ class Narrowing:
     def _keeps_gap(self, results: Tensors) -> bool:
         return removed_share(self.final, self._gap(results), math.inf)[0] < 1 / 2
 
-    def _run(self, call: Callable[[Graph, tuple[Any, ...]], Any]) -> Tensors:
+    def _run(self, call: Callable[[DynamoGraph, tuple[Any, ...]], Any]) -> Tensors:
         try:
             with self.capture.running(call):
                 return self.run.subject.run_unobserved()
@@ -135,7 +135,7 @@ class Narrowing:
     def _observe(self, taps: Collection[Node]) -> tuple[list[Miscompiled], Tensors]:
         faults, places = dict[Any, Miscompiled](), self.run.subject.places
 
-        def call(graph: Graph, args: tuple[Any, ...]) -> Any:
+        def call(graph: DynamoGraph, args: tuple[Any, ...]) -> Any:
             parent = places.here(None)[0]
 
             def see(segment: Segment, inputs: list[Any], value: Any) -> Any:
