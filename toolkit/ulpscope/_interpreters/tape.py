@@ -43,6 +43,8 @@ class TapeStep:
     varies: bool = False
     # It only moves elements, as a view or a copy does.
     moves: bool = False
+    # A run with simulated rounding errors gives it none.
+    is_exact: bool = False
 
     @functools.cached_property
     def operands(self) -> list[TapeSlot]:

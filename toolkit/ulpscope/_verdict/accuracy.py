@@ -11,7 +11,7 @@ from ulpscope._common.result import Message, Result, figure
 from ulpscope._references.norms import Norms
 
 from . import thresholds
-from .terms import Cause, Symptom
+from .terms import Cause, Edit, Symptom
 
 GRADES = ("sound", "unclear", "faulty")
 
@@ -39,6 +39,16 @@ class Accuracy(Result):
     sound_ulp: float = math.nan
     amplification: float = math.nan
     notes: tuple[str, ...] = ()
+    # Under a declared precision: signal over noise in dB for the whole error, for what the format costs and
+    # for what the kernel adds; and how it quantises each operand, as far as that was found.
+    sqnr: float = math.nan
+    format_sqnr: float = math.nan
+    added_sqnr: float = math.nan
+    recipe: str = ""
+    # The evidence in words, where ULPs are not its measure.
+    _summary: str = ""
+    # The edit that reproduces the result, if grading has found it.
+    _edit: Edit | None = None
     _ulps: Array | None = None
     _decisive: Array | None = None
     # The elements that no sound algorithm gives, unless the operator has an excuse for them.
@@ -63,6 +73,8 @@ class Accuracy(Result):
 
     def _evidence(self, name_format: bool = False, shown_limit: float = math.inf) -> str:
         """`shown_limit` is the count of ULPs that the message gives as sound, perhaps for another element."""
+        if self._summary:
+            return self._summary + (f"; {self.reason}" if self.reason else "")
         # Where the reference is unknown, no error was found because none could be looked for.
         found_nothing = not (self.max_ulp or self.nonfinite_mismatches)
         if self._ulps is None or (self.grade == "unclear" and self.reason and found_nothing):

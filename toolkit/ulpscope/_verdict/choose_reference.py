@@ -19,6 +19,8 @@ from .terms import ROLES
 
 
 def references_for(output: Output) -> References:
+    if output.precision and output.definition:  # what is declared need not be inferred
+        return _by_definition(output, output.definition)
     if means_to_quantise(output):
         output.keep_quantisation()
     found = _by_definition(output, output.definition) if output.definition else _by_own_formulas(output)

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from ulpscope._references.agreement import Split
 
 from .accuracy import Accuracy
-from .naming import Edit
-from .terms import ROLES, Cause, Symptom
+from .terms import ROLES, Cause, Edit, Symptom
 
 
 class Culprit(enum.StrEnum):

@@ -18,8 +18,26 @@ UNEDITED = Change("")
 _NOISY_RUNS = 3
 # In units of noise, the error of a NaN or an infinity on one side only.
 NO_MATCH = 1e30
+# In units of noise, the root mean square and the worst error allowed: other formulas round otherwise.
+_SOUND_RMS, _SOUND_WORST = 2.0, 12.0
 # A float input with at most this many distinct values is a mask or a constant.
 _MASK_VALUES = 2
+
+
+def _is_mask(x: Array, are_all_tiny: bool = False) -> bool:
+    has_few_values = len(np.unique(x.flat[:: x.size // 997 + 1])) <= _MASK_VALUES
+    return bool(np.isneginf(x).any() or (has_few_values and not are_all_tiny))
+
+
+def dithered(inputs: Inputs, amount: float, rng: np.random.Generator) -> Inputs:
+    """With noise on each float input, about `amount` times its size. Signs, zeros and masks stay."""
+    arrays = list(inputs.arrays)
+    for i, x in enumerate(arrays):
+        if not is_integer(x.dtype) and x.itemsize > 1 and not _is_mask(wide := widen(x)):
+            sizes = np.abs(wide)
+            moved = np.abs(sizes + amount * (sizes + sizes.mean()) / 2 * rng.standard_normal(x.shape))
+            arrays[i] = (np.sign(wide) * np.minimum(moved, sizes.max())).astype(x.dtype)
+    return inputs.replaced(arrays, force_layout=True)
 
 
 def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Generator) -> Inputs:
@@ -33,8 +51,7 @@ def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Gen
         if is_integer(x.dtype) or (not is_first and others == 1):
             continue
         wide = x.astype(np.result_type(x.dtype, np.float32))
-        has_few_values = len(np.unique(wide.flat[:: x.size // 997 + 1])) <= _MASK_VALUES
-        if np.isneginf(wide).any() or (has_few_values and not are_all_tiny):
+        if _is_mask(wide, are_all_tiny):
             continue
         largest = format_of(x.dtype).largest
         wide = np.roll(wide, rng.integers(1, max(x.size, 2))) * scale if is_first else wide * others
@@ -49,6 +66,13 @@ def errors(value: Array, predicted: Array, noise: Any) -> Array:
         return found.clip(-NO_MATCH, NO_MATCH)
     is_same = (value == predicted) | (np.isnan(predicted) & (np.isnan(value) | (value == 0)))
     return np.where(is_same, 0, np.nan_to_num(found, nan=NO_MATCH).clip(-NO_MATCH, NO_MATCH))
+
+
+def is_noise(scores: Array, slack: float = 1) -> bool:
+    """Whether rounding explains errors of these sizes, which are in units of noise."""
+    limit = _SOUND_RMS + _SOUND_WORST / scores.size
+    rms, worst = math.sqrt(np.mean(np.square(scores))), np.abs(scores).max()
+    return bool(rms <= slack * limit and worst <= slack * _SOUND_WORST)
 
 
 class Evidence:
@@ -92,7 +116,7 @@ class Evidence:
         return self.predicted(change, functools.partial(self._jittered, rng))
 
     def _jittered(self, rng: np.random.Generator, step: TapeStep, args: list[Any], x: Any) -> Any:
-        if step.moves or step.name == "cast" or getattr(x, "dtype", None) != np.float64:
+        if step.moves or step.is_exact or step.name == "cast" or getattr(x, "dtype", None) != np.float64:
             return x
         form = self.form if step.varies or not step.operands else FLOATS["float64"]
         if self.form is self.tape.form or not step.varies:

@@ -1,11 +1,18 @@
 """Leads a decision with the edit that reproduces the odd side's result."""
 
+import contextlib
 import dataclasses
 
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.quantisation.precisions import Precision
+from ulpscope._common.errors import NoReference
+
 from . import advice
+from .accuracy import Accuracy
 from .decision import Advice, Culprit, Decision
 from .output import Output
-from .terms import ROLES, Cause
+from .precision.declared import precision_used, recipe_words
+from .terms import ROLES, Cause, Symptom
 
 # An edit can explain these. The others are about types, shapes or range.
 _OPEN = (Cause.DIFFERENT_FORMULA, Cause.PRECISION_LOSS, Cause.UNDECIDED)
@@ -30,7 +37,59 @@ def _suspects(output: Output, decision: Decision) -> list[int]:
     return found
 
 
-def with_edit(output: Output, decision: Decision) -> Decision:
+def explained(output: Output, decision: Decision) -> Decision:
+    for index, accuracy in enumerate(decision.accuracies):
+        if accuracy._edit:
+            other = ROLES[1 - index] if decision.accuracies[1 - index].grade == "sound" else "the definition"
+            return decision.but(edit=accuracy._edit, matches=f"{ROLES[index]} matches {other}, quantised,")
+    if any(each._summary for each in decision.accuracies):
+        return decision
+    decision = _with_edit(output, decision)
+    return decision if decision.edit and not decision.edit.is_narrowing else _with_precision(output, decision)
+
+
+def _with_precision(output: Output, decision: Decision) -> Decision:
+    """Names the precision that would explain a side, if none was declared."""
+    if decision.cause not in _OPEN or decision.culprit is Culprit.NEITHER or not decision.reference:
+        return decision
+    for role in decision.culprit.roles or ROLES:
+        index = ROLES.index(role)
+        if output.sides[index].is_exact or not decision.accuracies[index]._format:
+            continue
+        with ieee(), contextlib.suppress(NoReference):
+            if found := precision_used(search := output.recipe_search(index)):
+                return _in_precision(decision, role, found[0], recipe_words(search, found[1]))
+    return decision
+
+
+def _in_precision(decision: Decision, role: str, precision: Precision, recipe: str) -> Decision:
+    name = precision.name
+    allow = Advice(
+        f"If {role} may use {name}, pass precision={name!r}.",
+        f"If {role} may use {name}, add --precision {name}.",
+    )
+    if not precision.is_scaled:  # the decision names that already
+        old = decision.advice
+        return decision.but(
+            advice=Advice(f"{old.python} {allow.python}", f"{old.shell or old.python} {allow.shell}")
+        )
+    accuracies, index = list(decision.accuracies), ROLES.index(role)
+    if decision.split:
+        accuracies[index] = Accuracy(
+            accuracies[index].side, reason=f"it computes the other's formula in {name}"
+        )
+    accuracies[index] = dataclasses.replace(accuracies[index], grade="faulty")
+    return decision.but(
+        culprit=decision.culprit if decision.culprit.roles else Culprit(role),
+        cause=Cause.PRECISION_LOSS,
+        accuracies=accuracies,
+        symptom=Symptom(name, "", ""),
+        advice=Advice(*(f"{text} Otherwise keep its operands wider." for text in allow)),
+        edit=None,
+    ).but(f"{name} explains {role}: it quantises {recipe}")
+
+
+def _with_edit(output: Output, decision: Decision) -> Decision:
     for index in _suspects(output, decision):
         if not (edit := output.edit(index)):
             continue

@@ -50,7 +50,8 @@ def with_cause(output: Output, decision: Decision) -> Decision:
         assert value is not None
         is_sample = output.sampling is not None
         # Each rerun of a large case costs as much as the search for an edit, which works on a part of it.
-        edit = output.edit(index) if value.size > LARGE and not output.candidate(index).promoted else None
+        is_costly = value.size > LARGE and not accuracy._summary
+        edit = output.edit(index) if is_costly and not output.candidate(index).promoted else None
         fault = Fault(
             output.sides[index],
             value.reshape(truth.shape),
@@ -72,7 +73,7 @@ def with_cause(output: Output, decision: Decision) -> Decision:
     _, cause, _, symptom, fault = min(found)
     notes += [f"for {role} the cause is {own.words}" for _, own, role, *_ in found if own is not cause]
     step = Advice(symptom.advice) if symptom else _advice_for_fault(output, decision.culprit, cause, fault)
-    if cause is not Cause.DIFFERENT_FORMULA and _has_steps_to_trace(fault):
+    if cause is not Cause.DIFFERENT_FORMULA and not output.precision and _has_steps_to_trace(fault):
         step = Advice(f"{step.python} trace() on that function names the step.", step.shell or step.python)
     return dataclasses.replace(decision, cause=cause, symptom=symptom, advice=step, notes=tuple(notes))
 
@@ -194,7 +195,11 @@ def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> 
             and is_surprising(DTYPES[accuracy.dtype], working, declared)
         ):
             notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
-    if culprit is Culprit.NEITHER and not any(side.is_exact for side in output.sides):
+    if (
+        culprit is Culprit.NEITHER
+        and not output.precision
+        and not any(side.is_exact for side in output.sides)
+    ):
         notes += _on_more_accurate(accuracies)
     return tuple(notes)
 

@@ -3,18 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ulpscope._arrays.blocks import LARGE, same_bits
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, widen
-from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._arrays.formats import FLOATS, Array, widen
+from ulpscope._common.errors import NoReference, UlpscopeError, asking_for
 from ulpscope._compare.difference import gap
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.opacity import why_opaque
+from ulpscope._interpreters.traits import Trait
 from ulpscope._references.agreement import known
 from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Candidates
@@ -48,6 +49,8 @@ class NoDefinedResult(UlpscopeError):
 class FunctionSpec(Spec):
     # The function that says what is meant. Without one, each side is held to its own formula.
     definition: Side | None = None
+    # Set by `prepared`, where a declared precision has made one of the sides the definition.
+    is_assumed: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -71,7 +74,29 @@ class FunctionSpec(Spec):
             # It is often one of the sides, and need not be tried again.
             same = (new for old, new in zip(sides, ready, strict=True) if is_same_code(old, definition))
             definition = next(same, None) or detect_framework(definition, example)
+        elif self.precision:
+            return dataclasses.replace(
+                self, definition=self._plainest(ready, example), is_assumed=True
+            ), ready
         return dataclasses.replace(self, definition=definition), ready
+
+    def _plainest(self, sides: Sequence[Side], example: Inputs) -> Side:
+        """The side that the other is a quantised form of: it has the widest casts, and the fewest steps."""
+        found = []
+        for side in (each for each in reversed(sides) if each.reruns and not each.is_exact):
+            first = next(iter(_candidates(side, example, self.run(side, example).by_path()).values()), None)
+            if (
+                first
+                and first.formula.is_transparent
+                and Trait.JUMPS not in (seen := first.formula.observed).traits
+            ):
+                found.append((max(FLOATS[name].eps for name in ("float32", *seen.formats)), seen.steps, side))
+        if not found:
+            raise asking_for(
+                "A declared precision needs the function without its quantisation, in plain operations. Give that as",
+                "op",
+            )
+        return min(found, key=lambda each: each[:2])[-1]
 
     def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         return inputs
@@ -187,7 +212,7 @@ class FunctionSpec(Spec):
                 definition = list(meant.values())[index] if meant else None
                 values = [list(own.values())[index] for own in results]
                 picked = [dataclasses.replace(side, pick=index) for side in sides]
-                outputs[path] = _output(picked, values, inputs, definition, varying)
+                outputs[path] = _output(self, picked, values, inputs, definition, varying)
         for output in outputs.values():
             output.note(*notes)
         return outputs
@@ -221,6 +246,7 @@ def _on_whole(
 
 
 def _output(
+    spec: FunctionSpec,
     sides: Sequence[Side],
     values: Sequence[Array],
     inputs: Inputs,
@@ -230,6 +256,7 @@ def _output(
     shape = (definition.formula.value if definition else values[1]).shape
     outcomes = [Outcome(x.reshape(shape)) for x in values]
     output = Output(sides, outcomes, inputs, definition=definition, varying=varying)
+    output.precision, output.is_definition_assumed = spec.precision, spec.is_assumed
     if random := [i for i in varying if _is_random(output.candidates[i].formula)]:
         reasons = ["it is random, even in float64" if i in random else "" for i in range(2)]
         step = Advice("Switch dropout off with eval(), or pass the random numbers as an input.")

@@ -43,7 +43,7 @@ class GradientSpec(FunctionSpec):
         wrt = self.wrt or tuple(differentiable(lead, example))
         definition = spec.definition and backward(spec.definition, example, wrt, lead)
         spec = dataclasses.replace(
-            self, definition=definition, wrt=wrt, forward=lead, options=example.options
+            spec, definition=definition, wrt=wrt, forward=lead, options=example.options
         )
         return spec, [backward(side, example, wrt, lead) for side in sides]
 

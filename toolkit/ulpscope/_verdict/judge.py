@@ -11,6 +11,8 @@ RULES: tuple[rules.Rule, ...] = (
     *conventions.RULES,
     rules.formulas_differ,
     rules.weights_differ,
+    # A side was graded by the precision that it may use.
+    rules.precision_explains,
     # A reference that was inferred from a function may not deserve the trust that a blame needs.
     # A borrower is a side that has no reference of its own, and is measured against the other side's.
     rules.reference_shares_the_fault,

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +22,8 @@ from ulpscope._references.formula import Formula
 from ulpscope._references.sample import Part, part_of, repeating_axes
 from ulpscope._sides.side import Inputs, Side
 
-from .edit_evidence import UNEDITED, Evidence, errors, fresh_inputs
+from .edit_evidence import UNEDITED, Evidence, errors, fresh_inputs, is_noise
+from .terms import Edit
 
 # Of a much larger case, the search uses about this many results, or this many rows: a row shares its errors.
 _PART, _FEWEST_ROWS = 8192, 8
@@ -37,8 +37,6 @@ _FEWEST_RESULTS = 16
 _IMPROVED, _MOST_CONSIDERED = 0.97, 16
 # A descent that tries more integers than this is not converging.
 _MOST_INTEGERS = 40
-# In units of noise, the root mean square and the worst error allowed: other formulas round otherwise.
-_SOUND_RMS, _SOUND_WORST = 2.0, 12.0
 # The unedited residual must be this many times the noise, and the edited residual.
 _GAIN = 4.0
 # At this gain no other explanation is likely, so the kernel may be this many times noisier than modelled.
@@ -53,15 +51,6 @@ _BIAS = 2.0
 _SAME = 0.02
 # A fitted number that could as well be this many times smaller or larger is marked as rough.
 _UNCERTAIN = 1.5
-
-
-class Edit(NamedTuple):
-    # It completes "actual matches expected if ...". Ties are listed with "or".
-    condition: str
-    # The reference's source line, or "".
-    place: str
-    # The edit only rounds something to a narrower format.
-    is_narrowing: bool
 
 
 def find_edit(reference: Side, side: Side, inputs: Inputs, value: Array) -> Edit | None:
@@ -80,6 +69,13 @@ def find_edit(reference: Side, side: Side, inputs: Inputs, value: Array) -> Edit
             return in_float64.name_formula() or _EditSearch(reference, side, inputs, value).name_rounding()
         search = _EditSearch(reference, side, inputs, value)
         return search.name_formula() or search.name_rounding()
+    return None
+
+
+def find_edit_of(tape: Tape, side: Side, inputs: Inputs, value: Array) -> Edit | None:
+    """The edit of the formula on `tape` that gives `value`."""
+    with contextlib.suppress(NoReference):
+        return _EditSearch(tape, side, inputs, value).name_formula()
     return None
 
 
@@ -161,7 +157,7 @@ class _EditSearch:
     """Edits are screened on the given inputs, and then fitted and confirmed on fresh ones too."""
 
     def __init__(
-        self, reference: Side, side: Side, inputs: Inputs, value: Array, own: Tape | None = None
+        self, reference: Side | Tape, side: Side, inputs: Inputs, value: Array, own: Tape | None = None
     ) -> None:
         """With `own`, the side's tape, its results are computed in float64."""
         form = format_of(value.dtype)
@@ -169,9 +165,11 @@ class _EditSearch:
         self.form = FLOATS["float32"] if own else form
         self.rerun = lambda x: own.result_on(x.arrays, {}) if own else side.run(x).value
         self.side, self.inputs, self.value = side, inputs, own.result_on(inputs.arrays, {}) if own else value
-        self.tape = self.whole_tape = record(reference, inputs, form)
+        self.tape = self.whole_tape = (
+            reference if isinstance(reference, Tape) else record(reference, inputs, form)
+        )
         self.axes, self.part = {}, None
-        if max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART:
+        if isinstance(reference, Side) and max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART:
             self.axes = dict(repeating_axes(Formula(reference, inputs, value)))
             row = math.prod(n for axis, n in enumerate(value.shape) if axis not in self.axes)
             worst, most = self._worst(UNEDITED), max(_PART, _FEWEST_ROWS * row)
@@ -212,8 +210,8 @@ class _EditSearch:
 
     def _name(self, table: Iterable[Change | Family]) -> Edit | None:
         given = self.runs[0]
-        is_noise = self._is_noise(given, UNEDITED, given.unedited_noise, 0.5)
-        if not given.mismatches(UNEDITED) or (is_noise and self.form.bits > 16):
+        is_slight = self._is_noise(given, UNEDITED, given.unedited_noise, 0.5)
+        if not given.mismatches(UNEDITED) or (is_slight and self.form.bits > 16):
             return None
         if self.value.size < _FEWEST_RESULTS and not self._draw():
             return None
@@ -271,8 +269,7 @@ class _EditSearch:
         sizes = np.sort(np.abs(errors(run.value, run.predicted(change), noise)), axis=None)
         if change.kind == Kind.NARROWING:
             sizes = sizes[: math.ceil(sizes.size * (1 - _FLIPPED))]
-        limit = _SOUND_RMS + _SOUND_WORST / sizes.size
-        return bool(_rms(sizes) <= slack * limit and sizes[-1] <= slack * _SOUND_WORST)
+        return is_noise(sizes, slack)
 
     def _is_confirmed(self, change: Change) -> bool:
         runs = self.runs

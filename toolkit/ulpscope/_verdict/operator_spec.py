@@ -109,7 +109,7 @@ class OperatorSpec(Spec):
         references = References([truth] * len(trial.sides), notes=tuple(notes))
         outcomes = [run or Outcome(None) for run in trial.runs]
         output = Output(trial.sides, outcomes, trial.inputs, references, checks_drift=self.checks_drift)
-        output.gradient_for = name
+        output.gradient_for, output.precision = name, self.precision
         output.reshaped = any(x.shape != truth.shape for x in output.values)
         return {"": output}
 
@@ -151,7 +151,7 @@ class AllGradients(OperatorSpec):
             name for name, x in zip(forward.inputs, inputs.arrays, strict=False) if not is_integer(x.dtype)
         ]
         names = [name for name in forward.gradients if name in floats] or forward.gradients
-        return {name: OperatorSpec(forward.gradient(name)) for name in names}
+        return {name: OperatorSpec(forward.gradient(name), precision=self.precision) for name in names}
 
     def side(self, given: Any, bits: np.dtype | None = None, results: bool = False) -> Side:
         side = super().side(given, bits, results)

@@ -10,10 +10,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ulpscope._arrays.blocks import same_bits
-from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest
+from ulpscope._arrays.flush_to_zero import ieee
+from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of
+from ulpscope._arrays.quantisation.precisions import Precision
 from ulpscope._common import progress
-from ulpscope._common.errors import UlpscopeError
+from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._common.result import count
+from ulpscope._interpreters.opacity import why_opaque
+from ulpscope._interpreters.recording import record
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.unwritten import unwritten
 from ulpscope._references.agreement import Split
@@ -30,10 +34,12 @@ from .accuracy import Accuracy
 from .decision import Decision
 from .drift import checked_beyond_size
 from .grade import measure
-from .naming import Edit, find_edit
+from .naming import find_edit
 from .peers import Peers
+from .precision.declared import Declared
+from .precision.recipes import RecipeSearch
 from .small_elements import may_be_normwise, tempered
-from .terms import Cause, Symptom
+from .terms import Cause, Edit, Symptom
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,10 @@ class Output:
     reshaped: bool = False
     sampling: Sampling | None = None
     checks_drift: bool = True
+    # The coarsest arithmetic that a side may use for its operands.
+    precision: Precision | None = None
+    # The definition is one of the sides, and nobody has said that it is what is meant.
+    is_definition_assumed: bool = False
     _graded: dict[tuple[Truth, ...], list[Accuracy]] = field(default_factory=dict)
     _measured: list[tuple[Array, Truth, Accuracy]] = field(default_factory=list)
     _edits: dict[int, Edit | None] = field(default_factory=dict)
@@ -123,7 +133,10 @@ class Output:
 
     def accuracies(self, truths: Sequence[Truth]) -> list[Accuracy]:
         if (key := tuple(truths)) not in self._graded:
-            self._graded[key] = [self._graded_side(index, truth) for index, truth in enumerate(truths)]
+            self._graded[key] = [
+                self._by_precision(index, self._graded_side(index, truth))
+                for index, truth in enumerate(truths)
+            ]
         return self._graded[key]
 
     def measured(self, value: Array, truth: Truth) -> Accuracy:
@@ -192,9 +205,33 @@ class Output:
             accuracy.grade == "unclear"
             and (accuracy._finding or accuracy.score > accuracy.sound_score)
             and is_meant
+            and not self.precision
         ):
             accuracy = self._by_edit(index, accuracy)
         return dataclasses.replace(accuracy, side=side.label)
+
+    def _by_precision(self, index: int, accuracy: Accuracy) -> Accuracy:
+        """What the format of its result does not explain, that of its operands may."""
+        is_settled = accuracy.grade == "sound" or accuracy._symptom or not accuracy._format
+        if not self.precision or is_settled or self.sides[index].is_exact:
+            return accuracy
+        try:
+            with ieee():
+                side = self.candidate(index).formula.side
+                return Declared(self.recipe_search(index), self.precision, side, accuracy).graded()
+        except NoReference as error:
+            reason = f"it cannot be judged in {self.precision.name}, since {error}"
+            return dataclasses.replace(accuracy, grade="unclear", reason=reason)
+
+    def recipe_search(self, index: int) -> RecipeSearch:
+        """For the way in which this side quantises the operands of what is meant."""
+        reference, value = self._editable(index), self.candidate(index).formula.value
+        if reference is None or why_opaque(reference, self.inputs):
+            raise NoReference("the steps of the reference cannot be seen")
+        if any(x.dtype.kind == "c" for x in (value, *self.inputs.arrays)) or not value.size:
+            raise NoReference("only real, non-empty results have a quantised form")
+        tape = record(reference, self.inputs, format_of(value.dtype))
+        return RecipeSearch(tape, self.inputs, value, either_axis=bool(self.gradient_for))
 
     def _autocast_format(self, index: int) -> Format | None:
         if self.sides[index].is_exact or self.sides[index].framework != "torch":
@@ -236,7 +273,9 @@ class Output:
                         return dataclasses.replace(side, framework=backend)
             return None
         function = self.definition or self.candidate(1 - index)
-        is_other = function is not self.candidate(index) and function.formula.is_transparent
+        is_other = (
+            function is not self.candidate(index) or self.precision
+        ) and function.formula.is_transparent
         return function.formula.side if is_other and not function.formula.quantises else None
 
     def candidate(self, index: int) -> Candidates:

@@ -17,7 +17,7 @@ from .accuracy import Accuracy
 from .decision import Advice, Culprit, Decision, doubted
 from .output import Output
 from .symptoms import constant_scale, tail
-from .terms import ROLES, Cause
+from .terms import ROLES, Cause, Symptom
 
 Rule = Callable[[Output, Decision], Decision | None]
 
@@ -54,6 +54,27 @@ def weights_differ(output: Output, decision: Decision) -> Decision | None:
     return decision.but(
         "the functions hold different weights; if that is not meant, load one state into both"
     )
+
+
+def precision_explains(output: Output, decision: Decision) -> Decision | None:
+    if not output.precision or not any(each._summary for each in decision.accuracies):
+        return None
+    name = output.precision.name
+    if decision.culprit is Culprit.NEITHER:
+        step = Advice(
+            f"The gap is what {name} costs. calibrate() or check() with the same precision= exports a test.",
+            f"The gap is what {name} costs. ulpscope check with the same --precision exports a test.",
+        )
+        return decision.but(symptom=Symptom(name, "", ""), advice=step)
+    if decision.culprit is Culprit.UNDECIDED:
+        step = Advice(
+            "Write the kernel's own quantisation into the reference, and judge it without precision=."
+        )
+        return decision.but(advice=step)
+    is_formula = decision.cause is Cause.DIFFERENT_FORMULA and decision.symptom is not None
+    if output.is_definition_assumed and is_formula and not decision.symptom.is_never_meant:
+        return decision.withdrawn("", advice.UNALIGNED, Cause.DIFFERENT_FORMULA)
+    return None
 
 
 def reference_shares_the_fault(output: Output, decision: Decision) -> Decision | None:

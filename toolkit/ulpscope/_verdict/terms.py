@@ -32,3 +32,12 @@ class Symptom(NamedTuple):
     cause: Cause | None = None
     # No definition asks for it: errors that stay in place when the inputs are rotated, or unwritten results.
     is_never_meant: bool = False
+
+
+class Edit(NamedTuple):
+    # It completes "actual matches expected if ...". Ties are listed with "or".
+    condition: str
+    # The reference's source line, or "".
+    place: str
+    # The edit only rounds something to a narrower format.
+    is_narrowing: bool

@@ -142,3 +142,6 @@ ROUNDING_RESIDUALS, ALIKE_RESIDUALS = 100, 4
 GENERIC_CONDITION = 1.1
 # Without a ranking operation in sight, fewer integers than this may be valid indices by accident.
 LEAST_INDICES = 8
+
+# Under a declared precision, an error this many times the worst legitimate recipe's is a fault.
+PRECISION_FAULT = 1.5

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import DTYPES, Array, is_integer
+from ulpscope._arrays.quantisation.precisions import Precision
 from ulpscope._common.errors import UlpscopeError, several
 from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, as_input_shapes, per_input
 from ulpscope._references.sample import Axes
@@ -36,6 +37,8 @@ class Spec(ABC):
 
     # What new inputs are drawn from. An operator can do without.
     example: Example | None = field(default=None, kw_only=True)
+    # The coarsest arithmetic that a side may use for its operands.
+    precision: Precision | None = field(default=None, kw_only=True)
 
     @property
     @abstractmethod

@@ -13,7 +13,7 @@ from ulpscope._sides.gradients import wants_gradients
 from . import thresholds
 from .accuracy import Accuracy
 from .decision import Culprit, Decision
-from .explanation import with_edit
+from .explanation import explained
 from .gap import gap_between
 from .output import Output
 from .terms import ROLES, Cause
@@ -150,7 +150,7 @@ def verdict_of(op: str | None, outputs: Mapping[str, Output], decisions: Mapping
     verdicts = {path: _on_output(op, output, decisions[path], gaps[path]) for path, output in outputs.items()}
     first, *others = sorted(verdicts, key=lambda path: _gravity(verdicts[path]), reverse=True)
     # The search for an edit is costly, so only the gravest output gets one.
-    decisions = {**decisions, first: with_edit(outputs[first], decisions[first])}
+    decisions = {**decisions, first: explained(outputs[first], decisions[first])}
     verdicts[first] = _on_output(op, outputs[first], decisions[first], gaps[first])
     if not others:
         return verdicts[first]

@@ -1,0 +1,206 @@
+"""What a result may differ by from the closest recipe, where no recipe reproduces it."""
+
+import functools
+import math
+
+import numpy as np
+
+from ulpscope._arrays.formats import FLOATS, Array, widen
+from ulpscope._arrays.quantisation.precisions import Precision
+from ulpscope._interpreters.operands import with_steps
+from ulpscope._interpreters.tape import TapeStep
+from ulpscope._sides.side import Side
+from ulpscope._verdict.edit_evidence import dithered, errors
+
+from .recipes import Choice, Fit, RecipeSearch
+from .statistics import SIGMAS, as_table, beside_slope, explains, finite, norm, over_chance, smoothed
+
+# An operand's quantiser is known if the result surely holds this share of its effect.
+_KNOWN_SHARE = 0.6
+# For a single element, chance goes as far as this many standard deviations.
+_ELEMENT_SIGMAS = 7.0
+# Room for other formulas that round otherwise, and for recipes a little worse than the worst known one.
+_ROUNDING_ROOM, _FORMAT_ROOM = 1.5, 1.15
+# A quotient within this many roundings of a tie may round either way.
+_TIE_ROUNDINGS = 2
+# Noisy runs are made until they have this many results together, within these bounds.
+_NOISY_RESULTS, _NOISY_RUNS = 4096, (2, 32)
+# Inputs are dithered by this many times the format's error.
+_DITHER = 2.0
+# The running sum of a product is sampled this many times.
+_PARTIAL_SUMS = 16
+
+
+class Allowance:
+    """`fit` keeps only the quantisers that the result proves. The other operands are `open`."""
+
+    def __init__(self, search: RecipeSearch, fit: Fit, precision: Precision) -> None:
+        self.search, self.precision = search, precision
+        self._unexplained = np.zeros(search.value.shape)
+        for i in reversed(range(len(fit.recipe))):
+            fit = self._if_proven(fit, i) if fit.recipe[i].sound else fit
+        pairs = zip(search.operands, fit.recipe, strict=True)
+        self.fit, self.open = fit, [each for each, x in pairs if not (x.sound or each.is_quantised)]
+        self.residual = errors(search.value, fit.predicted, 1.0)
+
+    def _if_proven(self, fit: Fit, i: int) -> Fit:
+        search = self.search
+        without = search.fit(search.with_choice(fit, [i], Choice()), fit)
+        effect = finite(fit.predicted - without.predicted)
+        own, rest = effect / search.size, errors(search.value, fit.predicted, search.size)
+        share = 1 + np.sum(own * rest) / np.sum(own * own)
+        chance = SIGMAS * math.sqrt(np.mean(rest * rest) / np.sum(own * own))
+        if not share - chance > _KNOWN_SHARE:
+            return without
+        # A quantiser that is nearly right rounds some elements the other way.
+        if share + chance < 1:
+            self._unexplained += 2 * (1 - share + chance) * np.square(smoothed(np.square(effect)))
+        return fit
+
+    @functools.cached_property
+    def _flips(self) -> Array:
+        """The effect of the codes that could round either way. One flip moves a whole row or column."""
+        search, ends = self.search, []
+        for sign in (1, -1):
+            recipe = []
+            for each, choice in zip(search.operands, self.fit.recipe, strict=True):
+                if (own := choice.sound) and not (each.is_stored and own.rule.is_exact):
+                    form = (
+                        FLOATS["float32"]
+                        if each.is_stored
+                        else max(search.form, own.value_form, key=lambda x: x.eps)
+                    )
+                    choice = choice._replace(sound=own.but(nudge=sign * _TIE_ROUNDINGS * form.eps / 2))
+                recipe.append(choice)
+            ends.append(search.fit(tuple(recipe), self.fit).predicted)
+        squares = np.square(finite(ends[0] - ends[1]))
+        table = as_table(squares)
+        spread = (table.mean(1, keepdims=True) + table.mean(0)) / 2
+        return np.sqrt(np.maximum(spread.reshape(squares.shape), squares / SIGMAS**2))
+
+    @functools.cached_property
+    def rounding(self) -> Array:
+        """Per element, what a kernel with the very same codes may add."""
+        search = self.search
+        # A side that may use 16 bits or fewer for its operands may hold other values in 16 bits too.
+        half = (
+            FLOATS["bfloat16"] if self.precision.is_scaled else FLOATS.get(self.precision.name, search.form)
+        )
+        return _ROUNDING_ROOM * (search.rounding_in(half) if half.eps > search.form.eps else search.rounding)
+
+    @functools.cached_property
+    def closed(self) -> Array:
+        """Per element, what a sound kernel may add if it quantises no open operand."""
+        return np.sqrt(np.square(self.rounding) + np.square(self._flips) + self._unexplained)
+
+    @functools.cached_property
+    def _open_errors(self) -> tuple[dict[int, Array], float, float]:
+        """By step, each element's error under the worst recipe; the best one's share of it; and the bias."""
+        sizes, least, bias, blocks = {}, 1.0, 0.0, self.precision.blocks
+        ends = blocks[0], min(blocks, key=lambda block: block.rows * block.terms or math.inf)
+        for operand in self.open:
+            x = finite(self.fit.values[operand.source])
+            squares, norms, shrinks = np.zeros(x.shape), [], []
+            for scaling in (each for each in self.precision.scalings() if each.block in ends):
+                squares += np.square(error := finite(operand.quantised(scaling, x) - x))
+                norms.append(norm(error))
+                shrinks.append(abs(np.vdot(error, x)))
+            if max(norms) > 0:
+                sizes[operand.step] = size = np.sqrt(squares / squares.sum()) * max(norms)
+                least = min(least, min(norms) / max(norms))
+                # Clipping, and values that round to zero, shrink an operand.
+                bias += (max(shrinks) + SIGMAS * norm(size * x)) / np.vdot(x, x)
+        return sizes, least, bias
+
+    @functools.cached_property
+    def of_format(self) -> Array:
+        """Per element, the typical error if each open operand is quantised by the worst legitimate recipe."""
+        search, rng, sizes = self.search, np.random.default_rng(0), self._open_errors[0]
+        steps = search.steps(self.fit.recipe)
+
+        def noisy(i: int) -> TapeStep:
+            return TapeStep("noise", lambda x: x + sizes[i] * rng.standard_normal(x.shape), steps[i].args)
+
+        runs = int(np.clip(_NOISY_RESULTS / search.value.size, *_NOISY_RUNS))
+        tape, squares = with_steps(search.tape, steps), np.zeros(search.value.shape)
+        for _ in range(runs):
+            values = tape.run(search.inputs.arrays, {i: noisy(i) for i in sizes}, self.fit.values)
+            squares += np.square(finite(values[tape.result] - self.fit.predicted))
+        return np.maximum(smoothed(squares / runs), np.sqrt(squares / runs) / 2)
+
+    @functools.cached_property
+    def whole(self) -> Array:
+        return np.hypot(self.closed, _FORMAT_ROOM * self.of_format)
+
+    def excess(self, allowed: Array) -> tuple[float, str]:
+        """The residual over what is `allowed`, at most 1 for a sound kernel; and where it is largest."""
+        scores = np.square(self.residual / allowed)
+        table = as_table(scores)
+        worst = np.unravel_index(scores.argmax(), scores.shape)
+        found = [(over_chance(table.reshape(1, -1))[0], "")]
+        if min(table.shape) > 1:
+            for noun, ratios in (("row", over_chance(table)), ("column", over_chance(table.T))):
+                found.append((ratios.max(), f" in {noun} {ratios.argmax()}"))
+        found.append((math.sqrt(scores[worst]) / _ELEMENT_SIGMAS, f" at {list(map(int, worst))}"))
+        ratio, place = max(found, key=lambda each: each[0])
+        return float(ratio), place
+
+    @property
+    def is_below_format(self) -> bool:
+        """Whether the residual is too small to come from quantising any open operand."""
+        if self.excess(self.closed)[0] <= 1:
+            return False
+        least = self._open_errors[1] * norm(self.of_format) / math.sqrt(max(len(self.open), 1))
+        return norm(self.residual) * (2 + SIGMAS / math.sqrt(self.residual.size)) < least
+
+    def slope(self, allowed: Array) -> tuple[float, float]:
+        """By what share the result is larger than predicted, and the most that a sound one shows."""
+        search = self.search
+        predicted = finite(self.fit.predicted / search.size)
+        energy, noise = np.vdot(predicted, predicted) or 1.0, allowed / search.size
+        chance = SIGMAS * norm(noise * predicted) / energy + np.vdot(noise, noise) / energy
+        # A common scale may be rounded once.
+        last = FLOATS["bfloat16"] if self.precision.is_scaled else search.form
+        limit = (2 * self._open_errors[2] if allowed is self.whole else 0) + chance + last.eps / 2
+        return float(np.vdot(self.residual / search.size, predicted) / energy), float(limit)
+
+    def lasting_share(self, side: Side) -> float | None:
+        """The share of the squared residual that surely stays when the inputs move by about one code.
+
+        Quantisation noise is drawn anew by that, and a wrong formula is not. None if there is no such run.
+        """
+        search, values = self.search, self.fit.values
+        sizes = {x.step: values[x.step] - values[x.source] for x in search.operands} | self._open_errors[0]
+        amount = _DITHER * max(norm(sizes[x.step]) / (norm(values[x.source]) or 1) for x in search.operands)
+        inputs = dithered(search.inputs, amount, np.random.default_rng(0))
+        again = side.run(inputs).value if side.reruns else None
+        if again is None or again.size != search.value.size:
+            return None
+        predicted = with_steps(search.tape, search.steps(self.fit.recipe)).result_on(inputs.arrays, {})
+        runs = (search.value, self.fit.predicted), (widen(again).reshape(predicted.shape), predicted)
+        first, second = (beside_slope(errors(y, x, search.size), x / search.size) for y, x in runs)
+        products = first * second
+        return float((products.sum() - SIGMAS * norm(products)) / (norm(first) * norm(second) or 1))
+
+    def follows_partial_sums(self) -> bool:
+        """Whether each error grows with its running sum, as only that of a rounded accumulator does."""
+        search, fit = self.search, self.fit
+        for i in {x.product for x in search.operands if search.tape.steps[x.product].name == "matmul"}:
+            a, b = (fit.values[slot] for slot in search.tape.steps[i].args)
+            if a.shape[-1] < _PARTIAL_SUMS or b.ndim < 2:
+                continue
+            # A small step keeps what follows linear.
+            step = search.form.eps * _root_of_partial_sums(a, b)
+            effect = (search.result_with(fit, i, fit.values[i] + step) - fit.predicted) / search.form.eps
+            if explains(*(x / search.size for x in (self.residual, effect, fit.predicted))):
+                return True
+        return False
+
+
+def _root_of_partial_sums(a: Array, b: Array) -> Array:
+    total = squares = np.zeros(())
+    for terms in np.array_split(np.arange(a.shape[-1]), _PARTIAL_SUMS):
+        part = slice(terms[0], terms[-1] + 1)
+        total = total + a[..., part] @ b[..., part, :]
+        squares = squares + np.square(total)
+    return np.sqrt(squares / _PARTIAL_SUMS)

@@ -1,0 +1,288 @@
+"""Grades a result by the precision that its side may use, and splits its error into two parts."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ulpscope._arrays.formats import FLOATS, Array
+from ulpscope._arrays.quantisation.mistakes import mistakes
+from ulpscope._arrays.quantisation.precisions import LIKELY, Precision
+from ulpscope._common.result import figure, percent
+from ulpscope._sides.side import Side
+from ulpscope._verdict import thresholds
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.naming import find_edit_of
+from ulpscope._verdict.terms import Cause, Edit, Symptom
+
+from .allowance import Allowance
+from .moves import Recipes
+from .recipes import Choice, Fit, RecipeSearch
+from .statistics import norm
+
+# A named mistake has to leave at most this share of the squared residual of the best sound recipe.
+_NAMED_GAIN = 0.25
+# With fewer results than this, a mistake could fit by chance.
+_FEWEST_RESULTS = 24
+# A recipe with a fixed scale or another format may cost this many times the worst one of the declared format.
+_MOST_COST = 4.0
+# Where the format may cost this share of the result, no error can be told from it.
+_HOPELESS = 0.6
+# Beyond chance, this share of a sound kernel's squared error may outlast a dithering of its inputs.
+_LASTING = 0.1
+# Another precision is tried if its usual recipe costs from this many times the observed error to that many.
+_PLAUSIBLE = (0.4, 8.0)
+
+
+def _listed(names: Iterable[str]) -> str:
+    return " and ".join(dict.fromkeys(names))
+
+
+def recipe_words(search: RecipeSearch, fit: Fit) -> str:
+    by_words: dict[str, list[str]] = {}
+    for operand, choice in zip(search.operands, fit.recipe, strict=True):
+        if choice.sound:
+            by_words.setdefault(choice.sound.words, []).append(operand.label)
+    return "; ".join(f"{_listed(names)} in {words}" for words, names in by_words.items())
+
+
+def _fits(search: RecipeSearch, fit: Fit, precision: Precision) -> bool:
+    """Whether only rounding, and codes that could round either way, lie between the recipe and the result."""
+    if search.reproduces(fit):
+        return True
+    allowance = Allowance(search, fit, precision)
+    return allowance.fit.recipe == fit.recipe and allowance.excess(allowance.closed)[0] <= 1
+
+
+def precision_used(search: RecipeSearch, among: Sequence[Precision] = LIKELY) -> tuple[Precision, Fit] | None:
+    """The precision with which a sound kernel would give this result."""
+    if search.value.size < _FEWEST_RESULTS:
+        return None
+    found, error = [], norm(search.value - search.exact)
+    for precision in among:
+        usual = search.fit((Choice(precision.usual),) * len(search.operands), search.plain)
+        if _PLAUSIBLE[0] * error <= norm(usual.predicted - search.exact) <= _PLAUSIBLE[1] * error:
+            fit = Recipes(search, precision).sound()
+            is_used = any(x.sound and x.sound.element == precision.element for x in fit.recipe)
+            if is_used and fit.misfit < _NAMED_GAIN * search.plain.misfit and _fits(search, fit, precision):
+                found.append((precision, fit))
+    # MXFP8 is also float8 in blocks. The format with fewer variants says more.
+    closest = [each for each in found if search.reproduces(each[1])] or found
+    return min(closest, key=lambda each: len(each[0].scalings()), default=None)
+
+
+class Declared:
+    """One result of a side that may use `precision`. `measured` has its figures in its own format."""
+
+    def __init__(self, search: RecipeSearch, precision: Precision, side: Side, measured: Accuracy) -> None:
+        self.search, self.precision, self.side, self.measured = search, precision, side, measured
+        self._signal, self._recipes = norm(search.exact), Recipes(search, precision)
+
+    def graded(self) -> Accuracy:
+        """A recipe that reproduces the result settles it. Without one, the size of the error has to."""
+        search, precision = self.search, self.precision
+        if search.reproduces(fit := self._recipes.sound()):
+            return self._reproduced(fit)
+        if found := self._mistake(self._recipes.mistaken(fit), fit):
+            return found
+        if search.reproduces(fit := self._recipes.with_fixed_scales(fit)):
+            return self._reproduced(fit)
+        allowance = Allowance(search, fit, precision)
+        return (
+            self._narrow_accumulator(allowance)
+            or self._edit(allowance.fit)
+            or self._same_codes(allowance)
+            or self._mistake_with_fixed_scale(fit)
+            or self._coarser()
+            or self._by_size(allowance)
+        )
+
+    def _share(self, error: Array) -> float:
+        return norm(error) / self._signal if self._signal else math.inf
+
+    def _accuracy(self, grade: str, fit: Fit, finding: str = "", symptom: Symptom | None = None) -> Accuracy:
+        """`fit` is the sound recipe, whose error is what the format costs."""
+        search = self.search
+        pairs = (search.value, search.exact), (fit.predicted, search.exact), (search.value, fit.predicted)
+        total, cost, added = (self._share(a - b) for a, b in pairs)
+        split = f"the format costs {_amount(cost)}, and the kernel adds {_amount(added)}"
+        recipe = recipe_words(search, fit)
+        return dataclasses.replace(
+            self.measured,
+            grade=grade,
+            reason="",
+            sqnr=_decibels(total),
+            format_sqnr=_decibels(cost),
+            added_sqnr=_decibels(added),
+            recipe=recipe,
+            notes=(f"it quantises {recipe}",) if recipe else (),
+            _summary=f"{_amount(total)} from exact: {finding or split}",
+            _finding=finding or split,
+            _cause=Cause.ROUNDING if grade == "sound" else symptom and symptom.cause,
+            _symptom=symptom,
+            _jumps=None,
+        )
+
+    def _reproduced(self, fit: Fit) -> Accuracy:
+        search = self.search
+        usual = Allowance(search, search.plain, self.precision)
+        is_usual = all(
+            not x.sound
+            or (x.sound.element == self.precision.element and x.sound.rule in self.precision.rules)
+            for x in fit.recipe
+        )
+        if is_usual or (ratio := norm(fit.predicted - search.exact) / norm(usual.whole)) <= _MOST_COST:
+            return self._accuracy("sound", fit)
+        evidence = f"that costs {figure(ratio)} times as much as scales that follow the values"
+        step = "Fit the scale to these values: it clips them, or leaves most codes unused."
+        return self._accuracy(
+            "faulty", fit, symptom=Symptom("an unsuitable scale", evidence, step, Cause.RANGE)
+        )
+
+    def _same_codes(self, allowance: Allowance) -> Accuracy | None:
+        slope, most = allowance.slope(allowance.rounding)
+        is_rounding = allowance.excess(allowance.rounding)[0] <= 1 and abs(slope) <= most
+        return self._reproduced(allowance.fit) if is_rounding else None
+
+    def _mistake(self, fit: Fit, sound: Fit) -> Accuracy | None:
+        search = self.search
+        made = {i: x.mistake for i, x in enumerate(fit.recipe) if x.mistake}
+        if len({x.name for x in made.values()}) != 1 or search.value.size < _FEWEST_RESULTS:
+            return None
+        mended = search.fit(tuple(Choice(x.sound) for x in fit.recipe), fit)
+        if not fit.misfit < _NAMED_GAIN * min(sound.misfit, mended.misfit):
+            return None
+        if not _fits(search, fit, self.precision):
+            return None
+        first = next(iter(made.values()))
+        conditions = (
+            text.format(" and of ".join(self._where(fit, i) for i, x in made.items() if x.condition == text))
+            for text in dict.fromkeys(x.condition for x in made.values())
+        )
+        cause = Cause.PRECISION_LOSS if first.name == "truncation" else Cause.DIFFERENT_FORMULA
+        evidence = "the definition gives its result when quantised with that mistake"
+        symptom = Symptom(first.name, evidence, first.advice, cause, is_never_meant=True)
+        edit = Edit(_listed(conditions), "", is_narrowing=False)
+        return dataclasses.replace(self._accuracy("faulty", mended, symptom=symptom), _edit=edit)
+
+    def _where(self, fit: Fit, i: int) -> str:
+        """The operand that has the mistake. In a product, some have the same effect on either factor."""
+        search, mistake = self.search, fit.recipe[i].mistake
+        names = [search.operands[i].label]
+        for j, other in enumerate(fit.recipe):
+            if other.sound and not other.mistake:
+                recipe = list(fit.recipe)
+                recipe[i], recipe[j] = Choice(recipe[i].sound), Choice(other.sound, mistake)
+                if search.fit(tuple(recipe), fit).misfit <= 2 * fit.misfit:
+                    names.append(search.operands[j].label)
+        return " or ".join(dict.fromkeys(names))
+
+    def _mistake_with_fixed_scale(self, sound: Fit) -> Accuracy | None:
+        """Only a fixed scale lets values leave the range, so that a missing clamp shows."""
+        is_gross = not np.abs(self.search.value - sound.predicted).max() < self.search.size.max()
+        if not is_gross or not self.precision.allows_fixed_scale:
+            return None
+        unclamped = next(each for each in mistakes(self.precision) if "overflow" in each.changes)
+        return self._mistake(self._recipes.with_fixed_scales(sound, unclamped), sound)
+
+    def _narrow_accumulator(self, allowance: Allowance) -> Accuracy | None:
+        # Tensor cores keep a few bits more than float16 has, which is no mistake of the kernel's.
+        is_slight = self._share(allowance.residual) < FLOATS["float16"].eps / 3
+        if is_slight or not allowance.follows_partial_sums():
+            return None
+        evidence = "what it adds to each result follows the size of that result's running sum"
+        step = "Accumulate in float32, and round once at the end."
+        symptom = Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
+        return self._accuracy("faulty", allowance.fit, symptom=symptom)
+
+    def _edit(self, fit: Fit) -> Accuracy | None:
+        # The rounding of a scale may have been chosen only because it absorbs part of a wrong factor.
+        search, single = self.search, FLOATS["float32"]
+        simpler = tuple(
+            Choice(x.sound and x.sound.but(scale_form=single, quotient_form=single)) for x in fit.recipe
+        )
+        fits = [fit] if simpler == fit.recipe else [fit, search.fit(simpler, fit)]
+        edits = (find_edit_of(search.quantised_tape(x), self.side, search.inputs, search.given) for x in fits)
+        if not (edit := next(filter(None, edits), None)):
+            return None
+        evidence = "the edit reproduces its result, once the operands are quantised"
+        step = "Remove that difference; no format explains it, and no tolerance should cover it."
+        symptom = Symptom("", evidence, step, Cause.DIFFERENT_FORMULA)
+        return dataclasses.replace(self._accuracy("faulty", fit, symptom=symptom), _edit=edit)
+
+    def _coarser(self) -> Accuracy | None:
+        own = self.precision
+        coarser = [x for x in LIKELY if x.element.precision < own.element.precision]
+        if not (found := precision_used(self.search, coarser)):
+            return None
+        finding = f"{found[0].name} explains that, but it is coarser than {own.name}"
+        step = f"Compute in {own.name}, or else declare precision={found[0].name!r}."
+        symptom = Symptom("a coarser format", "that recipe reproduces its result", step, Cause.PRECISION_LOSS)
+        return self._accuracy("faulty", found[1], finding, symptom)
+
+    def _excess(self, allowance: Allowance) -> tuple[float, str]:
+        """How many times its limit the residual is, by the measure that finds it largest; and that in words."""
+        if not np.array_equal(np.isfinite(self.search.value), np.isfinite(allowance.fit.predicted)):
+            return math.inf, "it differs in NaN or infinities from every known recipe"
+        (excess, place), (slope, most) = allowance.excess(allowance.whole), allowance.slope(allowance.whole)
+        if abs(slope) / most > excess:
+            return abs(
+                slope
+            ) / most, f"its results are {percent(abs(slope))} too {'large' if slope > 0 else 'small'}"
+        return excess, f"its error{place} is {figure(excess)} times what {self.precision.name} allows"
+
+    def _doubt(self, allowance: Allowance, cost: float) -> str:
+        """Why an error that is no larger than the format's may still not be the format's."""
+        name = self.precision.name
+        if cost > _HOPELESS:
+            return f"on these inputs {name} may leave too little of the result to judge"
+        if allowance.is_below_format:
+            return f"what it adds is more than rounding, but too little for {name}"
+        if (lasting := allowance.lasting_share(self.side)) is None:
+            return "no known recipe reproduces it, and it cannot be run again to tell noise from a fault"
+        if lasting > _LASTING:
+            return (
+                f"no known recipe reproduces it, and {percent(min(lasting, 1))} of its error stays when the inputs "
+                "are dithered: that is a fault, or weights that were quantised in another way"
+            )
+        return ""
+
+    def _by_size(self, allowance: Allowance) -> Accuracy:
+        """Against the worst legitimate recipe, for the operands whose own was not found."""
+        fit, name, unknown = allowance.fit, self.precision.name, self._share(allowance.of_format)
+        cost = math.hypot(self._share(fit.predicted - self.search.exact), unknown)
+        finding = f"the format costs at most {_amount(cost)}" if allowance.open else ""
+        excess, evidence = self._excess(allowance)
+        if excess > thresholds.PRECISION_FAULT:
+            step = f"Fix it: {name} does not explain its error. To judge an unusual recipe, give that as op=."
+            symptom = Symptom(
+                f"beyond {name}", evidence, step, Cause.UNDECIDED if excess < math.inf else Cause.RANGE
+            )
+            accuracy = self._accuracy("faulty", fit, finding, symptom)
+        elif reason := evidence if excess > 1 else self._doubt(allowance, cost):
+            accuracy = dataclasses.replace(self._accuracy("unclear", fit, finding), reason=reason)
+        else:
+            accuracy = self._accuracy("sound", fit, finding)
+            note = (
+                f"no known recipe reproduces how it quantises {_listed(x.label for x in allowance.open)}; its error "
+                f"is noise of a size that {name} explains, in which a fault of "
+                f"{percent(self._share(allowance.residual) / 2)} could hide"
+            )
+            accuracy = dataclasses.replace(accuracy, notes=(*accuracy.notes, note))
+        if not allowance.open:
+            return accuracy
+        added = math.sqrt(max(self._share(allowance.residual) ** 2 - unknown**2, 0))
+        return dataclasses.replace(accuracy, format_sqnr=_decibels(cost), added_sqnr=_decibels(added))
+
+
+def _decibels(share: float) -> float:
+    """The ratio of signal to noise, for an error that is this share of the result in norm."""
+    return -20 * math.log10(share) if share else math.inf
+
+
+def _amount(share: float) -> str:
+    if not 0 < share < math.inf:
+        return "an unbounded share" if share else "nothing"
+    size = percent(share) if share >= 1e-4 else f"{share:.1e}"
+    return f"{size} (SQNR {_decibels(share):.1f} dB)"
