@@ -112,7 +112,7 @@ def _weighted(step: TapeStep, weights: Array) -> TapeStep:
     return _first(step, weigh)
 
 
-def _running_sum(step: TapeStep, form: Any, tile: int, x: Array, *rest: Any) -> Array:
+def running_sum(step: TapeStep, form: Any, tile: int, x: Array, *rest: Any) -> Array:
     """The step's sum or product, with its total rounded after each tile of terms."""
     if step.name == "sum":
         axes, shape = rest[0], step.run(x, *rest).shape
@@ -416,7 +416,7 @@ class Edits:
     def in_order(self, form: Format) -> Change:
         """Every sum is added up from left to right in `form`."""
         added = {i: self.steps[i] for i in self.sums if self.steps[i].name in ("sum", "matmul")}
-        return Change("", {i: replace(x, run=partial(_running_sum, x, form, 1)) for i, x in added.items()})
+        return Change("", {i: replace(x, run=partial(running_sum, x, form, 1)) for i, x in added.items()})
 
     def of_rounding(self, forms: Iterable[Format] = _USUAL) -> Iterator[Change]:
         """The edits that make no difference in exact arithmetic."""
@@ -439,7 +439,7 @@ class Edits:
                 yield narrowing(f"the operands of the matrix product are {how}", steps)
             for i, tile in itertools.product(self.sums, (1, *_TILES[1:6])):
                 if self.steps[i].name in ("sum", "matmul") and form.bits > 8 and tile < self._terms(i):
-                    steps = {i: replace(self.steps[i], run=partial(_running_sum, self.steps[i], form, tile))}
+                    steps = {i: replace(self.steps[i], run=partial(running_sum, self.steps[i], form, tile))}
                     text = f"the running sum is rounded to {form.name}"
                     if tile == 1:
                         yield narrowing(text, steps, is_slight=False)

@@ -93,7 +93,7 @@ class FunctionSpec(Spec):
                 found.append((max(FLOATS[name].eps for name in ("float32", *seen.formats)), seen.steps, side))
         if not found:
             raise asking_for(
-                "A declared precision needs the function without its quantisation, in plain operations. Give that as",
+                "A declared precision needs the plain function, without its quantisation. Give that as",
                 "op",
             )
         return min(found, key=lambda each: each[:2])[-1]

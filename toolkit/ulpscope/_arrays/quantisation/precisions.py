@@ -41,6 +41,8 @@ class Precision:
     blocks: tuple[Block, ...] = (TENSOR,)
     rules: tuple[ScaleRule, ...] = (scales.UNSCALED,)
     roundings: tuple[Callable[[Array], Array], ...] = _TIES
+    # The precisions with other elements that go by this name too.
+    siblings: tuple[str, ...] = ()
 
     @property
     def usual(self) -> Quantiser:
@@ -60,9 +62,10 @@ class Precision:
         pairs = itertools.product(self.rules, dict.fromkeys(blocks))
         return [Quantiser(self.element, block, rule) for rule, block in pairs]
 
-    def finer(self) -> list["Precision"]:
-        """The usual formats with more digits. Any of them may stand in for this one."""
-        return [PRECISIONS[x] for x in _STAND_INS if PRECISIONS[x].element.precision > self.element.precision]
+    def stand_ins(self) -> list["Precision"]:
+        """Its siblings, and the usual formats with more digits. A side may use any of them instead."""
+        finer = [x for x in _STAND_INS if PRECISIONS[x].element.precision > self.element.precision]
+        return [PRECISIONS[name] for name in dict.fromkeys([*self.siblings, *finer])]
 
 
 def across(block: Block) -> Block:
@@ -81,8 +84,8 @@ def arithmetics(own: Quantiser) -> Iterator[Quantiser]:
         yield own.but(scale_form=scale_form, quotient_form=quotient_form, formula=formula)
 
 
-def _mx(name: str, element: str) -> Precision:
-    return Precision(name, FLOATS[element], (Block(1, 32),), scales.FOR_MX)
+def _mx(name: str, element: str, *siblings: str) -> Precision:
+    return Precision(name, FLOATS[element], (Block(1, 32),), scales.FOR_MX, siblings=siblings)
 
 
 def _scaled(element: Element) -> Precision:
@@ -101,15 +104,16 @@ PRECISIONS = {
         *(Precision(form.name, form) for form in _HALVES),
         *(_scaled(FLOATS[name]) for name in ("float8_e4m3fn", "float8_e5m2")),
         *(_scaled(Integers(bits)) for bits in (8, 4)),
-        _mx("mxfp8", "float8_e4m3fn"),
+        _mx("mxfp8", "float8_e4m3fn", "mxfp8_e5m2"),
         _mx("mxfp8_e5m2", "float8_e5m2"),
+        _mx("mxfp6", "float6_e3m2fn", "mxfp6_e2m3"),
         _mx("mxfp6_e2m3", "float6_e2m3fn"),
-        _mx("mxfp6", "float6_e3m2fn"),
         _mx("mxfp4", "float4_e2m1fn"),
         Precision("nvfp4", FLOATS["float4_e2m1fn"], (Block(1, 16), Block(16, 16)), scales.FOR_NVFP4),
     )
 }
 LIKELY = tuple(PRECISIONS.values())
+PRECISIONS["mxfp8_e4m3"] = _mx("mxfp8_e4m3", "float8_e4m3fn")
 PRECISIONS |= {
     form.name: _scaled(form)
     for form in FLOATS.values()
@@ -118,7 +122,6 @@ PRECISIONS |= {
 _STAND_INS = ("tf32", "bfloat16", "float16", "float8_e4m3fn", "int8", "mxfp8", "mxfp6_e2m3", "mxfp6")
 _SYNONYMS = {
     "fp8": "float8_e4m3fn",
-    "mxfp8_e4m3": "mxfp8",
     "mxfp6_e3m2": "mxfp6",
     "uint8": "int8",
     "uint4": "int4",
@@ -131,7 +134,7 @@ def _block(text: str) -> Block:
         return TENSOR if text == "tensor" else ROW
     if not (found := re.fullmatch(r"(?:([1-9]\d{0,5})x)?([1-9]\d{0,5})", text)):
         raise UlpscopeError(
-            f"After the colon, precision takes tensor, row, a block size such as 128, or 128x128; not {text!r}."
+            f"After the colon comes tensor, row, or a block such as 128 or 128x128; not {text!r}."
         )
     return Block(int(found[1] or 1), int(found[2]))
 

@@ -60,7 +60,7 @@ _BLOCK_NAMES = {TENSOR: "tensor", MATRIX: "matrix", ROW: "row", COLUMN: "column"
 
 
 class ScaleRule(NamedTuple):
-    """`fit` takes the quantiser and each block's least and greatest value. It gives scales and zero points."""
+    """From the quantiser and each block's least and greatest value, `fit` gives scales and zero points."""
 
     words: str
     fit: Callable[["Quantiser", Array, Array], tuple[Array, Any]]

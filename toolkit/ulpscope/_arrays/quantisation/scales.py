@@ -19,6 +19,10 @@ def _fixed(own: Quantiser, low: Array, high: Array) -> Fitted:
     return np.full(low.shape, own.fixed_scale), 0.0
 
 
+def _fixed_from_zero(own: Quantiser, low: Array, high: Array) -> Fitted:
+    return np.full(low.shape, own.fixed_scale), lowest(own.element)
+
+
 def _by_peak(beyond: float, own: Quantiser, low: Array, high: Array) -> Fitted:
     return np.maximum(-low, high) / (own.element.largest + beyond), 0.0
 
@@ -59,6 +63,7 @@ def _in_e4m3(has_tensor_scale: bool, own: Quantiser, low: Array, high: Array) ->
 
 UNSCALED = ScaleRule("", _fixed, is_exact=True)
 FIXED = ScaleRule("fixed at {:.4g}", _fixed)
+FIXED_UNSIGNED = ScaleRule("fixed at {:.4g}, unsigned", _fixed_from_zero)
 PEAK = ScaleRule("from the largest magnitude", partial(_by_peak, 0))
 FITTING_POWER = ScaleRule("the least power of two that fits", partial(_power_of_two, "fitting"), True)
 FOR_FLOATS = (PEAK, FITTING_POWER)

@@ -13,10 +13,10 @@ from ulpscope._sides.side import Side
 from ulpscope._verdict.edit_evidence import dithered, errors
 
 from .recipes import Choice, Fit, RecipeSearch
-from .statistics import SIGMAS, as_table, beside_slope, explains, finite, norm, over_chance, smoothed
+from .statistics import SIGMAS, as_table, beside_slope, finite, norm, over_chance, smoothed
 
-# An operand's quantiser is known if the result surely holds this share of its effect.
-_KNOWN_SHARE = 0.6
+# An operand's quantiser is known if the result surely holds its whole effect, to within this share.
+_KNOWN_SHARE = 0.4
 # For a single element, chance goes as far as this many standard deviations.
 _ELEMENT_SIGMAS = 7.0
 # Room for other formulas that round otherwise, and for recipes a little worse than the worst known one.
@@ -27,8 +27,6 @@ _TIE_ROUNDINGS = 2
 _NOISY_RESULTS, _NOISY_RUNS = 4096, (2, 32)
 # Inputs are dithered by this many times the format's error.
 _DITHER = 2.0
-# The running sum of a product is sampled this many times.
-_PARTIAL_SUMS = 16
 
 
 class Allowance:
@@ -50,7 +48,7 @@ class Allowance:
         own, rest = effect / search.size, errors(search.value, fit.predicted, search.size)
         share = 1 + np.sum(own * rest) / np.sum(own * own)
         chance = SIGMAS * math.sqrt(np.mean(rest * rest) / np.sum(own * own))
-        if not share - chance > _KNOWN_SHARE:
+        if not abs(share - 1) + chance < _KNOWN_SHARE:
             return without
         # A quantiser that is nearly right rounds some elements the other way.
         if share + chance < 1:
@@ -181,26 +179,3 @@ class Allowance:
         first, second = (beside_slope(errors(y, x, search.size), x / search.size) for y, x in runs)
         products = first * second
         return float((products.sum() - SIGMAS * norm(products)) / (norm(first) * norm(second) or 1))
-
-    def follows_partial_sums(self) -> bool:
-        """Whether each error grows with its running sum, as only that of a rounded accumulator does."""
-        search, fit = self.search, self.fit
-        for i in {x.product for x in search.operands if search.tape.steps[x.product].name == "matmul"}:
-            a, b = (fit.values[slot] for slot in search.tape.steps[i].args)
-            if a.shape[-1] < _PARTIAL_SUMS or b.ndim < 2:
-                continue
-            # A small step keeps what follows linear.
-            step = search.form.eps * _root_of_partial_sums(a, b)
-            effect = (search.result_with(fit, i, fit.values[i] + step) - fit.predicted) / search.form.eps
-            if explains(*(x / search.size for x in (self.residual, effect, fit.predicted))):
-                return True
-        return False
-
-
-def _root_of_partial_sums(a: Array, b: Array) -> Array:
-    total = squares = np.zeros(())
-    for terms in np.array_split(np.arange(a.shape[-1]), _PARTIAL_SUMS):
-        part = slice(terms[0], terms[-1] + 1)
-        total = total + a[..., part] @ b[..., part, :]
-        squares = squares + np.square(total)
-    return np.sqrt(squares / _PARTIAL_SUMS)

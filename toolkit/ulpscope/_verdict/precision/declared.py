@@ -8,7 +8,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import FLOATS, Array
 from ulpscope._arrays.quantisation.mistakes import mistakes
-from ulpscope._arrays.quantisation.precisions import LIKELY, Precision
+from ulpscope._arrays.quantisation.precisions import LIKELY, PRECISIONS, Precision
 from ulpscope._common.result import figure, percent
 from ulpscope._sides.side import Side
 from ulpscope._verdict import thresholds
@@ -16,6 +16,7 @@ from ulpscope._verdict.accuracy import Accuracy
 from ulpscope._verdict.naming import find_edit_of
 from ulpscope._verdict.terms import Cause, Edit, Symptom
 
+from .accumulators import narrow_accumulator
 from .allowance import Allowance
 from .moves import Recipes
 from .recipes import Choice, Fit, RecipeSearch
@@ -84,19 +85,20 @@ class Declared:
         search, precision = self.search, self.precision
         if search.reproduces(fit := self._recipes.sound()):
             return self._reproduced(fit)
-        if found := self._mistake(self._recipes.mistaken(fit), fit):
+        if found := self._mistake(mistaken := self._recipes.mistaken(fit), fit):
             return found
+        for name in precision.siblings:
+            if found := self._mistake(Recipes(search, PRECISIONS[name]).mistaken(fit), fit):
+                return found
         if search.reproduces(fit := self._recipes.with_fixed_scales(fit)):
             return self._reproduced(fit)
         allowance = Allowance(search, fit, precision)
-        return (
-            self._narrow_accumulator(allowance)
-            or self._edit(allowance.fit)
-            or self._same_codes(allowance)
-            or self._mistake_with_fixed_scale(fit)
-            or self._coarser()
-            or self._by_size(allowance)
-        )
+        proven = allowance.fit
+        if found := self._narrow_accumulator(proven) or self._edit(proven) or self._same_codes(allowance):
+            return found
+        if (by_size := self._by_size(allowance)).grade == "sound":
+            return by_size
+        return self._mistake_with_fixed_scale(mistaken, fit) or self._coarser() or by_size
 
     def _share(self, error: Array) -> float:
         return norm(error) / self._signal if self._signal else math.inf
@@ -178,23 +180,24 @@ class Declared:
                     names.append(search.operands[j].label)
         return " or ".join(dict.fromkeys(names))
 
-    def _mistake_with_fixed_scale(self, sound: Fit) -> Accuracy | None:
-        """Only a fixed scale lets values leave the range, so that a missing clamp shows."""
-        is_gross = not np.abs(self.search.value - sound.predicted).max() < self.search.size.max()
-        if not is_gross or not self.precision.allows_fixed_scale:
+    def _mistake_with_fixed_scale(self, mistaken: Fit, sound: Fit) -> Accuracy | None:
+        """A missing clamp shows under no other scale, so nothing has hinted at it yet."""
+        recipes = self._recipes
+        if not self.precision.allows_fixed_scale:
             return None
+        if any(x.mistake for x in mistaken.recipe) and (
+            found := self._mistake(recipes.with_fixed_scales(mistaken), sound)
+        ):
+            return found
         unclamped = next(each for each in mistakes(self.precision) if "overflow" in each.changes)
-        return self._mistake(self._recipes.with_fixed_scales(sound, unclamped), sound)
+        return self._mistake(recipes.with_fixed_scales(self.search.plain, unclamped), sound)
 
-    def _narrow_accumulator(self, allowance: Allowance) -> Accuracy | None:
-        # Tensor cores keep a few bits more than float16 has, which is no mistake of the kernel's.
-        is_slight = self._share(allowance.residual) < FLOATS["float16"].eps / 3
-        if is_slight or not allowance.follows_partial_sums():
+    def _narrow_accumulator(self, fit: Fit) -> Accuracy | None:
+        if not (found := narrow_accumulator(self.search, fit, self.precision)):
             return None
-        evidence = "what it adds to each result follows the size of that result's running sum"
-        step = "Accumulate in float32, and round once at the end."
-        symptom = Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
-        return self._accuracy("faulty", allowance.fit, symptom=symptom)
+        step = "Accumulate in float32 or int32, and round once at the end."
+        symptom = Symptom("narrow accumulator", found[1], step, Cause.PRECISION_LOSS)
+        return self._accuracy("faulty", found[0], symptom=symptom)
 
     def _edit(self, fit: Fit) -> Accuracy | None:
         # The rounding of a scale may have been chosen only because it absorbs part of a wrong factor.
@@ -222,7 +225,7 @@ class Declared:
         return self._accuracy("faulty", found[1], finding, symptom)
 
     def _excess(self, allowance: Allowance) -> tuple[float, str]:
-        """How many times its limit the residual is, by the measure that finds it largest; and that in words."""
+        """The residual over its limit, by the measure that finds it largest; and that in words."""
         if not np.array_equal(np.isfinite(self.search.value), np.isfinite(allowance.fit.predicted)):
             return math.inf, "it differs in NaN or infinities from every known recipe"
         (excess, place), (slope, most) = allowance.excess(allowance.whole), allowance.slope(allowance.whole)
@@ -243,8 +246,8 @@ class Declared:
             return "no known recipe reproduces it, and it cannot be run again to tell noise from a fault"
         if lasting > _LASTING:
             return (
-                f"no known recipe reproduces it, and {percent(min(lasting, 1))} of its error stays when the inputs "
-                "are dithered: that is a fault, or weights that were quantised in another way"
+                f"no known recipe reproduces it, and {percent(min(lasting, 1))} of its error stays when the "
+                "inputs are dithered: that is a fault, or weights that were quantised in another way"
             )
         return ""
 
@@ -265,9 +268,8 @@ class Declared:
         else:
             accuracy = self._accuracy("sound", fit, finding)
             note = (
-                f"no known recipe reproduces how it quantises {_listed(x.label for x in allowance.open)}; its error "
-                f"is noise of a size that {name} explains, in which a fault of "
-                f"{percent(self._share(allowance.residual) / 2)} could hide"
+                f"no known recipe reproduces it; its error is noise of a size that {name} explains, in which "
+                f"a fault of {percent(self._share(allowance.residual) / 2)} could hide"
             )
             accuracy = dataclasses.replace(accuracy, notes=(*accuracy.notes, note))
         if not allowance.open:

@@ -1,6 +1,7 @@
 """The order in which recipes are tried: the legitimate ones, fixed scales, and the usual mistakes."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -46,7 +47,7 @@ class Recipes:
         self._scalings = precision.scalings(search.either_axis)
         self._fixed = Quantiser(precision.element, TENSOR, scales.FIXED)
         self._step = _FIXED_STEPS[precision.element != Integers(8)]
-        finer = [each for other in precision.finer() for each in other.scalings(search.either_axis)]
+        finer = [each for other in precision.stand_ins() for each in other.scalings(search.either_axis)]
         self._own: list[Move] = [_arithmetic, self._ties, functools.partial(_any_of, self._scalings)]
         self._all = [*self._own, self._given_scales, functools.partial(_any_of, finer)]
 
@@ -62,7 +63,7 @@ class Recipes:
                 yield Choice(self._fixed.but(fixed_scale=either))
 
     def _nearby_scales(self, choice: Choice, x: Array) -> Iterator[Choice]:
-        if (own := choice.sound) and own.rule is scales.FIXED:
+        if (own := choice.sound) and own.rule in (scales.FIXED, scales.FIXED_UNSIGNED):
             nearby = [float(f"{own.fixed_scale:.{digits}g}") for digits in (1, 2, 3)]
             factors = [2, 0.5, *(1 + sign * self._step / 3**k for k in range(1, 7) for sign in (1, -1))]
             for scale in (*nearby, *(own.fixed_scale * each for each in factors)):
@@ -70,10 +71,13 @@ class Recipes:
 
     def _any_scale(self, mistake: Mistake | None, choice: Choice, x: Array) -> Iterator[Choice]:
         fitting = np.abs(x[np.isfinite(x)]).max(initial=0) / self.precision.element.largest
-        # A float's codes repeat from one binade to the next.
-        low, high = _FIXED_RANGE if isinstance(self.precision.element, Integers) else (_FIXED_RANGE[0], 2)
+        low, high, fixed = *_FIXED_RANGE, self._fixed
+        if not isinstance(fixed.element, Integers):
+            high = 2  # a float's codes repeat from one binade to the next
+        elif x.min() >= 0:
+            fitting, fixed = fitting / 2, fixed.but(rule=scales.FIXED_UNSIGNED)
         for factor in np.exp(np.arange(math.log(low), math.log(high), self._step)) if fitting else ():
-            yield Choice(self._fixed.but(fixed_scale=float(fitting * factor)), mistake)
+            yield Choice(fixed.but(fixed_scale=float(fitting * factor)), mistake or choice.mistake)
 
     def sound(self) -> Fit:
         """The legitimate recipe that comes closest, without a search for fixed scales."""
@@ -106,4 +110,14 @@ class Recipes:
             for mistake in (each for each in table if "block" in each.changes):
                 yield from (choice.rescaled(precision.usual.but(rule=x), mistake) for x in precision.rules)
 
-        return self.search.descend(fit, [each_mistake, rescaled, *self._all, both])
+        search, moves = self.search, [each_mistake, rescaled, *self._all, both]
+        fit = search.descend(fit, moves)
+        # A mistake may look almost the same on another operand, which no single change moves it to.
+        for i, j in itertools.permutations(range(len(fit.recipe)), 2):
+            is_near = search.operands[i].product == search.operands[j].product
+            if is_near and fit.recipe[i].mistake and not fit.recipe[j].mistake and not search.reproduces(fit):
+                recipe = list(fit.recipe)
+                recipe[i], recipe[j] = Choice(), recipe[i]
+                other = search.descend(search.fit(tuple(recipe), fit), [rescaled, *self._all])
+                fit = min(fit, other, key=lambda each: each.misfit)
+        return fit

@@ -27,7 +27,7 @@ _GROSS = 100.0
 _SLOPE_WEIGHT = 0.02
 # After a gain of this factor in the squared residual, refining that choice beats trying its rivals.
 _BREAKTHROUGH = 3.0
-# In units of the rounding noise, the mean squared residual of a recipe that is right, and its room for chance.
+# In units of the rounding noise, the mean squared residual of the right recipe, and its room for chance.
 _REPRODUCED, _CHANCE = 1.0, 6.0
 # Chance lowers the sum of squared residuals by up to this many typical squares.
 _CHANCE_GAIN = 12.0
@@ -175,7 +175,7 @@ class RecipeSearch:
         return fit
 
     @functools.cached_property
-    def _corner(self) -> "RecipeSearch | None":
+    def corner(self) -> "RecipeSearch | None":
         """The same search on the first rows and columns of a lone product, if what follows is elementwise."""
         values, at = self.plain.values, self.operands[0].product
         if len(self.operands) != 2 or self.tape.steps[at].name != "matmul" or values[at].ndim != 2:
@@ -203,7 +203,7 @@ class RecipeSearch:
 
     def descend(self, fit: Fit, moves: Sequence[Move]) -> Fit:
         """Change one thing at a time, until the result is reproduced or nothing helps."""
-        if (corner := self._corner) and not self.reproduces(fit):
+        if (corner := self.corner) and not self.reproduces(fit):
             found = self.fit(corner.descend(corner.fit(fit.recipe, corner.plain), moves).recipe, fit)
             return min(fit, found, key=lambda each: each.misfit)
         while not self.reproduces(fit) and (better := self._improved(fit, moves)) is not fit:

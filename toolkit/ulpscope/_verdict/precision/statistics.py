@@ -26,7 +26,7 @@ def as_table(x: Array) -> Array:
 
 
 def smoothed(squares: Array) -> Array:
-    """The root of a smooth estimate of `squares`: each row's mean, times each column's, over the whole mean."""
+    """The root of a smooth estimate of `squares`: its row's mean, times its column's, over the whole's."""
     table = as_table(finite(squares))
     product = table.mean(1, keepdims=True) * (table.mean(0) / (table.mean() or 1))
     return np.sqrt(product).reshape(squares.shape)
