@@ -10,10 +10,24 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.convert import to_array
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import FLOATS, Array
+from ulpscope._arrays.quantisation.mistakes import twin_of
 from ulpscope._sides.side import Inputs
 
 from .edits import Change, misreadings
+
+
+def _misread_codes(x: Array, label: str) -> Iterator[tuple[str, Callable[[Array], Array]]]:
+    """The ways to decode an input of 8 bits or fewer wrongly."""
+    name, swapped = x.dtype.name, f"the nibbles of {label} are swapped"
+    if name in ("uint8", "int8"):
+        yield swapped, lambda x: (x.view(np.uint8) << 4 | x.view(np.uint8) >> 4).view(x.dtype)
+        if name == "uint8":
+            yield f"{label} is read as signed", lambda x: x.view(np.int8)
+    elif name in ("int4", "uint4", "float4_e2m1fn") and x.ndim and x.shape[-1] % 2 == 0:
+        yield swapped, lambda x: x[..., np.arange(x.shape[-1]) ^ 1]
+    elif name in FLOATS and (other := twin_of(FLOATS[name])):
+        yield f"the {name} bits of {label} are read as {other.name}", lambda x: x.view(other.dtype)
 
 
 def wrong_reads(inputs: Inputs, names: Sequence[str]) -> Iterator[Change]:
@@ -40,7 +54,7 @@ def wrong_reads(inputs: Inputs, names: Sequence[str]) -> Iterator[Change]:
             yield change(f"{names[i]}'s {what} were dense", {i: partial(as_dense, i)})
             yield change(f"{names[i]}'s storage offset is ignored", {i: partial(from_start, i)})
     for i, x in enumerate(inputs.arrays):
-        for text, how in misreadings(x, names[i]):
+        for text, how in itertools.chain(misreadings(x, names[i]), _misread_codes(x, names[i])):
             yield change(text, {i: partial(misread, i, how)})
     for (i, a), (j, b) in itertools.combinations(enumerate(inputs.arrays), 2):
         if (a.shape, a.dtype) == (b.shape, b.dtype):

@@ -42,11 +42,14 @@ def diagnose(
 
     `dtype` says how to read raw bits. `grad=True` judges a function's gradients for every float input and
     parameter, and an operator's for its first input; `grad="all"` judges all, and a name that one.
-    `sample=N` judges about N of the results, where all would take too long. Other keywords are the
-    operator's parameters.
+    `sample=N` judges about N of the results, where all would take too long. `precision` names the coarsest
+    arithmetic that a side may use for its operands, such as "tf32", "float8_e4m3fn", "int4:32" or "mxfp4".
+    Other keywords are the operator's parameters.
     """
     size = _sample_size(op, params)
     spec, given = as_spec(op, params), Inputs.of(inputs, dtype)
+    if size and spec.precision:
+        raise UlpscopeError("A scale depends on values outside a sample, so a precision excludes sampling.")
     if not size:
         refuse_too_large(given.arrays)
     sides = [spec.side(side, given.bits, results=True) for side in (actual, expected)]

@@ -71,8 +71,8 @@ def precision_explains(output: Output, decision: Decision) -> Decision | None:
             "Write the kernel's own quantisation into the reference, and judge it without precision=."
         )
         return decision.but(advice=step)
-    is_formula = decision.cause is Cause.DIFFERENT_FORMULA and decision.symptom is not None
-    if output.is_definition_assumed and is_formula and not decision.symptom.is_never_meant:
+    may_be_meant = decision.symptom and not decision.symptom.is_never_meant
+    if output.is_definition_assumed and decision.cause is Cause.DIFFERENT_FORMULA and may_be_meant:
         return decision.withdrawn("", advice.UNALIGNED, Cause.DIFFERENT_FORMULA)
     return None
 

@@ -102,18 +102,21 @@ def _on_scales(precision: Precision) -> Iterator[Mistake]:
             yield Mistake(name, f"the quantiser of {{}} has {block.words}", step, {"block": block})
 
 
+def twin_of(form: Format) -> Format | None:
+    """The float8 format with the same fields and another bias: in fnuz, the same bits mean half the value."""
+    stem = form.name.removesuffix("uz").removesuffix("fn")
+    twins = (FLOATS[name] for name in (f"{stem}fn", stem, f"{stem}fnuz") if name in FLOATS)
+    return next((each for each in twins if each.emin != form.emin), None)
+
+
 def _on_encoding(element: Format) -> Iterator[Mistake]:
-    """The fnuz formats have a greater bias, so the same bits stand for half the value."""
-    stem = element.name.removesuffix("uz").removesuffix("fn")
-    twins = [x for x in (stem + "fn", stem, stem + "fnuz") if x in FLOATS and x != element.name]
-    for other in (FLOATS[name] for name in twins if FLOATS[name].emin != element.emin):
+    if other := twin_of(element):
         factor = 2.0 ** (other.emin - element.emin)
         text = f"the {element.name} bits of {{}} are read as {other.name}"
         step = "Convert between the two: the scale changes by a factor of 2, and the bits 0x80 are no zero."
         yield Mistake("fn and fnuz mixed up", text, step, {"misread": partial(_read_as, other)})
         text += f", which is a factor of {factor:g}"
         yield Mistake("fn and fnuz mixed up", text, step, {"misread": partial(_scaled_by, factor)})
-        return
 
 
 def _on_zero_points(element: Integers) -> Iterator[Mistake]:

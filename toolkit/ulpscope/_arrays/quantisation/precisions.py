@@ -56,11 +56,17 @@ class Precision:
     def allows_fixed_scale(self) -> bool:
         return self.is_scaled and TENSOR in self.blocks
 
+    @property
+    def is_standard(self) -> bool:
+        """Whether a specification fixes its blocks and scales, so that all its variants are known."""
+        return self.rules in (scales.FOR_MX, scales.FOR_NVFP4)
+
     def scalings(self, either_axis: bool = False) -> list[Quantiser]:
         """Each legitimate choice of blocks and of the rule for their scales."""
         blocks = [*self.blocks, *(map(across, self.blocks) if either_axis else ())]
-        pairs = itertools.product(self.rules, dict.fromkeys(blocks))
-        return [Quantiser(self.element, block, rule) for rule, block in pairs]
+        roundings = [np.rint, *(each for each in self.roundings if each not in _TIES)]
+        choices = itertools.product(roundings, self.rules, dict.fromkeys(blocks))
+        return [Quantiser(self.element, block, rule, rounding=rounding) for rounding, rule, block in choices]
 
     def stand_ins(self) -> list["Precision"]:
         """Its siblings, and the usual formats with more digits. A side may use any of them instead."""

@@ -134,6 +134,7 @@ def check(
     values: Any = None,
     layouts: Any = None,
     grad: bool = True,
+    precision: Any = None,
     seed: int = 0,
     timeout: float | None = None,
     progress: bool | None = None,
@@ -145,13 +146,14 @@ def check(
 
     `sizes` lists the lengths to try on every axis, or on some by name: `{"x.1": [64, 4096]}`. `values` and
     `layouts` list the families to try; `[]` leaves them out. Cases run in a child process, where one that
-    takes more than `timeout` seconds counts as a hang.
+    takes more than `timeout` seconds counts as a hang. `precision` is the coarsest arithmetic that the
+    kernel may use for its operands, as in `diagnose`.
     """
     if not callable(kernel) or not callable(reference):
         raise UlpscopeError("check takes two functions or modules: the kernel, and then its reference.")
     if inspect.isfunction(inputs) and not inspect.signature(inputs).parameters:
         inputs = _made_by(inputs)
-    spec = as_spec(reference, {}, inputs)
+    spec = as_spec(reference, {"precision": precision}, inputs)
     assert isinstance(spec, FunctionSpec)
     assert spec.definition
     if (example := spec.example) is None:

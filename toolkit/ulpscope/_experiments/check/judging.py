@@ -46,6 +46,7 @@ class Bench:
         assert spec.example
         assert spec.definition
         self._example, self._given = spec.example, (job.sides[0], spec.definition)
+        self._precision = spec.precision
         self._sides: dict[tuple[int, str], Side] = {}
 
     def _side(self, which: int) -> Side:
@@ -87,10 +88,12 @@ class Bench:
         if (outcome := self._run(_KERNEL)).value is None:
             return _without_result(outcome)
         sides, inputs, meant = [self._side(_KERNEL), self._side(_REFERENCE)], self._inputs, self._meant
-        spec: Any = FunctionSpec(sides[_REFERENCE])
+        spec: Any = FunctionSpec(sides[_REFERENCE], precision=self._precision)
         if wrt:
             try:
-                spec, sides = GradientSpec(sides[_REFERENCE], wrt).prepared(sides, inputs)
+                spec, sides = GradientSpec(sides[_REFERENCE], wrt, precision=self._precision).prepared(
+                    sides, inputs
+                )
                 inputs = spec.case(inputs, np.random.default_rng(0))
             except UlpscopeError as error:
                 return Judged(UNDECIDED, str(error))

@@ -92,6 +92,8 @@ class Job:
     def plan(self) -> dict[str, Any]:
         spec = self.spec
         params = dict(spec.op.params) if isinstance(spec, OperatorSpec) else {}
+        if spec.precision:
+            params["precision"] = spec.precision.name
         plan: dict[str, Any] = {"op": spec.name, "params": params, "sides": side_names(self.sides)}
         if isinstance(spec, AllGradients) and spec.op.forward:
             plan |= {"op": spec.op.forward.name, "params": params | {"grad": "all"}}

@@ -142,7 +142,7 @@ class TapeRecorder(Handler):
     def _parts(self, call: Call) -> Callable[[], Any] | None:
         """A function that does the operation's work in simpler operations, if there are any."""
         args, kwargs, named = call.args, call.kwargs, call.named
-        if call.name.endswith("_") and torch.Tag.pointwise in call.func.tags:
+        if re.search("[^_]_$", call.name) and torch.Tag.pointwise in call.func.tags:
             return lambda: args[0].copy_(getattr(torch.ops.aten, call.name[:-1])(*args, **kwargs))
         if call.name in ("add", "sub") and named.get("alpha", 1) != 1:
             return lambda: call.func(args[0], args[1] * named["alpha"])

@@ -55,6 +55,7 @@ def _by_module(text: str) -> str:
 @options.repeatable("--values", help="Families of values, such as tiny,spike,nan, or none.")
 @options.repeatable("--layouts", help="Such as sliced,transposed, or none.")
 @click.option("--no-grad", is_flag=True, help="Leave out the gradients.")
+@options.precision
 @click.option("--seed", default=0, show_default=True)
 @click.option("--timeout", type=float, metavar="SECONDS", help="A case that takes longer counts as a hang.")
 @click.option("--pytest", "test", metavar="FILE", help="Save a test that imports the kernel and guards it.")
@@ -83,6 +84,7 @@ def check(kernel: str, reference: str, test: str | None, **given: Any) -> None:
             values=_families(given["values"]),
             layouts=_families(given["layouts"]),
             grad=not given["no_grad"],
+            precision=given["precision"],
             seed=given["seed"],
             timeout=given["timeout"],
         )

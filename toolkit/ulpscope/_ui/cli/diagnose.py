@@ -91,6 +91,7 @@ def _effort(given: dict[str, Any]) -> dict[str, Any]:
 @click.option("--scale", default=1.0, show_default=True)
 @click.option("--seed", default=0, show_default=True)
 @options.parameters
+@options.precision
 @click.option("--sample", type=int, metavar="N", help="Judge about N results, where all would take too long.")
 @click.option("--export", type=click.Choice(FORMATS), help="Also measure a tolerance, and print it so.")
 @click.option("--cases", metavar="FILE", help="Run PaddleAPITest's cases instead, from a list or a log.")
@@ -149,12 +150,16 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         assumed = [("inputs", described), ("operator", op)] if op else [("inputs", described)]
         assumed += [("gradient", params["grad"])] if "grad" in params else []
         sample = {} if given["sample"] is None else {"sample": given["sample"]}
-        verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample)
+        declared = {"precision": given["precision"]} if given["precision"] else {}
+        assumed += declared.items()
+        verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample, **declared)
         results: list[Result] = [verdict]
         data, code = verdict.to_dict(), ""
         if given["export"]:
             draw = functools.partial(cell.inputs, meant)
-            tolerance = calibrate(pair[0], pair[1], draw, meant, seed=given["seed"], **_effort(given))
+            tolerance = calibrate(
+                pair[0], pair[1], draw, meant, seed=given["seed"], **_effort(given), **declared
+            )
             drawn: dict[str, Any] = {"distributions": (cell.distribution,), "scales": (cell.drawn_scale,)}
             results.append(tolerance := dataclasses.replace(tolerance, **drawn))
             code = tolerance.export(given["export"])

@@ -47,6 +47,11 @@ parameters = together(
 )
 
 
+precision = click.option(
+    "--precision", help="The coarsest arithmetic that a side may use for its operands, such as mxfp4."
+)
+
+
 def keywords(given: dict[str, Any]) -> dict[str, Any]:
     """The operator's keywords from `parameters`."""
     params = {name: value(text) for name, text in pairs("--param", given["params"]).items()}

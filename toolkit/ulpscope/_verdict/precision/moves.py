@@ -26,7 +26,7 @@ def _suiting(scalings: Sequence[Quantiser], x: Array) -> list[Quantiser]:
     distinct: dict[object, Quantiser] = {}
     for each in scalings:
         terms = each.block.terms if each.block.terms < x.shape[-1] else 0
-        distinct.setdefault((each.element, each.rule, each.block._replace(terms=terms)), each)
+        distinct.setdefault(each.but(block=each.block._replace(terms=terms)), each)
     return list(distinct.values())
 
 
@@ -49,7 +49,7 @@ class Recipes:
         self._step = _FIXED_STEPS[precision.element != Integers(8)]
         finer = [each for other in precision.stand_ins() for each in other.scalings(search.either_axis)]
         self._own: list[Move] = [_arithmetic, self._ties, functools.partial(_any_of, self._scalings)]
-        self._all = [*self._own, self._given_scales, functools.partial(_any_of, finer)]
+        self._all: list[Move] = [*self._own, self._given_scales, functools.partial(_any_of, finer)]
 
     def _ties(self, choice: Choice, x: Array) -> Iterator[Choice]:
         if own := choice.sound:
@@ -87,7 +87,7 @@ class Recipes:
         """As from calibration."""
         if not self.precision.allows_fixed_scale:
             return fit
-        moves = [self._nearby_scales, *self._all, functools.partial(self._any_scale, mistake)]
+        moves: list[Move] = [self._nearby_scales, *self._all, functools.partial(self._any_scale, mistake)]
         return self.search.descend(fit, moves)
 
     def mistaken(self, fit: Fit) -> Fit:
@@ -110,8 +110,8 @@ class Recipes:
             for mistake in (each for each in table if "block" in each.changes):
                 yield from (choice.rescaled(precision.usual.but(rule=x), mistake) for x in precision.rules)
 
-        search, moves = self.search, [each_mistake, rescaled, *self._all, both]
-        fit = search.descend(fit, moves)
+        search = self.search
+        fit = search.descend(fit, [each_mistake, rescaled, *self._all, both])
         # A mistake may look almost the same on another operand, which no single change moves it to.
         for i, j in itertools.permutations(range(len(fit.recipe)), 2):
             is_near = search.operands[i].product == search.operands[j].product

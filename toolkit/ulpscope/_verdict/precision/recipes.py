@@ -51,7 +51,7 @@ class Choice(NamedTuple):
 
     def rescaled(self, scaling: Quantiser, mistake: Mistake | None = None) -> "Choice":
         """What was learnt about its ties stays."""
-        if self.sound and self.sound.element == scaling.element:
+        if self.sound and self.sound.element == scaling.element and scaling.rounding is np.rint:
             scaling = scaling.but(rounding=self.sound.rounding, value_form=self.sound.value_form)
         return Choice(scaling, mistake)
 
