@@ -87,9 +87,14 @@ class Allowance:
         return _ROUNDING_ROOM * (search.rounding_in(half) if half.eps > search.form.eps else search.rounding)
 
     @functools.cached_property
+    def same_recipe(self) -> Array:
+        """Per element, what a kernel with this recipe may add."""
+        return np.hypot(self.rounding, self._flips)
+
+    @functools.cached_property
     def closed(self) -> Array:
         """Per element, what a sound kernel may add if it quantises no open operand."""
-        return np.sqrt(np.square(self.rounding) + np.square(self._flips) + self._unexplained)
+        return np.hypot(self.same_recipe, np.sqrt(self._unexplained))
 
     @functools.cached_property
     def _open_errors(self) -> tuple[dict[int, Array], float, float]:

@@ -242,8 +242,8 @@ class Declared:
             return f"on these inputs {name} may leave too little of the result to judge"
         if allowance.is_below_format:
             return f"what it adds is more than rounding, but too little for {name}"
-        needs_open = allowance.excess(allowance.closed)[0] > 1
-        if self.precision.is_standard and needs_open and all(each.is_stored for each in allowance.open):
+        is_in_view = self.precision.is_standard and all(each.is_stored for each in self.search.operands)
+        if is_in_view and allowance.excess(allowance.same_recipe)[0] > 1:
             return f"its error is no larger than that of {name}, but no variant of {name} gives its result"
         if (lasting := allowance.lasting_share(self.side)) is None:
             return "no known recipe reproduces it, and it cannot be run again to tell noise from a fault"
