@@ -76,6 +76,8 @@ def convnet(weights, options):
             y = jax.nn.relu(batch_norm(f"{path}.norm1", conv(f"{path}.conv1", x)))
             x = jax.nn.relu(x + batch_norm(f"{path}.norm2", conv(f"{path}.conv2", y)))
         x = conv("mix", jax.image.resize(x, (len(x), 8, 8, 6), options("up").get("mode", "bilinear")))
-        return linear(weights, "head", (x if options("") else x.transpose(0, 3, 1, 2)).reshape(len(x), -1))
+        return linear(
+            weights, "head", (x if options("head") else x.transpose(0, 3, 1, 2)).reshape(len(x), -1)
+        )
 
     return forward

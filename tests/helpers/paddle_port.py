@@ -82,7 +82,7 @@ class ConvNet(nn.Layer):
         self.blocks = blocks(Residual, options)
         self.up = nn.Upsample(scale_factor=2, mode=options("up").get("mode", "bilinear"))
         self.mix, self.head = nn.Conv2D(6, 4, 1), nn.Linear(4 * 8 * 8, 10)
-        self.order = [0, 2, 3, 1] if options("") else [0, 1, 2, 3]
+        self.order = [0, 2, 3, 1] if options("head") else [0, 1, 2, 3]
 
     def forward(self, x):
         x = self.blocks(self.pool(self.act(self.stem(x))))

@@ -56,27 +56,29 @@ def of_first_block(weights, path):
 
 FAULTS = {
     "transposed weight": Fault("transformer", "blocks.1.attention.out", "transposed", weights=transposed),
-    "bias not loaded": Fault("transformer", "blocks.0.mlp.down", "bias is all 0", weights=zero_bias),
-    "layer not loaded": Fault("transformer", "blocks.1.mlp.up", "weight has other", weights=initialised),
+    "bias not loaded": Fault("transformer", "blocks.0.mlp.down", "bias is missing, or 0", weights=zero_bias),
+    "layer not loaded": Fault(
+        "transformer", "blocks.1.mlp.up", "weight is another array and its bias is all 0", weights=initialised
+    ),
     "another layer's weights": Fault("transformer", "blocks.1.mlp.down", "blocks.0", weights=of_first_block),
-    "eps of 1e-3": Fault("transformer", "blocks.1.norm2", "is 0.001, not 1e-05", {"eps": 1e-3}),
-    "eps of 1e-6": Fault("transformer", "blocks.0.norm2", "is 1e-06, not 1e-05", {"eps": 1e-6}),
+    "eps of 1e-3": Fault("transformer", "blocks.1.norm2", "1e-05 in torch, is 0.001", {"eps": 1e-3}),
+    "eps of 1e-6": Fault("transformer", "blocks.0.norm2", "1e-05 in torch, is 1e-06", {"eps": 1e-6}),
     "tanh GELU in every layer": Fault(
-        "transformer", "blocks.0.mlp.act", "tanh approximation", {"tanh": True}, also=("blocks.1.mlp.act",)
+        "transformer", "blocks.0.mlp.act", "is 'tanh'", {"tanh": True}, also=("blocks.1.mlp.act",)
     ),
     "softmax over the queries": Fault("transformer", "blocks.0.attention", "axis 2, not 3", {"axis": -2}),
     "no causal mask": Fault("transformer", "blocks.1.attention", "mask is left out", {"masked": False}),
     "scaled by the model's width": Fault("transformer", "blocks.1.attention", "5.65", {"width": 32}),
     "unbiased variance": Fault("transformer", "blocks.1.norm1", "31, not 32", {"ddof": 1}),
     "positions from 1": Fault("transformer", "positions", "1 is added", {"start": 1}),
-    "same padding": Fault("convnet", "stem", "padding", {"same": True}),
+    "same padding": Fault("convnet", "stem", "is 'SAME'", {"same": True}),
     "pooling without its padding": Fault("convnet", "pool", "count_include_pad", {"exclusive": True}),
-    "batch norm's eps": Fault("convnet", "blocks.0.norm2", "is 0.001, not 1e-05", {"eps": 1e-3}),
+    "batch norm's eps": Fault("convnet", "blocks.0.norm2", "1e-05 in torch, is 0.001", {"eps": 1e-3}),
     "statistics not loaded": Fault("convnet", "blocks.1.norm1", "var is all 1", weights=no_statistics),
     "default slope": Fault("convnet", "act", "is 0.01, not 0.1", {"slope": 0.01}),
     "kernel's axes swapped": Fault("convnet", "blocks.1.conv1", "transposed", weights=transposed),
     "nearest upsampling": Fault("convnet", "up", "nearest", {"mode": "nearest"}),
-    "flattened with channels last": Fault("convnet", "", "axes", {"channels_last": True}),
+    "flattened with channels last": Fault("convnet", "head", "channels last", {"channels_last": True}),
 }
 
 

@@ -253,6 +253,9 @@ class Edits:
                 yield Family(partial(self._miscounted, group, "last", 2), tails[:3], True)
                 yield Family(partial(self._miscounted, group, "first", 2), [1], True)
                 yield from self._other_axes(group)
+            for group in itertools.pairwise(same):  # a softmax among products of its length
+                if self.steps[group[0]].name == "max" and len(same) > 2:
+                    yield from self._other_axes(group)
             for i in added:
                 if self.steps[i].name == "sum":
                     yield Family(partial(self._padded, i), sorted({-n % tile for tile in _TILES[:6]}), True)

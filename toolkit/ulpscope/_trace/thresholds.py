@@ -38,6 +38,7 @@ MOST_COMPARED = 6  # Of the values whose norms are those of a tensor, this many 
 MOST_AXES = 5  # With more axes, their other orders are too many to try.
 WINDOW = 32  # A counterpart that has no name is among the next this many values of its shape.
 ALIKE = 0.7  # A value within this relative gap is tried first. Unrelated values are 1 or more apart.
+MOST_EDITS = 300  # Of a module, and again of the ways to load other weights. Each costs a run of it.
 TIED = 2  # An edit of a module fits as well as the best if it leaves at most this times its gap.
 MOST_GUESSES = 6  # For one tensor,
 MOST_LINING_RUNS = 64  # and for all. Each costs a run of the torch model.

@@ -51,6 +51,11 @@ class Match(NamedTuple):
         x = seen.values[self.part]
         return x.permute(self.axes) if self.axes else x.reshape(shape)
 
+    def shape(self, seen: Observation) -> tuple[int, ...]:
+        """The part's, with its axes in torch's order."""
+        own = seen.parts[self.part].shape
+        return tuple(own[axis] for axis in self.axes) or own
+
     def written(self, x: Any, shape: Any) -> Any:
         """A tensor of torch's in the part's layout."""
         return x.permute([*map(self.axes.index, range(x.ndim))]) if self.axes else x.reshape(shape)

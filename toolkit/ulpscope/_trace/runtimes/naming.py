@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,69 +23,15 @@ from ulpscope._trace.scores import MISMATCH, Gap
 from ulpscope._verdict.naming import find_edit
 
 from .lining_up import Place
+from .module_edits import Edits, ModuleEdit, edits_of, flattened_with_channels_last, loadings, weights_of
 from .observation import Observation, fingerprint, tensor_of
 from .observed import Observed
-
-_EPS = (0.0, 1e-12, 1e-8, 1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2)
-# The settings of torch's modules in which frameworks and exporters differ.
-_SETTINGS: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("eps", "variance_epsilon"), _EPS),
-    **dict.fromkeys(("align_corners", "count_include_pad", "ceil_mode"), (False, True)),
-    "approximate": ("none", "tanh"),
-    "padding_mode": ("zeros", "reflect", "replicate", "circular"),
-    "dim": (0, 1, -2, -1),
-}
-_WEIGHTS: dict[str, Callable[[Any], Any]] = {
-    "transposed": lambda w: w.transpose(0, 1).reshape(w.shape),
-    "transposed in its spatial axes": lambda w: w.mT.reshape(w.shape) if w.ndim > 2 else w,
-    "flipped along its spatial axes": lambda w: w.flip([*range(2, w.ndim)]),
-    "missing, or 0": torch.zeros_like,
-    "missing, or 1": torch.ones_like,
-    "rounded to float16": lambda w: w.half().to(w.dtype),
-    "rounded to bfloat16": lambda w: w.bfloat16().to(w.dtype),
-}
 
 
 class Finding(NamedTuple):
     module: str
     detail: str
     phrase: str = ""
-
-
-@contextlib.contextmanager
-def _set(owner: Any, key: str, value: Any) -> Iterator[None]:
-    old = getattr(owner, key)
-    setattr(owner, key, value)
-    try:
-        yield
-    finally:
-        setattr(owner, key, old)
-
-
-def _weights(module: Any) -> dict[str, Any]:
-    named = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-    return {key: x for key, x in named if x.is_floating_point()}
-
-
-class _ModuleEdit(NamedTuple):
-    module: str
-    detail: str
-    # As in "its eps" and "0.001", or "its weight" and "transposed".
-    subject: str
-    state: str
-
-
-def _edits(name: str, module: Any) -> Iterator[tuple[_ModuleEdit, Any]]:
-    """Each edit, with a context in which the module has it."""
-    for key, values in _SETTINGS.items():
-        for value in values if key in vars(module) else ():
-            subject = f"its {key}, {getattr(module, key)!r} in torch,"
-            yield _ModuleEdit(name, "different code", subject, repr(value)), _set(module, key, value)
-    for key, x in _weights(module).items():
-        for state, edit in _WEIGHTS.items():
-            with contextlib.suppress(RuntimeError, IndexError):  # it has too few axes
-                detail = "rounded weights" if "rounded" in state else "different weights"
-                yield _ModuleEdit(name, detail, f"its {key}", state), _set(x, "data", edit(x.data))
 
 
 def _isolated(run: Observed, place: Place, name: str) -> tuple[Callable[..., Any], list[Any], Any]:
@@ -124,53 +71,92 @@ def _isolated(run: Observed, place: Place, name: str) -> tuple[Callable[..., Any
     return lambda *tensors: values(*tensors)[int(np.argmin(gaps))], inputs, theirs
 
 
-def _by_edit(run: Observed, place: Place, culprit: str, names: list[str]) -> Finding | None:
-    modules, called = modules_of(run.pair.model), {each.module for each in run.lining.lineages}
-    parent = common_parent([*names, place.holder])
-    while parent not in called | {""}:
-        parent = parent.rpartition(".")[0]
-    function, inputs, theirs = _isolated(run, place, parent)
+def _modules(run: Observed) -> dict[str, Any]:
+    """With the model itself, if it was given as a module."""
+    function = run.pair.model.subject.function
+    return modules_of(run.pair.model) | ({"": function} if isinstance(function, torch.nn.Module) else {})
 
-    def gap(edit: Any) -> Gap:
-        with contextlib.suppress(RuntimeError, IndexError, ValueError), edit:
-            x = function(*inputs)
-            return between({"": theirs}, {"": x}, run.pair.dtype) if x.shape == theirs.shape else MISMATCH
+
+def _usual_edits(run: Observed, place: Place, names: list[str]) -> Edits:
+    modules = _modules(run)
+    for name in filter(modules.__contains__, names):
+        yield from edits_of(name, modules[name])
+    sources = run.lining.lineages[place].sources if place.module else ()
+    for shape in {run.lining.matches[each].shape(run.seen) for each in sources}:
+        if len(shape) > 2:
+            yield from flattened_with_channels_last(place.module, modules[place.module], shape)
+
+
+def _unread(run: Observed, name: str) -> dict[str, list[tuple[str, Any]]]:
+    """For each weight of a module that its steps do not read, what else of that shape they do read."""
+    modules, rounding = _modules(run), run.pair.unit
+    weights = weights_of(modules[name]) if name in modules else {}
+    shapes = [sorted(x.shape) for x in weights.values()]
+    # A weight that is missing is read by no step.
+    read = {(x.numel(), 0.0, 0.0): torch.zeros_like(x) for x in weights.values()}
+
+    def collect(seen: Observation, index: int, part: RunPart) -> None:
+        if run.steps[index].module == name:
+            arrays = (tensor_of(x) for x in part.inputs if sorted(x.shape) in shapes)
+            read.update({(x.numel(), *fingerprint(x)): x for x in arrays if x.is_floating_point()})
+
+    def holds(weight: Any, x: Any) -> bool:
+        return weight.numel() == x.numel() and np.allclose(fingerprint(weight), fingerprint(x), rounding, 0)
+
+    def described(x: Any) -> str:
+        if x.min() == x.max():
+            return f"all {float(x.max()):g}"
+        owners = (
+            path for path, each in modules.items() if any(holds(w, x) for w in weights_of(each).values())
+        )
+        return next((f"that of {path}" for path in owners), "another array")
+
+    if weights:
+        Observation(run.version, collect)
+    others = [(described(x), x) for x in read.values() if not any(holds(w, x) for w in weights.values())]
+    return {key: others for key, w in weights.items() if not any(holds(w, x) for x in read.values())}
+
+
+class _Search:
+    """Tries edits on the smallest called module that holds these, and on the version's very inputs."""
+
+    def __init__(self, run: Observed, place: Place, names: list[str]) -> None:
+        called = {each.module for each in run.lining.lineages}
+        parent = common_parent([*names, place.holder])
+        while parent not in called | {""}:
+            parent = parent.rpartition(".")[0]
+        self.run, self.place, self.module = run, place, _modules(run).get(parent)
+        with keeping_modules(self.module):
+            self.function, self.inputs, self.theirs = _isolated(run, place, parent)
+
+    def _gap(self, edit: Any) -> Gap:
+        with contextlib.suppress(RuntimeError, IndexError, ValueError), keeping_modules(self.module), edit:
+            if (x := self.function(*self.inputs)).shape == self.theirs.shape:
+                return between({"": self.theirs}, {"": x}, self.run.pair.dtype)
         return MISMATCH
 
-    gaps = {edit: gap(made) for name in filter(None, names) for edit, made in _edits(name, modules[name])}
-    least = min((each.roundings() for each in gaps.values()), default=math.inf)
-    tied = [edit for edit, each in gaps.items() if each.roundings() <= limits.TIED * least]
-    is_better = limits.UNEXPLAINED * least < run.added[place].roundings()
-    if is_better and not run.pair.exceeds(gaps[tied[0]], run.own[place]):
+    def among(self, edits: Edits) -> Finding | None:
+        run, gaps = self.run, dict[ModuleEdit, Gap]()
+        for edit, made in itertools.islice(edits, limits.MOST_EDITS):
+            gaps[edit] = min(gaps.get(edit, MISMATCH), self._gap(made), key=Gap.roundings)
+        least = min((each.roundings() for each in gaps.values()), default=math.inf)
+        tied = [edit for edit, each in gaps.items() if each.roundings() <= limits.TIED * least]
+        is_better = limits.UNEXPLAINED * least < run.added[self.place].roundings()
+        if not is_better or run.pair.exceeds(gaps[tied[0]], run.own[self.place]):
+            return None
         states = " or ".join(edit.state for edit in tied if edit[:3] == tied[0][:3])
         others = "".join(
             f", or else {x.subject} is {x.state} in {x.module}" for x in tied if x[:3] != tied[0][:3]
         )
         return Finding(tied[0].module, tied[0].detail, f"{tied[0].subject} is {states}{others}")
-    value = to_array(theirs)
-    reference, stored = Local("torch", function=function, backend="torch"), Stored(run.name, result=value)
-    if inputs and (edit := find_edit(reference, stored, Inputs.of(tuple(inputs)), value)):
-        return Finding(culprit, "different code", f"they match if, in torch, {edit.condition}")
-    return None
 
-
-def _unread(run: Observed, name: str) -> Finding | None:
-    """A weight whose values no step reads, though one of its module reads others of that shape."""
-    weights = _weights(modules_of(run.pair.model)[name]) if name else {}
-    read, others = set[str](), set[str]()
-
-    def check(seen: Observation, index: int, part: RunPart) -> None:
-        for key, weight in weights.items():
-            for x in (x for x in part.inputs if sorted(x.shape) == sorted(weight.shape)):
-                if np.allclose(fingerprint(tensor_of(x)), fingerprint(weight.detach()), run.pair.unit, 0):
-                    read.add(key)
-                elif run.steps[index].module == name:
-                    others.add(key)
-
-    if weights:
-        Observation(run.version, check)
-    unread = sorted(others - read)
-    return Finding(name, "different weights", f"its {unread[0]} has other values") if unread else None
+    def in_steps(self, culprit: str) -> Finding | None:
+        """An edit of one of the module's operations, as `diagnose` finds for a kernel."""
+        value, reference = to_array(self.theirs), Local("torch", function=self.function, backend="torch")
+        stored = Stored(self.run.name, result=value)
+        if self.inputs and (edit := find_edit(reference, stored, Inputs.of(tuple(self.inputs)), value)):
+            return Finding(culprit, "different code", f"they match if, in torch, {edit.condition}")
+        return None
 
 
 def what_differs(run: Observed, place: Place, culprit: str) -> Finding:
@@ -180,7 +166,12 @@ def what_differs(run: Observed, place: Place, culprit: str) -> Finding:
         return Finding(culprit, *described)
     subject = run.pair.model.subject
     with subject._setting(), torch.no_grad(), keeping_modules(subject.function):
-        found = _by_edit(run, place, culprit, names)
-    if len(names) > 1:
-        return found or Finding(culprit, "different code or weights")
-    return found or _unread(run, culprit) or Finding(culprit, "different code")
+        search = _Search(run, place, names)
+        if found := search.among(_usual_edits(run, place, names)):
+            return found
+        unread = _unread(run, culprit) if len(names) == 1 else {}
+        found = search.among(loadings(culprit, _modules(run)[culprit], unread)) if unread else None
+        found = found or search.in_steps(culprit)
+    return found or Finding(
+        culprit, "different code or weights" if unread or len(names) > 1 else "different code"
+    )

@@ -1,0 +1,104 @@
+"""Ports to Paddle and JAX, against their torch model."""
+
+import importlib
+
+import pytest
+import torch
+from helpers import ports
+from helpers.tensors import normal
+from torch import nn
+
+import ulpscope as us
+
+
+@pytest.fixture
+def paddle_port(paddle):
+    return importlib.import_module("helpers.paddle_port")
+
+
+@pytest.fixture
+def jax():
+    return pytest.importorskip("jax")
+
+
+@pytest.fixture
+def jax_port(jax):
+    return importlib.import_module("helpers.jax_port")
+
+
+def perceptron():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 4)).eval()
+
+
+def in_paddle(paddle, model, *middle, first=()):
+    ends = paddle.nn.Linear(8, 8), paddle.nn.Linear(8, 4)
+    port = paddle.nn.Sequential(*first, ends[0], *middle, ends[1])
+    for ours, theirs in zip(port.parameters(), model.parameters(), strict=True):
+        ours.set_value(theirs.detach().numpy().T.copy())
+    port.eval()
+    return port
+
+
+@pytest.mark.parametrize("model", ports.MODELS)
+def test_a_sound_paddle_port_is_cleared(paddle_port, model):
+    port, x, original = ports.sound(paddle_port, model)
+    found = us.trace(original, x, against=port)
+    assert (found.culprit, found.cause, found.top1_agreement) == (None, "rounding", 1)
+    assert not any(layer._forward_pre_hooks or layer._forward_post_hooks for layer in port.sublayers())
+
+
+@pytest.mark.parametrize("fault", ports.FAULTS.values(), ids=ports.FAULTS)
+def test_a_paddle_fault_is_placed_and_named(paddle_port, fault):
+    port, x, model = ports.planted(paddle_port, fault)
+    found = us.trace(port, x, against=model)
+    assert found.culprit.module == fault.module
+    assert fault.named in found.reason
+    assert found.removed > 0.5
+
+
+def test_numbers_in_another_list_are_no_names(paddle):
+    model = perceptron()
+    port = in_paddle(paddle, model, paddle.nn.GELU(True), first=[paddle.nn.Identity()])
+    found = us.trace(model, paddle.to_tensor(normal(4, 8).numpy()), against=lambda x: port(x))
+    assert (found.culprit.module, found.side) == ("1", "against")
+
+
+def test_a_paddle_model_left_in_training_mode(paddle):
+    model = perceptron()
+    port = in_paddle(paddle, model, paddle.nn.GELU(), paddle.nn.Dropout())
+    port.train()
+    found = us.trace(port, normal(4, 8), against=model)
+    assert found.culprit.module == "2"
+    assert "training mode" in found.reason
+    port = paddle.nn.BatchNorm1D(8)
+    assert "training" in us.trace(port, normal(4, 8), against=nn.BatchNorm1d(8).eval()).reason
+    assert not port._mean.numpy().any()
+
+
+def test_a_jax_port_with_channels_last(jax, jax_port):
+    port, x, model = ports.sound(jax_port, "convnet")
+    assert us.trace(jax.jit(port), x, against=model).cause == "rounding"
+    port, x, model = ports.planted(jax_port, ports.FAULTS["same padding"])
+    found = us.trace(model, x, against=port)
+    assert (found.culprit.module, found.culprit.source.partition(":")[0]) == ("stem", "jax_port.py")
+    assert "padding" in found.reason
+
+
+def test_a_jax_loop_is_seen_turn_by_turn(jax):
+    torch.manual_seed(0)
+    model = nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(8, 8, bias=False), nn.Tanh())))
+    weights = torch.stack([model[0].weight.T, model[2].weight, model[4].weight.T]).detach().numpy()
+
+    def port(x):
+        return jax.lax.scan(lambda x, weight: (jax.numpy.tanh(x @ weight), None), x, weights)[0]
+
+    found = us.trace(port, normal(4, 8), against=model)
+    assert (found.culprit.module, found.detail) == ("2", "different weights")
+
+
+def test_a_jax_function_that_cannot_be_observed_is_refused(jax):
+    with pytest.raises(us.UlpscopeError, match="must not branch on values"):
+        us.trace(lambda x: jax.nn.relu(x) if x.sum() > 0 else jax.nn.gelu(x), normal(4, 8), against=nn.GELU())
+    with pytest.raises(us.UlpscopeError, match="the JAX function raised TypeError"):
+        us.trace(lambda x: jax.numpy.dot(x, x), normal(4, 8), against=nn.GELU())
