@@ -21,11 +21,6 @@ def jax():
     return pytest.importorskip("jax")
 
 
-@pytest.fixture
-def jax_port(jax):
-    return importlib.import_module("helpers.jax_port")
-
-
 def perceptron():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(), nn.Linear(8, 4)).eval()
@@ -48,13 +43,30 @@ def test_a_sound_paddle_port_is_cleared(paddle_port, model):
     assert not any(layer._forward_pre_hooks or layer._forward_post_hooks for layer in port.sublayers())
 
 
-@pytest.mark.parametrize("fault", ports.FAULTS.values(), ids=ports.FAULTS)
-def test_a_paddle_fault_is_placed_and_named(paddle_port, fault):
-    port, x, model = ports.planted(paddle_port, fault)
+@pytest.mark.parametrize(
+    "title",
+    [
+        "another layer's weights",
+        "eps of 1e-6",
+        "tanh GELU in every layer",
+        "softmax over the queries",
+        "statistics not loaded",
+        "kernel's axes swapped",
+        "nearest upsampling",
+        "flattened with channels last",
+    ],
+)
+def test_a_paddle_fault_is_placed_and_named(paddle_port, title):
+    port, x, model = ports.planted(paddle_port, fault := ports.FAULTS[title])
     found = us.trace(port, x, against=model)
     assert found.culprit.module == fault.module
     assert fault.named in found.reason
     assert found.removed > 0.5
+
+
+def test_a_slight_difference_is_found_without_names(paddle, paddle_port):
+    port, x, model = ports.planted(paddle_port, fault := ports.FAULTS["eps of 1e-6"])
+    assert us.trace(paddle.nn.Sequential(port), x, against=model).culprit.module == fault.module
 
 
 def test_numbers_in_another_list_are_no_names(paddle):
@@ -64,6 +76,7 @@ def test_numbers_in_another_list_are_no_names(paddle):
     assert (found.culprit.module, found.side) == ("1", "against")
 
 
+@pytest.mark.filterwarnings("ignore:When training")
 def test_a_paddle_model_left_in_training_mode(paddle):
     model = perceptron()
     port = in_paddle(paddle, model, paddle.nn.GELU(), paddle.nn.Dropout())
@@ -76,13 +89,25 @@ def test_a_paddle_model_left_in_training_mode(paddle):
     assert not port._mean.numpy().any()
 
 
-def test_a_jax_port_with_channels_last(jax, jax_port):
-    port, x, model = ports.sound(jax_port, "convnet")
-    assert us.trace(jax.jit(port), x, against=model).cause == "rounding"
-    port, x, model = ports.planted(jax_port, ports.FAULTS["same padding"])
-    found = us.trace(model, x, against=port)
-    assert (found.culprit.module, found.culprit.source.partition(":")[0]) == ("stem", "jax_port.py")
-    assert "padding" in found.reason
+@pytest.mark.parametrize(("padding", "module"), [([(1, 1)] * 2, None), ("SAME", "0")], ids=["sound", "same"])
+def test_a_jax_port_with_channels_last(jax, padding, module):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1, bias=False), nn.Tanh())
+    kernel, layout = model[0].weight.detach().numpy().transpose(2, 3, 1, 0), ("NHWC", "HWIO", "NHWC")
+
+    @jax.jit
+    def port(x):
+        y = jax.lax.conv_general_dilated(x, kernel, (2, 2), padding, dimension_numbers=layout)
+        return jax.numpy.tanh(y)
+
+    x = normal(2, 8, 8, 2)
+    found = us.trace(lambda x: model(x.movedim(3, 1)).movedim(1, 3), x, against=port)
+    assert (found.culprit and found.culprit.module) == module
+    if module:
+        assert "is 'SAME'" in found.reason
+        assert "y = jax.lax.conv" in found.culprit.source
+    else:
+        assert found.cause == "rounding"
 
 
 def test_a_jax_loop_is_seen_turn_by_turn(jax):

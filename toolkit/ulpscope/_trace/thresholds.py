@@ -37,6 +37,7 @@ MOST_LOOPS = 2  # The steps of one loop's body are mostly one fault.
 MOST_COMPARED = 6  # Of the values whose norms are those of a tensor, this many are read.
 MOST_AXES = 5  # With more axes, their other orders are too many to try.
 WINDOW = 32  # A counterpart that has no name is among the next this many values of its shape.
+NEAR = 1e-4  # A value within this relative gap is the counterpart, with no need to confirm that.
 ALIKE = 0.7  # A value within this relative gap is tried first. Unrelated values are 1 or more apart.
 MOST_EDITS = 300  # Of a module, and again of the ways to load other weights. Each costs a run of it.
 TIED = 2  # An edit of a module fits as well as the best if it leaves at most this times its gap.

@@ -48,7 +48,7 @@ class Jaxpr(Port):
 
     def run(self) -> Results:
         with self.reporting(), self._setting():
-            return jax.tree.map(np.array, self._call(*map(jax.numpy.array, self.arrays)))  # type: ignore[no-any-return]
+            return jax.tree.map(np.array, self._call(*map(jax.numpy.array, self.arrays)))
 
     @functools.cached_property
     def _traced(self) -> tuple[Any, Any]:
@@ -80,4 +80,4 @@ class Jaxpr(Port):
         with self._setting():
             traced, layout = self._traced
             results = run("", traced, [jax.numpy.array(x) for x in self.arrays])
-            return layout.unflatten(map(np.array, results))  # type: ignore[no-any-return]
+            return layout.unflatten(map(np.array, results))

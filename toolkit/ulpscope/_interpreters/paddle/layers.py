@@ -72,7 +72,7 @@ class Layers(Port):
             args, kwargs = _mapped(tensor, (self.args, self.kwargs))
             with keeping_modules(self.function):
                 results = self.function(*args, **kwargs)
-                return _mapped(lambda x: to_array(x).copy() if is_array(x) else x, results)  # type: ignore[no-any-return]
+                return _mapped(lambda x: to_array(x).copy() if is_array(x) else x, results)
 
     def observe(self, see: Observer) -> Results:
         with contextlib.ExitStack() as stack:
@@ -87,7 +87,7 @@ class Layers(Port):
             new = see(RunPart("the Paddle function", x)) if is_array(x) else None
             return x if new is None else new
 
-        return _mapped(show, results)  # type: ignore[no-any-return]
+        return _mapped(show, results)
 
     @contextlib.contextmanager
     def _hooked(self, layer: Any, path: str, running: list[str | None], see: Observer) -> Iterator[None]:

@@ -178,18 +178,16 @@ class Lining:
         shape = tuple(x.shape)
         return [Match(i, axes) for i in indices for axes in _layouts(self.seen.parts[i].shape, shape)]
 
-    def _same_value(self, indices: list[int], x: Any) -> Match | None:
+    def _same_value(self, indices: list[int], x: Any, within: float) -> Match | None:
         own = fingerprint(x)
 
         def distance(index: int) -> float:
             pairs = zip(self.seen.parts[index].fingerprint or (), own, strict=True)
             return round(max(abs(a - b) / (max(a, b) or 1) for a, b in pairs), 12)
 
-        near = sorted((i for i in indices if distance(i) <= 2 * self._close), key=distance)
+        near = sorted((i for i in indices if distance(i) <= 2 * within), key=distance)
         gaps = {match: self._gap(x, match) for match in self._fits(near[: limits.MOST_COMPARED], x)}
-        close = [
-            k for k, gap in gaps.items() if max(gap.roundings(), gap.peak / limits.TYPICAL) <= self._close
-        ]
+        close = [k for k, gap in gaps.items() if max(gap.roundings(), gap.peak / limits.TYPICAL) <= within]
         return min(close, key=lambda match: (gaps[match].overall, match.part), default=None)
 
     def _guesses(self, x: Any, lineage: Lineage) -> list[Match]:
@@ -216,6 +214,12 @@ class Lining:
         trusts_names = self._fused is not None and place not in self._fused
         if trusts_names and (fits := self._fits([i for i in named if i not in taken], x)):
             return min(fits, key=lambda match: self._gap(x, match).overall)
+        if (
+            not named
+            and lineage.modules
+            and (near := self._same_value(self._by_size[x.numel()], x, limits.NEAR))
+        ):
+            return near
         choice = self._choices.get(place, self._choices.get(_pattern(place), -1))
         guesses = self._guesses(x, lineage) if choice >= 0 and lineage.modules else []
         if choice in range(len(guesses)):
@@ -229,7 +233,7 @@ class Lining:
             named = self._by_name.get((place.module, place.way, x.numel()), [])
         else:
             named = [self._results[place.label]] if place.label in self._results else []
-        if match := self._same_value(named or self._by_size[x.numel()], x):
+        if match := self._same_value(named or self._by_size[x.numel()], x, self._close):
             if lineage.modules or not place.module:
                 origin = self.seen.origin(match.part) if place.module else None
                 sources = lineage.sources & self._guessed

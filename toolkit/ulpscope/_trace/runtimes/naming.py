@@ -142,7 +142,7 @@ class _Search:
         least = min((each.roundings() for each in gaps.values()), default=math.inf)
         tied = [edit for edit, each in gaps.items() if each.roundings() <= limits.TIED * least]
         is_better = limits.UNEXPLAINED * least < run.added[self.place].roundings()
-        if not is_better or run.pair.exceeds(gaps[tied[0]], run.own[self.place]):
+        if not is_better or run.pair.exceeds(gaps[tied[0]], run.own.get(self.place, Gap())):
             return None
         states = " or ".join(edit.state for edit in tied if edit[:3] == tied[0][:3])
         others = "".join(

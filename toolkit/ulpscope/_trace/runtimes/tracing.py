@@ -1,5 +1,6 @@
 """From a version in another runtime and a torch model to their trace."""
 
+import copy
 import dataclasses
 import math
 from typing import Any
@@ -14,6 +15,7 @@ from ulpscope._trace import thresholds as limits
 from ulpscope._trace.alignment import between
 from ulpscope._trace.logits import agreement
 from ulpscope._trace.result import ADVICE, SIDES, Trace
+from ulpscope._trace.scores import Gap
 from ulpscope._trace.swaps import best_swap, listed
 from ulpscope._trace.traced_run import TracedRun
 from ulpscope._trace.tracing import traced
@@ -46,7 +48,7 @@ def _kernel_fault(run: Observed) -> dict[str, Any] | None:
     return None
 
 
-def _formula(run: Observed, notes: list[str]) -> dict[str, Any] | None:
+def _formula(run: Observed, notes: list[str], needs_name: bool = False) -> dict[str, Any] | None:
     """The module in which the versions part."""
     if not run.parted:
         return None
@@ -59,6 +61,8 @@ def _formula(run: Observed, notes: list[str]) -> dict[str, Any] | None:
     apart = f"are {figure(gap)} roundings apart" if gap < math.inf else "differ in NaN or infinities"
     reason = f"on the same inputs, {run.name} and torch in float64 {apart}"
     module, detail, phrase = what_differs(run, place, name)
+    if needs_name and not phrase:
+        return None
     if others:
         notes.append(f"they also part in {listed(others)}")
     if len(fused := run.lining.lineages[place].modules) > 1:
@@ -73,6 +77,21 @@ def _formula(run: Observed, notes: list[str]) -> dict[str, Any] | None:
         "removed": removed,
         "_experiment": experiment,
     }
+
+
+def _slight_formula(run: Observed, notes: list[str]) -> dict[str, Any] | None:
+    """A difference that rounding could make, as another eps does. It counts only if an edit reproduces it."""
+    pair, places = run.pair, [place for place, gap in run.added.items() if run.pair.exceeds(gap, Gap())]
+    if not places or run.final.roundings() < limits.TIED * pair.model.final.roundings():
+        return None
+    worst = max(places, key=lambda place: run.added[place].roundings())
+    if not what_differs(run, worst, run.owner(worst)).phrase:
+        return None
+    slight = copy.copy(run)
+    slight.parted = {}
+    for place in places:
+        slight.parted.setdefault(run.owner(place), []).append(place)
+    return _formula(slight, notes, needs_name=True)
 
 
 def _finding(run: Observed, notes: list[str]) -> dict[str, Any] | None:
@@ -118,6 +137,8 @@ def across(version: Version, subject: Subject, side: str) -> Trace:
         if rewritten and (found := _finding(fused := Observed(rewritten, pair), notes)):
             run, found["detail"] = fused, "graph optimisation"
             found["reason"] += f". Without optimisations, {version.name} agrees with torch"
+    if not found and not pair.shows(moved):
+        found = _slight_formula(run, notes)
     other = next(each for each in SIDES if each != side)
     if found:
         found["side"] = side
