@@ -89,18 +89,18 @@ def test_a_paddle_model_left_in_training_mode(paddle):
     assert not port._mean.numpy().any()
 
 
-@pytest.mark.parametrize(("padding", "module"), [([(1, 1)] * 2, None), ("SAME", "0")], ids=["sound", "same"])
+@pytest.mark.parametrize(("padding", "module"), [([(1, 1)] * 2, None), ("SAME", "1")], ids=["sound", "same"])
 def test_a_jax_port_with_channels_last(jax, padding, module):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(2, 4, 3, 2, 1, bias=False), nn.Tanh())
-    kernel, layout = model[0].weight.detach().numpy().transpose(2, 3, 1, 0), ("NHWC", "HWIO", "NHWC")
+    model = nn.Sequential(nn.Tanh(), nn.Conv2d(2, 4, 3, 2, 1, bias=False), nn.Tanh())
+    kernel, layout = model[1].weight.detach().numpy().transpose(2, 3, 1, 0), ("NHWC", "HWIO", "NHWC")
 
     @jax.jit
     def port(x):
-        y = jax.lax.conv_general_dilated(x, kernel, (2, 2), padding, dimension_numbers=layout)
+        y = jax.lax.conv_general_dilated(jax.numpy.tanh(x), kernel, (2, 2), padding, dimension_numbers=layout)
         return jax.numpy.tanh(y)
 
-    x = normal(2, 8, 8, 2)
+    x = normal(2, 8, 8, 2)  # the result is 4 long in its channels too
     found = us.trace(lambda x: model(x.movedim(3, 1)).movedim(1, 3), x, against=port)
     assert (found.culprit and found.culprit.module) == module
     if module:

@@ -129,6 +129,8 @@ def _layouts(theirs: tuple[int, ...], ours: tuple[int, ...]) -> Iterator[tuple[i
         orders = itertools.permutations(range(len(ours)))
         yield from (axes for axes in orders if tuple(theirs[axis] for axis in axes) == ours)
     yield ()
+    if theirs == ours and len(ours) > 3 and len({*ours[1:]}) == 1:  # the shape cannot show channels last
+        yield (0, len(ours) - 1, *range(1, len(ours) - 1))
 
 
 def _pattern(place: Place) -> tuple[str, ...]:
@@ -196,7 +198,11 @@ class Lining:
         shape = [n for n in sorted(x.shape) if n != 1]
         later = [i for i in self._by_size[x.numel()] if i >= start]
         later = [i for i in later if [n for n in sorted(self.seen.parts[i].shape) if n != 1] == shape]
-        gaps = {match: self._gap(x, match).overall for match in self._fits(later[: limits.WINDOW], x)}
+        # Of one value's layouts, that of the values it came from is the likeliest.
+        layouts = {self.matches[place].axes for place in lineage.sources}
+        fits = self._fits(later[: limits.WINDOW], x)
+        fits.sort(key=lambda match: (match.part, match.axes not in layouts))
+        gaps = {match: self._gap(x, match).overall for match in fits}
         alike = sorted((match for match in gaps if gaps[match] < limits.ALIKE), key=gaps.__getitem__)
         # Copies of one value are one guess.
         distinct = {gaps[match]: match for match in reversed(gaps)}
