@@ -95,6 +95,7 @@ def test_equal_to_numpy(name, both):
     [
         *(("float32", "float64"), ("float64", "float16"), ("bfloat16", "float32"), ("float16", "bfloat16")),
         *(("float8_e4m3fn", "float8_e4m3fn"), ("float8_e5m2", "float32")),
+        *(("float8_e4m3fnuz", "float32"), ("float4_e2m1fn", "float32"), ("float8_e4m3fn", "float8_e4m3fnuz")),
     ],
     ids="-".join,
 )

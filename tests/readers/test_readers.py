@@ -63,7 +63,7 @@ def torch_bytes(value, **options):
     return written(lambda stream: torch.save(value, stream, **options))
 
 
-@pytest.mark.parametrize("name", DTYPES)
+@pytest.mark.parametrize("name", [name for name in DTYPES if hasattr(torch, name) and "int4" not in name])
 def test_every_binary_format_keeps_every_bit(saved, name):
     x = bits(name)
     assert same(us.load(saved("x.npy", written(np.save, x)), dtype=name), x)

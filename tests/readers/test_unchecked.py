@@ -159,11 +159,6 @@ def in_npz(path, value, other):
     np.savez(path, w=[value], other=other)
 
 
-def in_safetensors(path, value, other):
-    other = torch.tensor([other], dtype=torch.uint8).view(torch.float8_e8m0fnu)
-    safetensors.torch.save_file({"w": torch.tensor([value]), "other": other}, path)
-
-
 def in_json(path, value, other):
     Path(path).write_text(json.dumps({"w": [value], "other": other}))
 
@@ -175,18 +170,15 @@ def in_json(path, value, other):
         ("pt", in_torch, np.float64([1, 2]), "multiarray.scalar"),
         ("pt", in_torch, np.eye(2), "pickled object"),
         ("pt", in_torch, [argparse.Namespace(lr=1)] * 2, "argparse.Namespace"),
-        ("pt", in_torch, torch.zeros(2, 1).to(torch.float8_e4m3fnuz), "fnuz"),
+        ("pt", in_torch, torch.zeros(2, 1, dtype=torch.uint8).view(torch.bits8), "bits8"),
         ("npz", in_npz, ("cuda", "cpu"), "not numbers"),
         ("npz", in_npz, ({"lr": 1}, {"lr": 2}), "pickle"),
         ("npz", in_npz, np.zeros((2, 1), "V2"), "bfloat16. Say which with dtype= or --dtype"),
-        ("safetensors", in_safetensors, (1, 2), "F8_E8M0"),
         ("json", in_json, ("1.5 ms", "2.5 ms"), "is no number"),
         ("json", in_json, ([1, None], [2, None]), "null could be"),
     ],
 )
 def test_an_odd_entry_is_named_and_the_rest_compared(ending, save, others, why):
-    if save is in_safetensors and not hasattr(torch, "float8_e8m0fnu"):
-        pytest.skip("it needs torch 2.7")
     for name, value, other in (("x", 1.0, others[0]), ("y", 1.0, others[1]), ("z", 2.0, others[1])):
         save(f"{name}.{ending}", value, other)
     status, said = shell(f"compare x.{ending} y.{ending}")

@@ -15,7 +15,8 @@ from helpers.explorer import shown
 from helpers.moody import moody
 
 import ulpscope as us
-from ulpscope._arrays.formats import DTYPES
+from ulpscope._arrays.formats import DTYPES, bits_of
+from ulpscope._arrays.frameworks.bits import is_held_as_bits
 from ulpscope._sides import environments
 
 
@@ -96,11 +97,15 @@ def test_every_bit_makes_the_round_trip(backend, request):
     if backend == "paddle":
         request.getfixturevalue("paddle")
     side, rng = us.on(f"local:{backend}", lambda x: x), np.random.default_rng(0)
-    for name, dtype in DTYPES.items():
-        if not (backend == "paddle" and name in ("uint16", "uint32", "uint64")):
-            whole = rng.integers(0, 2 if name == "bool" else 256, (6, 4 * dtype.itemsize), "uint8").view(
-                dtype
-            )
+    module = pytest.importorskip("ml_dtypes" if backend == "numpy" else backend)
+    for name in DTYPES:
+        is_held = not is_held_as_bits(name) or (
+            hasattr(module, name) and (backend, name[-4:]) != ("torch", "int4")
+        )
+        if is_held and not (backend == "paddle" and name in ("uint16", "uint32", "uint64")):
+            dtype = DTYPES[name]
+            top = 2 if name == "bool" else 2 ** min(bits_of(dtype), 8)
+            whole = rng.integers(0, top, (6, 4 * dtype.itemsize), "uint8").view(dtype)
             for x in (whole, whole.T[::-1], whole[:0], whole[0, 0, ...]):
                 result = side(x)
                 assert (result.dtype, result.shape, result.tobytes()) == (dtype, x.shape, x.tobytes())

@@ -10,7 +10,20 @@ import numpy as np
 
 from ulpscope._common.errors import UlpscopeError
 
-from .formats import DTYPES, Array, as_dtype, coarsest, is_integer, is_storage_only, is_supported, round_to
+from .formats import (
+    DTYPES,
+    Array,
+    as_dtype,
+    bits_of,
+    coarsest,
+    format_of,
+    is_integer,
+    is_scale,
+    is_storage_only,
+    is_supported,
+    round_to,
+    widen,
+)
 from .frameworks.base import adapter_of
 
 MAX_NESTING = 32
@@ -65,13 +78,17 @@ def _from_sequence(value: list | tuple) -> Array:
     return array
 
 
-def to_array(value: Any, dtype: np.dtype | None = None) -> Array:
-    """`value` as a native-order array of a supported dtype. `dtype` says how to read raw bits."""
+def to_array(value: Any, dtype: np.dtype | None = None, rounded: bool = False) -> Array:
+    """`value` as a native-order array of a supported dtype. `dtype` says how to read raw bits.
+
+    A quantised tensor gives its exact values, or with `rounded` the nearest in the dtype that it declares.
+    """
     if type(value) is np.ndarray:
         array = value
     elif adapter := adapter_of(value):
-        own = as_dtype(adapter.dtype_of(value))
         try:
+            value = adapter.plain(value, rounded)
+            own = as_dtype(adapter.dtype_of(value))
             array = np.asarray(adapter.to_bits(value)).view(own)
         except ValueError as error:
             raise UlpscopeError(str(error)) from error
@@ -91,15 +108,31 @@ def to_array(value: Any, dtype: np.dtype | None = None) -> Array:
             "O": "It holds something that is no number, or an integer past 64 bits.",
         }.get(array.dtype.kind, f"Supported: {', '.join(DTYPES)}.")
         raise UlpscopeError(f"Cannot read an array of dtype {array.dtype}. {hint}")
+    if array.dtype.kind == "V" and bits_of(array.dtype) < 8:
+        _refuse_packed(array)
     return array
+
+
+def _refuse_packed(array: Array) -> None:
+    """A value has the low bits of a byte. The others are clear, or repeat an integer's sign."""
+    codes = array.view(np.uint8)
+    if not codes.max(initial=0) >> bits_of(array.dtype):
+        return
+    if not (is_integer(array.dtype) and np.array_equal(array.view(np.int8), array.astype(np.int8))):
+        raise UlpscopeError(
+            f"Some bytes hold more than one {array.dtype} value, so they look packed. Unpack them, give a "
+            "raw file's shape, or view a torch tensor of FP4 as float4_e2m1fn_x2."
+        )
 
 
 def _read_as(array: Array, dtype: np.dtype, literal: bool) -> Array:
     if literal and array.dtype.kind in "fc" and not is_integer(dtype):
         if array.dtype.kind == "c" and dtype.kind != "c":
             raise UlpscopeError(f"Complex numbers cannot be read as {dtype}.")
+        if not (form := format_of(dtype)).has_nan and not form.spans(widen(array)).all():
+            raise UlpscopeError(f"Some numbers are beyond the range of {dtype}, which has no inf or NaN.")
         return round_to(array, dtype)
-    if not is_integer(array.dtype) or array.dtype.kind not in "iuV":
+    if array.dtype.kind not in "iuV" or (is_supported(array.dtype) and is_storage_only(array.dtype)):
         return array
     if literal:
         raise UlpscopeError(
@@ -135,8 +168,8 @@ def to_inputs(inputs: Any, dtype: np.dtype | None = None) -> tuple[Array, ...]:
 
 
 def working_dtype(inputs: tuple[Array, ...]) -> np.dtype:
-    """The dtype that describes a case: its coarsest float input, or else its first input's."""
-    return coarsest(*(x.dtype for x in inputs)) or inputs[0].dtype
+    """The dtype that describes a case: its coarsest float input that is no scale, or else its first's."""
+    return coarsest(*(x.dtype for x in inputs if not is_scale(x.dtype))) or inputs[0].dtype
 
 
 def _is_group(value: Any) -> bool:

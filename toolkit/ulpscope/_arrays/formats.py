@@ -83,6 +83,13 @@ class Format:
             near = np.where(beyond, np.copysign(self.overflow, x), near)
         return np.asarray(near).astype(self.dtype)
 
+    def spans(self, x: Array) -> Array:
+        """Which float64 values round to a finite value of this format, without being clamped to it."""
+        step = self.ulp(x)
+        near = np.rint(x / step) * step
+        least = -self.largest if self.signed else 0 if self.has_zero else 2.0**self.least
+        return np.asarray((least <= near) & (near <= self.largest) & (self.signed | (x >= 0)))
+
     def round_ratio(self, numerator: int, denominator: int) -> tuple[float, int, float]:
         """Round an exact ratio: the result, the exponent of its ULP, and (exact - result) in ULPs."""
         top = abs(numerator)
@@ -108,9 +115,9 @@ def _all_ones(precision: int, emax: int) -> float:
 
 # As in the names of ml_dtypes: finite, with NaN, unsigned zero, unsigned.
 _FN: dict[str, Any] = {"has_inf": False}
-_FINITE = _FN | {"has_nan": False}
-_FNUZ = _FN | {"signed_zero": False}
-_FNU = _FNUZ | {"signed": False}
+_FINITE: dict[str, Any] = _FN | {"has_nan": False}
+_FNUZ: dict[str, Any] = _FN | {"signed_zero": False}
+_FNU: dict[str, Any] = _FNUZ | {"signed": False}
 FLOATS = {
     form.name: form
     for form in (
@@ -193,6 +200,16 @@ def as_dtype(spec: Any) -> np.dtype:
 def is_integer(dtype: np.dtype) -> bool:
     """True for integers and bool."""
     return _format(dtype) is None
+
+
+def is_code(dtype: np.dtype) -> bool:
+    """True for the formats that a function decodes from their bits: scales, and those below a byte."""
+    return is_scale(dtype) or bits_of(dtype) < 8
+
+
+def is_scale(dtype: np.dtype) -> bool:
+    """True for a format of powers of two, which scale other values and are not computed in."""
+    return not is_integer(dtype) and format_of(dtype).precision == 1
 
 
 def integer_range(dtype: np.dtype) -> tuple[int, int]:

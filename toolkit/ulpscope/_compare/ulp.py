@@ -22,13 +22,15 @@ def _signed_gap(a_negative: Array, a_size: Array, b_negative: Array, b_size: Arr
 
 
 def _integer_parts(x: Array) -> tuple[Array, Array]:
+    x = x.astype(np.int8) if x.dtype.kind == "V" else x
     bits = x.astype(np.uint64)
     return x < 0, np.where(x < 0, -bits, bits)
 
 
 def _float_parts(x: Array) -> tuple[Array, Array]:
     bits = x.view(f"u{x.dtype.itemsize}").astype(np.uint64)
-    sign = np.uint64(1 << (format_of(x.dtype).bits - 1))
+    form = format_of(x.dtype)
+    sign = np.uint64(1 << (form.bits - form.signed))
     return bits >= sign, bits & ~sign
 
 
@@ -52,6 +54,8 @@ def nonfinite_mismatch(a: Array, b: Array) -> Array:
 def _float_steps(a: Array, b: Array, form: Format) -> Array:
     x, y = _into(a, form), _into(b, form)
     finite = np.isfinite(x) & np.isfinite(y)
+    if not form.has_inf and a.dtype != b.dtype:
+        finite &= form.spans(widen(a)) & form.spans(widen(b))
     counted = _signed_gap(*_float_parts(x), *_float_parts(y))
     if finite.all():
         return counted
@@ -77,7 +81,8 @@ def ulp_distance(a: Any, b: Any, dtype: Any = None) -> Array:
 
     -0 equals +0, and NaN equals NaN. NaN or infinity against anything else is 2**64 - 1. Complex
     numbers give the larger distance of their parts, and integers their difference. Two formats are
-    counted in the coarser one, with a warning. `dtype` says how to read raw bits.
+    counted in the coarser one, with a warning; beyond its range a number is as far as infinity.
+    `dtype` says how to read raw bits.
     """
     if np.ma.is_masked(a) or np.ma.is_masked(b):
         raise UlpscopeError("Masked elements have no distance. Use compare(), or fill the mask first.")

@@ -2,11 +2,12 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import Array, is_code
 from ulpscope._common.errors import NoReference
 from ulpscope._sides.outcome import JOINED
 from ulpscope._sides.side import Inputs, Local, Side
@@ -18,6 +19,15 @@ from .watch import Watch
 
 # The elements of promoted results that one case may keep for its other outputs.
 _MOST_KEPT = 3e7
+
+
+def _decoder(side: Local, inputs: Inputs) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Turns the widened arguments into ones that the function can decode as it does its own."""
+    if side.framework != "torch" or not (inputs.quantised or any(is_code(x.dtype) for x in inputs.arrays)):
+        return lambda wide: wide
+    from .torch.quantised import standing_for
+
+    return lambda wide: list(map(standing_for, side.arguments(inputs), wide))
 
 
 def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -> Array:
@@ -40,9 +50,11 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
         return results[side.pick]
     wide, inputs = with_float64(side, inputs)
     if isinstance(wide, Local) and (call_wide := entry_point(watch.framework, "call_wide")):
-        moved = wide.function
-        wide = dataclasses.replace(wide, function=lambda *x, **given: call_wide(moved, x, given, watch))
-    outcome = wide.run(dataclasses.replace(inputs, bits=None).replaced(arrays))
+        moved, decode = wide.function, _decoder(wide, inputs)
+        wide = dataclasses.replace(
+            wide, function=lambda *x, **given: call_wide(moved, decode(x), given, watch)
+        )
+    outcome = wide.run(dataclasses.replace(inputs.dequantised(), bits=None).replaced(arrays))
     if outcome.value is None:
         kept[key()] = (
             (failure := NoReference(f"it does not run in float64 ({outcome.reason})")),

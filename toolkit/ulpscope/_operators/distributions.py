@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import DTYPES, Array, as_dtype, is_integer, round_to, widen
+from ulpscope._arrays.formats import (
+    DTYPES,
+    Array,
+    as_dtype,
+    format_of,
+    integer_range,
+    is_integer,
+    round_to,
+    widen,
+)
 from ulpscope._common.errors import UlpscopeError, unknown, whole_number
 
 from .families import VALUES
@@ -153,14 +162,14 @@ class Cell:
     @property
     def drawn_scale(self) -> float:
         """The scale, but no more than an integer dtype has room for."""
-        if (dtype := DTYPES[self.dtype]).kind not in "iu" or self.clips:
+        if not is_integer(dtype := DTYPES[self.dtype]) or dtype.kind == "b" or self.clips:
             return self.scale
-        return min(self.scale, (np.iinfo(dtype).max + 1) / _REACH.get(self.distribution, 1))
+        return min(self.scale, (integer_range(dtype)[1] + 1) / _REACH.get(self.distribution, 1))
 
     @property
     def is_refitted(self) -> bool:
         """Whether its values are scaled down or made positive to fit an integer dtype."""
-        is_folded = DTYPES[self.dtype].kind == "u" and self.distribution != "uniform"
+        is_folded = self.dtype.startswith("uint") and self.distribution != "uniform"
         return is_folded or self.drawn_scale != self.scale
 
     def rng(self, seed: int, draw: int) -> np.random.Generator:
@@ -190,8 +199,7 @@ class Cell:
         if dtype.kind == "c":
             values = np.asarray(values + 1j * (sample(rng, shape) * self.scale))
         if not is_integer(dtype):
-            return round_to(values, dtype)
-        limits, values = np.iinfo(dtype), np.abs(values) if dtype.kind == "u" and not self.clips else values
-        return np.asarray(np.clip(np.rint(values), limits.min, np.nextafter(limits.max + 1.0, 0))).astype(
-            dtype
-        )
+            return round_to(values if format_of(dtype).signed else np.asarray(np.abs(values)), dtype)
+        least, most = integer_range(dtype)
+        values = values if least or self.clips else np.abs(values)
+        return np.asarray(np.clip(np.rint(values), least, np.nextafter(most + 1.0, 0))).astype(dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, join_parts, round_to
+from ulpscope._arrays.formats import DTYPES, Array, format_of, integer_range, is_integer, join_parts, round_to
 from ulpscope._common.errors import UlpscopeError
 
 from .distributions import Cell
@@ -57,7 +57,7 @@ def _anchors(dtype: np.dtype) -> list[Any]:
     if dtype.kind == "b":
         return [1]
     if is_integer(dtype):
-        top = int(np.iinfo(dtype).max)
+        top = integer_range(dtype)[1]
         return [n for n in (2**24, 2**53, 2**24, 2**53, 2**31, 2**11) if n < top] + [top]
     form = format_of(dtype)
     sizes = [1.0, 2.0**24, 2.0**53, 2.0**form.precision, form.largest, 2.0**form.emin, 2.0**form.least]
@@ -69,7 +69,8 @@ def _stepped(value: Any, steps: int, dtype: np.dtype) -> Any:
     if dtype.kind == "b":
         return bool((value + steps) % 2)
     if is_integer(dtype):
-        return min(max(round(value) + steps, int(np.iinfo(dtype).min)), int(np.iinfo(dtype).max))
+        least, most = integer_range(dtype)
+        return int(min(max(round(value) + steps, least), most))
     if math.isinf(value):
         return math.nan if abs(steps) > 1 else value
     form = format_of(dtype)

@@ -14,8 +14,8 @@ import numpy as np
 import safetensors
 
 from ulpscope._arrays.convert import to_array
-from ulpscope._arrays.formats import DTYPES, FLOATS, Array, little_endian
-from ulpscope._arrays.frameworks.bits import is_held_as_bits
+from ulpscope._arrays.formats import DTYPES, FLOATS, Array, bits_of, little_endian
+from ulpscope._arrays.frameworks.bits import is_held_as_bits, unpacked
 from ulpscope._common.errors import UlpscopeError, asking_for
 from ulpscope._common.text import PICKLE
 
@@ -60,6 +60,13 @@ def _read_array(stream: IO[bytes], dtype: np.dtype, size: int, pages: Array | No
             raise UlpscopeError("it is truncated")
         data[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
     return data.view(dtype)
+
+
+def _values(data: Array, dtype: np.dtype, count: int) -> Array:
+    """The `count` values in these bytes, which are packed if there are fewer bytes than values."""
+    if data.size < count:
+        data = unpacked(data, bits_of(dtype))[:count]
+    return little_endian(data.view(dtype))
 
 
 def npy(stream: IO[bytes], size: int | None = None, pages: Array | None = None) -> Array:
@@ -130,7 +137,8 @@ def safetensors_file(stream: IO[bytes], pages: Array | None = None) -> Entries:
             content = entry["dtype"], entry["shape"], hashlib.sha256(entry["data"]).digest()
             return name, Unread(f"it has the unsupported dtype {entry['dtype']}", content)
         check_shape(entry["shape"], 1)
-        return name, little_endian(np.frombuffer(entry["data"], DTYPES[dtype])).reshape(entry["shape"])
+        data = np.frombuffer(entry["data"], np.uint8)
+        return name, _values(data, DTYPES[dtype], math.prod(entry["shape"])).reshape(entry["shape"])
 
     with _parsing("safetensors file"):
         header = json.loads(stream.read(min(claimed, MAX_TEXT)))
@@ -248,8 +256,11 @@ def raw(stream: IO[bytes], dtype: np.dtype | None, shape: Shape, pages: Array | 
     if dtype is None:
         raise asking_for("it is binary data of no known format. If it is raw values, give", "dtype", "shape")
     size = _size(stream)
-    if shape is not None and size != (needed := math.prod(shape) * dtype.itemsize):
-        raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {needed:,}")
+    count = size // dtype.itemsize if shape is None else math.prod(shape)
+    needed = sorted({count * dtype.itemsize, -(-count * bits_of(dtype) // 8)})
+    if shape is not None and size not in needed:
+        takes = " packed, or ".join(f"{n:,}" for n in needed)
+        raise UlpscopeError(f"it has {size:,} bytes, but {dtype} of shape {shape} takes {takes}")
     if size % dtype.itemsize:
         raise UlpscopeError(f"its {size:,} bytes are no whole number of {dtype} values")
-    return little_endian(_read_array(stream, dtype, size, pages))
+    return _values(_read_array(stream, np.dtype(np.uint8), size, pages), dtype, count)

@@ -142,17 +142,17 @@ def _resolved(x: Array, dtype: np.dtype | None) -> Array:
         return x
     if x.dtype.kind == "V" and not is_supported(x.dtype):
         if dtype is None or dtype.itemsize != x.itemsize:
-            guess = {1: "float8_e4m3fn or float8_e5m2", 2: "bfloat16"}.get(x.itemsize, "another format")
+            guess = {1: "formats of up to 8 bits", 2: "bfloat16"}.get(x.itemsize, "another format")
             cause = f"it holds unnamed {8 * x.itemsize}-bit values, as NumPy saves {guess}"
             raise asking_for(f"{cause}. Say which with", "dtype")
-        return x.view(dtype)
+        return to_array(x.view(dtype))
     x = to_array(x)
     if x.dtype.kind == "b":
         return x.view(np.uint8).astype(bool)  # a byte other than 0 and 1 would be unequal to True
-    kinds = "iu" if dtype is not None and is_storage_only(dtype) else "u"
-    if dtype is not None and not is_integer(dtype) and x.dtype.kind in kinds and x.itemsize == dtype.itemsize:
-        return x.view(dtype)
-    return x
+    if dtype is None or x.itemsize != dtype.itemsize:
+        return x
+    kinds = "iu" if is_storage_only(dtype) else "" if is_integer(dtype) else "u"
+    return to_array(x.view(dtype)) if x.dtype.kind in kinds else x
 
 
 def read_file(source: Source, dtype: np.dtype | None, shape: Shape) -> Entries:

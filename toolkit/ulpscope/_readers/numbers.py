@@ -10,7 +10,16 @@ from fractions import Fraction
 import numpy as np
 
 from ulpscope._arrays import formats
-from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, join_parts, round_to, widen
+from ulpscope._arrays.formats import (
+    DTYPES,
+    Array,
+    format_of,
+    integer_range,
+    is_integer,
+    join_parts,
+    round_to,
+    widen,
+)
 from ulpscope._arrays.printed import printed
 from ulpscope._common.errors import UlpscopeError, asking_for
 
@@ -92,7 +101,7 @@ def _rounded(tokens: list[str], dtype: np.dtype) -> Array:
             if "x" not in tokens[i]:
                 size = form.round_ratio(*Fraction(tokens[i]).as_integer_ratio())[0]
                 values[i] = math.copysign(size, wide[i])
-    for i in np.flatnonzero(~np.isfinite(values)):
+    for i in np.flatnonzero(~(np.isfinite(values) if form.has_inf else form.spans(wide))):
         if tokens[i] != str(values[i]):
             raise UlpscopeError(f"{tokens[i]:.40} is beyond the range of {form.name}")
     return values
@@ -102,7 +111,7 @@ def _integers(tokens: Sequence[str], dtype: np.dtype | None) -> Array:
     values = [int(token, 16 if "x" in token else 10) for token in tokens]
     low, high = min(values, default=0), max(values, default=0)
     dtype = dtype or np.dtype(np.uint64 if high >= 2**63 else np.int64)
-    least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    least, most = integer_range(dtype)
     if low < least or high > most:
         raise UlpscopeError(f"the integer {low if low < least else high!s:.40} does not fit {dtype}")
     return np.array(values, dtype)

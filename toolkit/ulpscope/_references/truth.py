@@ -9,7 +9,7 @@ import numpy as np
 
 from ulpscope._arrays.blocks import pieces
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, is_integer
+from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, integer_range, is_integer
 from ulpscope._arrays.perturb import nudge
 from ulpscope._common.errors import UlpscopeError
 
@@ -146,7 +146,7 @@ class Truth(ABC):
 
     def _whole(self, dtype: np.dtype) -> Reference:
         wholes = self.integers()
-        low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        low, high = integer_range(dtype)
         for whole in wholes:
             if whole is not None and not low <= whole <= high:
                 raise UlpscopeError(f"The exact {self.name}, {whole}, does not fit {dtype}.")

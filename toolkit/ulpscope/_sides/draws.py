@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, round_to, widen
+from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, is_scale, round_to, widen
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.distributions import DISTRIBUTIONS, Cell, is_per_input, shape_text
@@ -141,6 +141,13 @@ class Example:
         self, index: int, shapes: tuple[Shape, ...], cell: Cell, rng: np.random.Generator, as_given: bool
     ) -> Array:
         x, shape, is_main = self.inputs.arrays[index], shapes[index], index == main_input(self.inputs)
+        if index in self.inputs.quantised:
+            if is_main and not as_given:
+                kind = type(self.inputs.given[index]).__name__
+                raise UlpscopeError(
+                    f"No other {kind} can be drawn from an example. Give a function draw(rng)."
+                )
+            return x if x.shape == shape else np.zeros(shape)  # which `replaced` refuses
         if is_constant(x) and not is_main:
             name = self.inputs.names[index] if self.inputs.names else index
             try:
@@ -168,7 +175,11 @@ class Example:
 
 def main_input(inputs: Inputs) -> int:
     """The position of the input that a cell's shape and dtype describe."""
-    ranks = [(is_constant(x), not x.ndim, is_integer(x.dtype)) for x in inputs.arrays]
+    kept = inputs.quantised
+    ranks = [
+        (is_constant(x), i in kept, is_scale(x.dtype), not x.ndim, is_integer(x.dtype))
+        for i, x in enumerate(inputs.arrays)
+    ]
     return ranks.index(min(ranks))
 
 

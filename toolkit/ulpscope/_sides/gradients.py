@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpscope._arrays.convert import is_array, outputs_of, to_array
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, as_dtype, is_integer, round_to
+from ulpscope._arrays.formats import Array, as_dtype, is_code, is_integer, round_to
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.base import Framework, adapter_of, no_vjp
 from ulpscope._common.errors import UlpscopeError, unknown
@@ -109,10 +109,13 @@ def input_names(side: Side, inputs: Inputs) -> list[str]:
 
 
 def _float_inputs(inputs: Inputs, names: Sequence[str]) -> dict[str, int]:
-    """Their positions by name. Python's numbers are constants."""
+    """Their positions by name. Python's numbers are constants, and so are codes and their scales."""
+    codes = [*inputs.quantised, *(i for i, x in enumerate(inputs.arrays) if is_code(x.dtype))]
     entries = enumerate(zip(inputs.given, inputs.arrays, strict=True))
     return {
-        names[i]: i for i, (given, x) in entries if not is_integer(x.dtype) and (is_array(given) or x.ndim)
+        names[i]: i
+        for i, (given, x) in entries
+        if not (is_integer(x.dtype) or i in codes) and (is_array(given) or x.ndim)
     }
 
 

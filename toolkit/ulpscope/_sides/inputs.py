@@ -12,6 +12,7 @@ from ulpscope._arrays.convert import arrays_within, is_array, to_array, to_input
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, as_dtype
 from ulpscope._arrays.frameworks import FRAMEWORKS
+from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._operators.operator import Operator
 
@@ -85,6 +86,26 @@ class Inputs:
         """Whether every input is contiguous, and has its memory to itself."""
         return not any(self.layouts)
 
+    @property
+    def quantised(self) -> list[int]:
+        """The positions of the tensors of codes and scales. Only the user can make others of their kind."""
+        return [i for i, x in enumerate(self.given) if (adapter := adapter_of(x)) and adapter.is_quantised(x)]
+
+    def refuse_encoded(self) -> None:
+        """For generated code, which stores values and would give the side another kind of tensor."""
+        if any((adapter := adapter_of(x)) and adapter.is_encoded(x) for x in self.given):
+            raise UlpscopeError(
+                "Generated code cannot store a quantised or packed tensor. Give its codes and scales as "
+                "plain tensors and build it in the function, or call assert_accurate in your test."
+            )
+
+    def dequantised(self) -> "Inputs":
+        """With plain tensors in place of the quantised ones."""
+        given = list(self.given)
+        for i in self.quantised:
+            given[i] = held_like(given[i], self.arrays[i])
+        return dataclasses.replace(self, given=tuple(given))
+
     def dense(self) -> "Inputs":
         """The same values without their strides, offsets and aliasing."""
         return dataclasses.replace(self, layouts=()).replaced(self.arrays)
@@ -119,7 +140,13 @@ class Inputs:
         layouts = in_memory(
             self.layouts_for(backend), lambda memory: convert(to_array(memory, self.bits), backend, device)
         )
-        return self._laid_out(layouts, lambda i: convert(self.arrays[i], backend, device))
+
+        def whole(i: int) -> Any:
+            if (adapter := FRAMEWORKS[backend]).owns(x := self.given[i]) and adapter.is_encoded(x):
+                return copied(x if adapter.device_of(x) == device else x.to(device))
+            return convert(self.arrays[i], backend, device)
+
+        return self._laid_out(layouts, whole)
 
     def for_operator(self, op: Operator | None) -> "Inputs":
         """Keyword inputs as positional ones, in the order that `op` or one of its variants takes them."""
@@ -178,14 +205,21 @@ class Inputs:
         """Other values, in the same kinds of container, and in the same layout where the shape is the same.
 
         If the values do not fit a broadcast or aliased layout, that is given up. With `force_layout`, the
-        values give way instead.
+        values give way instead. A quantised tensor stays as it is, since a plain one would run other code.
         """
-        arrays = [np.asarray(x) for x in arrays]
+        arrays, kept = [np.asarray(x) for x in arrays], self.quantised
+        for i in kept:
+            if arrays[i].shape != self.arrays[i].shape:
+                cause = f"The {type(self.given[i]).__name__} cannot be given another shape"
+                raise UlpscopeError(f"{cause}. Make it in a function draw(rng, shape).")
+            arrays[i] = self.arrays[i]
         layouts = refilled(self.layouts, self.arrays, arrays, force_layout)
         holders = {id(each.memory): self.given[i] for i, each in enumerate(layouts) if each}
         for i, layout in enumerate(layouts):
             if layout and force_layout:
                 arrays[i] = layout.view().copy()
         layouts = in_memory(layouts, lambda memory: self._held_like(holders[id(memory)], memory))
-        given = self._laid_out(layouts, lambda i: self._held_like(self.given[i], arrays[i]))
+        given = self._laid_out(
+            layouts, lambda i: self.given[i] if i in kept else self._held_like(self.given[i], arrays[i])
+        )
         return dataclasses.replace(self, given=tuple(given), arrays=tuple(arrays), layouts=layouts)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from ulpscope._arrays.convert import to_array
-from ulpscope._arrays.formats import Array
+from ulpscope._arrays.formats import Array, bits_of
 from ulpscope._arrays.frameworks.base import adapter_of, strided
 
 # Of a larger storage, such as a whole data set, at least this many elements are kept on each side of a view.
@@ -72,7 +72,7 @@ def layouts_of(given: Sequence[Any], arrays: Sequence[Array]) -> Layouts:
     groups: dict[Any, dict[int, Layout]] = {}
     for i, (value, x) in enumerate(zip(given, arrays, strict=True)):
         adapter = adapter_of(value)
-        if not x.size or not (adapter or type(value) is np.ndarray):
+        if not x.size or bits_of(x.dtype) < 8 or not (adapter or type(value) is np.ndarray):
             continue
         if found := adapter.storage_of(value) if adapter else _numpy_storage(value):
             address, memory, strides, offset = found

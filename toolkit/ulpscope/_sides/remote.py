@@ -78,6 +78,8 @@ class Remote(Runnable):
         return [] if name == LOCAL else [name, *tags(self.about()["machine"], native=False)]
 
     def reply(self, inputs: Inputs) -> dict[str, Any]:
+        if inputs.quantised and self.backend == "torch":
+            return {"status": "unsupported", "reason": "a quantised tensor cannot be sent to another process"}
         text = self.text if self.text and self.is_prepared(inputs) else standalone(self.prepared(inputs))
         return self._worker().run(
             text, _encoded(inputs, str(self.backend)), bool(self.source), self.build.timeout

@@ -44,7 +44,10 @@ def held_like(given: Any, x: Array) -> Any:
     """`x` in the same kind of container as `given`, contiguous. It may share the memory of `x`."""
     x = np.require(x, requirements=["C", "W"])
     if adapter := adapter_of(given):
-        return adapter.like(given, *_bits(x))
+        try:
+            return adapter.like(given, *_bits(x))
+        except NotImplementedError as error:
+            raise UlpscopeError(f"{error}.") from error
     if type(given) is tuple and x.ndim:
         return tuple(x.tolist())
     return x.tolist() if type(given) in (list, int, float, complex, bool) else x
@@ -64,4 +67,5 @@ def read_result(result: Any, bits: np.dtype | None) -> Array:
     if np.ma.is_masked(result):
         raise UlpscopeError("Masked elements cannot be judged. Fill the mask first.")
     with ieee():
-        return to_array(result, bits)
+        # The dtype of a result says how precise it claims to be.
+        return to_array(result, bits, rounded=True)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, coarsest, is_integer, widen
+from ulpscope._arrays.formats import Array, coarsest, integer_range, is_integer, widen
 from ulpscope._references.exact import OperatorTruth
 from ulpscope._references.noise import Noise
 
@@ -39,7 +39,8 @@ def cut(truth: OperatorTruth, rule: str, dtype: np.dtype) -> Array | None:
     if len(fractions) < math.prod(truth.shape):
         return None
     wholes = [bool(each) if dtype == np.bool_ else CUTS[rule](each) for each in fractions]
-    if dtype.kind != "b" and not all(np.iinfo(dtype).min <= n <= np.iinfo(dtype).max for n in wholes):
+    least, most = integer_range(dtype)
+    if not all(least <= n <= most for n in wholes):
         return None
     return np.array(wholes, dtype).reshape(truth.shape)
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array, is_integer
+from ulpscope._arrays.formats import Array, integer_range, is_integer
 from ulpscope._references.truth import Truth
 
 from .accuracy import Accuracy
@@ -16,7 +16,7 @@ _MOST_BITS = 1000
 
 def _convention(got: int, whole: int, dtype: np.dtype, truth: Truth) -> str:
     """What makes `got` a valid result where the exact one is the integer `whole`; "" if nothing does."""
-    low, high = (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    low, high = integer_range(dtype)
     wraps = bool(whole) == got if dtype == np.bool_ else (got - whole) % 2 ** (8 * dtype.itemsize) == 0
     if wraps and not truth.fixed_dtype:
         return f"it wraps around in {dtype}"

@@ -170,6 +170,8 @@ class _EditSearch:
         )
         self.axes, self.part = {}, None
         if isinstance(reference, Side) and max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART:
+            if inputs.quantised:
+                raise NoReference("a quantised input cannot be cut to a part")
             self.axes = dict(repeating_axes(Formula(reference, inputs, value)))
             row = math.prod(n for axis, n in enumerate(value.shape) if axis not in self.axes)
             worst, most = self._worst(UNEDITED), max(_PART, _FEWEST_ROWS * row)

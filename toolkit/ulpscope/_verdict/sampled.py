@@ -73,6 +73,10 @@ def _standing_out(values: Sequence[Array]) -> list[Shape]:
 def sample_of(whole: Trial, size: int) -> Trial:
     """The trial on about `size` of the results, or `whole` if it has no more."""
     spec, case, shapes = whole.spec, whole.inputs, [x.shape for x in whole.inputs.arrays]
+    if case.quantised:
+        raise UlpscopeError(
+            "A quantised input cannot be cut to a sample. Drop sample=, or use a smaller one."
+        )
     shape, axes = spec.repeating_axes(case)
     if size >= math.prod(shape):
         return whole

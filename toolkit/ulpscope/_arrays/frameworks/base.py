@@ -119,8 +119,20 @@ class Framework:
             return bits
         try:
             return bits.view(getattr(importlib.import_module("ml_dtypes"), dtype))
-        except ImportError:
-            raise NotImplementedError(f"NumPy has no {dtype} without ml_dtypes") from None
+        except (ImportError, AttributeError):
+            raise NotImplementedError(f"NumPy has no {dtype} without a recent ml_dtypes") from None
+
+    def is_quantised(self, tensor: Any) -> bool:
+        """Whether it holds codes and scales, so that no tensor of its kind can be made from other values."""
+        return False
+
+    def is_encoded(self, tensor: Any) -> bool:
+        """Whether `to_tensor` of its values would be another kind of tensor."""
+        return False
+
+    def plain(self, tensor: Any, rounded: bool) -> Any:
+        """The values, for `to_bits` to read. Unless `rounded`, quantised ones may need a wider dtype."""
+        return tensor
 
     def dtype_of(self, tensor: Any) -> str:
         return str(tensor.dtype).split(".")[-1]

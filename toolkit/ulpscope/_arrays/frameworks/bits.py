@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,20 @@ def storage(name: str) -> Any:
     if is_held_as_bits(name):
         return np.dtype("int16" if name == "bfloat16" else "int8")
     return np.dtype(name)
+
+
+def unpacked(data: Any, width: int) -> Any:
+    """Codes of `width` bits, one a byte, from bytes that hold them along the last axis, low bits first."""
+    size, count = width // math.gcd(width, 8), 8 // math.gcd(width, 8)
+    data = np.pad(data, [(0, 0)] * (data.ndim - 1) + [(0, -data.shape[-1] % size)])
+    codes = np.empty((*data.shape[:-1], data.shape[-1] // size * count), np.uint8)
+    for i in range(count):
+        byte, shift = divmod(i * width, 8)
+        code = data[..., byte::size] >> shift
+        if shift + width > 8:
+            code |= data[..., byte + 1 :: size] << (8 - shift)
+        codes[..., i::count] = code & (2**width - 1)
+    return codes
 
 
 def encode(name: str, array: Any) -> dict[str, Any]:

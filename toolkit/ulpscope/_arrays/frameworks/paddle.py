@@ -58,9 +58,9 @@ class Paddle(Framework):
 
     def to_tensor(self, dtype: str, bits: Any, device: str) -> Any:
         self.device_name(device)
-        if dtype in ("uint16", "uint32", "uint64"):
-            raise NotImplementedError(f"Paddle has no {dtype}")
         paddle = sys.modules["paddle"]
+        if dtype in ("uint16", "uint32", "uint64") or not hasattr(paddle, dtype):
+            raise NotImplementedError(f"Paddle has no {dtype}")
         place = paddle.CPUPlace() if device == "cpu" else paddle.CUDAPlace(int(device.partition(":")[2] or 0))
         if dtype == "bfloat16":  # Paddle reads uint16 as bfloat16
             return paddle.to_tensor(bits.view("uint16").copy("C"), place=place)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .base import Framework
 from .bits import is_held_as_bits, storage
+from .torch_codes import FP4, can_dequantise, dequantised, fp4_codes, is_packed, packed_axis, packed_fp4
 
 
 def torch_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
@@ -94,13 +95,41 @@ class Torch(Framework):
         torch = sys.modules["torch"]
         if device.startswith("mps") and dtype in ("float64", "complex128"):
             raise NotImplementedError(f"MPS has no {dtype}")
+        if dtype == FP4:
+            return packed_fp4(bits).to(device)
+        # torch's int4 and uint4 are only names, without values.
+        if is_held_as_bits(dtype) and not getattr(torch, dtype, torch.int8).is_floating_point:
+            raise NotImplementedError(f"torch has no {dtype} tensors")
         tensor = torch.from_numpy(bits)
         return (tensor.view(getattr(torch, dtype)) if is_held_as_bits(dtype) else tensor).to(device)
+
+    def is_quantised(self, tensor: Any) -> bool:
+        return can_dequantise(tensor)
+
+    def is_encoded(self, tensor: Any) -> bool:
+        return can_dequantise(tensor) or is_packed(tensor)
+
+    def plain(self, tensor: Any, rounded: bool) -> Any:
+        if not can_dequantise(tensor):
+            return tensor
+        return dequantised(tensor).to(tensor.dtype) if rounded else dequantised(tensor)
+
+    def dtype_of(self, tensor: Any) -> str:
+        return FP4 if is_packed(tensor) else super().dtype_of(tensor)
 
     def to_bits(self, tensor: Any) -> Any:
         torch, dtype = sys.modules["torch"], self.dtype_of(tensor)
         if tensor.is_meta or tensor.is_nested:
             raise ValueError("A meta or nested torch tensor has no regular array of values to compare.")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise ValueError(
+                f"Cannot read the {type(tensor).__name__}, a tensor subclass without a method dequantize(). "
+                "Give its values as a plain tensor."
+            )
+        if dtype == FP4:
+            return fp4_codes(tensor)
+        if "int4" in dtype:
+            raise ValueError(f"torch does not define the values of a {dtype} tensor. Give them as int8.")
         tensor = tensor.detach().cpu()
         tensor = (
             (tensor if tensor.layout == torch.strided else tensor.to_dense()).resolve_conj().resolve_neg()
@@ -111,11 +140,13 @@ class Torch(Framework):
 
     def like(self, tensor: Any, dtype: str, bits: Any) -> Any:
         """MPS has no float64, so that stays on the CPU."""
+        if dtype == FP4 and is_packed(tensor):
+            return packed_fp4(bits, packed_axis(tensor)).to(tensor.device)
         stays = tensor.is_mps and dtype in ("float64", "complex128")
         return self.to_tensor(dtype, bits, "cpu" if stays else self.device_of(tensor))
 
     def storage_of(self, tensor: Any) -> Any:
-        if not _is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+        if not _is_plain(tensor) or is_packed(tensor) or tensor.is_conj() or tensor.is_neg():
             return None
         storage = tensor.untyped_storage()
         memory = tensor.detach().as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array, is_integer, widen
+from ulpscope._arrays.formats import Array, format_of, is_integer, widen
 from ulpscope._compare.difference import MARGIN, TINY, exceeds, gap, relative_gap
 from ulpscope._compare.ulp import UNBOUNDED, nonfinite_mismatch, steps
 
@@ -139,7 +139,9 @@ def plainly_within(a: Array, e: Array, limit: Limit) -> bool:
     if not (peak := size.max()) < _NO_OVERFLOW:
         return False
     if limit.ulps is not None:
-        bits, sign = f"u{a.itemsize}", 1 << (8 * a.itemsize - 1)
+        if not (form := format_of(a.dtype)).signed:
+            return False
+        bits, sign = f"u{a.itemsize}", 1 << (form.bits - 1)
         low, high = np.minimum(a.view(bits), e.view(bits)), np.maximum(a.view(bits), e.view(bits))
         same_signs = gaps.max() < _NO_OVERFLOW and (low ^ high).max() < sign
         steps_to_zero = int((e.view(bits) & np.array(sign - 1, bits)).max())

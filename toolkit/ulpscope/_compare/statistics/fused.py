@@ -39,6 +39,8 @@ def repays(a: Array, e: Array) -> bool:
     global _spent
     if a.size < _LEAST or any(is_integer(x.dtype) or x.dtype.kind == "c" for x in (a, e)):
         return False
+    if a.dtype != e.dtype and not format_of(coarsest(a.dtype, e.dtype) or a.dtype).signed:
+        return False  # the kernel rounds as if there were negative numbers and a zero
     _spent += a.size
     return _spent >= START_UP and _kernel() is not None
 

@@ -114,8 +114,9 @@ def _notes(runner: Runner, is_quiet_about_lengths: bool) -> Iterator[str]:
     if short and not is_quiet_about_lengths:
         yield f"not tried, as too large unless sizes= asks for it: {', '.join(short)}"
     if not callable(space.example.given):
-        for name, x in zip(space.names, space.example.inputs.arrays, strict=True):
-            if structure := structure_of(x):
+        inputs = space.example.inputs
+        for i, (name, x) in enumerate(zip(space.names, inputs.arrays, strict=True)):
+            if structure := "quantised" if i in inputs.quantised else structure_of(x):
                 yield f"{name} is {structure}, so it is kept as it is; a function of sizes can vary it"
     elif not space.axes:
         yield "no shape was varied; give the function named sizes, as in draw(rng, rows=4, columns=32)"

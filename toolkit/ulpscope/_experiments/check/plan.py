@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ulpscope._arrays.formats import Array, bits_of
 from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._operators.families import LEAST_AXES, LENGTHS
 from ulpscope._sides.draws import is_constant, main_input
@@ -164,7 +165,7 @@ class CheckPlan:
 
     def _laid_out(self, base: Case, is_full: bool) -> Iterator[Case]:
         inputs = self.runner.space.ordinary(base)
-        takers = [i for i, given in enumerate(inputs.given) if _has_views(given)]
+        takers = [i for i, given in enumerate(inputs.given) if _has_views(given, inputs.arrays[i])]
         if not is_full:
             takers = [i for i in takers if i == main_input(inputs)]
         for layout in self.layouts:
@@ -179,8 +180,9 @@ class CheckPlan:
 
     def _revalued(self, base: Case, is_full: bool) -> Iterator[Case]:
         example = self.runner.space.example.inputs
+        free = [i for i in range(len(example.arrays)) if i not in example.quantised]
         for family in self.values:
-            takers = tuple(i for i, x in enumerate(example.arrays) if takes_values(x, family))
+            takers = tuple(i for i in free if takes_values(example.arrays[i], family))
             if not takers or (base.grad and family not in FOR_GRADIENTS):
                 continue
             for i in takers if is_full and family in _FOR_EVERY_INPUT and not base.grad else takers[:1]:
@@ -195,6 +197,7 @@ class CheckPlan:
                         yield case.but(values=family, targets=takers)
 
 
-def _has_views(given: object) -> bool:
-    adapter = adapter_of(given)
-    return adapter.has_views if adapter else type(given) is np.ndarray
+def _has_views(given: object, x: Array) -> bool:
+    if adapter := adapter_of(given):
+        return adapter.has_views and not adapter.is_encoded(given)
+    return type(given) is np.ndarray and bits_of(x.dtype) >= 8

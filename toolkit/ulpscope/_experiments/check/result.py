@@ -73,6 +73,7 @@ class Check(Result):
 
         if format != "pytest":
             raise unknown("format", format, ["pytest"])
+        self._space.example.inputs.refuse_encoded()
         if path is not None:
             check_free(as_path(path), overwrite)
         return ExportedTest(write_text(path, pytest_file(self), overwrite))

@@ -66,6 +66,7 @@ def meets(value: Array | None, expected: Expectation) -> bool:
 
 def standing_alone(side: Side, inputs: Inputs) -> Side:
     """The side as generated code calls it, which makes every input an array or a tensor."""
+    inputs.refuse_encoded()
     if not all(map(is_array, inputs.given)):
         raise UlpscopeError(
             "Generated code stores positional inputs as arrays. Give numbers and lists by keyword, with all "
@@ -124,6 +125,7 @@ def demands(case: SideCase, rule: str, returns: np.dtype | None) -> list[Demand]
     """For an operator, `rule` is how the side drops fractions, and `returns` its result's dtype."""
     if not (trial := case.trial):
         return []
+    trial.inputs.refuse_encoded()
     if not trial.inputs.is_dense:
         dense = Trial(trial.spec, trial.sides, trial.inputs.dense())
         if dense.accuracies[case.position].grade != trial.accuracies[case.position].grade:

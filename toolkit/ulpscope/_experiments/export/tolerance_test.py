@@ -11,6 +11,7 @@ import numpy as np
 
 from ulpscope._arrays.convert import framework_of, to_array
 from ulpscope._arrays.formats import Array, is_storage_only
+from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import count
 from ulpscope._sides.side import Inputs, Local, Side
@@ -49,6 +50,8 @@ def _steps(role: str, call: str, side: Side, inputs: Inputs, checks_dtype: bool)
     values = ", ".join(_argument(f"inputs[{i}]", x, given, side) for i, (x, given) in pairs)
     with keeping_modules(side.function):
         result = side.call(inputs) if isinstance(side, Local) else side.run(inputs).value
+    if (adapter := adapter_of(result)) and adapter.is_encoded(result):
+        raise UlpscopeError(f"This test cannot read a quantised or packed result. {_INSTEAD}")
     dtype, lines = to_array(result, inputs.bits).dtype, [f"{role} = {call}({values})"]
     framework = side.backend if side.build else framework_of(result)
     if framework in _WIDEN:
@@ -79,6 +82,7 @@ def _cases(t: Tolerance, room: int) -> dict[int, str]:
 
 def _check_exportable(tolerance: Tolerance) -> None:
     (actual, expected), first = tolerance._sides, tolerance._samples[0]
+    first.inputs.refuse_encoded()
     if actual.is_exact:
         raise UlpscopeError("A test runs actual, so actual cannot be 'exact'. Swap the sides.")
     if tolerance._gradients and tolerance.op is None:

@@ -31,9 +31,9 @@ def _narrowed(x: Array) -> Array:
 
 def _moved(x: Array, steps: int) -> Array:
     """Each finite element, or part of one, that many representable steps towards zero."""
-    parts = np.ascontiguousarray(x).view(format_of(x.dtype).dtype)
+    parts = np.ascontiguousarray(x).view((form := format_of(x.dtype)).dtype)
     bits = parts.view(f"u{parts.itemsize}")
-    size = bits & (np.iinfo(bits.dtype).max >> 1)
+    size = bits & (2 ** (form.bits - form.signed) - 1)
     moved = np.where(np.isfinite(parts), bits - np.minimum(size, steps), bits)
     return moved.view(x.dtype).reshape(x.shape)
 

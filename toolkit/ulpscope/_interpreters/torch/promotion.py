@@ -9,6 +9,7 @@ import torch
 
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.formats import DTYPES, Array, as_dtype
+from ulpscope._arrays.frameworks.torch_codes import can_dequantise
 from ulpscope._arrays.perturb import PERIOD, random_steps
 from ulpscope._interpreters.spares import spares
 from ulpscope._interpreters.traits import Trait
@@ -16,6 +17,7 @@ from ulpscope._interpreters.watch import MOST_KEYS, Watch
 
 from .calls import Call, mapped, tensors
 from .interpreter import Handler, unwatched
+from .quantised import is_code_dtype, wide_values
 from .shadows import is_dense, wide_dtype
 
 # A table that the function builds, such as of frequencies, is as accurate as float32 can make it.
@@ -25,7 +27,8 @@ _CHECKED = 2048
 
 
 def _is_narrow(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and wide_dtype(value.dtype) != value.dtype
+    is_float = isinstance(value, torch.Tensor) and wide_dtype(value.dtype) != value.dtype
+    return is_float and not is_code_dtype(value.dtype)
 
 
 class Promotion(Handler):
@@ -42,8 +45,12 @@ class Promotion(Handler):
         if not _is_narrow(value):
             return value
         if id(value) not in self._copies:
+            exact = wide_values(value) if can_dequantise(value) else None
             with unwatched():
-                self._copies[id(value)] = value, self._weight(value).requires_grad_(value.requires_grad)
+                self._copies[id(value)] = (
+                    value,
+                    self._weight(value, exact).requires_grad_(value.requires_grad),
+                )
         return self._copies[id(value)][1]
 
     def _widened_parameter(self, value: Any) -> Any:
@@ -56,8 +63,10 @@ class Promotion(Handler):
         for kind, buffer in self._buffers:
             spares(kind).append(buffer)
 
-    def _weight(self, value: Any) -> Any:
-        if type(value) is torch.nn.Parameter and is_dense(value) and value.is_contiguous():
+    def _weight(self, value: Any, exact: Any) -> Any:
+        if exact is not None:
+            wide = exact
+        elif type(value) is torch.nn.Parameter and is_dense(value) and value.is_contiguous():
             wide = self._widened_parameter(value)
         else:
             wide = value.detach().to(wide_dtype(value.dtype))
@@ -108,6 +117,8 @@ class Promotion(Handler):
             self.watch.autocast |= {as_dtype(torch.get_autocast_dtype(each)).name for each in devices}
         if name == "rms_norm" and (kwargs.get("eps") if len(args) < 4 else args[3]) is None:
             self.watch.names.add("finfo")  # its default eps
+        if name == "__get__" and can_dequantise(args[0]):  # its methods check its dtype
+            return func(*args, **kwargs)
         if name == "view":
             return func(self._wide(args[0]), *args[1:], **kwargs)
         if name in ("tensor", "as_tensor") and "dtype" not in kwargs and len(args) == 1:
@@ -162,6 +173,8 @@ class Promotion(Handler):
 
     def _reinterpreted(self, x: Any, dtype: Any) -> Any:
         if dtype == wide_dtype(dtype) and not (x.dtype == torch.float64 and dtype.itemsize < 8):
+            return x.view(dtype)
+        if is_code_dtype(dtype) and x.dtype.itemsize == 1:
             return x.view(dtype)
         values = self.watch.reinterpreted(to_array(x), as_dtype(dtype), "bfloat16")
         return torch.tensor(values, device=x.device)

@@ -5,7 +5,7 @@ import inspect
 import re
 from pathlib import Path
 
-from ulpscope._arrays.frameworks import FRAMEWORKS, base, bits
+from ulpscope._arrays.frameworks import FRAMEWORKS, base, bits, torch_codes
 
 
 @functools.cache
@@ -15,7 +15,7 @@ def program(*modules: str) -> str:
     own = (Path(__file__).with_name(f"{name}.py") for name in ("host", "failures", "server", *modules))
     imports: set[str] = set()
     bodies = []
-    for path in (*map(Path, (bits.__file__, base.__file__, *adapters)), *own):
+    for path in (*map(Path, (bits.__file__, base.__file__, torch_codes.__file__, *adapters)), *own):
         text = path.read_text(encoding="utf-8")
         imports |= set(re.findall(r"^(?:import|from) (?!ulpscope)[a-z].*$", text, re.M))
         body = re.sub(r"^(?:import|from) .*\n", "", text, flags=re.M)

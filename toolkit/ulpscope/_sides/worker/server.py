@@ -32,6 +32,7 @@ def _compiled(source: str) -> Any:
 
 def _encoded(result: Any) -> dict[str, Any]:
     if adapter := adapter_of(result):
+        result = adapter.plain(result, rounded=True)
         return encode(adapter.dtype_of(result), np.asarray(adapter.to_bits(result)))
     array = np.asarray(result)
     if np.ma.is_masked(result) or not (array.dtype.kind in "biufc" or is_held_as_bits(array.dtype.name)):

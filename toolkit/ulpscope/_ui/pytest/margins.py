@@ -92,7 +92,8 @@ class Margin:
 
 @functools.cache
 def _format(dtype: np.dtype) -> tuple[float, str]:
-    return 0.0 if dtype.kind in "biu" else float(ml_dtypes.finfo(dtype.type).eps), dtype.name
+    is_whole = dtype.kind == "b" or "int" in dtype.name
+    return 0.0 if is_whole else float(ml_dtypes.finfo(dtype.type).eps), dtype.name
 
 
 def _narrow_eps(call: CheckerCall) -> float:
