@@ -1,4 +1,4 @@
-"""Ports to Paddle and JAX, for `trace_runtimes.py`."""
+"""Ports to Paddle and JAX, for `trace_runtimes.py`. Run by itself, it also counts the faults it names."""
 
 import functools
 from types import SimpleNamespace
@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import paddle
+import trace_runtimes as driver
 from helpers import jax_port, paddle_port, ports
 
 
@@ -38,3 +39,16 @@ SOUND = {
     for name, port in PORTS.items()
     for model in ports.MODELS
 }
+
+
+def placed_and_named(port: Any, fault: ports.Fault) -> str:
+    traces = [driver.traced(seed, *ports.planted(port, fault, seed)) for seed in driver.FAULT_SEEDS]
+    right = [each for each in traces if each.culprit and each.culprit.module == fault.module]
+    return f"{len(right)}, {sum(fault.named in each.reason for each in right)}"
+
+
+if __name__ == "__main__":
+    driver.head("Fault", "Module", *PORTS)
+    for title, fault in ports.FAULTS.items():
+        driver.row(title, f"`{fault.module}`", *(placed_and_named(port, fault) for port in PORTS.values()))
+    driver.sound(SOUND)

@@ -102,6 +102,9 @@ def _unblamed(run: Observed, own: Trace, notes: list[str]) -> dict[str, Any]:
     pair, cause, reason = run.pair, "undecided", run.pair.doubt
     if pair.misfit or (pair.shows(pair.final) and pair.shows(run.final)):
         reason = pair.misfit or "the final gap is more than rounding makes, and no swap of a module closes it"
+        last = next(reversed(run.lining.matches), None)
+        if pair.misfit and last and last.module and not run.parted:
+            reason += f". They agree as far as the {last.way}put of {last.module}"
     elif pair.shows(pair.final):
         reason = f"only the real run of {run.name} differs from torch, and its steps cannot be observed"
     elif (
