@@ -23,6 +23,7 @@ class Trait(enum.Flag):
     OPEN_IF_EMPTY = enum.auto()  # Only convention does.
     EQUALITY = enum.auto()  # It tests for equality.
     COSTLY = enum.auto()  # Each result takes about a row's worth of work.
+    CONTRACTS = enum.auto()  # It sums products of two operands, which a kernel may quantise.
     # The rest are known for torch only.
     EXPOSES = enum.auto()  # It lets code outside torch read and write a tensor's memory.
     COPIES_OUT = enum.auto()  # It copies tensors without an operation that could be followed.
@@ -68,6 +69,7 @@ _COMMON = {
     Trait.OPEN_IF_EMPTY: r"^(mean|div|divide|true_divide|var|std|max|min)$",
     Trait.EQUALITY: _one_of("eq ne equal not_equal"),
     Trait.COSTLY: _one_of("einsum dot tensordot convolve"),
+    Trait.CONTRACTS: r"mm$|matmul|dot|einsum|linear|attention|conv(\d|ol)",
 }
 _TORCH = _COMMON | {
     Trait.KEYED: _one_of("sort topk argmax argmin max min median _linalg_(eigh|svd) linalg_(eig|qr)"),

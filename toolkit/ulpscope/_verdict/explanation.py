@@ -11,11 +11,13 @@ from . import advice
 from .accuracy import Accuracy
 from .decision import Advice, Culprit, Decision
 from .output import Output
-from .precision.declared import precision_used, recipe_words
+from .precision.matching import precision_used, recipe_words
 from .terms import ROLES, Cause, Symptom
 
 # An edit can explain these. The others are about types, shapes or range.
 _OPEN = (Cause.DIFFERENT_FORMULA, Cause.PRECISION_LOSS, Cause.UNDECIDED)
+# Without a product, an undeclared precision is too unlikely to be looked for among more results than this.
+_MOST_ELEMENTWISE = 2**17
 
 
 def _suspects(output: Output, decision: Decision) -> list[int]:
@@ -57,7 +59,7 @@ def _with_precision(output: Output, decision: Decision) -> Decision:
         if output.sides[index].is_exact or not decision.accuracies[index]._format:
             continue
         with ieee(), contextlib.suppress(NoReference):
-            if found := precision_used(search := output.recipe_search(index)):
+            if found := precision_used(search := output.recipe_search(index, _MOST_ELEMENTWISE)):
                 return _in_precision(decision, role, found[0], recipe_words(search, found[1]))
     return decision
 

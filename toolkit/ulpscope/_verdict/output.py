@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._common.result import count
 from ulpscope._interpreters.opacity import why_opaque
 from ulpscope._interpreters.recording import record
-from ulpscope._interpreters.traits import Trait
+from ulpscope._interpreters.traits import Trait, traits_of
 from ulpscope._interpreters.unwritten import unwritten
 from ulpscope._references.agreement import Split
 from ulpscope._references.derivative import derivative_error
@@ -223,15 +224,27 @@ class Output:
             reason = f"it cannot be judged in {self.precision.name}, since {error}"
             return dataclasses.replace(accuracy, grade="unclear", reason=reason)
 
-    def recipe_search(self, index: int) -> RecipeSearch:
+    def recipe_search(self, index: int, most_elementwise: float = math.inf) -> RecipeSearch:
         """For the way in which this side quantises the operands of what is meant."""
         reference, value = self._editable(index), self.candidate(index).formula.value
         if reference is None or why_opaque(reference, self.inputs):
             raise NoReference("the steps of the reference cannot be seen")
         if any(x.dtype.kind == "c" for x in (value, *self.inputs.arrays)) or not value.size:
             raise NoReference("only real, non-empty results have a quantised form")
+        is_large = max(x.size for x in (value, *self.inputs.arrays)) > most_elementwise
+        if is_large and not self._multiplies_matrices():
+            raise NoReference("it is large, and has no product")
         tape = record(reference, self.inputs, format_of(value.dtype))
         return RecipeSearch(tape, self.inputs, value, either_axis=bool(self.gradient_for))
+
+    def _multiplies_matrices(self) -> bool:
+        truths = self.references.truths
+        names = (
+            name
+            for x in truths
+            for name in (x.formula.observed.names if isinstance(x, Inferred) else [x.name])
+        )
+        return any(Trait.CONTRACTS in traits_of("", name) for name in names)
 
     def _autocast_format(self, index: int) -> Format | None:
         if self.sides[index].is_exact or self.sides[index].framework != "torch":

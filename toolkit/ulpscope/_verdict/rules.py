@@ -276,7 +276,7 @@ def result_dtypes_differ(output: Output, decision: Decision) -> Decision | None:
     else:
         # A function's integers may be indices, into weights of any format.
         is_usual = truths[0].is_inferred
-    if len(dtypes) == 1 or is_usual:
+    if len(dtypes) == 1 or is_usual or any(each._summary for each in decision.accuracies):
         return None
     has_integers = any(map(is_integer, dtypes))
     step = advice.FOR_CAUSE[Cause.TYPE_SEMANTICS] if has_integers else advice.OTHER_DTYPES

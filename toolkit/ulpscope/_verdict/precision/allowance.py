@@ -156,15 +156,16 @@ class Allowance:
         least = self._open_errors[1] * norm(self.of_format) / math.sqrt(max(len(self.open), 1))
         return norm(self.residual) * (2 + SIGMAS / math.sqrt(self.residual.size)) < least
 
-    def slope(self, allowed: Array) -> tuple[float, float]:
+    def slope(self, with_open: bool) -> tuple[float, float]:
         """By what share the result is larger than predicted, and the most that a sound one shows."""
         search = self.search
+        allowed, bias = (self.whole, self._open_errors[2]) if with_open else (self.rounding, 0)
         predicted = finite(self.fit.predicted / search.size)
         energy, noise = np.vdot(predicted, predicted) or 1.0, allowed / search.size
         chance = SIGMAS * norm(noise * predicted) / energy + np.vdot(noise, noise) / energy
         # A common scale may be rounded once.
         last = FLOATS["bfloat16"] if self.precision.is_scaled else search.form
-        limit = (2 * self._open_errors[2] if allowed is self.whole else 0) + chance + last.eps / 2
+        limit = 2 * bias + chance + last.eps / 2
         return float(np.vdot(self.residual / search.size, predicted) / energy), float(limit)
 
     def lasting_share(self, side: Side) -> float | None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -18,12 +17,11 @@ from ulpscope._verdict.terms import Cause, Edit, Symptom
 
 from .accumulators import narrow_accumulator
 from .allowance import Allowance
+from .matching import explains_better, listed, precision_used, recipe_words
 from .moves import Recipes
 from .recipes import Choice, Fit, RecipeSearch
 from .statistics import norm
 
-# A named mistake has to leave at most this share of the squared residual of the best sound recipe.
-_NAMED_GAIN = 0.25
 # With fewer results than this, a mistake could fit by chance.
 _FEWEST_RESULTS = 24
 # A recipe with a fixed scale or another format may cost this many times the worst one of the declared format.
@@ -32,45 +30,6 @@ _MOST_COST = 4.0
 _HOPELESS = 0.6
 # Beyond chance, this share of a sound kernel's squared error may outlast a dithering of its inputs.
 _LASTING = 0.1
-# Another precision is tried if its usual recipe costs from this many times the observed error to that many.
-_PLAUSIBLE = (0.4, 8.0)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return " and ".join(dict.fromkeys(names))
-
-
-def recipe_words(search: RecipeSearch, fit: Fit) -> str:
-    by_words: dict[str, list[str]] = {}
-    for operand, choice in zip(search.operands, fit.recipe, strict=True):
-        if choice.sound:
-            by_words.setdefault(choice.sound.words, []).append(operand.label)
-    return "; ".join(f"{_listed(names)} in {words}" for words, names in by_words.items())
-
-
-def _fits(search: RecipeSearch, fit: Fit, precision: Precision) -> bool:
-    """Whether only rounding, and codes that could round either way, lie between the recipe and the result."""
-    if search.reproduces(fit):
-        return True
-    allowance = Allowance(search, fit, precision)
-    return allowance.fit.recipe == fit.recipe and allowance.excess(allowance.closed)[0] <= 1
-
-
-def precision_used(search: RecipeSearch, among: Sequence[Precision] = LIKELY) -> tuple[Precision, Fit] | None:
-    """The precision with which a sound kernel would give this result."""
-    if search.value.size < _FEWEST_RESULTS:
-        return None
-    found, error = [], norm(search.value - search.exact)
-    for precision in among:
-        usual = search.fit((Choice(precision.usual),) * len(search.operands), search.plain)
-        if _PLAUSIBLE[0] * error <= norm(usual.predicted - search.exact) <= _PLAUSIBLE[1] * error:
-            fit = Recipes(search, precision).sound()
-            is_used = any(x.sound and x.sound.element == precision.element for x in fit.recipe)
-            if is_used and fit.misfit < _NAMED_GAIN * search.plain.misfit and _fits(search, fit, precision):
-                found.append((precision, fit))
-    # MXFP8 is also float8 in blocks. The format with fewer variants says more.
-    closest = [each for each in found if search.reproduces(each[1])] or found
-    return min(closest, key=lambda each: len(each[0].scalings()), default=None)
 
 
 class Declared:
@@ -143,7 +102,7 @@ class Declared:
         )
 
     def _same_codes(self, allowance: Allowance) -> Accuracy | None:
-        slope, most = allowance.slope(allowance.rounding)
+        slope, most = allowance.slope(with_open=False)
         is_rounding = allowance.excess(allowance.rounding)[0] <= 1 and abs(slope) <= most
         return self._reproduced(allowance.fit) if is_rounding else None
 
@@ -153,9 +112,7 @@ class Declared:
         if len({x.name for x in made.values()}) != 1 or search.value.size < _FEWEST_RESULTS:
             return None
         mended = search.fit(tuple(Choice(x.sound) for x in fit.recipe), fit)
-        if not fit.misfit < _NAMED_GAIN * min(sound.misfit, mended.misfit):
-            return None
-        if not _fits(search, fit, self.precision):
+        if not explains_better(search, fit, self.precision, sound, mended):
             return None
         first = next(iter(made.values()))
         conditions = (
@@ -165,7 +122,7 @@ class Declared:
         cause = Cause.PRECISION_LOSS if first.name == "truncation" else Cause.DIFFERENT_FORMULA
         evidence = "the definition gives its result when quantised with that mistake"
         symptom = Symptom(first.name, evidence, first.advice, cause, is_never_meant=True)
-        edit = Edit(_listed(conditions), "", is_narrowing=False)
+        edit = Edit(listed(conditions), "", is_narrowing=False)
         return dataclasses.replace(self._accuracy("faulty", mended, symptom=symptom), _edit=edit)
 
     def _where(self, fit: Fit, i: int) -> str:
@@ -228,11 +185,10 @@ class Declared:
         """The residual over its limit, by the measure that finds it largest; and that in words."""
         if not np.array_equal(np.isfinite(self.search.value), np.isfinite(allowance.fit.predicted)):
             return math.inf, "it differs in NaN or infinities from every known recipe"
-        (excess, place), (slope, most) = allowance.excess(allowance.whole), allowance.slope(allowance.whole)
+        (excess, place), (slope, most) = allowance.excess(allowance.whole), allowance.slope(with_open=True)
         if abs(slope) / most > excess:
-            return abs(
-                slope
-            ) / most, f"its results are {percent(abs(slope))} too {'large' if slope > 0 else 'small'}"
+            way = "large" if slope > 0 else "small"
+            return abs(slope) / most, f"its results are {percent(abs(slope))} too {way}"
         return excess, f"its error{place} is {figure(excess)} times what {self.precision.name} allows"
 
     def _doubt(self, allowance: Allowance, cost: float) -> str:
@@ -261,7 +217,10 @@ class Declared:
         finding = f"the format costs at most {_amount(cost)}" if allowance.open else ""
         excess, evidence = self._excess(allowance)
         if excess > thresholds.PRECISION_FAULT:
-            step = f"Fix it: {name} does not explain its error. To judge an unusual recipe, give that as op=."
+            step = (
+                f"Fix it: {name} does not explain its error. If its recipe is unusual, write that into the "
+                "reference, and declare no precision."
+            )
             symptom = Symptom(
                 f"beyond {name}", evidence, step, Cause.UNDECIDED if excess < math.inf else Cause.RANGE
             )

@@ -112,12 +112,12 @@ class Recipes:
 
         search = self.search
         fit = search.descend(fit, [each_mistake, rescaled, *self._all, both])
-        # A mistake may look almost the same on another operand, which no single change moves it to.
-        for i, j in itertools.permutations(range(len(fit.recipe)), 2):
-            is_near = search.operands[i].product == search.operands[j].product
-            if is_near and fit.recipe[i].mistake and not fit.recipe[j].mistake and not search.reproduces(fit):
-                recipe = list(fit.recipe)
-                recipe[i], recipe[j] = Choice(), recipe[i]
-                other = search.descend(search.fit(tuple(recipe), fit), [rescaled, *self._all])
+        # Another operand may have absorbed part of a mistake, or have it. No single change undoes that.
+        for i, j in itertools.product(range(len(fit.recipe)), repeat=2):
+            near = [k for k, each in enumerate(search.operands) if each.product == search.operands[i].product]
+            if j in near and fit.recipe[i].mistake and not search.reproduces(fit):
+                alone = list(search.with_choice(fit, near, Choice()))
+                alone[j] = fit.recipe[i]
+                other = search.descend(search.fit(tuple(alone), fit), [rescaled, *self._all])
                 fit = min(fit, other, key=lambda each: each.misfit)
         return fit
