@@ -71,9 +71,8 @@ def pretrained() -> None:
     model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False).eval()
     texts = ["The test passed on my machine and failed on yours. " * 5, "So we loosened the tolerance."]
     inputs = dict(transformers.AutoTokenizer.from_pretrained(name)(texts, padding=True, return_tensors="pt"))
-    for file in ("model.onnx", "model_fp16.onnx"):
-        path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", f"onnx/{file}")
-        _timed(f"MiniLM, Xenova's `{file}`", us.on("onnxruntime", path), inputs, model)
+    path = huggingface_hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    _timed("MiniLM, Xenova's published export", us.on("onnxruntime", path), inputs, model)
     model, tokens = distilgpt2()
     _timed("distilgpt2", exports.exported(model, tokens, PATH, "dynamo"), {"input_ids": tokens}, model)
     changed = copy.deepcopy(model)
@@ -81,6 +80,9 @@ def pretrained() -> None:
         block.mlp.act = torch.nn.GELU()
     version = exports.exported(changed, tokens, PATH, "dynamo")
     _timed("distilgpt2, exported with the exact GELU", version, {"input_ids": tokens}, model)
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").eval()
+    image = torch.randn(1, 3, 224, 224, generator=torch.Generator().manual_seed(0))
+    _timed("ResNet-50", exports.exported(model, image, PATH), {"pixel_values": image}, model)
 
 
 def _stack(layers: int) -> tuple[Any, Any]:

@@ -98,6 +98,13 @@ def _finding(run: Observed, notes: list[str]) -> dict[str, Any] | None:
     return (_kernel_fault(run) or _formula(run, notes)) if run.pair.shows(run.final) else None
 
 
+def _is_torchs_fault(pair: RealRuns, own: Trace) -> bool:
+    """Whether the torch model has a faulty step, whose error is a large gap's main part."""
+    gap, error = pair.final.roundings(pair.unit), pair.model.final.roundings(pair.unit)
+    matters = own.removed >= limits.MATTERS or error == math.inf
+    return bool(own.culprit) and matters and pair.limit < gap <= limits.TIED * error
+
+
 def _unblamed(run: Observed, own: Trace, notes: list[str]) -> dict[str, Any]:
     pair, cause, reason = run.pair, "undecided", run.pair.doubt
     if pair.misfit or (pair.shows(pair.final) and pair.shows(run.final)):
@@ -116,7 +123,7 @@ def _unblamed(run: Observed, own: Trace, notes: list[str]) -> dict[str, Any]:
     elif not reason:
         cause = "rounding"
     if own.culprit:
-        notes.append(f"in the torch model, {own._headline()}")
+        notes.append(f"traced alone, the torch model has a finding: {own.detail}, {own.culprit._title()}")
     if run.parted:
         slight = "" if pair.shows(pair.final) else ", but that barely shows in the result"
         notes.append(f"they part in {listed([*run.parted])}{slight}")
@@ -136,7 +143,8 @@ def across(version: Version, subject: Subject, side: str) -> Trace:
     if pair.shows(moved := between(run.seen.results, pair.real, pair.dtype)):
         size = figure(moved.roundings(pair.unit))
         notes.append(f"observing {version.name} step by step changes its result by {size} roundings")
-        rewritten = None if found else version.optimised()
+        is_optimised = pair.shows(pair.final) and not pair.shows(run.final)
+        rewritten = version.optimised() if is_optimised else None
         if rewritten and (found := _finding(fused := Observed(rewritten, pair), notes)):
             run, found["detail"] = fused, "graph optimisation"
             found["reason"] += f". Without optimisations, {version.name} agrees with torch"
@@ -145,7 +153,7 @@ def across(version: Version, subject: Subject, side: str) -> Trace:
     other = next(each for each in SIDES if each != side)
     if found:
         found["side"] = side
-    elif own.culprit and pair.final.roundings(pair.unit) > pair.limit and not pair.shows(pair.final):
+    elif _is_torchs_fault(pair, own):
         kept = ("culprit", "cause", "detail", "reason", "advice", "widened", "removed", "_experiment")
         found = {name: getattr(own, name) for name in kept} | {"side": other}
     else:
