@@ -20,6 +20,7 @@ def case(build: Callable[[int], Any], *module: str, **how: Any) -> Callable[[int
     def make(seed: int) -> Any:
         torch.compiler.reset()  # past eight variants of one function, torch stops compiling it
         model, inputs = build(seed)
+        model.requires_grad_(build is convnet.build)  # the transformer has no backward pass
         return torch.compile(model, **how), inputs, model, *module
 
     return make

@@ -179,6 +179,19 @@ def test_a_backend_that_fails_is_an_error():
         us.trace(torch.compile(activation, backend=lambda graph, inputs: 1 / 0), normal(64))
 
 
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_the_callers_grad_mode_is_used_if_it_compiles():
+    def only_in_training(graph, inputs):
+        return TANH(graph, inputs) if torch.is_grad_enabled() else graph
+
+    model, x = layers()
+    assert us.trace(torch.compile(model, backend=only_in_training), x).culprit
+    with torch.no_grad():
+        assert us.trace(torch.compile(model, backend=only_in_training), x).cause == "rounding"
+    no_backward = torch.compile(lambda x: model(x).exp().add_(1), backend="aot_eager")
+    assert "under no_grad" in str(us.trace(no_backward, x))
+
+
 # Probing for vector instructions and precompiling their headers would take most of the time.
 @torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 def test_inductor_is_only_more_accurate_until_a_pass_breaks_it():

@@ -130,7 +130,7 @@ class Subject:
         # A graph for the backward pass keeps every step's result alive, so it is built only on demand.
         self.differentiates = any(each.requires_grad for each in self.inputs)
         # The caller's modes choose between fused kernels, and between compiled graphs.
-        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self.has_grad, self._infers = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         # What observed runs have overwritten, as bytes by storage.
         self._written: dict[Any, Any] = {}
         self._gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
@@ -178,7 +178,7 @@ class Subject:
 
     def run_unobserved(self) -> dict[str, Any]:
         """The results with fused and compiled code switched on. An observed run has to come first."""
-        stepper = _Unobserved(*self._modes)
+        stepper = _Unobserved(self.has_grad, self._infers)
         inputs = {x.untyped_storage(): whole(x, torch.uint8) for x in filter(is_dense, self.inputs)}
         stepper.overwritten = {key: (row, row.clone()) for key, row in (self._written | inputs).items()}
         return self.run(stepper)

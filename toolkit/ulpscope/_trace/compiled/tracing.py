@@ -18,6 +18,7 @@ from ulpscope._trace.logits import agreement
 from ulpscope._trace.result import ADVICE, SIDES, Trace
 from ulpscope._trace.scores import Gap, name_of
 from ulpscope._trace.step import Step
+from ulpscope._trace.traced_run import Tensors
 
 from .graph import source_of
 from .narrowing import Blame, Miscompiled, Narrowing, NotNarrowed, exact_value, gap_between
@@ -100,14 +101,23 @@ class _RealRun:
         self.run = run = steps[0]._run
         self.steps, self.doubt, self.notes = steps, "", list[str]()
         self.blame: Blame | None = None
-        try:
-            self.results = run.subject.run_unobserved()
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise UlpscopeError(f"{run.subject.name.capitalize()} runs only uncompiled: {cause}") from error
+        self.results = self._results()
         self.error, self.is_closer = run.error_of(self.results), False
         if run.subject.places.compiles:
             self._judge()
+
+    def _results(self) -> Tensors:
+        subject = self.run.subject
+        try:
+            return subject.run_unobserved()
+        except Exception as error:  # the backend's own
+            if not subject.has_grad or subject.differentiates:
+                cause = f"{type(error).__name__}: {error}"
+                raise UlpscopeError(f"{subject.name.capitalize()} runs only uncompiled: {cause}") from error
+        # With gradients on, a backward graph is compiled too, which a model for inference need not allow.
+        subject.has_grad = False
+        self.notes.append("compiling fails with gradients on, so it ran under no_grad")
+        return self._results()
 
     @property
     def is_sound(self) -> bool:
