@@ -123,7 +123,7 @@ def test_check_varies_the_other_inputs():
     # A C library cannot be pickled, so this is checked in a fork, which has torchao loaded already.
     def faulty(x, w, libc=LIBC):
         assert x.dtype != torch.bfloat16 or type(w) is MXTensor
-        return kernel(x, w) * (2 if len(x) > 32 else 1)
+        return kernel(x, w) * (2 if libc.abs(len(x)) > 32 else 1)
 
     found = us.check(faulty, reference, (X, weight("mxfp4")), sizes=[32, 33], values=["large"])
     assert "at least 33" in str(found) and "w is quantised" in str(found) and "refused" not in found.outcomes
