@@ -118,6 +118,6 @@ class Recipes:
             if j in near and fit.recipe[i].mistake and not search.reproduces(fit):
                 alone = list(search.with_choice(fit, near, Choice()))
                 alone[j] = fit.recipe[i]
-                other = search.descend(search.fit(tuple(alone), fit), [rescaled, *self._all])
+                other = search.descend(search.fit(tuple(alone), fit), [rescaled, *self._all, each_mistake])
                 fit = min(fit, other, key=lambda each: each.misfit)
         return fit

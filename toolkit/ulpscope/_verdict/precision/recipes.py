@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -160,19 +159,23 @@ class RecipeSearch:
         return list(dict.fromkeys([every, *zip(every), *products]))
 
     def _improved(self, fit: Fit, moves: Sequence[Move]) -> Fit:
-        start, gain = fit, min(1 + _CHANCE_GAIN / self.value.size, _BREAKTHROUGH / 2)
-        for move, group in itertools.product(moves, self._groups()):
-            first = self.operands[group[0]]
-            for choice in move(fit.recipe[group[0]], first.as_rows(fit.values[first.source])):
-                recipe = self.with_choice(fit, group, choice)
-                if self._misfits.get(recipe, 0) * gain >= fit.misfit:
-                    continue
-                self._misfits[recipe] = (tried := self.fit(recipe, fit)).misfit
-                if tried.misfit * gain < fit.misfit:
-                    fit = tried
-                if fit.misfit * _BREAKTHROUGH < start.misfit:
-                    return fit
-        return fit
+        """By the best change of the first move that helps, or by the first change that helps greatly."""
+        best, gain = fit, min(1 + _CHANCE_GAIN / self.value.size, _BREAKTHROUGH / 2)
+        for move in moves:
+            for group in self._groups():
+                first = self.operands[group[0]]
+                for choice in move(fit.recipe[group[0]], first.as_rows(fit.values[first.source])):
+                    recipe = self.with_choice(fit, group, choice)
+                    if self._misfits.get(recipe, 0) * gain >= best.misfit:
+                        continue
+                    self._misfits[recipe] = (tried := self.fit(recipe, fit)).misfit
+                    if tried.misfit * gain < best.misfit:
+                        best = tried
+                    if best.misfit * _BREAKTHROUGH < fit.misfit:
+                        return best
+            if best is not fit:
+                break
+        return best
 
     @functools.cached_property
     def corner(self) -> "RecipeSearch | None":
