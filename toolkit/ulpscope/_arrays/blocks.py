@@ -15,7 +15,7 @@ LEAST_MAPPED, _MOST_MAPS = 2**22, 120
 # A mapped array is copied this many bytes at a time, and pages may be read in runs of a huge page.
 _SLAB_BYTES, _HUGE_PAGE = 2**24, 2**21
 # The temporaries of a block of this many elements stay in the cache.
-_CACHED = 2**15
+CACHED = 2**15
 # Past this many elements, an array is worth keeping compact, and worth skipping a check for.
 LARGE = 2**20
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
@@ -36,16 +36,16 @@ def blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int, Any]]:
 
 def pieces(*arrays: Array) -> Iterator[list[Array]]:
     """Matching views of arrays of one shape, each small enough for the cache."""
-    for _, index in blocks(arrays[0].shape, _CACHED):
+    for _, index in blocks(arrays[0].shape, CACHED):
         yield [x[index] for x in arrays]
 
 
 def blockwise(function: Callable[..., Any], *arrays: Array) -> Any:
     """An elementwise `function` of arrays of one shape, without large temporaries. It may give a tuple."""
-    if arrays[0].size <= _CACHED:
+    if arrays[0].size <= CACHED:
         return function(*arrays)
     wholes: list[Array] = []
-    for _, index in blocks(arrays[0].shape, _CACHED):
+    for _, index in blocks(arrays[0].shape, CACHED):
         result = function(*(x[index] for x in arrays))
         parts = result if isinstance(result, tuple) else (result,)
         wholes = wholes or [np.empty(arrays[0].shape, part.dtype) for part in parts]

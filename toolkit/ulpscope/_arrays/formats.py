@@ -59,7 +59,7 @@ class Format:
     def ulp(self, x: Array) -> Array:
         """The spacing of this format in the binade of each finite float64 in `x`."""
         binade = (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        return np.asarray(np.minimum(np.maximum(binade, 2.0**self.emin), 2.0**1023) * self.eps)
+        return np.asarray(binade.clip(2.0**self.emin, 2.0**1023) * self.eps)
 
     def round(self, x: Array) -> Array:
         """Round float64 to nearest, ties to even.
@@ -81,7 +81,8 @@ class Format:
             near = np.where(x < 0, math.nan, near)
         if (beyond := np.abs(near) > self.largest).any():
             near = np.where(beyond, np.copysign(self.overflow, x), near)
-        return np.asarray(near).astype(self.dtype)
+        # Float32 holds these exactly, and ml_dtypes converts from it twice as fast.
+        return np.asarray(near, np.float32).astype(self.dtype)
 
     def spans(self, x: Array) -> Array:
         """Which float64 values round to a finite value of this format, without being clamped to it."""

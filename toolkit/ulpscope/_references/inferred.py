@@ -146,10 +146,17 @@ class Promoted(Inferred):
         size, error = self._size_and_error
         return not error < size
 
-    def share_probes(self, other: Self) -> None:
-        """For two that are the same function, and costly to probe."""
-        if not self.probes[0] and self.form is other.form:
-            self._sensitivities, self._finer = other._sensitivities, other._finer
+    def share_work(self, other: Self) -> None:
+        """For two that are the same function, and costly to probe and to round."""
+        if self.probes[0] or self.form is not other.form:
+            return
+        self._sensitivities, self._finer = other._sensitivities, other._finer
+        pairs = pieces(self.values(), other.values())
+        with ieee():
+            # Only where nothing but float64's own rounding lies between them.
+            are_same = (np.all(np.abs(a - b) <= np.abs(a) * thresholds.PROMOTED_FLOOR) for a, b in pairs)
+            if not is_integer(self.dtype) and all(are_same):
+                self._references = other._references
 
     def _has_cancelled(self) -> bool:
         """Whether all of the result may be float64's own rounding, or lost in it."""

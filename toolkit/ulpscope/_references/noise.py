@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -53,7 +54,7 @@ def count_terms(inputs: Sequence[Array], change: Callable[[list[Array]], Array])
 def signed_error(value: Array, reference: Reference) -> Array:
     """value - exact, or 0 where either is not finite."""
     parts = reference.value, reference._offset, reference._unit
-    return np.asarray(blockwise(error_of_block, value, *parts))
+    return np.asarray(blockwise(_error_of_block, value, *parts))
 
 
 def largest_finite(sizes: Array) -> float:
@@ -61,16 +62,16 @@ def largest_finite(sizes: Array) -> float:
     return largest if math.isfinite(largest) else float(sizes.max(initial=0, where=np.isfinite(sizes)))
 
 
-def lifted(x: Array, unit: Array) -> Array:
+def _lifted(x: Array, unit: Array) -> Array:
     """As `widen`, but only to float32 where a reference keeps its ULPs in that."""
     return x.astype(np.float32, copy=False) if unit.dtype == np.float32 and x.itemsize <= 4 else widen(x)
 
 
-def error_of_block(value: Array, rounded: Array, offset: Array, unit: Array) -> Array:
-    y, rounded = lifted(value, unit), lifted(rounded, unit)
+def _error_of_block(value: Array, rounded: Array, offset: Array, unit: Array) -> Array:
+    y, rounded = _lifted(value, unit), _lifted(rounded, unit)
     if "c" in (y.dtype.kind, rounded.dtype.kind):
         real, imag = (
-            error_of_block(part(y), part(rounded), part(offset), unit) for part in (np.real, np.imag)
+            _error_of_block(part(y), part(rounded), part(offset), unit) for part in (np.real, np.imag)
         )
         return join_parts(real, imag, np.dtype(complex))
     errors = (y - rounded) - offset * unit
@@ -86,6 +87,43 @@ def _pooled(sensitivity: Array) -> Array:
     return np.asarray(
         blockwise(lambda own, row: np.clip(row, own, own * thresholds.MOST_POOLED), sensitivity, usual)
     )
+
+
+class Block:
+    """Some elements of a reference, with their noise. A large result is graded block by block."""
+
+    def __init__(self, noise: "Noise", *parts: Array) -> None:
+        rounded, self._offset, self.unit, self._known, self.spread, *normwise = map(np.asarray, parts)
+        self._noise, self.rounded = noise, _lifted(rounded, self.unit)
+        self.size, least = np.abs(self.rounded), np.finfo(self.unit.dtype).smallest_subnormal
+        # The most that one rounding moves these results.
+        self.rounding = np.maximum(self.size * (noise.form.eps / 2), (self.unit / 2).clip(least, np.inf))
+        self.own = np.ones(rounded.shape) if noise.unrounded else np.asarray(self.spread + self.rounding)
+        self.level = normwise[0] if normwise else self.own
+        self.judged = self._known & np.isfinite(self.level)
+
+    def errors(self, value: Array) -> tuple[Array, Array]:
+        """value - exact, and where both are finite and known. Elsewhere the error is 0."""
+        y = _lifted(value, self.unit)
+        signed = _error_of_block(y, self.rounded, self._offset, self.unit)
+        finite = np.isfinite(y) & np.isfinite(self.rounded) & self._known
+        return signed if finite.all() else np.where(finite, signed, 0), finite
+
+    def scores(self, value: Array, errors: Array, level: Array) -> Array:
+        """For the absolute `errors` of `value`."""
+        y, rounded = _lifted(value, self.unit), self.rounded
+        if self._noise.unrounded:
+            differs = (y != rounded) & ~np.isnan(y) | nonfinite_mismatch(widen(y), widen(rounded))
+            return np.where(self.judged & differs, np.inf, 0.0)
+        if not np.isfinite(y).all():
+            # An overflow is only as wrong as the way from the exact value to the end of the range.
+            to_the_end = self._noise.form.largest - self.size + self.unit
+            overflow = np.isinf(y) & (np.sign(y.real) == np.sign(rounded.real)) & (y.dtype.kind != "c")
+            errors = np.where(np.isfinite(y), errors, np.where(overflow, to_the_end, np.inf))
+        scores = errors / level
+        if self.judged.all() and not np.isnan(scores).any():
+            return np.asarray(scores)
+        return np.where(self.judged, np.where(np.isnan(scores), np.inf, scores), 0.0)
 
 
 class Noise:
@@ -106,19 +144,28 @@ class Noise:
                 self.sensitivity = self.sensitivity * (self.form.eps / probed.form.eps)
         inner = 0.0 if self.unrounded else truth.inner_noise(self.form)
         # All that is not the rounding of the result.
-        self.spread = self.sensitivity + inner if np.any(inner) else self.sensitivity
-        self.own = self.level = blockwise(self._level, reference.value, reference._unit, self.spread)
+        spread = self.sensitivity + inner if np.any(inner) else self.sensitivity
+        # What each `Block` is cut from.
+        self.parts = [reference.value, reference._offset, reference._unit, reference._decided, spread]
         if (axes := truth.normwise_axes) is not None:
-            self.level = np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), truth.shape)
-        self.judged = reference._decided & np.isfinite(self.level)
+            self.parts.append(np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), truth.shape))
 
-    def rounding(self, rounded: Array, unit: Array) -> Array:
-        """The most that one rounding moves these results."""
-        least = np.finfo(unit.dtype).smallest_subnormal
-        return np.maximum(np.abs(lifted(rounded, unit)) * (self.form.eps / 2), np.maximum(unit / 2, least))
+    def blockwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
+        """`function` of each `Block` and the same elements of `arrays`, put together."""
+        n = len(self.parts)
+        return blockwise(lambda *x: function(Block(self, *x[:n]), *x[n:]), *self.parts, *arrays)
 
-    def _level(self, rounded: Array, unit: Array, spread: Array) -> Array:
-        return np.ones(rounded.shape) if self.unrounded else np.asarray(spread + self.rounding(rounded, unit))
+    def at(self, index: Any) -> Block:
+        return Block(self, *(x[index] for x in self.parts))
+
+    @functools.cached_property
+    def own(self) -> Array:
+        """Each element's own noise, even where an algorithm is accurate only in norm."""
+        return np.asarray(self.blockwise(lambda block: block.own))
+
+    @property
+    def level(self) -> Array:
+        return self.own if self.truth.normwise_axes is None else self.parts[-1]
 
     @property
     def size(self) -> Array:
@@ -127,7 +174,7 @@ class Noise:
     @functools.cached_property
     def largest_ulp(self) -> float:
         """The ULP of the largest finite result."""
-        sizes = (np.abs(lifted(x, unit)) for x, unit in pieces(self.reference.value, self.reference._unit))
+        sizes = (np.abs(_lifted(x, unit)) for x, unit in pieces(self.reference.value, self.reference._unit))
         return float(self.form.ulp(np.array(max(map(largest_finite, sizes)))))
 
     @functools.cached_property
@@ -135,28 +182,11 @@ class Noise:
         return self.truth.other_orders(self.reference.value.dtype)
 
     def scores(self, value: Array, level: Array | float | None = None) -> Array:
-        reference = self.reference
-        level = np.broadcast_to(self.level if level is None else level, value.shape)
-        parts = reference.value, reference._offset, reference._unit, level, self.judged
-        return np.asarray(blockwise(self._scores, value, *parts))
+        def of_block(block: Block, y: Array, *given: Array) -> Array:
+            return block.scores(y, np.abs(block.errors(y)[0]), given[0] if given else block.level)
 
-    def _scores(
-        self, value: Array, rounded: Array, offset: Array, unit: Array, level: Array, judged: Array
-    ) -> Array:
-        y, rounded = widen(value), widen(rounded)
-        if self.unrounded:
-            differs = (y != rounded) & ~np.isnan(y) | nonfinite_mismatch(y, rounded)
-            return np.where(judged & differs, np.inf, 0.0)
-        errors = np.abs(error_of_block(y, rounded, offset, unit))
-        if not np.isfinite(y).all():
-            # An overflow is only as wrong as the way from the exact value to the end of the range.
-            to_the_end = self.form.largest - np.abs(rounded) + unit
-            overflow = np.isinf(y) & (np.sign(y.real) == np.sign(rounded.real)) & (y.dtype.kind != "c")
-            errors = np.where(np.isfinite(y), errors, np.where(overflow, to_the_end, np.inf))
-        scores = errors / level
-        if judged.all() and not np.isnan(scores).any():
-            return np.asarray(scores)
-        return np.where(judged, np.where(np.isnan(scores), np.inf, scores), 0.0)
+        given = [] if level is None else [np.broadcast_to(level, value.shape)]
+        return np.asarray(self.blockwise(of_block, value, *given))
 
     @functools.cached_property
     def plain_score(self) -> float:
@@ -180,17 +210,15 @@ class Noise:
             return False
         return bool(own > factor * max(self.scores(other, level).max() for other in self.others))
 
-    def doubt(self, value: Array, unmatched: Array, limit: float) -> str:
+    def doubt(self, value: Array, unmatched: Array, judged: Array, limit: float) -> str:
         """Why a low score still does not clear a side, or "" if it does."""
         if self.reference.undecided:
             return f"the exact result is not known for {count(self.reference.undecided, 'element')}"
         if self.unrounded:
             return ""
-        if not self.judged.all():
+        if not judged.all():
             ordinary = all(x.size and np.isfinite(widen(x)).all() for x in self.truth.inputs)
-            if (ordinary and not self.judged.any()) or (
-                ~self.judged & (unmatched | np.isfinite(self.size))
-            ).any():
+            if (ordinary and not judged.any()) or (~judged & (unmatched | np.isfinite(self.size))).any():
                 return "the exact result is itself NaN or out of range, so the error cannot be judged"
         if not self.others:
             return ""
@@ -199,7 +227,7 @@ class Noise:
             return (
                 "the input amplifies rounding enough to excuse its error, but other algorithms lose far less"
             )
-        part = self.size.max(initial=0, where=self.judged) / thresholds.COARSE_PARTS
+        part = self.size.max(initial=0, where=judged) / thresholds.COARSE_PARTS
         if self.truth.declares_jumps and self._stands_out(value, part, thresholds.COARSE_MARGIN):
             return (
                 "its error is a large part of the result, and in so coarse a format rounding may cause that"

@@ -5,17 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.blocks import blockwise
+from ulpscope._arrays.blocks import CACHED, blockwise
 from ulpscope._arrays.formats import Array, widen
 
 from . import thresholds
-from .noise import Noise
+from .noise import Block, Noise
 
 # Squares are kept in float32.
 _HUGE = 1e24
 _MOST_TILE_ROWS = 4096
-# About this many elements are summed at a time.
-_BAND = 2**15
 
 
 class Norms(NamedTuple):
@@ -55,21 +53,21 @@ class _Sums(NamedTuple):
     once: float
 
 
-def _summed(errors: Array, noise: Noise, scale: float, height: int) -> _Sums:
+def _summed(value: Array, noise: Noise, scale: float, height: int) -> _Sums:
     """In bands of whole tiles, so that no array of the result's size is made."""
 
-    def squares(error: Array, rounded: Array, unit: Array, spread: Array, judged: Array) -> tuple[Array, ...]:
-        rounding = np.square(noise.rounding(rounded, unit) / scale)
-        plain = np.square(spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
-        own = np.minimum(np.square(error / (scale * thresholds.TYPICAL_ROUNDING)), _HUGE)
-        if not judged.all():
-            rounding, plain, own = (np.where(judged, x, 0) for x in (rounding, plain, own))
+    def squares(y: Array, *parts: Array) -> tuple[Array, ...]:
+        block = Block(noise, *parts)
+        rounding = np.square(block.rounding / scale)
+        plain = np.square(block.spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
+        own = np.square(np.abs(block.errors(y)[0]) / (scale * thresholds.TYPICAL_ROUNDING)).clip(0, _HUGE)
+        if not block.judged.all():
+            rounding, plain, own = (np.where(block.judged, x, 0) for x in (rounding, plain, own))
         return tuple(np.asarray(x, np.float32) for x in (own, plain, np.square(plain), rounding))
 
-    reference = noise.reference
-    arrays = [_as_rows(x) for x in (errors, reference.value, reference._unit, noise.spread, noise.judged)]
+    arrays = [_as_rows(x) for x in (value, *noise.parts)]
     length, width = arrays[0].shape
-    band = height * max(_BAND // (height * width), 1)
+    band = height * max(CACHED // (height * width), 1)
     rows, tiles, columns, once = [], [], np.zeros((3, width)), 0.0
     for first in range(0, length, band):
         *parts, rounding = blockwise(squares, *(x[first : first + band] for x in arrays))
@@ -89,15 +87,14 @@ def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:
     return f"column {column}" if kind == "column" else f"the tile from {[*lead, column]}"
 
 
-def norms_of(errors: Array, noise: Noise) -> Norms:
-    """For absolute `errors`. Nothing is found where sound errors need not follow each element's noise."""
-    scale = float(noise.level.max(initial=0, where=noise.judged.all() or noise.judged))
-    if noise.unrounded or noise.truth.normwise_axes is not None or not scale or not errors.any():
+def norms_of(value: Array, noise: Noise, scale: float) -> Norms:
+    """`scale` is the largest noise. Nothing is found where errors need not follow each element's noise."""
+    if noise.unrounded or noise.truth.normwise_axes is not None or not scale:
         return Norms()
-    rows, columns = _as_rows(errors).shape
+    rows, columns = _as_rows(value).shape
     # A tall result gets taller tiles, and no more of them than can be gone through quickly.
     tile = max(thresholds.TILE, rows // _MOST_TILE_ROWS), thresholds.TILE
-    sums = _summed(errors, noise, scale, tile[0])
+    sums = _summed(value, noise, scale, tile[0])
     own, plain, fourth = map(float, sums.rows.sum((1, 2)))
     ratio = math.sqrt(own / plain)
     shared = thresholds.SHARED_ROUNDING / math.sqrt(rows)
@@ -106,7 +103,7 @@ def norms_of(errors: Array, noise: Noise) -> Norms:
 
     parts = {"row": (sums.rows, 1, columns), "column": (sums.columns, rows, 1), "tile": (sums.tiles, *tile)}
     for kind, ((error, usual, weights), height, width) in parts.items():
-        if not 1 < min(height, rows) * min(width, columns) < errors.size:
+        if not 1 < min(height, rows) * min(width, columns) < value.size:
             continue
         # A part whose results cancel is still made of numbers like the others.
         ratios = np.sqrt(error / (usual + usual.mean() * thresholds.PART_FLOOR))
@@ -116,7 +113,7 @@ def norms_of(errors: Array, noise: Noise) -> Norms:
             found = found._replace(
                 worst_ratio=float(ratios[i, j]),
                 chance=float(chances[i, j]),
-                place=_place(kind, i * height, j * width, errors.shape),
+                place=_place(kind, i * height, j * width, value.shape),
                 part=(slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width)),
             )
     return found

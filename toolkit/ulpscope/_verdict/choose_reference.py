@@ -77,7 +77,7 @@ def _by_promotion(output: Output, promoted: Sequence[Inferred | None]) -> Refere
         return _where_they_differ(output, split, usable) if proven else None
     if len(usable) == 2:
         assert isinstance(usable[0], Promoted) and isinstance(usable[1], Promoted)
-        usable[0].share_probes(usable[1])
+        usable[0].share_work(usable[1])
         follows_dtype = any(truth.formula.watch.follows_dtype for truth in usable)
         return References(usable) if not follows_dtype or output.clears(usable) else None
     if not usable or None not in promoted or not _all_promotable(output):

@@ -14,9 +14,8 @@ from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.watch import is_quantised
-from ulpscope._references.noise import Noise, error_of_block, lifted
+from ulpscope._references.noise import Block, Noise
 from ulpscope._references.norms import Norms, norms_of
-from ulpscope._references.reference import Reference
 from ulpscope._references.thresholds import PLAIN_ORDER_MARGIN
 from ulpscope._references.truth import Truth
 from ulpscope._sides.side import Outcome
@@ -32,11 +31,46 @@ _EXCUSES = {
 }
 
 
-def _by_score(
-    value: Array, noise: Noise, score: float, limit: float, unmatched: Array
-) -> tuple[str, str, list[str]]:
+class _Errors:
+    """One result's figures. They are gathered block by block, and only the ULPs and some masks are kept."""
+
+    def __init__(self, value: Array, noise: Noise) -> None:
+        self._maxima, self._outwards, self._signed, self.misrounded = np.zeros(4), 0.0, 0, 0
+        self.ulps, self.finite, self.judged = noise.blockwise(self._of_block, value)
+        self.max_abs, self.max_rel, self.score, self.max_noise = map(float, self._maxima)
+        self.bias = self._outwards / max(self._signed, 1)
+        self.unmatched, reference = np.zeros(value.shape, bool), noise.reference
+        if self.finite.all():
+            self.max_ulp = float(self.ulps.max(initial=0))
+            return
+        differs = blockwise(lambda y, x: nonfinite_mismatch(widen(y), widen(x)), value, reference.value)
+        self.unmatched = differs & reference._decided
+        has_figure = self.finite.any() or not self.unmatched.any()
+        self.max_ulp = float(self.ulps.max(initial=0)) if has_figure else math.inf
+        self.ulps = np.where(self.unmatched, np.inf, self.ulps)
+        self.misrounded += int(np.count_nonzero(self.unmatched))
+
+    def _of_block(self, block: Block, y: Array) -> tuple[Array, ...]:
+        signed, finite = block.errors(y)
+        errors, size = np.abs(signed), block.size if finite.all() else np.where(finite, block.size, 0)
+        maxima = [
+            errors.max(initial=0),
+            np.fmax.reduce(errors / size, None, initial=0),
+            block.scores(y, errors, block.level).max(initial=0),
+            (block.level if block.judged.all() else block.level[block.judged]).max(initial=0),
+        ]
+        self._maxima = np.maximum(self._maxima, maxima)
+        outwards, counted = (signed / block.unit * (block.rounded.conj() / size)).real, size != 0
+        self._signed += int(np.count_nonzero(counted))
+        self._outwards += float(np.sum(outwards if counted.all() else np.where(counted, outwards, 0)))
+        ulps = errors / block.unit
+        self.misrounded += int(np.count_nonzero(ulps > 0.5))
+        return ulps, finite, block.judged
+
+
+def _by_score(value: Array, noise: Noise, errors: _Errors, limit: float) -> tuple[str, str, list[str]]:
     """The grade, the reason if that is "unclear", and notes."""
-    notes = []
+    notes, score = [], errors.score
     if not noise.unrounded and noise.base_limit < score < PLAIN_ORDER_MARGIN * noise.plain_score:
         notes.append("a plain evaluation order, such as a left-to-right sum, loses about as much here")
     if score > limit * thresholds.FAULT_FACTOR:
@@ -44,7 +78,7 @@ def _by_score(
     if score > limit:
         reason = "its error is more than sound algorithms show, but too small to prove a fault"
         return "unclear", reason, notes
-    if reason := noise.doubt(value, unmatched, limit):
+    if reason := noise.doubt(value, errors.unmatched, errors.judged, limit):
         return "unclear", reason, notes
     normwise = noise.truth.normwise_axes is not None
     if normwise and noise.scores(value, noise.own).max(initial=0) > thresholds.SMALL_ELEMENT_NOTE * limit:
@@ -63,9 +97,10 @@ def _held_by(values: Array, exact: Array) -> str:
     return ""
 
 
-def _is_settled(score: float, largest_error: float, norms: Norms, noise: Noise, probes: int) -> bool:
+def _is_settled(errors: _Errors, norms: Norms, noise: Noise, probes: int) -> bool:
     """Whether more probes could not change the grade."""
     is_narrow, limit = noise.form.precision <= thresholds.NARROW_BITS, noise.base_limit
+    score = errors.score
     is_small = norms.excess <= (thresholds.SOUND_NORM if is_narrow else thresholds.WIDE_SOUND_NORM)
     if noise.truth.probes[0]:
         # Probes are cheap here. A few may overstate the noise, so a side near its limit gets more.
@@ -73,39 +108,8 @@ def _is_settled(score: float, largest_error: float, norms: Norms, noise: Noise, 
     if not probes:
         return score <= limit and is_small
     # More probes hardly change a norm, and an unclear score counts only at the scale of the whole result.
-    is_excused = score <= limit * thresholds.FAULT_FACTOR and largest_error <= limit * noise.level.max()
+    is_excused = score <= limit * thresholds.FAULT_FACTOR and errors.max_abs <= limit * noise.level.max()
     return is_excused or norms.excess > thresholds.GROSS_NORM[is_narrow]
-
-
-class _Errors:
-    """The figures of one result that need no noise. They are gathered block by block."""
-
-    def __init__(self, value: Array, reference: Reference) -> None:
-        self.max_rel, self._outwards, self._signed = 0.0, 0.0, 0
-        parts = reference.value, reference._offset, reference._unit, reference._decided
-        self.sizes, self.ulps, self.finite = blockwise(self._of_block, value, *parts)
-        self.bias = self._outwards / max(self._signed, 1)
-        self.are_finite = bool(self.finite.all())
-        self.unmatched = np.zeros(value.shape, bool)
-        if not self.are_finite:
-            differs = blockwise(lambda y, x: nonfinite_mismatch(widen(y), widen(x)), value, reference.value)
-            self.unmatched = differs & reference._decided
-            self.ulps = np.where(self.unmatched, np.inf, self.ulps)
-
-    def _of_block(
-        self, y: Array, rounded: Array, offset: Array, unit: Array, known: Array
-    ) -> tuple[Array, ...]:
-        y, rounded = lifted(y, unit), lifted(rounded, unit)
-        signed = error_of_block(y, rounded, offset, unit)
-        finite = np.isfinite(y) & np.isfinite(rounded) & known
-        if not finite.all():
-            signed, rounded = np.where(finite, signed, 0), np.where(finite, rounded, 0)
-        errors, size = np.abs(signed), np.abs(rounded)
-        self.max_rel = max(self.max_rel, float(np.fmax.reduce(errors / size, None, initial=0)))
-        outwards = (signed / unit * (np.conj(rounded) / size)).real
-        self._signed += (count := int(np.count_nonzero(size)))
-        self._outwards += float(np.sum(outwards if count == size.size else np.where(size, outwards, 0)))
-        return errors, errors / unit, finite
 
 
 def _fault_notes(
@@ -128,63 +132,61 @@ def _fault_notes(
 
 def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
     reference = truth.rounded(truth.dtype_for(value.dtype))
-    errors = _Errors(value, reference)
-    max_abs = float(errors.sizes.max(initial=0))
     for probes in truth.probes:
         progress.step("grading")
-        noise = scores = None  # these are large, and the next ones replace them
+        noise = errors = None  # these are large, and the next ones replace them
         noise = Noise(truth, reference, probes)
-        is_plain = errors.are_finite and noise.judged.all() and not noise.unrounded
-        scores = np.asarray(errors.sizes / noise.level) if is_plain else noise.scores(value)
-        norms = norms_of(errors.sizes, noise)
-        if _is_settled(score := float(scores.max(initial=0)), max_abs, norms, noise, probes):
+        errors = _Errors(value, noise)
+        norms = norms_of(value, noise, errors.max_noise) if errors.max_abs else Norms()
+        if _is_settled(errors, norms, noise, probes):
             break
-    assert noise is not None and scores is not None
-    limit, ulps = noise.limit(score), errors.ulps
+    assert noise is not None and errors is not None
+    score, ulps = errors.score, errors.ulps
+    limit = noise.limit(score)
     # The elements that the grade rests on, and the largest error among them.
-    decisive = scores > max(bar for bar in (-1, limit, limit * thresholds.FAULT_FACTOR) if score > bar)
-    worst = (
-        np.unravel_index((np.where(decisive, ulps, -1) if score > limit else ulps).argmax(), value.shape)
-        if value.size
-        else None
-    )
-    grade, reason, remarks = _by_score(value, noise, score, limit, errors.unmatched)
+    decisive, suspect = np.broadcast_to(True, value.shape), np.broadcast_to(False, value.shape)
+    if score > limit:
+        scores, proof = noise.scores(value), limit * thresholds.FAULT_FACTOR
+        decisive, suspect = scores > (proof if score > proof else limit), scores > limit
+    worst, sound_ulp = None, math.nan
+    if value.size:
+        worst = np.unravel_index(
+            (np.where(decisive, ulps, -1) if score > limit else ulps).argmax(), value.shape
+        )
+        if not noise.unrounded:
+            sound_ulp = float(limit * noise.at(worst).level / reference._unit[worst])
+    grade, reason, remarks = _by_score(value, noise, errors, limit)
     out_of_range, more = (
         _fault_notes(value, noise, errors, decisive, worst) if grade == "faulty" else (False, [])
     )
-    has_figure = errors.finite.any() or not errors.unmatched.any()
     allowed = None
     if grade != "sound":
         allowed = (
-            np.zeros(value.shape) if noise.unrounded else np.where(noise.judged, limit * noise.level, np.inf)
+            np.zeros(value.shape) if noise.unrounded else np.where(errors.judged, limit * noise.level, np.inf)
         )
     return Accuracy(
         name,
         grade=grade,
         reason=reason,
         dtype=value.dtype.name,
-        max_ulp=float(ulps.max(initial=0, where=errors.are_finite or errors.finite))
-        if has_figure
-        else math.inf,
-        scale_ulp=max_abs / noise.largest_ulp,
-        max_abs=max_abs,
+        max_ulp=errors.max_ulp,
+        scale_ulp=errors.max_abs / noise.largest_ulp,
+        max_abs=errors.max_abs,
         max_rel=errors.max_rel,
-        misrounded=np.count_nonzero(ulps > 0.5) / max(value.size, 1),
+        misrounded=errors.misrounded / max(value.size, 1),
         bias=errors.bias,
-        nonfinite_mismatches=int(errors.unmatched.sum()),
+        nonfinite_mismatches=int(np.count_nonzero(errors.unmatched)),
         worst=None if worst is None else tuple(map(int, worst)),
         score=score,
         sound_score=limit,
-        sound_ulp=math.nan
-        if worst is None or noise.unrounded
-        else float(limit * noise.level[worst] / reference._unit[worst]),
-        amplification=float(noise.sensitivity.max(initial=0, where=noise.judged) / noise.largest_ulp)
+        sound_ulp=sound_ulp,
+        amplification=float(noise.sensitivity.max(initial=0, where=errors.judged) / noise.largest_ulp)
         if probes
         else math.nan,
         notes=(*notes, *remarks, *more),
         _ulps=ulps,
         _decisive=decisive,
-        _suspect=scores > limit,
+        _suspect=suspect,
         _allowed=allowed,
         _norms=norms,
         _cause=Cause.RANGE if out_of_range else None,
