@@ -11,9 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.convert import framework_of
 from ulpscope._common.errors import NoReference
-from ulpscope._sides.side import Inputs, Local, Side
+from ulpscope._sides.side import Inputs, Local, Outcome, Side
 
 from .foreign_calls import ForeignCalls
 
@@ -62,6 +63,21 @@ def refers_to_kernel(side: Side, inputs: Inputs) -> bool:
     return bool(calls.reason or calls.uses_torch_compile)
 
 
+def repeated_trial(side: Side, inputs: Inputs) -> Outcome | None:
+    """Once, a large result of the side's trial run, if following its operations gives the same bits."""
+    if type(side) is not Local or side.key not in inputs.trial_runs:
+        return None
+    _opacity(side, inputs)
+    return trial if (trial := inputs.trial_runs.pop(side.key)).is_repeated else None
+
+
+def _compare_with_trial(side: Local, inputs: Inputs, result: Any) -> None:
+    if (trial := inputs.trial_runs.get(side.key)) and (first := trial.outputs):
+        again = side.read_all(result, inputs).outputs
+        if first.keys() == again.keys() and all(same_bits(x, again[path]) for path, x in first.items()):
+            inputs.trial_runs[side.key] = dataclasses.replace(trial, is_repeated=True)
+
+
 def _opacity(side: Local, inputs: Inputs) -> Opacity:
     if side.backend in _RUNTIMES:
         return Opacity(_RUNTIMES[side.backend])
@@ -84,7 +100,7 @@ def _observe(side: Local, inputs: Inputs) -> Opacity:
         if side.framework == "jax":
             with contextlib.suppress(Exception):  # it branches on values, or takes them out of JAX
                 return _observe_jaxpr(side, arguments)
-        return _observe_run(side, arguments)
+        return _observe_run(side, inputs, arguments)
     except Exception as error:
         return Opacity(f"it raises {type(error).__name__} when its operations are followed")
 
@@ -100,7 +116,7 @@ def _observe_jaxpr(side: Local, arguments: Sequence[Any]) -> Opacity:
     return Opacity(f"it uses JAX's {found[1]}" if found else "")
 
 
-def _observe_run(side: Local, arguments: list[Any]) -> Opacity:
+def _observe_run(side: Local, inputs: Inputs, arguments: list[Any]) -> Opacity:
     owners = set(map(framework_of, arguments))
     calls = ForeignCalls(side.function, not owners & {"torch", "paddle"}, "paddle" in owners)
     apply, reason = functools.partial(calls.follow, side.apply), ""
@@ -110,10 +126,13 @@ def _observe_run(side: Local, arguments: list[Any]) -> Opacity:
         if "torch" in sys.modules:
             from .torch.escapes import Escapes
 
-            (escapes := Escapes()).follow(apply, arguments)
+            result = (escapes := Escapes()).follow(apply, arguments)
             reason = escapes.reason
         else:
-            apply(arguments)
+            result = apply(arguments)
+    # Compiled code was switched off, so this run does not repeat it.
+    if not calls.uses_torch_compile and side.framework != "jax":
+        _compare_with_trial(side, inputs, result)
     if reason := calls.reason or reason:
         return Opacity(reason)
     if calls.uses_torch_compile:

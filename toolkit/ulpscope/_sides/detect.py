@@ -3,10 +3,12 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ulpscope._arrays.blocks import LARGE
 from ulpscope._arrays.convert import framework_of, outputs_of, to_array
 from ulpscope._arrays.frameworks import FRAMEWORKS
 
@@ -57,7 +59,9 @@ def _after_trial(side: Local, inputs: Inputs) -> Local | None:
         arguments = side.arguments(inputs)
         with side.keeping_state():
             result = side.apply(arguments)
-        outputs = [value for _, value in outputs_of(result)]
+            outputs = [value for _, value in outputs_of(result)]
+            if sum(math.prod(getattr(x, "shape", ())) for x in outputs) > LARGE:
+                inputs.trial_runs[side.key] = side.read_all(result, inputs)
         after = [to_array(x, inputs.bits) for x in arguments]
     except Exception:
         return None

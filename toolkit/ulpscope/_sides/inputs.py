@@ -17,6 +17,7 @@ from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._operators.operator import Operator
 
 from .layout import Layouts, in_memory, layouts_of, refilled, views_of
+from .outcome import Outcome
 from .tensors import convert, copied, held_like
 
 
@@ -52,6 +53,8 @@ class Inputs:
     layouts: Layouts = field(default=(), repr=False, compare=False)
     # What `promote` keeps for this case.
     promoted_runs: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    # By `Local.key`, the large results of trial runs, until `repeated_trial` takes them.
+    trial_runs: dict[Any, Outcome] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, inputs: Any, dtype: Any = None) -> "Inputs":

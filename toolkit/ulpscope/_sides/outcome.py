@@ -44,6 +44,8 @@ class Outcome:
     reason: str = ""
     # For a side with a `pick`, every output by its path.
     outputs: Mapping[str, Array] = field(default_factory=dict)
+    # A second run has given the same bits.
+    is_repeated: bool = False
 
     def by_path(self) -> Mapping[str, Array]:
         """Each output, also of a side without a `pick`."""

@@ -234,6 +234,13 @@ class Local(Runnable):
     # What `why_opaque` has found. Copies of the side share it.
     opacities: dict[Any, Any] = field(default_factory=dict, compare=False)
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        return id(self.function), self.backend, self.device
+
+    def read_all(self, result: Any, inputs: Inputs) -> Outcome:
+        return dataclasses.replace(self, pick=JOINED)._read(result, inputs.bits)
+
     def __call__(self, *inputs: Any) -> Any:
         return self.call(Inputs.of(inputs))
 

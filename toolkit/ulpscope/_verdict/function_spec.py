@@ -14,7 +14,7 @@ from ulpscope._arrays.formats import FLOATS, Array, widen
 from ulpscope._common.errors import NoReference, UlpscopeError, asking_for
 from ulpscope._compare.difference import gap
 from ulpscope._compare.ulp import nonfinite_mismatch
-from ulpscope._interpreters.opacity import why_opaque
+from ulpscope._interpreters.opacity import repeated_trial, why_opaque
 from ulpscope._interpreters.traits import Trait
 from ulpscope._references.agreement import known
 from ulpscope._references.formula import Formula
@@ -102,7 +102,7 @@ class FunctionSpec(Spec):
         return inputs
 
     def run(self, side: Side, inputs: Inputs) -> Outcome:
-        return dataclasses.replace(side, pick=JOINED).run(inputs)
+        return repeated_trial(side, inputs) or dataclasses.replace(side, pick=JOINED).run(inputs)
 
     def exact(self, trial: Trial) -> Outcome:
         source, values = self.definition or next(side for side in trial.sides if not side.is_exact), {}
@@ -187,7 +187,7 @@ class FunctionSpec(Spec):
             raise UlpscopeError(
                 f"A side returns {len(results[0]):,} arrays, but only {MAX_OUTPUTS:,} are judged. Stack them."
             )
-        repeats = [_repeats(self, side, own, inputs) for side, own in zip(sides, results, strict=True)]
+        repeats = [_repeats(self, side, own, inputs) for side, own in zip(sides, outcomes, strict=True)]
         changes = [
             max((_distance(own, x) for x in more), default=0)
             for own, more in zip(results, repeats, strict=True)
@@ -316,9 +316,9 @@ def _worst_accuracies(decisions: Iterable[Decision]) -> list[Accuracy]:
     return list(map(worst_of, zip(*(each.final_accuracies() for each in decisions), strict=True)))
 
 
-def _repeats(spec: Spec, side: Side, results: Results, inputs: Inputs) -> list[Results]:
+def _repeats(spec: Spec, side: Side, first: Outcome, inputs: Inputs) -> list[Results]:
     """The results of further runs, where they differ from the first."""
-    if not results or not side.reruns or side.is_exact:
+    if not (results := first.by_path()) or first.is_repeated or not side.reruns or side.is_exact:
         return []
     # Among many results, one that varies shows at the first repeat.
     count = 1 if sum(x.size for x in results.values()) > LARGE else thresholds.RUNS - 1

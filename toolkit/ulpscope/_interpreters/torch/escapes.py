@@ -36,11 +36,12 @@ class Escapes(Handler):
         # By the ids of their shadows, the tensors that hold one constant as far as torch knows.
         self._filled: dict[int, Shadow] = {}
 
-    def follow(self, apply: Any, arguments: list[Any]) -> None:
+    def follow(self, apply: Any, arguments: list[Any]) -> Any:
         for x in tensors(arguments):
             self.shadows.of(x).varies = True
         result = self.interpret(apply, arguments)
         self._check_written(tensors([value for _, value in outputs_of(result)]))
+        return result
 
     def _note(self, reason: str) -> None:
         self.reason = self.reason or reason
