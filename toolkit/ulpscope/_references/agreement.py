@@ -60,10 +60,6 @@ class Split:
         return text
 
 
-def known(truth: Truth) -> Array:
-    return truth.known if isinstance(truth, Promoted) else truth.rounded(truth.float_dtype)._decided
-
-
 def has_no_rounding(truth: Truth) -> bool:
     """A promoted run may keep a cast that was not seen."""
     return not isinstance(truth, Promoted) or (truth.formula.watch.thorough and not truth.has_lost_digits)
@@ -138,7 +134,7 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
         a, b = one.values(), other.values()
         whole = dtype is None or (is_integer(one.dtype) and is_integer(other.dtype))
         form = format_of(np.dtype(float) if dtype is None else dtype)
-        bar, judged = 0.0 if whole else _bar(one, other, form), known(one) & known(other)
+        bar, judged = 0.0 if whole else _bar(one, other, form), one.known & other.known
 
         # Below this, a gap may be what float64 itself has lost by cancelling.
         is_promoted = any(isinstance(truth, Promoted) for truth in (one, other))

@@ -114,6 +114,11 @@ class Truth(ABC):
         return "exact integers" if whole else self.rounded().method
 
     @property
+    def known(self) -> Array:
+        """The elements whose right answer it gives."""
+        return self.rounded(self.float_dtype)._decided
+
+    @property
     def terms(self) -> float:
         """About how many inputs meet in one result, where no other evaluation order is known."""
         return 0

@@ -22,7 +22,7 @@ from ulpscope._arrays.formats import (
 )
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._interpreters.traits import Trait
-from ulpscope._references.agreement import Divergence, has_no_rounding, known, split_of
+from ulpscope._references.agreement import Divergence, has_no_rounding, split_of
 from ulpscope._references.inferred import Inferred, Promoted
 from ulpscope._references.noise import signed_error
 from ulpscope._references.thresholds import SHAKE_RANGE, STABLE_ERROR
@@ -123,7 +123,7 @@ def _by_own_formula(fault: Fault) -> Cause | None:
     own = fault.own
     if fault.side.source or fault.is_sample or not own.formula.is_transparent:
         return None
-    if not (formula := own.promoted or own.certified) or not known(formula)[fault.where].all():
+    if not (formula := own.promoted or own.certified) or not formula.known[fault.where].all():
         return None
     with ieee():
         exact = fault.truth.values()[where := _thinned(fault.where)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import format_of
-from ulpscope._references.agreement import Divergence, Split, known, split_of
+from ulpscope._references.agreement import Divergence, Split, split_of
 from ulpscope._references.inferred import Candidates, Inferred, Promoted, Replayed
 
 from . import thresholds
@@ -30,7 +30,7 @@ def references_for(output: Output) -> References:
 def _by_definition(output: Output, definition: Candidates) -> References:
     promoted = definition.promoted if _all_promotable(output) else None
     watch = definition.formula.watch
-    if promoted and watch.thorough and known(promoted).all():
+    if promoted and watch.thorough and promoted.known.all():
         # Float64 is far finer than 16 bits, and adds as many digits to a definition that loses none.
         suffices = _is_narrow(output) and not watch.follows_dtype
         if suffices or output.definition_accuracy(promoted).grade == "sound" or output.clears([promoted] * 2):
@@ -56,11 +56,11 @@ def _by_own_formulas(output: Output) -> References:
         elif references := _where_they_differ(output, split, [first, second]):
             return references
     first, second = truths
-    if first and second and (known(first) != known(second)).any():
+    if first and second and (first.known != second.known).any():
         # A reference that is known wherever the other is, and beyond, serves both sides.
-        if (known(first) <= known(second)).all():
+        if (first.known <= second.known).all():
             truths = [None, second]
-        elif (known(second) <= known(first)).all():
+        elif (second.known <= first.known).all():
             truths = [first, None]
     lender = truths[1] or truths[0]
     if not lender or (isinstance(lender, Promoted) and None in truths and not _all_promotable(output)):
@@ -70,7 +70,7 @@ def _by_own_formulas(output: Output) -> References:
 
 def _by_promotion(output: Output, promoted: Sequence[Inferred | None]) -> References | None:
     """None unless the promoted references settle it without a replay."""
-    usable = [truth for truth in promoted if truth and known(truth).all()]
+    usable = [truth for truth in promoted if truth and truth.known.all()]
     if len(usable) == 2 and (split := split_of(usable[0], usable[1], output.dtype)):
         # In float32, a kernel's approximation can outlast promotion and pass for another formula.
         proven = _is_narrow(output) and split.kind is Divergence.FORMULA and output.clears(usable)
@@ -133,7 +133,7 @@ def _shared(output: Output, truths: Sequence[Inferred | None], lender: Inferred)
 
 
 def _fuller(replayed: Inferred | None, promoted: Inferred | None) -> Inferred | None:
-    if replayed and promoted and known(promoted).sum() > known(replayed).sum():
+    if replayed and promoted and promoted.known.sum() > replayed.known.sum():
         return promoted
     return replayed or promoted
 

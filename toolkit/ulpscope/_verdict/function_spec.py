@@ -16,7 +16,6 @@ from ulpscope._compare.difference import gap
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.opacity import repeated_trial, why_opaque
 from ulpscope._interpreters.traits import Trait
-from ulpscope._references.agreement import known
 from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Candidates
 from ulpscope._references.sample import Axes, repeating_axes
@@ -109,7 +108,7 @@ class FunctionSpec(Spec):
         outcome = self.run(source, trial.inputs)
         for path, own in _candidates(source, trial.inputs, outcome.by_path()).items():
             truth = None if own.formula.all_integers else own.promoted
-            if (truth := truth if truth and known(truth).all() else own.certified) is None:
+            if (truth := truth if truth and truth.known.all() else own.certified) is None:
                 return Outcome(None, "unsupported", "; ".join(own.lacks.values()) or "it has no reference")
             if (rounded := exact_outcome(truth)).value is None:
                 return rounded
