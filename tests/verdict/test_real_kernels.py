@@ -195,6 +195,24 @@ def test_a_large_result_gets_the_same_answers_from_few_runs():
     assert (verdict.culprit, verdict.actual.worst) == ("actual", (1234, 567))
 
 
+@pytest.mark.parametrize(
+    ("wrong_calls", "culprit", "varies"),
+    [((), "neither", False), ((1,), "neither", False), ((2, 4), "actual", True)],
+)
+def test_a_large_result_needs_no_more_runs_if_the_first_two_agree(wrong_calls, culprit, varies):
+    calls = []
+
+    def kernel(x):
+        calls.append(x.dtype)
+        y = 3 * x
+        y[77] *= 2 if x.dtype == BF16 and len(calls) in wrong_calls else 1
+        return y
+
+    verdict = us.diagnose(kernel, "exact", (randn(2**20 + 1),), op=lambda x: 3 * x)
+    assert (verdict.culprit, "not deterministic" in str(verdict)) == (culprit, varies)
+    assert calls.count(BF16) >= 4 if wrong_calls else calls.count(BF16) == 2
+
+
 def test_what_cannot_fit_is_refused_before_anything_runs():
     with pytest.raises(us.UlpscopeError, match="GB of memory"):
         us.diagnose(pytest.fail, pytest.fail, (torch.ones(1).expand(2**20, 2**20),))

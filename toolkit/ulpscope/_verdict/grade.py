@@ -46,7 +46,7 @@ class _Errors:
         differs = blockwise(lambda y, x: nonfinite_mismatch(widen(y), widen(x)), value, reference.value)
         self.unmatched = differs & reference._decided
         has_figure = self.finite.any() or not self.unmatched.any()
-        self.max_ulp = float(self.ulps.max(initial=0)) if has_figure else math.inf
+        self.max_ulp = float(self.ulps.max(initial=0, where=self.finite)) if has_figure else math.inf
         self.ulps = np.where(self.unmatched, np.inf, self.ulps)
         self.misrounded += int(np.count_nonzero(self.unmatched))
 
@@ -144,15 +144,14 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     score, ulps = errors.score, errors.ulps
     limit = noise.limit(score)
     # The elements that the grade rests on, and the largest error among them.
-    decisive, suspect = np.broadcast_to(True, value.shape), np.broadcast_to(False, value.shape)
+    decisive, suspect, counted = np.broadcast_to(True, value.shape), np.broadcast_to(False, value.shape), ulps
     if score > limit:
         scores, proof = noise.scores(value), limit * thresholds.FAULT_FACTOR
         decisive, suspect = scores > (proof if score > proof else limit), scores > limit
+        counted = np.where(decisive, ulps, -1)
     worst, sound_ulp = None, math.nan
     if value.size:
-        worst = np.unravel_index(
-            (np.where(decisive, ulps, -1) if score > limit else ulps).argmax(), value.shape
-        )
+        worst = np.unravel_index(counted.argmax(), value.shape)
         if not noise.unrounded:
             sound_ulp = float(limit * noise.at(worst).level / reference._unit[worst])
     grade, reason, remarks = _by_score(value, noise, errors, limit)
