@@ -8,11 +8,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ulpscope._arrays.blocks import LARGE
+from ulpscope._arrays.blocks import LARGE, same_bits
 from ulpscope._arrays.convert import framework_of, outputs_of, to_array
 from ulpscope._arrays.frameworks import FRAMEWORKS
 
-from .layout import same_bits
 from .side import Inputs, Local, Runnable, Side
 from .state import rehearse
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.formats import Array, bits_of
 from ulpscope._arrays.frameworks.base import adapter_of, strided
@@ -37,13 +38,6 @@ class Layout:
 
 # One for each input. None stands for an input that is contiguous and has its memory to itself.
 Layouts = Sequence[Layout | None]
-
-
-def same_bits(first: Array, second: Array) -> bool:
-    if first.dtype != second.dtype:
-        return False
-    raw = f"u{min(first.itemsize, 8)}"
-    return np.array_equal(first[..., None].view(raw), second[..., None].view(raw))
 
 
 def _numpy_storage(x: Array) -> tuple[Any, Array, tuple[int, ...], int] | None:

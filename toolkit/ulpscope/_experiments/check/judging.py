@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.convert import to_array
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, widen
@@ -17,7 +18,6 @@ from ulpscope._experiments.sweep.job import Job
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.gradients import input_names
-from ulpscope._sides.layout import same_bits
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.decision import Decision
 from ulpscope._verdict.function_spec import FunctionSpec

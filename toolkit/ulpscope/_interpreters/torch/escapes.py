@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.convert import outputs_of, to_array
 from ulpscope._interpreters.traits import Trait
-from ulpscope._sides.layout import same_bits
 
 from .calls import Call, tensors
 from .interpreter import Handler, unwatched
