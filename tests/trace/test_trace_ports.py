@@ -127,3 +127,11 @@ def test_a_jax_function_that_cannot_be_observed_is_refused(jax):
         us.trace(lambda x: jax.nn.relu(x) if x.sum() > 0 else jax.nn.gelu(x), normal(4, 8), against=nn.GELU())
     with pytest.raises(us.UlpscopeError, match="the JAX function raised TypeError"):
         us.trace(lambda x: jax.numpy.dot(x, x), normal(4, 8), against=nn.GELU())
+
+
+def test_a_difference_that_a_large_bias_dilutes_is_placed_where_it_arises(paddle):
+    model = perceptron().append(nn.Identity())
+    model[3].bias.data += 10
+    port = paddle.nn.Sequential(in_paddle(paddle, model, paddle.nn.GELU(True)))
+    found = us.trace(port, normal(4, 8), against=model)
+    assert (found.culprit.module, found.notes[0].startswith("its steps have no names")) == ("1", True)

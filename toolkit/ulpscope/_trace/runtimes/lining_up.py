@@ -220,11 +220,9 @@ class Lining:
         trusts_names = self._fused is not None and place not in self._fused
         if trusts_names and (fits := self._fits([i for i in named if i not in taken], x)):
             return min(fits, key=lambda match: self._gap(x, match).overall)
-        if (
-            not named
-            and lineage.modules
-            and (near := self._same_value(self._by_size[x.numel()], x, limits.NEAR))
-        ):
+        unnamed = self._by_size[x.numel()] if lineage.modules and not named else []
+        if near := self._same_value(unnamed, x, limits.NEAR):
+            self._near.add(place)
             return near
         choice = self._choices.get(place, self._choices.get(_pattern(place), -1))
         guesses = self._guesses(x, lineage) if choice >= 0 and lineage.modules else []
@@ -259,13 +257,13 @@ class Lining:
         self.pins = Shelf()
         # With their sizes.
         self.unmatched: dict[Place, int] = {}
-        self._guessed, self._confirmed = set[Place](), set[Place]()
+        self._guessed, self._confirmed, self._near = set[Place](), set[Place](), set[Place]()
         follow(self.model, self._meet)
 
     def _open(self) -> list[Place]:
-        """The unmatched places on the way to a result that differs, and the guesses that nothing confirms."""
-        ends = [self.lineages[place] for place in self.matches if not place.module and place in self.pins]
-        wanted = set().union(self._guessed - self._confirmed, *(each.passed for each in ends))
+        """The unmatched places before a result or a near value that differs, and unconfirmed guesses."""
+        ends = self._near | {place for place in self.matches if not place.module and place in self.pins}
+        wanted = set().union(self._guessed - self._confirmed, *(self.lineages[each].passed for each in ends))
         return [place for place, lineage in self.lineages.items() if place in wanted and lineage.modules]
 
     def _search(self) -> None:
