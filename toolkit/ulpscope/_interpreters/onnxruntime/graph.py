@@ -93,7 +93,8 @@ class Graph(Version):
         """`modules` are the paths of the torch model's."""
         with _refusing(f"{os.path.basename(path)} cannot be read as an ONNX model"):
             self.path, self.model = path, onnx.load(path)
-        graph = self.model.graph
+        if not (graph := self.model.graph).output:
+            raise UlpscopeError(f"{os.path.basename(path)} holds no graph with a result.")
         self.feeds, self.outputs = _feeds(graph, args, keywords), [each.name for each in graph.output]
         self.scopes = Scopes(graph.node, self.outputs, modules)
         self._weights = {each.name: each for each in graph.initializer}

@@ -25,6 +25,7 @@ the culprit (eps, an activation, a transposed or missing weight) is found for ev
 torch module until it gives the version's value, so `describe` is only for what a runtime alone can know.
 """
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from ulpscope._arrays.convert import to_array
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from ulpscope._interpreters.torch.runs import Subject
     from ulpscope._interpreters.version import Version
 
+_SAVED_MODEL = "trace() sees inside an ONNX model that is saved and runs here. Give on('onnxruntime', path)."
+
 
 def runtime_of(function: Any, inputs: Any) -> str | None:
     """The runtime that a version needs, or None for torch. It imports no runtime."""
@@ -42,6 +45,9 @@ def runtime_of(function: Any, inputs: Any) -> str | None:
 
     if isinstance(function, Side) and function.backend == "onnxruntime":
         return function.backend
+    is_session = type(function).__module__.startswith("onnxruntime.")
+    if is_session or (isinstance(function, str | os.PathLike) and str(function).endswith(".onnx")):
+        raise UlpscopeError(_SAVED_MODEL)
     return port_of(function, inputs)
 
 
@@ -61,9 +67,7 @@ def version_of(runtime: str, function: Any, subject: "Subject") -> "Version":
 
         return Jaxpr(unwrapped(function), subject.args, subject.kwargs)
     if function.build or not (path := getattr(function.function, "model_path", None)):
-        raise UlpscopeError(
-            "trace() sees inside a saved ONNX model that runs here: on('onnxruntime', 'm.onnx')."
-        )
+        raise UlpscopeError(_SAVED_MODEL)
     from ulpscope._interpreters.onnxruntime.graph import Graph
 
     args = [to_array(x) for x in labelled(subject.args).values()]

@@ -97,7 +97,7 @@ def exact_value(part: RunPart, rng: np.random.Generator | None = None) -> Any:
         return to_array(perturbed(widened(x), unit(x.dtype), rng) if rng and moves else widened(x))
 
     found = part.exact([wide(tensor_of(x)) for x in part.inputs]) if part.exact else None
-    return None if found is None or found.shape != part.value.shape else widened(tensor_of(found))
+    return None if found is None or found.shape != part.value.shape else tensor_of(found).double()
 
 
 def _scored(part: RunPart, value: Any) -> Kernel:

@@ -97,6 +97,8 @@ class Observed:
         # By place: the gap on the same inputs, that between the runs, and torch's own error there.
         self.added, self.carried, self.own = dict[Place, Gap](), dict[Place, Gap](), dict[Place, Gap]()
         self.parted: dict[str, list[Place]] = {}
+        # An export leaves out a result that nothing reads, so its namesake would be another value.
+        self._read = frozenset().union(*(each.sources for each in self.lining.lineages.values()))
         self.lining.follow(self._judge, seen, wide=True)
         self.lining.follow(self._carry, seen, wide=False, replaces=False)
 
@@ -104,7 +106,7 @@ class Observed:
         self.added[place] = gap = between({"": value}, {"": exact}, self.pair.dtype)
         if place in self.lining.pins:
             self.own[place] = own = between({"": self.lining.pins[place]}, {"": exact}, self.pair.dtype)
-            if self.pair.exceeds(gap, own):
+            if self.pair.exceeds(gap, own) and (place in self._read or not place.module):
                 self.parted.setdefault(self.owner(place), []).append(place)
 
     def _carry(self, place: Place, own: Any, value: Any) -> None:
@@ -135,7 +137,7 @@ class Observed:
                 return None
             return self.lining.matches[places[index]].written(both[1], part.value.shape)
 
-        return self._experiment(f"swapping in torch's {listed(names)}", replace)
+        return self._experiment(f"swapping in torch's result for {listed(names)}", replace)
 
     def correct(self, indices: Sequence[int]) -> tuple[float, str]:
         """The share of the gap that is gone when these parts give what their definition does."""
