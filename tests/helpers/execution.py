@@ -1,6 +1,7 @@
 """Executes and checks notebooks. Run as a script, it also refreshes the outputs stored in them."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import nbformat
@@ -43,6 +44,11 @@ def check(notebook, name):
         shown = [output.get("data", {}).get("text/plain", "") for output in found]
         assert sum(each.startswith("no step is at fault") for each in shown) == 2
         assert sum(each.startswith("aten._to_copy in transformer.h.3.attn.c_attn") for each in shown) == 3
+        for needs, headline in (
+            ("onnxruntime", "mlp.act: different code"),
+            ("paddle", "attn.c_proj: different"),
+        ):
+            assert (f"the versions part in {headline}" in text) == bool(find_spec(needs))
 
 
 def refresh(path):

@@ -92,7 +92,7 @@ def test_either_order_gives_the_real_gap_and_the_same_culprit(path, tmp_path):
     panel = us.explore(found)
     panel.wait()
     assert "differ from" in panel._comparison.value
-    with pytest.raises(us.UlpscopeError, match="one of the ONNX graph"):
+    with pytest.raises(us.UlpscopeError, match="one of another runtime"):
         found.culprit.export(tmp_path / "reproducer.py")
 
 

@@ -30,7 +30,7 @@ class PartStep(Step):
 
     def export(self, path: Any, *, overwrite: bool = False) -> str:
         raise UlpscopeError(
-            f"A reproducer holds torch operations, and this step is one of {self._run.name}. "
+            "A reproducer holds torch operations, and this step is one of another runtime. "
             "Its compare() gives both results on the same inputs."
         )
 
