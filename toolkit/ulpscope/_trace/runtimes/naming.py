@@ -28,7 +28,7 @@ from .observation import Observation, fingerprint, tensor_of
 from .observed import Observed
 
 
-class Finding(NamedTuple):
+class NamedDifference(NamedTuple):
     module: str
     detail: str
     phrase: str = ""
@@ -117,7 +117,7 @@ def _unread(run: Observed, name: str) -> dict[str, list[tuple[str, Any]]]:
     return {key: others for key, w in weights.items() if not any(holds(w, x) for x in read.values())}
 
 
-class _Search:
+class _EditTrials:
     """Tries edits on the smallest called module that holds these, and on the version's very inputs."""
 
     def __init__(self, run: Observed, place: Place, names: list[str]) -> None:
@@ -135,7 +135,7 @@ class _Search:
                 return between({"": self.theirs}, {"": x}, self.run.pair.dtype)
         return MISMATCH
 
-    def among(self, edits: Edits) -> Finding | None:
+    def among(self, edits: Edits) -> NamedDifference | None:
         run, gaps = self.run, dict[ModuleEdit, Gap]()
         for edit, made in itertools.islice(edits, limits.MOST_EDITS):
             gaps[edit] = min(gaps.get(edit, MISMATCH), self._gap(made), key=Gap.roundings)
@@ -148,30 +148,30 @@ class _Search:
         others = "".join(
             f", or else {x.subject} is {x.state} in {x.module}" for x in tied if x[:3] != tied[0][:3]
         )
-        return Finding(tied[0].module, tied[0].detail, f"{tied[0].subject} is {states}{others}")
+        return NamedDifference(tied[0].module, tied[0].detail, f"{tied[0].subject} is {states}{others}")
 
-    def in_steps(self, culprit: str) -> Finding | None:
+    def in_steps(self, culprit: str) -> NamedDifference | None:
         """An edit of one of the module's operations, as `diagnose` finds for a kernel."""
         value, reference = to_array(self.theirs), Local("torch", function=self.function, backend="torch")
         stored = Stored(self.run.name, result=value)
         if self.inputs and (edit := find_edit(reference, stored, Inputs.of(tuple(self.inputs)), value)):
-            return Finding(culprit, "different code", f"they match if, in torch, {edit.condition}")
+            return NamedDifference(culprit, "different code", f"they match if, in torch, {edit.condition}")
         return None
 
 
-def what_differs(run: Observed, place: Place, culprit: str) -> Finding:
+def what_differs(run: Observed, place: Place, culprit: str) -> NamedDifference:
     """Of modules that ran as one, an edit also tells which is the culprit."""
     names = sorted(run.lining.lineages[place].modules) or [culprit]
     if described := run.version.describe(culprit):
-        return Finding(culprit, *described)
+        return NamedDifference(culprit, *described)
     subject = run.pair.model.subject
     with subject._setting(), torch.no_grad(), keeping_modules(subject.function):
-        search = _Search(run, place, names)
+        search = _EditTrials(run, place, names)
         if found := search.among(_usual_edits(run, place, names)):
             return found
         unread = _unread(run, culprit) if len(names) == 1 else {}
         found = search.among(loadings(culprit, _modules(run)[culprit], unread)) if unread else None
         found = found or search.in_steps(culprit)
-    return found or Finding(
+    return found or NamedDifference(
         culprit, "different code or weights" if unread or len(names) > 1 else "different code"
     )
