@@ -32,7 +32,7 @@ def matched(these: Tensors, those: Tensors) -> dict[str, str]:
     return {label: label for label in these if label in those} or dict(zip(these, those, strict=False))
 
 
-class _Pair:
+class _TensorPair:
     def __init__(self, piece: Any, whole: Any) -> None:
         self.piece, self.whole = piece, whole
         shape = (1,) * (whole.ndim - piece.ndim) + piece.shape
@@ -57,7 +57,7 @@ class _Pair:
         return min(float(((x - y).norm() / y.norm()).nan_to_num(0)), 1)
 
 
-def _vote(voters: list[_Pair], known: dict[Cut, int], expected: dict[Cut, int]) -> dict[Cut, int]:
+def _vote(voters: list[_TensorPair], known: dict[Cut, int], expected: dict[Cut, int]) -> dict[Cut, int]:
     """The offsets of the axes in `expected`, if some voter matches there. Earlier voters count for more."""
     costs: dict[tuple[int, ...], float] = {}
     anywhere = itertools.product(*(range(full - own + 1) for own, full in expected))
@@ -74,7 +74,7 @@ def _vote(voters: list[_Pair], known: dict[Cut, int], expected: dict[Cut, int]) 
     return dict(zip(expected, min(costs, key=costs.__getitem__), strict=True)) if costs else {}
 
 
-def _offsets(pairs: list[_Pair], ends: dict[tuple[int, int], int]) -> dict[Cut, int]:
+def _offsets(pairs: list[_TensorPair], ends: dict[tuple[int, int], int]) -> dict[Cut, int]:
     """The offsets in one pass. `ends` has where the last pass ended, by an axis's place and full length."""
     starts, tried = dict[Cut, int](), list[set[Cut]]()
     for pair in pairs:
@@ -98,7 +98,7 @@ def windows_in(pieces: Records, whole: Records) -> dict[Crossing, Window]:
         number, place = divmod(turn - 1, theirs[name])
         others = whole.get(other := (name, place + 1, kind), {})
         labels = zip(tensors, others, strict=False) if kind == "in" else matched(tensors, others).items()
-        pairs = {(x, y): _Pair(tensors[x], others[y]) for x, y in [*labels][: 1 if kind == "in" else None]}
+        pairs = {(x, y): _TensorPair(tensors[x], others[y]) for x, y in [*labels][: 1 if kind == "in" else None]}
         # What keeps its shape from pass to pass is a state, such as a cache, and no part of the whole.
         is_once = own[name] == theirs[name]
         fitting = {key: pair for key, pair in pairs.items() if pair.fits and (pair.cuts or is_once)}
