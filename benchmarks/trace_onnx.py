@@ -86,10 +86,10 @@ def pretrained() -> None:
 
 
 def _stack(layers: int) -> tuple[Any, Any]:
-    """One layer is called over and over, which adds nodes of 4 MB each and no weights."""
+    """One layer is called over and over, which adds nodes of 2 MB each and no weights."""
     torch.manual_seed(0)
     layer = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Tanh())
-    return torch.nn.Sequential(*[layer] * layers).eval(), torch.randn(16384, 64)
+    return torch.nn.Sequential(*[layer] * layers).eval(), torch.randn(8192, 64)
 
 
 def peak(layers: str, path: str) -> None:
@@ -104,7 +104,7 @@ def peak(layers: str, path: str) -> None:
 
 def memory() -> None:
     head("Steps", "Peak memory (MB)", "Answer")
-    for layers in (4, 16, 64):
+    for layers in (2, 8, 32):
         exports.exported(*_stack(layers), PATH)
         subprocess.run([sys.executable, __file__, "--peak", str(layers), PATH], check=True)
 

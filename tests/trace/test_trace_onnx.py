@@ -60,6 +60,7 @@ def test_a_wrong_export_is_placed_and_named(fault, exporter, phrase, path):
 @pytest.mark.parametrize("exporter", ["torchscript", "nameless"])
 def test_a_sound_export_is_cleared_though_its_batch_norms_are_folded(exporter, path):
     model, x = convnet.build()
+    model.blocks[0].norm1.reset_parameters()  # then it changes its input by only 80 roundings
     found = us.trace(exports.exported(model, x, path, exporter), x, against=model)
     assert (found.culprit, found.cause, found.notes) == (None, "rounding", ())
     assert found.modules.added_gap.max() < 16 and found.frame.added_at_scale.max() < 16

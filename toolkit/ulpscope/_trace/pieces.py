@@ -98,7 +98,9 @@ def windows_in(pieces: Records, whole: Records) -> dict[Crossing, Window]:
         number, place = divmod(turn - 1, theirs[name])
         others = whole.get(other := (name, place + 1, kind), {})
         labels = zip(tensors, others, strict=False) if kind == "in" else matched(tensors, others).items()
-        pairs = {(x, y): _TensorPair(tensors[x], others[y]) for x, y in [*labels][: 1 if kind == "in" else None]}
+        pairs = {
+            (x, y): _TensorPair(tensors[x], others[y]) for x, y in [*labels][: 1 if kind == "in" else None]
+        }
         # What keeps its shape from pass to pass is a state, such as a cache, and no part of the whole.
         is_once = own[name] == theirs[name]
         fitting = {key: pair for key, pair in pairs.items() if pair.fits and (pair.cuts or is_once)}

@@ -156,6 +156,8 @@ class Lining:
         # By place or by pattern: which of the guesses to take.
         self._choices: dict[Any, int] = {}
         self._fused: set[Place] | None = None
+        # The places whose near value is a later place's, as before a batch norm that changes little.
+        self._early: set[Place] = set()
         self._run()
         self._fused = self._folded()
         if any(self._by_name.get((*place[::2], size)) for place, size in self.unmatched.items()):
@@ -220,7 +222,9 @@ class Lining:
         trusts_names = self._fused is not None and place not in self._fused
         if trusts_names and (fits := self._fits([i for i in named if i not in taken], x)):
             return min(fits, key=lambda match: self._gap(x, match).overall)
-        unnamed = self._by_size[x.numel()] if lineage.modules and not named else []
+        unnamed = (
+            self._by_size[x.numel()] if lineage.modules and not named and place not in self._early else []
+        )
         if near := self._same_value(unnamed, x, limits.NEAR):
             self._near.add(place)
             return near
@@ -248,6 +252,9 @@ class Lining:
             self.unmatched[place] = x.numel()
             return None
         self.matches[place] = match
+        if lineage.modules:
+            near = lineage.sources & self._near
+            self._early |= {each for each in near if self.matches[each].part == match.part}
         return match.read(self.seen, x.shape)
 
     def _run(self) -> None:
@@ -259,6 +266,8 @@ class Lining:
         self.unmatched: dict[Place, int] = {}
         self._guessed, self._confirmed, self._near = set[Place](), set[Place](), set[Place]()
         follow(self.model, self._meet)
+        if self._near & self._early:
+            self._run()
 
     def _open(self) -> list[Place]:
         """The unmatched places before a result or a near value that differs, and unconfirmed guesses."""
