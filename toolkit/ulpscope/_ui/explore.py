@@ -53,8 +53,8 @@ def explore(
     sweep or its path, a check, a trace, a recording or a saved failing pair to show.
 
     `current` is the (rtol, atol) that the test has now, drawn for comparison. `recordings` from other
-    machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. Other keywords
-    are the parameters of the operator or of the functions.
+    machines are drawn over the results. `grad=True`, or an input's name, shows the gradient. `precision`
+    is as in `diagnose`. Other keywords are the parameters of the operator or of the functions.
     """
     subject, op = subject_and_op(_opened(subject), _opened(op))
     if isinstance(subject, Pair):
@@ -74,7 +74,17 @@ def explore(
     saved = subject if isinstance(subject, Sweep) else None
     with keeping_random_state():
         settings = read_settings(
-            *(subject, expected, inputs, op, sides, shapes, dtypes, distribution, scale, params, recordings),
+            subject,
+            expected,
+            inputs,
+            op=op,
+            sides=sides,
+            shapes=shapes,
+            dtypes=dtypes,
+            distribution=distribution,
+            scale=scale,
+            params=params,
+            recordings=recordings,
             draws=draws,
             fresh_draws=fresh_draws,
             false_alarm=false_alarm,
@@ -100,8 +110,8 @@ def investigate(
     """A widget to paste a log into, or to pick two files in, that shows the comparison and the next step.
 
     It starts empty, with one log, or with two files, folders or printed arrays. Each is a path or the text.
-    A saved pair stands for two files. With `inputs`, as paths or arrays, and with `op` and its parameters as
-    for `diagnose`, it also says which side is wrong.
+    A saved pair stands for two files. With `inputs`, as paths or arrays, and with `op`, its parameters and
+    `precision` as for `diagnose`, it also says which side is wrong.
     """
     from .widgets.failure import Investigator
     from .widgets.pair import PairExplorer
@@ -110,14 +120,16 @@ def investigate(
         raise UlpscopeError(
             "investigate() takes one log or two files, as paths or text. compare() takes arrays."
         )
-    if params and op is None:
-        raise UlpscopeError(f"Unknown argument {next(iter(params))!r}. An operator's parameters need op=.")
+    if op is None and (unused := [name for name in params if name != "precision"]):
+        raise UlpscopeError(f"Unknown argument {unused[0]!r}. An operator's parameters need op=.")
     if len(given) == 1 and os.path.isfile(given[0]) and looks_like_pair(as_path(given[0])):
         if rtol or atol or dtype or shape:
             raise UlpscopeError("A pair holds its own tolerance, dtypes and shapes.")
         return PairExplorer(read_pair(as_path(given[0])), op, inputs, params)
-    if len(given) == 1 and (op is not None or inputs is not None):
-        raise UlpscopeError("inputs= and op= judge two files or a saved pair, and a log is neither.")
+    if len(given) == 1 and (op is not None or inputs is not None or params):
+        raise UlpscopeError(
+            "precision=, inputs= and op= judge two files or a saved pair, and a log is neither."
+        )
     limits = non_negative("rtol", rtol), non_negative("atol", atol)
     named = None if dtype is None else as_dtype(dtype).name
     return Investigator(

@@ -49,6 +49,8 @@ class Accuracy(Result):
     _summary: str = ""
     # The edit that reproduces the result, if grading has found it.
     _edit: Edit | None = None
+    # Per element, its distance from the recipe's result, over the root mean square of the exact one.
+    _added: Array | None = None
     _ulps: Array | None = None
     _decisive: Array | None = None
     # The elements that no sound algorithm gives, unless the operator has an excuse for them.

@@ -86,6 +86,7 @@ def read_settings(
     subject: Any,
     expected: Any,
     inputs: Any,
+    *,
     op: Any,
     sides: Any,
     shapes: Any,
@@ -99,6 +100,7 @@ def read_settings(
     """`others` are fields of Settings. What is not given comes from a sweep, the example or the operator."""
     plan, sides = _plan(subject, expected, op, sides)
     op, params = plan.get("op"), {**plan.get("params", {}), **params}
+    declared = [params.pop("precision")] if "precision" in params else []
     if op is None or callable(op):
         grad = params.pop("grad", None) or False
         if inputs is None:
@@ -119,7 +121,7 @@ def read_settings(
     )
     example = spec.example
     has_fixed_shapes = example and callable(example.given) and "shape" not in example.takes
-    return Settings(
+    settings = Settings(
         op=op,
         sides=tuple(sides),
         example=example,
@@ -132,3 +134,4 @@ def read_settings(
         recordings=(*([subject] if isinstance(subject, Recording) else ()), *as_recordings(recordings)),
         **others,
     )
+    return settings.with_precision(*declared) if declared else settings

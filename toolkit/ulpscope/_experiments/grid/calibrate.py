@@ -42,7 +42,16 @@ def calibrate_grid(
     """
     subject, op = subject_and_op(subject, op)
     settings = read_settings(
-        *(subject, expected, inputs, op, sides, shapes, dtypes, distribution, scale, params),
+        subject,
+        expected,
+        inputs,
+        op=op,
+        sides=sides,
+        shapes=shapes,
+        dtypes=dtypes,
+        distribution=distribution,
+        scale=scale,
+        params=params,
         draws=draws,
         fresh_draws=fresh_draws,
         false_alarm=false_alarm,

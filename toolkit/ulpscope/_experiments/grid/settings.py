@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ulpscope._arrays.quantisation.precisions import Precision, as_precision
 from ulpscope._common.errors import UlpscopeError, unknown, whole_number
 from ulpscope._experiments.tolerance.calibrate import check_rate
 from ulpscope._experiments.tolerance.evidence import MIN_DRAWS
@@ -50,6 +51,7 @@ class Settings:
     false_alarm: float
     portable: bool
     seed: int
+    precision: Precision | None = None
     recordings: tuple[Recording, ...] = ()
     # The paths of those among them that were added in the explorer.
     recording_paths: tuple[str, ...] = ()
@@ -70,15 +72,23 @@ class Settings:
     def spec(self) -> Spec:
         example = self.example
         if isinstance(self.op, Operator):
-            return dataclasses.replace(as_spec(self.op, {**self.params, "grad": self.grad}), example=example)
-        if example and (options := {k: v for k, v in self.params.items() if k in self._options}):
-            example = Example({**example.given, **options})
-        return dataclasses.replace(as_spec(self._bound(self.op), {"grad": self.grad}), example=example)
+            spec = as_spec(self.op, {**self.params, "grad": self.grad})
+        else:
+            spec = as_spec(self._bound(self.op), {"grad": self.grad})
+            if example and (options := {k: v for k, v in self.params.items() if k in self._options}):
+                example = Example({**example.given, **options})
+        return dataclasses.replace(spec, example=example, precision=self.precision)
 
     @functools.cached_property
     def cells(self) -> list[Cell]:
         shapes = None if self.shapes is None else list(self.shapes)
         return self.spec.cells(shapes, self.dtypes, self.distribution, self.scale)
+
+    def with_precision(self, given: Any) -> "Settings":
+        """For the keyword `precision`, which an operator or a function that has one keeps for itself."""
+        if "precision" in self.parameters:
+            return dataclasses.replace(self, params={**self.params, "precision": given})
+        return dataclasses.replace(self, precision=as_precision(given))
 
     def resolved_sides(self) -> list[Side]:
         """This loads their frameworks."""

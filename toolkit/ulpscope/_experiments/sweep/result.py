@@ -126,8 +126,8 @@ class Sweep(Result):
         file = vars(self).get("_file")
         cases = file.header["cases"] if file else int((~self.frame.duplicated(_CASE)).sum())
         name, advice = str(self.plan.get("op")), ""
-        if isinstance(params := self.plan.get("params"), dict) and "grad" in params:
-            name += f" (grad={params['grad']})"
+        if isinstance(params := self.plan.get("params"), dict):
+            name += "".join(f" ({key}={params[key]})" for key in ("grad", "precision") if key in params)
         answer = (
             f"{name}: largest error per case, over {count(cases, 'case')} on {platform_name(self.machine)}"
         )

@@ -35,6 +35,8 @@ _FIGURES = (
     "score",
     "nonfinite_mismatches",
 )
+# Under a declared precision. The explorer draws these, and a sweep's file does not hold them.
+_SPLIT = ("format_sqnr", "added_sqnr")
 
 
 def ungraded(side: Side, outcome: Outcome) -> Accuracy:
@@ -94,7 +96,7 @@ def rows_of(
         case
         | {"side": name, "build": side.side, "status": side.status, "grade": side.grade}
         | {"reason": side.reason, "result_dtype": side.dtype}
-        | {column: getattr(side, column) for column in _FIGURES}
+        | {column: getattr(side, column) for column in (*_FIGURES, *_SPLIT)}
         for name, side in sides.items()
     ]
 
@@ -111,4 +113,4 @@ def side_names(sides: Sequence[Side]) -> list[str]:
 def as_frame(rows: Iterable[dict[str, Any]]) -> "pd.DataFrame":
     import pandas as pd
 
-    return typed(pd.DataFrame(list(rows), columns=list(COLUMNS)))
+    return typed(pd.DataFrame(list(rows), columns=[*COLUMNS, *_SPLIT]))

@@ -60,13 +60,16 @@ def log_axis(ax: Axes, which: str, values: Any, label: str) -> tuple[float, floa
     return low, high
 
 
-def error_axis(ax: Axes, which: str, errors: Any, label: str) -> None:
-    """Linear from 0 to 1 and logarithmic beyond, so that an exact result has a place."""
-    top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), 1.0)
-    (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=1, linscale=0.5)
-    ticks = [0.5, 1, 2, 5, 10] if top < 10 else decades(0, min(math.ceil(math.log10(top)), 307))
+def error_axis(ax: Axes, which: str, errors: Any, label: str, power: int = 0) -> None:
+    """Linear from 0 to 10**`power` and logarithmic beyond, so that an exact result has a place."""
+    unit = 10.0**power
+    top = max(float(np.max(errors, initial=0, where=np.isfinite(errors))), unit)
+    (ax.set_xscale if which == "x" else ax.set_yscale)("symlog", linthresh=unit, linscale=0.5)
+    ticks = [unit * n for n in (0.5, 1, 2, 5, 10)]
+    if top >= 10 * unit:
+        ticks = decades(power, min(math.ceil(math.log10(top)), 307))
     set_ticks(ax, which, [0.0, *ticks])
-    ax.set(**{f"{which}lim": (-0.1, min(top * 2, 1e308)), f"{which}label": label})
+    ax.set(**{f"{which}lim": (-0.1 * unit, min(top * 2, 1e308)), f"{which}label": label})
 
 
 def add_legend(ax: Axes, rows: int = 0, **options: Any) -> None:

@@ -69,7 +69,11 @@ class Overview(_Canvas):
         """`frame` holds the rows of one shape, and `trend` those of all shapes."""
         with self.lock:
             self.wipe()
-            self.errors_and_trend(frame, trend, against)
+            if "format_sqnr" in frame and frame["format_sqnr"].notna().any():
+                add_legend(plots.error_split(frame, None, self.axes[0]), rows=3)
+                plots.error_split(trend, against, self.axes[1])
+            else:
+                self.errors_and_trend(frame, trend, against)
             self.axes[1].set_xlabel(f"{self.axes[1].get_xlabel()}, in all shapes")
             for ax in self.figure.axes[2:]:
                 ax.set_visible(verdict is not None)

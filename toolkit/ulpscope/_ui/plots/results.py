@@ -13,6 +13,8 @@ from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._common.result import figure, percent
 from ulpscope._experiments.tolerance.fit import GapTable
 from ulpscope._experiments.tolerance.tolerance import Tolerance
+from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.edit_evidence import NO_MATCH
 from ulpscope._verdict.terms import ROLES
 from ulpscope._verdict.verdict import Verdict
 
@@ -156,8 +158,57 @@ def error_against(frame: "pd.DataFrame", x: str, ax: Axes | None = None, metric:
     return ax
 
 
+def _span(shares: Any) -> str:
+    return " to ".join(dict.fromkeys(percent(each) for each in (shares.min(), shares.max())))
+
+
+def error_split(frame: "pd.DataFrame", x: str | None, ax: Axes) -> Axes:
+    """Under a declared precision, the two parts of each case's error: against `x`, or case by case."""
+    frame, ax, findings = frame[frame["format_sqnr"].notna()], axes_for(ax), []
+    shares = 10 ** (-frame[["format_sqnr", "added_sqnr"]] / 20)
+    for label, colour, rows in _by_side(frame, "scale_ulp"):
+        cost, added = (shares.loc[rows.index, part] for part in shares)
+        places, style = rows[x] if x else np.arange(len(rows)), {"ms": 4.5, "color": colour}
+        ax.plot(places, 100 * cost, "o", mfc="none", label=f"{label}: what the format costs", **style)
+        ax.plot(places, 100 * added, "^", mew=0, label=f"{label}: what the kernel adds", **style)
+        findings.append(f"The format costs {_span(cost)}, and {rows['side'].iloc[0]} adds {_span(added)}")
+    if x:
+        log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
+    else:
+        count = frame["side"].value_counts().max()
+        ax.set(xscale="linear", xlim=(-1, count), xlabel="judged draw")
+        set_ticks(ax, "x", list(range(0, count, math.ceil(count / 6))))
+    errors = 100 * shares.to_numpy()
+    power = math.floor(math.log10(errors.min(initial=1, where=errors > 0)))
+    error_axis(ax, "y", errors, "error (% of the result, in norm)", power)
+    set_title(ax, ". ".join(findings))
+    return ax
+
+
+def _added_map(accuracy: Accuracy, ax: Axes) -> Axes:
+    """No count of ULPs decides under a declared precision, and the format's own error would hide the rest."""
+    assert accuracy._added is not None
+    (image, bar), added = map_on(ax), np.where(accuracy._added < NO_MATCH, 100 * accuracy._added, np.nan)
+    largest = added.max(initial=0, where=np.isfinite(added))
+    # The scale reaches the whole error, beside which mere rounding is pale.
+    power = math.ceil(max(math.log10(largest or 1e-20), min(2 - accuracy.sqnr / 20, 2)))
+    image.set_norm(SymLogNorm(10.0 ** (power - 2), 0.5, vmin=0, vmax=10.0**power))
+    fill_map(ax, added.reshape(-1, (1, *added.shape)[-1]), added.shape)
+    finding = f"up to {percent(largest / 100)} from {'a sound recipe' if accuracy.recipe else 'exact'}"
+    if not np.isfinite(added).all():
+        finding = "NaN or inf (pink)"
+    set_title(ax, f"{accuracy.side}: {finding}")
+    bar.ax.set_xlabel("% of RMS")
+    set_ticks(bar.ax, "y", [0.0, *decades(power - 2, power)])
+    mark_limit(bar, None)
+    return ax
+
+
 def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
-    """Where the errors of "actual" or "expected" sit in the result. Both sides share one colour scale."""
+    """Where the errors of "actual" or "expected" sit in the result. Both sides share one scale of ULPs.
+
+    For a side that is judged by a declared precision, it shows what the kernel adds to its recipe's result.
+    """
     if side not in ROLES:
         raise unknown("side", side, ROLES)
     ax, accuracy = axes_for(ax, (4.4, 3.4)), getattr(verdict, side)
@@ -168,8 +219,10 @@ def error_map(verdict: Verdict, side: str, ax: Axes | None = None) -> Axes:
     if empty:
         set_title(ax, f"{accuracy.side}: nothing to map")
         return ax
+    if accuracy._added is not None:
+        return _added_map(accuracy, ax)
     grid = accuracy._ulps.reshape(-1, (1, *accuracy._ulps.shape)[-1])
-    largest = (each.max_ulp for each in (verdict.actual, verdict.expected))
+    largest = (each.max_ulp for each in (verdict.actual, verdict.expected) if each._added is None)
     top = min(max([10.0, *filter(math.isfinite, largest)]), 1e300)
     image.set_norm(SymLogNorm(1, 0.5, vmin=0, vmax=top))
     fill_map(ax, grid, accuracy._ulps.shape)

@@ -95,7 +95,7 @@ class Investigator(Panel):
             w.VBox([wrapping_row(self._log), self._choosing]),
             w.VBox([wrapping_row(*self._sides), wrapping_row(*options), self._judging]),
         ]
-        has_files = len(given) == 2 or op is not None or inputs is not None
+        has_files = len(given) == 2 or op is not None or inputs is not None or bool(params)
         self._tabs = w.Tab(pages, titles=["A log", "Two files"], selected_index=int(has_files))
         self._view, self._saving = w.HTML(), SaveRow("Save report", "report.html", self._write)
         static_text = "The panel is interactive: run this cell in JupyterLab to give a log or two files."

@@ -90,7 +90,8 @@ class JudgingControls(Controls, w.VBox):
             options=[*CATALOGUE],
             **ENTRY,
         )
-        self.params = w.Text(_as_text(params), description="Parameters", placeholder="Its defaults", **ENTRY)
+        hint = "Its defaults. Also takes precision='int8'"
+        self.params = w.Text(_as_text(params), description="Parameters", placeholder=hint, **ENTRY)
         self.inputs: list[SourceBox] = []
         self._rows = wrapping_row()
         super().__init__([wrapping_row(self.op, self.params), self._rows])
@@ -146,6 +147,8 @@ class JudgingControls(Controls, w.VBox):
             op = side(op)
         elif isinstance(op, str) and op not in CATALOGUE | DEFINED and callable(notebook_value(op)):
             op = notebook_value(op)
+        if "precision" in params and not (callable(op) and "precision" in _input_names(op)):
+            others["precision"] = params.pop("precision")
         if callable(op):
             title = f"the function {name.removesuffix(' (given)')}" + (f", with {text}" if params else "")
             return functools.partial(op, **params) if params else op, others, title

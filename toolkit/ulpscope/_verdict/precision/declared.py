@@ -12,6 +12,7 @@ from ulpscope._common.result import figure, percent
 from ulpscope._sides.side import Side
 from ulpscope._verdict import thresholds
 from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.edit_evidence import errors
 from ulpscope._verdict.naming import find_edit_of
 from ulpscope._verdict.terms import Cause, Edit, Symptom
 
@@ -79,6 +80,7 @@ class Declared:
             recipe=recipe,
             notes=(f"it quantises {recipe}",) if recipe else (),
             _summary=f"{_amount(total)} from exact: {finding or split}",
+            _added=np.abs(errors(search.value, fit.predicted, (self._signal or 1) / search.value.size**0.5)),
             _finding=finding or split,
             _cause=Cause.ROUNDING if grade == "sound" else symptom and symptom.cause,
             _symptom=symptom,

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ulpscope._arrays.formats import DTYPES
+from ulpscope._arrays.quantisation.precisions import PRECISIONS, as_precision
 from ulpscope._common.errors import UlpscopeError, unknown
 from ulpscope._common.result import percent
 from ulpscope._experiments.grid.settings import Settings, is_literal
@@ -115,6 +116,9 @@ def _subject(s: Settings, origin: Settings) -> Iterator[tuple[str, Control]]:
     def with_side(index: int, side: Any) -> Settings:
         return dataclasses.replace(s, sides=(*s.sides[:index], side, *s.sides[index + 1 :]))
 
+    def with_precision(text: str) -> Settings:
+        return dataclasses.replace(s, precision=as_precision(text.strip().strip("\"'") or None))
+
     passes: dict[str, Any] = {_FORWARD: False}
     if isinstance(s.op, Operator):
         names = {name: name for name in ([s.op.name] if s.example else [*CATALOGUE, origin.op.name])}
@@ -132,6 +136,12 @@ def _subject(s: Settings, origin: Settings) -> Iterator[tuple[str, Control]]:
     sides |= {side: side for side in s.sides if isinstance(side, str)}
     for i, tip in enumerate(("The side under test", "What the test compares it with")):
         yield ROLES[i], _choice(ROLES[i].title(), tip, sides, s.sides[i], functools.partial(with_side, i))
+    tip = "The coarsest arithmetic that a side may use for its operands, such as tf32, mxfp4 or int4:32"
+    text = s.precision.name if s.precision else ""
+    yield (
+        "precision",
+        Control("Precision", "text", text, with_precision, tip, list(PRECISIONS), "the dtype's"),
+    )
 
 
 def _parameter(s: Settings, name: str) -> Control:

@@ -41,6 +41,8 @@ def _advice(state: State) -> str:
         return f"{verdict.advice} Here, choose exact as Expected."
     if verdict.culprit == "undecided" and verdict.cause == "different_formula" and state.settings.op is None:
         return "No tolerance should cover this. Choose a Definition to say what is meant."
+    if f"precision={verdict.detail!r}" in verdict.advice:
+        return f"{verdict.advice} Here, enter {verdict.detail} as Precision."
     return verdict.advice
 
 
