@@ -15,7 +15,7 @@ from ulpscope._ui.widgets import failure
 from ulpscope._ui.widgets.explorer.pictures import _overview
 
 QUICK = {"draws": 10, "fresh_draws": 10}
-INPUTS = operands(rows=4, terms=32, columns=8)
+INPUTS = operands(rows=8, terms=32, columns=16)
 INT4 = product_of(partial(integers, bits=4, block=32))
 
 
