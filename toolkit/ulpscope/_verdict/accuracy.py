@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from ulpscope._references.norms import Norms
 
 from . import thresholds
 from .terms import Cause, Edit, Symptom
+
+if TYPE_CHECKING:
+    from .precision.recipes import Recipe
 
 GRADES = ("sound", "unclear", "faulty")
 
@@ -45,6 +49,8 @@ class Accuracy(Result):
     format_sqnr: float = math.nan
     added_sqnr: float = math.nan
     recipe: str = ""
+    # The quantisers, with any mistake, that reproduce the result or do so after a named edit.
+    _recipe: "Recipe" = ()
     # The evidence in words, where ULPs are not its measure.
     _summary: str = ""
     # The edit that reproduces the result, if grading has found it.

@@ -19,7 +19,7 @@ _NOISY_RUNS = 3
 # In units of noise, the error of a NaN or an infinity on one side only.
 NO_MATCH = 1e30
 # In units of noise, the root mean square and the worst error allowed: other formulas round otherwise.
-_SOUND_RMS, _SOUND_WORST = 2.0, 12.0
+SOUND_RMS, SOUND_WORST = 2.0, 12.0
 # A float input with at most this many distinct values is a mask or a constant.
 _MASK_VALUES = 2
 
@@ -70,9 +70,9 @@ def errors(value: Array, predicted: Array, noise: Any) -> Array:
 
 def is_noise(scores: Array, slack: float = 1) -> bool:
     """Whether rounding explains errors of these sizes, which are in units of noise."""
-    limit = _SOUND_RMS + _SOUND_WORST / scores.size
+    limit = SOUND_RMS + SOUND_WORST / scores.size
     rms, worst = math.sqrt(np.mean(np.square(scores))), np.abs(scores).max()
-    return bool(rms <= slack * limit and worst <= slack * _SOUND_WORST)
+    return bool(rms <= slack * limit and worst <= slack * SOUND_WORST)
 
 
 class Evidence:

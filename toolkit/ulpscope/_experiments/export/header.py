@@ -45,6 +45,7 @@ def _facts(t: Tolerance, alone: bool, claims: Sequence[str]) -> list[str]:
     lines = [
         f"NOT RECOMMENDED: {objection(t)}." if objection(t) else "",
         f"STOP-GAP: {t._blame()}." if t.stopgap else "",
+        "" if t.stopgap else t._next_step(),
         f"ulpscope: {t._subject()}, on {t._where()}.",
         f"Inputs: {t._cell()}, {t._drawn()}." if alone else f"Inputs: {t._drawn()}.",
         f"The inputs mix {' and '.join(dtypes)}." if len(dtypes := input_dtypes(t)) > 1 else "",

@@ -83,7 +83,7 @@ def _paragraph(t: Tolerance) -> str:
         f"Measured with ulpscope for {t._subject()} on {t._where()}, with inputs {t._cell()}, {t._drawn()}:",
         f"{t._origin()}; {t._check()}.",
         f"Against the exact result, {t._blame()}." if t.judged else "",
-        t._fix() if t.stopgap else "",
+        t._next_step(),
         *(f"On {name} alone: {own._limits()}." for name, own in t.platforms.items()),
         f"Of the planted bugs it catches: {'; '.join(t.caught) or 'none'}.",
         f"It hides: {'; '.join(t._hides()) or 'none'}.",

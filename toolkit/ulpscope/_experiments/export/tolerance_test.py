@@ -21,7 +21,8 @@ from ulpscope._verdict.terms import ROLES
 
 from . import assertions as code
 from .codegen import MAX_ELEMENTS, arguments, literal, tensor
-from .header import bugs_text, header
+from .header import bugs_text, comments, header
+from .quantised_test import HELPER, QuantisedCases
 
 if TYPE_CHECKING:
     from ulpscope._experiments.tolerance.tolerance import Tolerance
@@ -66,18 +67,26 @@ def _steps(role: str, call: str, side: Side, inputs: Inputs, checks_dtype: bool)
     return [*lines, f"assert np.asarray({role}).dtype == {dtype.name!r}"] if checks_dtype else lines
 
 
-def _cases(t: Tolerance, room: int) -> dict[int, str]:
-    """By position, the draws that fit in the file, with their results if those are exact."""
+def _cases(t: Tolerance, room: int, quantised: QuantisedCases | None) -> dict[int, str]:
+    """By position, the draws that fit in the file, with their results if those are exact or quantised."""
     rows, most = {}, room
     for index, trial in enumerate(t._samples):
         exact = trial.outcomes[1].value if trial.sides[1].is_exact else None
-        room -= sum(x.size for x in trial.inputs.arrays) + (0 if exact is None else exact.size)
+        stored = quantised.stored[index] if quantised else [] if exact is None else [exact]
+        room -= sum(x.size for x in (*trial.inputs.arrays, *stored))
         if room >= 0:
             inputs = arguments(map(literal, trial.inputs.arrays), "[]")
-            rows[index] = inputs if exact is None else arguments([inputs, literal(exact)])
+            rows[index] = arguments([inputs, *map(literal, stored)]) if stored else inputs
     if not rows:
-        raise UlpscopeError(f"The test stores its inputs, up to {most:,} numbers. {_INSTEAD}")
+        step = "Calibrate smaller shapes." if quantised else _INSTEAD
+        raise UlpscopeError(f"The test stores its inputs, up to {most:,} numbers. {step}")
     return rows
+
+
+def _notes(t: Tolerance, indices: Sequence[int]) -> list[str]:
+    (stored, failed), cases = t._on_samples(indices), count(len(indices), "stored case")
+    notes = [f"As measured, it fails {failed} of its {cases}."] if failed else []
+    return [*notes, f"On its {cases} it {bugs_text(stored)}."] if stored.bugs else notes
 
 
 def _check_exportable(tolerance: Tolerance) -> None:
@@ -121,17 +130,15 @@ class _File:
     def add(self, t: Tolerance, room: int, suffix: str) -> list[str]:
         """Returns lines for the comment, which say what this test catches."""
         _check_exportable(t)
-        rows, first = _cases(t, room), t._samples[0].inputs
-        (stored, failed), steps = t._on_samples(list(rows)), []
-        notes = [f"On its {count(len(rows), 'stored case')} it {bugs_text(stored)}."] if stored.bugs else []
-        if failed:
-            notes.insert(0, f"As measured, it fails {failed} of its {count(len(rows), 'stored case')}.")
+        quantised = QuantisedCases(t) if t._unseparated() else None
+        rows, first, steps = _cases(t, room, quantised), t._samples[0].inputs, []
+        notes = quantised.notes(list(rows)) if quantised else _notes(t, list(rows))
         if not all(trial.inputs.is_dense for trial in t._samples):
             notes.append("These inputs are contiguous, unlike the draws that were calibrated.")
         if any(map(is_storage_only, [*t._result_dtypes, *(x.dtype for x in first.arrays)])):
             self.imports.add("ml_dtypes")
         for role, side in zip(ROLES, t._sides, strict=True):
-            if not side.is_exact:
+            if not side.is_exact and not (quantised and role == "expected"):
                 frameworks = {side.backend} if side.backend else set(map(framework_of, first.given))
                 self.imports |= {name for name in _WIDEN if name in frameworks}
                 call = self._function(role, side, suffix)
@@ -143,9 +150,12 @@ class _File:
             self.imports.add("jax")
             if _X64 not in self.script.statements:
                 self.script.statements.insert(0, _X64)
-        pair = code.pairs_of(t)[0]._replace(names=("actual", "expected"))
-        steps += [code.numpy_shape(pair), code.numpy_values(t, pair, t._limits())]
         names, cases = "inputs, expected" if t._sides[1].is_exact else "inputs", f"CASES{suffix.upper()}"
+        if quantised:
+            names, steps = "inputs, expected, noise", steps + quantised.assertions()
+        else:
+            pair = code.pairs_of(t)[0]._replace(names=("actual", "expected"))
+            steps += [code.numpy_shape(pair), code.numpy_values(t, pair, t._limits())]
         self.tests += [
             f"{cases} = {arguments(rows.values(), '[]')}",
             f"@pytest.mark.parametrize({names!r}, {cases})\n"
@@ -174,15 +184,16 @@ def whole_test(tolerances: Sequence[Tolerance], left_out: Mapping[str, str]) -> 
             omitted[t._cell()] = str(error)
     names, *helpers = code.preamble("\n".join(file.tests[1::2]), "numpy")
     imports = [*sorted({f"import {module}" for module in file.imports} | set(file.script.imports)), names]
+    plain = {t: notes for t, notes in written if not t._unseparated()}
+    pinned = [line for t, notes in written if t not in plain for line in notes]
     blocks = [
-        "\n".join(imports),
+        "\n".join(filter(None, imports)),
         *file.script.statements,
         *helpers,
+        *([HELPER] if pinned else []),
         *code.range_table(tolerances),
         *file.tests,
     ]
     return (
-        header([t for t, _ in written], omitted, [notes for _, notes in written])
-        + "\n\n\n".join(blocks)
-        + "\n"
+        comments(pinned) + header(list(plain), omitted, list(plain.values())) + "\n\n\n".join(blocks) + "\n"
     )

@@ -21,6 +21,7 @@ from ulpscope._verdict.trial import Spec, Trial
 from .equality import RANGE_REFERENCES, Cut, Range, cut_of, has_range, magnitude, safe_for, shapes_text, whole
 from .fit import Gaps, GapTable, fit, fit_relative, misses
 from .planted_bugs import ZEROS, plant
+from .planted_mistakes import PlantedMistakes
 from .portability import OtherImplementations
 from .report import report
 from .spec_facts import facts_of
@@ -106,6 +107,7 @@ class Study:
         self.least_wrong: dict[str, int] = {}
         # For each of `samples`, the gaps of the bugs planted there.
         self.sample_bugs: list[dict[str, Gaps]] = []
+        self.quantiser = PlantedMistakes()
 
     def fork(self) -> "Study":
         """A copy to add draws to, so that work cancelled halfway changes nothing."""
@@ -196,15 +198,15 @@ class Study:
         # A gradient's last input is dy.
         main = -1 if self.facts.gradients else 0
         bugs = plant(actual, trial.inputs, lambda x: self.spec.run(self.sides[0], x).value, main)
-        return {
-            name: self._gaps(result, expected) for name, result in bugs if name != ZEROS or expected.any()
-        }
+        found = {name: self._gaps(x, expected) for name, x in bugs if name != ZEROS or expected.any()}
+        return found | self.quantiser.planted(trial.inputs, actual, lambda x: self._gaps(x, expected))
 
     def judge(self, trial: Trial) -> None:
         """Add the sides' grades. The first trial also shows which evaluation orders do not deserve room."""
         if self.portable and not self.grades:
             self.others.faulty_orders = self.facts.faulty_orders(trial)
         self.grades.append(tuple(accuracy.grade for accuracy in trial.accuracies))
+        self.quantiser.learn(trial)
         for role, accuracy in zip(ROLES, trial.accuracies, strict=True):
             # A reason may quote the draw's own figures, so the first stands for all.
             is_noted = any(note.startswith(f"{role} could not be judged") for note in self.notes)

@@ -30,7 +30,7 @@ def culprit_by(faults: Mapping[str, int], cleared: bool) -> str:
 def _remarks(
     study: "Study", rtol: float, atol: float, false_alarm: float | None, culprit: str, pooled: bool
 ) -> list[str]:
-    notes, fresh = [*study.notes, *study.others.notes()], GapTable(study.fresh)
+    notes, fresh = [*study.notes, *study.others.notes(), *study.quantiser.notes()], GapTable(study.fresh)
     first = study.samples[0]
     notes += notes_on_outputs(first.outcomes[1].outputs, study.facts.gradients)
     actual, expected = (each.value.dtype for each in first.outcomes if each.value is not None)
@@ -116,4 +116,8 @@ def report(
         _cut=study.cut,
         _span=study.span,
         _sample_bugs=tuple(study.sample_bugs),
+        precision=study.spec.precision.name if study.spec.precision else None,
+        recipe=study.quantiser.words,
+        _pinned=study.quantiser.pinned,
+        _mistakes=frozenset(study.quantiser.names),
     )

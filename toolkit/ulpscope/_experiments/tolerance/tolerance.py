@@ -10,6 +10,7 @@ import numpy as np
 
 from ulpscope._arrays.formats import Array, is_integer, widen
 from ulpscope._common.result import Message, Result, count, figure, percent
+from ulpscope._experiments.quantised import PinnedRecipe
 from ulpscope._operators.distributions import LIKE_EXAMPLE
 from ulpscope._sides.machine import platform_name
 from ulpscope._sides.side import Side
@@ -76,6 +77,9 @@ class Tolerance(Result):
     exact: bool = False
     # For integer inputs, per shape, the largest |input| for which both sides are exact.
     safe_range: Mapping[str, int] = field(default_factory=dict)
+    # The declared precision, and how actual quantises each operand, if a known recipe reproduces it.
+    precision: str | None = None
+    recipe: str = ""
     # Why it is not recommended. It is empty if it is.
     objection: str = field(init=False)
     _beyond: str = ""
@@ -90,6 +94,9 @@ class Tolerance(Result):
     _unaligned: bool = False
     # The builds that were pooled, each at this limit.
     _runs: tuple["Tolerance", ...] = ()
+    # That recipe, and the names of the bugs that were planted in it.
+    _pinned: PinnedRecipe | None = None
+    _mistakes: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "objection", self._objection())
@@ -151,6 +158,11 @@ class Tolerance(Result):
         blind = [path for path, x in sizes.items() if (x <= self.atol + self.rtol * x).all()]
         return f"it would also pass all zeros in {', '.join(blind)}" if blind and len(sizes) > 1 else ""
 
+    def _unseparated(self) -> str:
+        """The quantiser's mistakes that pass, as a clause."""
+        names = ", ".join(name for name in self.hidden if name in self._mistakes)
+        return names and f"limits that leave room for what {self.precision} costs can also pass {names}"
+
     def _objection(self) -> str:
         """Why these limits may not be recommended, as a clause. It is empty if they may."""
         if zeros := self._zeros():
@@ -167,7 +179,7 @@ class Tolerance(Result):
         if misses(self.fresh_failures, self.fresh_draws, target := self.false_alarm or _USUAL_RATE):
             failed_fresh = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')}"
             return f"it fails {failed_fresh}, which misses the target of {percent(target)}"
-        return ""
+        return self._unseparated()
 
     def _failed(self) -> int:
         return self._evidence.failures(self.rtol, self.atol)
@@ -191,6 +203,7 @@ class Tolerance(Result):
         params = ", ".join(f"{name}={value!r:.60}" for name, value in self.params.items())
         what = f"{self.op}({params})" if self.op and params else self.op or params
         parts = [" and ".join(pairs), "gradients" if self._gradients and not self.op else "", what]
+        parts.append(f"precision {self.precision}" if self.precision else "")
         return ", ".join(filter(None, parts))
 
     def _cell(self) -> str:
@@ -255,6 +268,11 @@ class Tolerance(Result):
         faulty = " and ".join(run.actual for run in self._runs or [self] if run.faults["actual"])
         return f"The real fix is to repair {'both sides' if self.culprit == 'both' else faulty}."
 
+    def _next_step(self) -> str:
+        if self.stopgap:
+            return self._fix()
+        return self._unseparated() and 'Test against the quantised reference instead: export("pytest").'
+
     def _hides(self) -> list[str]:
         shares = ((name, self.bugs[name]) for name in self.hidden)
         return [f"{name} (caught on {percent(share)} of draws)" if share else name for name, share in shares]
@@ -267,12 +285,14 @@ class Tolerance(Result):
             ("checked", self._check()),
             ("verdict", self._blame()),
         ]
+        if self.recipe:
+            rows.append(("recipe", self.recipe))
         if self.bugs:
             rows.append(("catches", "; ".join(self.caught) or "none of the planted bugs"))
             rows.append(("hides", "; ".join(self._hides()) or "none of the planted bugs"))
         for name, own in self.platforms.items():
             rows.append((name, f"{own._limits()}{', a stop-gap' if own.stopgap else ''}; {own._check()}"))
-        answer, advice = self._answer(), self._fix() if self.stopgap else ""
+        answer, advice = self._answer(), self._next_step()
         if zeros := self._zeros():
             answer = f"not recommended, as {zeros}: {answer}{' is only a stop-gap' if self.stopgap else ''}"
             tighter = ", or pass portable=False" if self.portable else ""

@@ -29,6 +29,27 @@ _NOISY_RESULTS, _NOISY_RUNS = 4096, (2, 32)
 _DITHER = 2.0
 
 
+def flips(search: RecipeSearch, fit: Fit) -> Array:
+    """The effect of the codes that could round either way. One flip moves a whole row or column."""
+    ends = []
+    for sign in (1, -1):
+        recipe = []
+        for each, choice in zip(search.operands, fit.recipe, strict=True):
+            if (own := choice.sound) and not (each.is_stored and own.rule.is_exact):
+                form = (
+                    FLOATS["float32"]
+                    if each.is_stored
+                    else max(search.form, own.value_form, key=lambda x: x.eps)
+                )
+                choice = choice._replace(sound=own.but(nudge=sign * _TIE_ROUNDINGS * form.eps / 2))
+            recipe.append(choice)
+        ends.append(search.fit(tuple(recipe), fit).predicted)
+    squares = np.square(finite(ends[0] - ends[1]))
+    table = as_table(squares)
+    spread = (table.mean(1, keepdims=True) + table.mean(0)) / 2
+    return np.sqrt(np.maximum(spread.reshape(squares.shape), squares / SIGMAS**2))
+
+
 class Allowance:
     """`fit` keeps only the quantisers that the result proves. The other operands are `open`."""
 
@@ -56,27 +77,6 @@ class Allowance:
         return fit
 
     @functools.cached_property
-    def _flips(self) -> Array:
-        """The effect of the codes that could round either way. One flip moves a whole row or column."""
-        search, ends = self.search, []
-        for sign in (1, -1):
-            recipe = []
-            for each, choice in zip(search.operands, self.fit.recipe, strict=True):
-                if (own := choice.sound) and not (each.is_stored and own.rule.is_exact):
-                    form = (
-                        FLOATS["float32"]
-                        if each.is_stored
-                        else max(search.form, own.value_form, key=lambda x: x.eps)
-                    )
-                    choice = choice._replace(sound=own.but(nudge=sign * _TIE_ROUNDINGS * form.eps / 2))
-                recipe.append(choice)
-            ends.append(search.fit(tuple(recipe), self.fit).predicted)
-        squares = np.square(finite(ends[0] - ends[1]))
-        table = as_table(squares)
-        spread = (table.mean(1, keepdims=True) + table.mean(0)) / 2
-        return np.sqrt(np.maximum(spread.reshape(squares.shape), squares / SIGMAS**2))
-
-    @functools.cached_property
     def rounding(self) -> Array:
         """Per element, what a kernel with the very same codes may add."""
         search = self.search
@@ -89,7 +89,7 @@ class Allowance:
     @functools.cached_property
     def same_recipe(self) -> Array:
         """Per element, what a kernel with this recipe may add."""
-        return np.hypot(self.rounding, self._flips)
+        return np.hypot(self.rounding, flips(self.search, self.fit))
 
     @functools.cached_property
     def closed(self) -> Array:

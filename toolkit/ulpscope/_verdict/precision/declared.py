@@ -78,6 +78,7 @@ class Declared:
             format_sqnr=_decibels(cost),
             added_sqnr=_decibels(added),
             recipe=recipe,
+            _recipe=fit.recipe if recipe else (),
             notes=(f"it quantises {recipe}",) if recipe else (),
             _summary=f"{_amount(total)} from exact: {finding or split}",
             _added=np.abs(errors(search.value, fit.predicted, (self._signal or 1) / search.value.size**0.5)),
@@ -99,9 +100,8 @@ class Declared:
             return self._accuracy("sound", fit)
         evidence = f"that costs {figure(ratio)} times as much as scales that follow the values"
         step = "Fit the scale to these values: it clips them, or leaves most codes unused."
-        return self._accuracy(
-            "faulty", fit, symptom=Symptom("an unsuitable scale", evidence, step, Cause.RANGE)
-        )
+        symptom = Symptom("an unsuitable scale", evidence, step, Cause.RANGE)
+        return dataclasses.replace(self._accuracy("faulty", fit, symptom=symptom), _recipe=())
 
     def _same_codes(self, allowance: Allowance) -> Accuracy | None:
         slope, most = allowance.slope(with_open=False)
@@ -125,7 +125,9 @@ class Declared:
         evidence = "the definition gives its result when quantised with that mistake"
         symptom = Symptom(first.name, evidence, first.advice, cause, is_never_meant=True)
         edit = Edit(listed(conditions), "", is_narrowing=False)
-        return dataclasses.replace(self._accuracy("faulty", mended, symptom=symptom), _edit=edit)
+        return dataclasses.replace(
+            self._accuracy("faulty", mended, symptom=symptom), _edit=edit, _recipe=fit.recipe
+        )
 
     def _where(self, fit: Fit, i: int) -> str:
         """The operand that has the mistake. In a product, some have the same effect on either factor."""
@@ -181,7 +183,7 @@ class Declared:
         finding = f"{found[0].name} explains that, but it is coarser than {own.name}"
         step = f"Compute in {own.name}, or else declare precision={found[0].name!r}."
         symptom = Symptom("a coarser format", "that recipe reproduces its result", step, Cause.PRECISION_LOSS)
-        return self._accuracy("faulty", found[1], finding, symptom)
+        return dataclasses.replace(self._accuracy("faulty", found[1], finding, symptom), _recipe=())
 
     def _excess(self, allowance: Allowance) -> tuple[float, str]:
         """The residual over its limit, by the measure that finds it largest; and that in words."""
@@ -236,6 +238,7 @@ class Declared:
                 f"a fault of {percent(self._share(allowance.residual) / 2)} could hide"
             )
             accuracy = dataclasses.replace(accuracy, notes=(*accuracy.notes, note))
+        accuracy = dataclasses.replace(accuracy, _recipe=())
         if not allowance.open:
             return accuracy
         added = math.sqrt(max(self._share(allowance.residual) ** 2 - unknown**2, 0))
