@@ -84,6 +84,16 @@ def cost() -> None:
         row(dtype, *(f"{each / plain:.2g}" if each < 10 * plain else round(each / plain) for each in times))
 
 
+def smallest_fix() -> None:
+    original, tokens = distilgpt2()
+    found = us.trace(copy.deepcopy(original).bfloat16(), tokens[:, :32], against=original)
+    print(f"{len([*original.modules()]) - 1} modules, and a gap of {found.final_error:.2f} roundings")
+    row("Target", "Confirmed gap", "Modules", "Share of the traffic", "Runs")
+    for target in (0.8, 0.6, 0.4, 0.2):
+        fix = found.smallest_fix(target)
+        row(target, f"{fix.error:.2g}", len(fix.modules), f"{fix.share:.0%}", fix.runs)
+
+
 def peak(turns: str) -> None:
     """The blocks are run several times over, which adds steps and no weights."""
     model, tokens = distilgpt2()
@@ -108,6 +118,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--peak"]:
         peak(sys.argv[2])
     else:
-        parts = {each.__name__: each for each in (faults, false_alarms, cost, memory)}
+        parts = {each.__name__: each for each in (faults, false_alarms, cost, memory, smallest_fix)}
         for name in sys.argv[1:] or parts:
             parts[name]()
