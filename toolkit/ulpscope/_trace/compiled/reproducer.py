@@ -43,7 +43,8 @@ class _BackendScript(Script):
         if isinstance(value, torch.dtype):
             return repr(value)
         if callable(value) and not hasattr(value, "__name__") and type(value).__module__ != "functools":
-            self.bind(name := f"_object_{len(self.bound)}", None, value)
+            name = f"_object_{len(self.bound)}"
+            self.bound[name] = value
             self.statements.append(f"{name} = object.__new__({self.code(type(value))})")
             self.statements.append(f"vars({name}).update({self.code(vars(value))})")
             return name

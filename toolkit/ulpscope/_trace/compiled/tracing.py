@@ -55,7 +55,9 @@ class CompiledStep(Step):
         nodes, paths, rows = self._fault.segment.nodes, self._fault.paths, super()._rows()
         if not nodes:
             return [*rows, ("nodes", "none: the value changes as the graph returns it")]
-        lines = dict.fromkeys(source for node in nodes if (source := source_of(node)) != self.source)
+        lines = dict.fromkeys(
+            source for node in nodes if (source := source_of(node)) not in ("", self.source)
+        )
         names = (_name(node) + (f" in {paths[node]}" if paths[node] != self.module else "") for node in nodes)
         return [*(("source", line) for line in lines), *rows, ("nodes", ", ".join(names))]
 
@@ -78,7 +80,7 @@ def _culprit(fault: Miscompiled, steps: tuple[Step, ...]) -> Step:
         index=like.index,
         op=_name(end),
         module=module,
-        source=source,
+        source=source or like.source,
         dtype=name_of(value.dtype),
         shape=tuple(value.shape),
         input_dtypes=tuple(name_of(x.dtype) for x in inputs),
