@@ -131,7 +131,13 @@ def test_a_change_of_the_graphs_results():
 
 
 def test_the_reproducer_makes_the_fault_again(tmp_path, capsys):
-    us.trace(torch.compile(activation, backend=TANH), normal(64)).culprit.export(tmp_path / "fault.py")
+    graphs = []
+
+    def logging(graph, inputs):
+        graphs.append(graph)
+        return TANH(graph, inputs)
+
+    us.trace(torch.compile(activation, backend=logging), normal(64)).culprit.export(tmp_path / "fault.py")
     runpy.run_path(tmp_path / "fault.py")
     eager, here, traced = (float(line.split()[1]) for line in capsys.readouterr().out.splitlines())
     assert here == traced > 100 * eager

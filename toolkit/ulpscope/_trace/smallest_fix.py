@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from ulpscope._common.errors import UlpscopeError, non_negative
-from ulpscope._common.result import figure
 from ulpscope._interpreters.torch.places import is_within
 from ulpscope._interpreters.torch.runs import Stepper
 
@@ -192,9 +191,7 @@ def smallest_fix(found: "Trace", target: float) -> Fix:
         if runs.error(kept) <= target:
             kept = _pruned(runs, kept, target)
     if not math.isclose(before, found.final_error, rel_tol=limits.SAME):
-        notes.append(
-            f"the trace's error is {figure(found.final_error)}, since observing changes some kernels"
-        )
+        notes.append(f"the trace's error is {found.final_error:.3g}, since observing changes some kernels")
     is_met = runs.error(kept) <= target
     return Fix(
         met=is_met,

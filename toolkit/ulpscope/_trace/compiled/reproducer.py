@@ -40,6 +40,10 @@ class _BackendScript(Script):
             return value.__name__
         if isinstance(value, dict) and value:
             return "{" + ", ".join(f"{self.code(key)}: {self.code(own)}" for key, own in value.items()) + "}"
+        if type(value) in (list, tuple, set):
+            # Graphs that a backend has logged are left out.
+            items = ", ".join(self.code(each) for each in value if not isinstance(each, torch.fx.GraphModule))
+            return f"[{items}]" if isinstance(value, list) else f"{type(value).__name__}([{items}])"
         if isinstance(value, torch.dtype):
             return repr(value)
         if callable(value) and not hasattr(value, "__name__") and type(value).__module__ != "functools":
