@@ -135,3 +135,13 @@ def test_a_difference_that_a_large_bias_dilutes_is_placed_where_it_arises(paddle
     port = paddle.nn.Sequential(in_paddle(paddle, model, paddle.nn.GELU(True)))
     found = us.trace(port, normal(4, 8), against=model)
     assert (found.culprit.module, found.notes[0].startswith("its steps have no names")) == ("1", True)
+
+
+def test_a_torch_function_is_not_called_to_tell_it_from_jax(jax):
+    calls = []
+
+    def function(x):
+        calls.append(x)
+        return x + x if len(calls) == 1 else x * 2
+
+    assert us.trace(function, normal(8)).steps[0].op == "aten.add"

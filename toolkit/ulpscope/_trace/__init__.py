@@ -1,5 +1,6 @@
 """Finds the step that loses the accuracy. torch is loaded only when a trace is made."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ulpscope._common.errors import UlpscopeError
@@ -22,15 +23,30 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
     left as they were.
     """
     library("torch")
-    from .runtimes import runtime_of, version_of
-    from .traced_run import TracedRun
-    from .tracing import subject_of, traced
-    from .versions import lined_up
+    from .runtimes import runtime_of
+    from .runtimes.ports import port_by_trial
 
     versions = {"traced": (function, against), "against": (against, function)}
+    if found := _across_runtimes(versions, inputs, runtime_of):
+        return found
+    try:
+        return _in_torch(versions, inputs)
+    except UlpscopeError:
+        # Only a call tells a plain JAX function from torch's. It comes last, since it may fill a cache.
+        if found := _across_runtimes(versions, inputs, lambda version: port_by_trial(version, inputs)):
+            return found
+        raise
+
+
+def _across_runtimes(
+    versions: dict[str, tuple[Any, Any]], inputs: Any, runtime_of: Callable[[Any], str | None]
+) -> Trace | None:
+    from .runtimes import version_of
+    from .tracing import subject_of
+
     for side, (version, model) in versions.items():
-        if runtime := runtime_of(version, inputs):
-            if model is None or runtime_of(model, inputs):
+        if runtime := runtime_of(version):
+            if model is None or runtime_of(model):
                 raise UlpscopeError(
                     f"A version in {runtime} is traced beside its torch model: against=model."
                 )
@@ -38,6 +54,15 @@ def trace(function: Any, inputs: Any, *, against: Any = None) -> Trace:
 
             subject = subject_of(model, inputs, "the torch model")
             return across(version_of(runtime, version, subject), subject, side)
+    return None
+
+
+def _in_torch(versions: dict[str, tuple[Any, Any]], inputs: Any) -> Trace:
+    from .traced_run import TracedRun
+    from .tracing import subject_of, traced
+    from .versions import lined_up
+
+    function, against = versions["traced"]
     if against is None:
         subjects = [subject_of(function, inputs)]
     else:

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 _SAVED_MODEL = "trace() sees inside an ONNX model that is saved and runs here. Give on('onnxruntime', path)."
 
 
-def runtime_of(function: Any, inputs: Any) -> str | None:
+def runtime_of(function: Any) -> str | None:
     """The runtime that a version needs, or None for torch. It imports no runtime."""
     from .ports import port_of
 
@@ -48,7 +48,7 @@ def runtime_of(function: Any, inputs: Any) -> str | None:
     is_session = type(function).__module__.startswith("onnxruntime.")
     if is_session or (isinstance(function, str | os.PathLike) and str(function).endswith(".onnx")):
         raise UlpscopeError(_SAVED_MODEL)
-    return port_of(function, inputs)
+    return port_of(function)
 
 
 def version_of(runtime: str, function: Any, subject: "Subject") -> "Version":

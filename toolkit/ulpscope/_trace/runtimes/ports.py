@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ulpscope._arrays.convert import framework_of, outputs_of, to_array
-from ulpscope._interpreters.torch.runs import changed
+from ulpscope._interpreters.torch.runs import Stepper, Subject, changed
 from ulpscope._sides.side import Local
 from ulpscope._sides.state import keeping_random_state, stateful
 from ulpscope._sides.tensors import convert
@@ -34,20 +34,30 @@ def unwrapped(function: Any) -> Any:
     return function.function if is_port else function
 
 
-def port_of(function: Any, inputs: Any) -> str | None:
-    """The framework of the models that the function reaches, or else the one whose tensors it works on."""
+def _result_owners(function: Any, args: Any, kwargs: Any) -> set[str]:
+    """The frameworks of a trial's results. What it writes to torch's tensors is undone."""
+    results: list[Any] = []
+    with keeping_random_state():
+        Subject(lambda: results.append(function(*args, **kwargs)), (), {}, "").run(Stepper())
+    return {framework_of(x) or "" for _, x in outputs_of(results[0])}
+
+
+def port_of(function: Any) -> str | None:
+    """The framework that a function belongs to, where that shows without a call."""
     if unwrapped(function) is not function:
         return str(function.backend)
-    if len(makers := _makers()) == 1 or not callable(function) or isinstance(function, type):
+    return "paddle" if {adapter.name for adapter, _ in stateful(function)} == {"paddle"} else None
+
+
+def port_by_trial(function: Any, inputs: Any) -> str | None:
+    """The framework whose tensors a function without modules works on, unless that is torch."""
+    makers = _makers()
+    if len(makers) == 1 or not callable(function) or isinstance(function, type) or any(stateful(function)):
         return None
-    if owners := {adapter.name for adapter, _ in stateful(function)}:
-        return "paddle" if owners == {"paddle"} else None
     subject, failures = subject_of(function, inputs), []
     for name, make in makers.items():
         try:
-            with keeping_random_state():
-                args, kwargs = changed((subject.args, subject.kwargs), make)
-                owners = {framework_of(x) or "" for _, x in outputs_of(function(*args, **kwargs))}
+            owners = _result_owners(function, *changed((subject.args, subject.kwargs), make))
         except Exception:  # the function's own
             failures.append(traceback.format_exc())
         else:
