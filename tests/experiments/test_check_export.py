@@ -11,6 +11,12 @@ import pytest
 import torch
 
 import ulpscope as us
+from ulpscope._arrays.formats import FLOATS
+from ulpscope._experiments.check.exported.limits import ExpectedOutput
+from ulpscope._interpreters.recording import record
+from ulpscope._sides.detect import bound_to
+from ulpscope._sides.side import Inputs
+from ulpscope._verdict.specs import as_spec
 
 KERNELS = """
 import os
@@ -114,6 +120,41 @@ def test_mutants_are_caught_unless_they_are_listed(exported):
     assert fails(file, mutant(eps=1.0002e-5)) == ("is 1.0002e-05, not 1e-05" not in text)
 
 
+def test_a_wider_result_fails(exported):
+    def kernel(x, weight):
+        return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight
+
+    file = loaded(exported[1])
+    assert not fails(file, kernel)
+    assert fails(file, lambda x, weight: kernel(x, weight).astype(float))
+
+
+def test_small_faults_in_16_bits():
+    def kernel(x, store=np.float16, skipped=0):
+        total = np.where(abs(x) < skipped, 0, x).sum(-1, float)
+        return store(total)
+
+    def truncated(y):
+        near = np.float16(y)
+        return np.where(abs(near) > abs(y), np.nextafter(near, np.float16(0)), near)
+
+    x = np.random.default_rng(0).standard_normal((2, 4)).astype("f2")
+    sizes = {"x.0": [17, 1025], "x.1": [300]}
+    found = us.check(lambda x: kernel(x), lambda x: x.sum(-1), x, sizes=sizes, values=["tiny"], layouts=[])
+    file = loaded(found.export("pytest"))
+    assert "17x300 float16" in file["CASES"]
+    assert not fails(file, kernel)
+    assert fails(file, lambda x: kernel(x, store=truncated))
+    assert fails(file, lambda x: kernel(x, skipped=2**-12))
+
+
+def test_large_inputs_are_rounded_though_they_are_whole_numbers():
+    inputs = Inputs.of(torch.tensor([[200.0, 201.0, 199.0], [150.0, 152.0, 151.0]]).bfloat16())
+    side = bound_to(as_spec(lambda x: x.log_softmax(-1), {}).definition, inputs)
+    output = ExpectedOutput(record(side, inputs, FLOATS["bfloat16"]), inputs, inputs.arrays[0].dtype)
+    assert np.median(output.noise) > 0.1  # the inputs' ULP is 1
+
+
 def test_the_text_is_shown_as_its_opening_comment(exported):
     assert repr(exported[1]) == exported[1].partition("\nimport pytest")[0]
 
@@ -144,7 +185,7 @@ def test_a_wrong_gradient_in_bfloat16(monkeypatch):
     file = loaded(text := found.export("pytest"))
     assert claimed(text) == {("kernel", "40 bfloat16 backward")}
     file["verify"]("40 bfloat16", "kernel")
-    with pytest.raises(AssertionError, match="times the noise"):
+    with pytest.raises(AssertionError, match=r"error of the gradient for x is .* worst is at \[\d+\]"):
         file["verify"]("40 bfloat16 backward", "kernel")
     monkeypatch.setenv("REPAIRED", "1")
     file["verify"]("40 bfloat16 backward", "kernel")

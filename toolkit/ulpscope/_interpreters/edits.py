@@ -83,7 +83,7 @@ class Family(NamedTuple):
     is_integer: bool = False
 
 
-def _then(step: TapeStep, change: Callable[[Array], Array]) -> TapeStep:
+def then(step: TapeStep, change: Callable[[Array], Array]) -> TapeStep:
     return replace(step, run=lambda *args: change(step.run(*args)))
 
 
@@ -176,7 +176,7 @@ class Edits:
         for i, step in enumerate(self.steps):
             if step.name == "constant":
                 for text, misread in misreadings(self.values[i], step.label):
-                    yield Change(text, {i: _then(step, misread)})
+                    yield Change(text, {i: then(step, misread)})
         yield from self._inserted()
 
     def _terms(self, i: int) -> int:
@@ -185,7 +185,7 @@ class Edits:
     def _label(self, step: TapeStep, arg: Any) -> str:
         return self.steps[arg].label if type(arg) is TapeSlot else step.names.get(arg, f"{arg:.7g}")
 
-    def _title(self, i: int) -> str:
+    def title(self, i: int) -> str:
         return "the result" if i == self.tape.result else self.steps[i].label
 
     def _origin(self, i: int) -> int:
@@ -197,7 +197,7 @@ class Edits:
     def _masks(self) -> Iterator[Family]:
         def diagonal(i: int, k: int, below: Any, above: Any, shift: int) -> Change:
             rows, columns = self.values[i].shape[-2:]
-            moved = _then(self.steps[i], lambda _: np.where(np.tri(rows, columns, k + shift), below, above))
+            moved = then(self.steps[i], lambda _: np.where(np.tri(rows, columns, k + shift), below, above))
             if k + shift >= columns - 1 or k + shift <= -rows:
                 return Change("the mask is left out", {i: moved})
             return Change(f"the mask's diagonal moves by {shift}", {i: moved})
@@ -339,7 +339,7 @@ class Edits:
             yield Change(f"the operands of {step.name} are swapped", {i: replace(step, args=step.args[::-1])})
         for mask in step.operands:
             if step.name in _SELECTS and mask not in self.floats:
-                yield Change("the mask is inverted", {mask: _then(self.steps[mask], np.logical_not)})
+                yield Change("the mask is inverted", {mask: then(self.steps[mask], np.logical_not)})
         # A constant beside a root: sqrt(v + eps) against sqrt(v) + eps.
         j = self._origin(step.operands[0])
         inner = self.steps[j]
@@ -383,23 +383,23 @@ class Edits:
 
     def _inserted(self) -> Iterator[Change | Family]:
         def scaled(i: int, factor: float) -> Change:
-            steps = {i: _then(self.steps[i], lambda x: x * factor)}
-            text = f"{self._title(i)} is multiplied by {factor:.7g}"
+            steps = {i: then(self.steps[i], lambda x: x * factor)}
+            text = f"{self.title(i)} is multiplied by {factor:.7g}"
             if factor == -1:
-                text = f"the sign of {self._title(i)} is flipped"
+                text = f"the sign of {self.title(i)} is flipped"
             return Change(text, steps, Kind.INSERTED, abs(factor - 1) <= self.tape.form.eps / 2)
 
         def offset(i: int, amount: float) -> Change:
-            steps = {i: _then(self.steps[i], lambda x: x + x.dtype.type(amount))}
-            return Change(f"{amount:.7g} is added to {self._title(i)}", steps)
+            steps = {i: then(self.steps[i], lambda x: x + x.dtype.type(amount))}
+            return Change(f"{amount:.7g} is added to {self.title(i)}", steps)
 
         def clamped(i: int, signs: tuple[float, float], bound: float) -> Change:
             low, high = (
                 sign * bound if sign else default
                 for sign, default in zip(signs, (-np.inf, np.inf), strict=True)
             )
-            steps = {i: _then(self.steps[i], lambda x: np.clip(x, low, high))}
-            return Change(f"{self._title(i)} is clamped to [{low:.7g}, {high:.7g}]", steps, Kind.INSERTED)
+            steps = {i: then(self.steps[i], lambda x: np.clip(x, low, high))}
+            return Change(f"{self.title(i)} is clamped to [{low:.7g}, {high:.7g}]", steps, Kind.INSERTED)
 
         # A factor passes through a product unchanged, so it is tried only where a product ends.
         ends = [i for i in self.computed if self.steps[i].name not in ("mul", "div", "matmul", "sum", "neg")]
@@ -431,8 +431,8 @@ class Edits:
             narrowing = partial(Change, kind=Kind.NARROWING, is_slight=form.precision >= own)
             cut = partial(rounded, form=form)
             for group in dict.fromkeys([*zip([self.tape.result, *inputs, *self.computed]), inputs]):
-                what = self._title(group[0]) if len(group) == 1 else "every input"
-                steps = {i: _then(self.steps[i], cut) for i in group}
+                what = self.title(group[0]) if len(group) == 1 else "every input"
+                steps = {i: then(self.steps[i], cut) for i in group}
                 yield narrowing(f"{what} is rounded to {form.name}", steps)
             cuts = {f"rounded to {form.name}": cut}
             if form.name == "float16" and form.precision < own:  # TF32 has as many digits, and is likelier
@@ -453,7 +453,7 @@ class Edits:
         for i, form in itertools.product(self.computed, (self.tape.form, FLOATS["float32"])):
             shift = self.steps[j := self.steps[i].operands[0]]
             if self.steps[i].name == "exp" and shift.name == "sub" and len(shift.operands) == 2:
-                steps = {i: _then(self.steps[i], partial(overflowing, form.largest))}
+                steps = {i: then(self.steps[i], partial(overflowing, form.largest))}
                 steps[j] = replace(shift, run=np.array, args=shift.args[:1])
                 text = f"{self.steps[shift.args[1]].label} is not subtracted, and exp overflows {form.name}"
                 yield Change(text, steps, Kind.NARROWING)

@@ -22,6 +22,8 @@ NO_MATCH = 1e30
 SOUND_RMS, SOUND_WORST = 2.0, 12.0
 # A float input with at most this many distinct values is a mask or a constant.
 _MASK_VALUES = 2
+# A whole number among the inputs is taken as exact if its ULP is below this.
+_WHOLE_ULP = 1 / 16
 
 
 def _is_mask(x: Array, are_all_tiny: bool = False) -> bool:
@@ -128,6 +130,8 @@ class Evidence:
             terms = max(x.shape, default=1) if step.name == "cumsum" else terms_in(step, args[0])
             spread = spread + eps * math.sqrt(terms) * (size + size.mean()) / 2
         is_exact = x == (0 if step.varies and step.operands else np.rint(x))
+        if step.varies and not step.operands:  # a large input is a whole number by chance
+            is_exact = is_exact & (spread < _WHOLE_ULP)
         return x + np.where(is_exact, 0, spread * (rng.random(x.shape) - 0.5))
 
     @functools.cached_property

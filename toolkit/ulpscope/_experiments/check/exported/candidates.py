@@ -59,6 +59,12 @@ class CandidateCases:
             for sign in (1, -1):
                 yield min(cases, key=lambda case: (sign * case.sizes[axis], -self._sizes[case]))
 
+    def widened(self, case: Case, axis: int) -> Case:
+        """With the shortest length above a tile that the axis has had, if the inputs can still be stored."""
+        lengths = (each.sizes[axis] for each in self._sizes if each.sizes[axis] >= _TILE)
+        wider = case.resized((axis,), min(lengths, default=case.sizes[axis]))
+        return wider if elements(self.space, wider) <= 2 * self.most_elements else case
+
     def values(self, base: Case) -> Iterator[Case]:
         """Each family in the first input that takes it, and in all of them."""
         arrays = self.space.example.inputs.arrays

@@ -23,11 +23,19 @@ _CLEAR = 32
 _CATCH, _LEAST_GAIN = 3, 1
 # This many of the best shapes are combined with as many of the best families of values.
 _COMBINED = 3
+# The mutants stand for only some bugs, so a forward pass is also tested at each of these scales.
+_SCALES = ("tiny", "small", "large")
+# The terms of a long reduction, and the results that the limit on their root mean square needs to be tight.
+_LONG, _ENOUGH_RESULTS = 16, 16
 Margins = Mapping[Key, float]
 
 
 def _worth(margin: float) -> float:
     return math.log2(min(max(margin, 1), _CLEAR)) + (_CATCH if margin > 1 else 0)
+
+
+def _results(entry: Entry) -> int:
+    return min(output.expected.size for output in entry.outputs.values())
 
 
 @dataclass
@@ -94,12 +102,11 @@ class Choice:
 
     def add_best(self, candidates: CandidateCases) -> None:
         room, anchors = len(self.entries), candidates.anchors()
-        for case in anchors:
-            if case not in self.entries and (entry := self._usable(case)):
-                self._add(entry)
         if not anchors:
             return
+        self._add_usable(anchors)
         self.study.mutants.is_complete = True
+        self._add_usable([] if anchors[0].grad else self._longest_reduction(candidates))
         shapes, values = self._screened(candidates.shapes()), self._screened(candidates.values(anchors[0]))
         pairs = itertools.product(self._leading(shapes), self._leading(values))
         pool = shapes | values | self._screened(candidates.layouts(anchors[0]))
@@ -116,6 +123,29 @@ class Choice:
                 fitted[case], pool[case] = entry, self.study.margins(entry, self._clear())
             else:
                 del pool[case]
+        for case in () if anchors[0].grad else candidates.values(anchors[0]):
+            if case.values in _SCALES and all(each.values != case.values for each in self.entries):
+                self._add_usable([case] if self.study.unfitted(case) else [])
+
+    def _add_usable(self, cases: Iterable[Case]) -> None:
+        for case in cases:
+            if case not in self.entries and (entry := self._usable(case)):
+                self._add(entry)
+
+    def _longest_reduction(self, candidates: CandidateCases) -> list[Case]:
+        """The shape with the most inputs for each result, widened until it can show a small loss."""
+
+        def terms(entry: Entry) -> float:
+            return elements(candidates.space, entry.case) / _results(entry)
+
+        entry = max(filter(None, map(self.study.unfitted, candidates.shapes())), key=terms, default=None)
+        if not entry or terms(entry) < _LONG:
+            return []
+        for axis in range(len(entry.case.sizes)):
+            if _results(entry) < _ENOUGH_RESULTS:
+                wider = self.study.unfitted(candidates.widened(entry.case, axis)) or entry
+                entry = max(entry, wider, key=_results)
+        return [entry.case]
 
     def _leading(self, pool: Mapping[Case, Margins]) -> list[Case]:
         """The best few, with no family twice."""

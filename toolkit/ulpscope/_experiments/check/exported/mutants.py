@@ -10,7 +10,7 @@ import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS
-from ulpscope._interpreters.edits import Change, Edits, Family, Kind
+from ulpscope._interpreters.edits import Change, Edits, Family, Kind, then
 from ulpscope._interpreters.indexing_edits import wrong_reads
 from ulpscope._interpreters.tape import Tape
 from ulpscope._sides.side import Inputs
@@ -21,6 +21,19 @@ _NARROWER = {"float64": ("float32",), "float32": ("float16",), "float16": ("floa
 _NUMBER = re.compile(r"(?<![\w.])(?<!axis )-?\d[\d.]*(e[+-]?\d+)?")
 # The output, the edited steps' names, the text without its numbers, and a count among edits alike in those.
 Key = tuple[str, tuple[str, ...], str, int]
+# In ULPs of 1, the size of a stray term: an epsilon, a threshold, or a step of a fixed-point format.
+_STRAY = 8
+
+
+def _small_errors(edits: Edits) -> Iterator[Change]:
+    """These name no bug, but only a case with small values or many results shows them."""
+    form, result, steps = edits.tape.form, edits.tape.result, edits.steps
+    stray = _STRAY * form.eps
+    for i in (i for i in dict.fromkeys([*edits.sums, result]) if i in edits.floats):
+        yield Change(f"{stray:.2g} is added to {edits.title(i)}", {i: then(steps[i], lambda x: x + stray)})
+    if result in edits.floats and form.bits < 32:
+        truncating = then(steps[result], lambda x: np.trunc(x / form.ulp(x)) * form.ulp(x))
+        yield Change("the result is truncated", {result: truncating})
 
 
 class Mutants:
@@ -38,7 +51,7 @@ class Mutants:
         with ieee():
             edits = Edits(tape, tape.run(inputs.arrays, {}))
             forms = [FLOATS[name] for name in _NARROWER.get(tape.form.name, [tape.form.name])]
-            table = itertools.chain(edits.of_formula(), edits.of_rounding(forms))
+            table = itertools.chain(edits.of_formula(), edits.of_rounding(forms), _small_errors(edits))
             changes = (change for entry in table for change in self._members(entry, tape))
             return self._keyed(output, tape, changes, may_add=not self.is_complete)
 

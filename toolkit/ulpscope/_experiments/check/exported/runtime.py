@@ -27,8 +27,12 @@ class StoredOutput(NamedTuple):
     kernel: Any
     reference: Any
     key: str
+    name: str
+    # The most bytes in an element of the kernel's result.
+    itemsize: int
     worst: float
     typical: float
+    bias: float
 
 
 class StoredCase(NamedTuple):
@@ -53,13 +57,19 @@ def as_numbers(x: Any) -> Any:
     return x.copy() if x.dtype.kind in "biu" else x.astype("complex128" if x.dtype.kind == "c" else "float64")
 
 
-def error_sizes(actual: Any, expected: Any, noise: Any) -> Any:
-    """The worst error and the root mean square, in units of noise."""
+def signed_errors(actual: Any, expected: Any, noise: Any) -> Any:
+    """In units of noise, and positive away from 0."""
     with np.errstate(all="ignore"):
         is_same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-        errors = np.where(is_same, 0, np.abs(actual * 1.0 - expected) / noise)
-        errors = np.where(np.isnan(errors), np.inf, errors)
-        return float(errors.max()), float(np.sqrt(np.mean(errors * errors)))
+        errors = np.where(is_same, 0, (actual * 1.0 - expected) / np.where(expected.real < 0, -noise, noise))
+        return np.where(np.isfinite(errors), errors, np.inf)
+
+
+def error_sizes(errors: Any) -> Any:
+    """The worst error, the root mean square, and the size of the mean."""
+    with np.errstate(all="ignore"):
+        sizes = np.abs(errors)
+        return float(sizes.max()), float(np.sqrt(np.mean(sizes * sizes))), float(abs(errors.mean()))
 
 
 def stored_arguments(case: Any, stored: Any, make_tensor: Any) -> Any:
@@ -83,13 +93,20 @@ def verify_case(case: Any, role: str, stored: Any, make_tensor: Any) -> None:
     for output in case.outputs:
         arguments = stored_arguments(case, stored, make_tensor)
         before = {i: as_numbers(x) for i, x in enumerate(arguments) if i not in case.writable}
-        actual, expected = as_numbers(getattr(output, role)(*arguments)), stored[output.key]
-        assert actual.shape == expected.shape, f"the result has shape {actual.shape}, not {expected.shape}"
+        result, expected, name = getattr(output, role)(*arguments), stored[output.key], output.name
+        actual, itemsize = as_numbers(result), getattr(result, "itemsize", 0)
+        assert actual.shape == expected.shape, f"{name} has shape {actual.shape}, not {expected.shape}"
+        assert role != "kernel" or itemsize <= output.itemsize, f"{name} has the wider dtype {result.dtype}"
         for i, x in before.items():
             np.testing.assert_array_equal(as_numbers(arguments[i]), x, f"input {i} is overwritten")
-        worst, typical = error_sizes(actual, expected, stored[f"{output.key}_noise"])
-        assert worst <= output.worst, f"an error is {worst:.3g} times the noise; the limit is {output.worst}"
-        assert typical <= output.typical, f"errors are typically {typical:.3g} times the noise"
+        errors = signed_errors(actual, expected, stored[f"{output.key}_noise"])
+        at = tuple(map(int, np.unravel_index(np.abs(errors).argmax(), errors.shape)))
+        kinds, limits = ("worst", "typical", "mean"), (output.worst, output.typical, output.bias)
+        for kind, size, limit in zip(kinds, error_sizes(errors), limits, strict=True):
+            assert size <= limit, (
+                f"the {kind} error of {name} is {size:.3g} times the noise, and the limit is {limit}; "
+                f"the worst is at {list(at)}, with {actual[at]} for {expected[at]}"
+            )
 
 
 def spoiled_memory(module: Any) -> Any:

@@ -100,12 +100,15 @@ class ExportedFile:
 
     def add(self, study: MutationStudy, entry: Entry, name: str, remarks: Sequence[str]) -> None:
         prefix, outputs, case = f"case_{len(self.rows)}", [], entry.case
+        (results,) = study.kernel_results(case, [0])[1]
         for i, (path, output) in enumerate(entry.outputs.items()):
             functions = [self._function(study, role, path, case) for role in _ROLES]
             key = f"{prefix}_output_{i}"
             self.stored |= {key: output.expected, f"{key}_noise": output.noise}
-            limits = [f"{field}={limit!r}" for field, limit in entry.limits[path]._asdict().items()]
-            outputs.append(f"StoredOutput{arguments([*functions, repr(key), *limits])}")
+            own = results.get(study.kernel_paths[path], output.dtype)
+            fields = {"name": study.title(path), "itemsize": max(own.itemsize, output.dtype.itemsize)}
+            named = [f"{field}={x!r}" for field, x in (fields | entry.limits[path]._asdict()).items()]
+            outputs.append(f"StoredOutput{arguments([*functions, repr(key), *named])}")
         parts = [arguments(self._inputs(entry.inputs, prefix), "[]"), arguments(outputs, "[]")]
         if writable := sorted(written_inputs(study.reference.forward, self.runner.space.inputs(case))):
             parts.append(f"writable={writable}")

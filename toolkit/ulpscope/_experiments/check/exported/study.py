@@ -74,6 +74,9 @@ class MutationStudy:
                 self.runner.restart()
         return {}, [{} for _ in draws]
 
+    def title(self, path: str) -> str:
+        return f"the gradient for {path[2:-2]}" if self.wrt else f"output {path}" if path else "the result"
+
     def _sides(self) -> Iterator[tuple[str, Any]]:
         return (
             (path, dataclasses.replace(self.reference.side, pick=i)) for i, path in enumerate(self.dtypes)

@@ -43,8 +43,8 @@ def test_reference(name):
     verify(name, "reference")'''
 _METHOD = (
     "Each case stores its inputs, the reference's result in float64, and each element's noise: its typical "
-    "error if the inputs and every step of the reference were rounded. The worst error and the root mean "
-    "square have limits in units of that noise."
+    "error if the inputs and every step of the reference were rounded. The worst error, the root mean "
+    "square and the mean error away from 0 have limits in units of that noise."
 )
 # For a new process to start and run one case.
 _SECONDS = 60
@@ -62,10 +62,9 @@ def _mutant_lines(choice: Choice, title: str) -> Iterator[str]:
 
 def _described(study: MutationStudy, key: Key) -> str:
     path, text = key[0], study.mutants.described[key]
-    if not study.wrt:
-        return f"in output {path}, {text}" if path else text
-    text = re.sub(r"input (\d+)", lambda found: study.runner.space.name_of(int(found[1])), text)
-    return f"in the gradient for {path[2:-2]}, {text}"
+    if study.wrt:
+        text = re.sub(r"input (\d+)", lambda found: study.runner.space.name_of(int(found[1])), text)
+    return f"in {study.title(path)}, {text}" if path else text
 
 
 def _header(
