@@ -214,6 +214,8 @@ def test_a_fault_in_the_backward_pass(torch):
     (failure,) = found.failures
     assert failure.grad and failure.pattern == "the backward pass fails when axis 0 of x is at least 5"
     assert "gradient for weight" in failure.reason
+    (x, _), (dy,) = failure.inputs, failure.dy
+    assert failure.verdict.actual.max_abs == pytest.approx((dy * x)[4].abs().max().item(), rel=1e-4)
 
 
 @pytest.mark.parametrize(("values", "is_tied"), [([1.0, 3.0, 3.0], True), ([1.0, 3.0, 2.98], False)])
@@ -301,6 +303,15 @@ def test_precision_that_is_lost_on_some_shapes_and_values_is_one_failure():
     x, sizes = np.resize(X, (24, 23)), {"x.0": [], "x.1": [2]}
     (failure,) = us.check(forked(kernel), reference, x, sizes=sizes, values=["far"], layouts=[]).failures
     assert "axis 1 of x is" in failure.pattern and "far values" in failure.pattern
+
+
+def test_a_fault_that_only_some_draws_show_is_one_failure():
+    def kernel(x):
+        return np.where(abs(x - 0.7) < 0.03, np.sin(9 * x), -x)
+
+    sizes = {"x.0": [1, 2, 7, 33], "x.1": [1, 2, 17, 65]}
+    (failure,) = us.check(forked(kernel), np.negative, X, sizes=sizes, **SHAPES_ONLY).failures
+    assert "axis 0 of x" in failure.pattern and "axis 1 of x" in failure.pattern
 
 
 def test_attention_keeps_its_causal_mask(torch):

@@ -13,7 +13,7 @@ import sys
 import sysconfig
 import types
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -113,13 +113,11 @@ def stored_module(kind: Any, attributes: Any) -> Any:
     return module
 
 
-def _global_names(code: types.CodeType) -> Iterator[str]:
-    yield from (
-        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
-    )
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _global_names(constant)
+@functools.lru_cache
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    own = (step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return *own, *(name for each in inner for name in _global_names(each))
 
 
 def referenced(function: types.FunctionType) -> dict[str, Any]:

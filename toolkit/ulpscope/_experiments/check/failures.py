@@ -43,13 +43,15 @@ class KernelFailure(Result):
     verdict: Verdict | None
     _case: Case
     _cases: tuple[Case, ...]
+    # For a backward pass, the gradient of each float output.
+    dy: tuple[Any, ...] = ()
     # The case's values or layout, in words.
     _twist: str = ""
     # What the verdict says of the cause, if that is of use.
     _cause: str = ""
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in super().to_dict().items() if name != "inputs"}
+        return {name: value for name, value in super().to_dict().items() if name not in ("inputs", "dy")}
 
     def _message(self) -> Message:
         smallest = ", ".join(filter(None, [f"{self.shape} in {self.dtype}", self._twist]))
@@ -127,6 +129,7 @@ def _failure(runner: Runner, fault: FaultyCases, verdicts: dict[Case, Verdict | 
         verdict=verdicts[case],
         _case=case,
         _cases=fault.cases,
+        dy=runner.dys(case),
         _twist=twist_of(space, case),
     )
 
@@ -158,12 +161,15 @@ def _explanation(verdict: Verdict | None) -> str:
 
 
 def failures_of(plan: CheckPlan) -> tuple[KernelFailure, ...]:
-    """Faults that have one explanation are one."""
+    """Faults that have one explanation are one. So are those that only some draws of a case show."""
     runner, verdicts, faults = plan.runner, dict[Case, Verdict | None](), dict[object, FaultyCases]()
     for fault in faults_in(runner.space, runner.judged):
         _shrink(plan, fault)
-    for fault in faults_in(runner.space, runner.judged):
+    for fault in (several := faults_in(runner.space, runner.judged)):
         found = _failure(runner, fault, verdicts)
-        key = (found.grad, why) if (why := _explanation(found.verdict)) else fault
+        why = _explanation(found.verdict)
+        if not why and len(several) > 1 and found.kind == "faulty" and runner.passes_redrawn(found._case):
+            why = "chance"
+        key = (found.grad, why) if why else fault
         faults[key] = faults[key].joined(fault) if key in faults else fault
     return tuple(_with_cause(runner, _failure(runner, fault, verdicts)) for fault in faults.values())

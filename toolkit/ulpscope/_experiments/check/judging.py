@@ -1,9 +1,10 @@
 """The child process's end. A case goes through three stages, so that a death shows whose it was."""
 
 import contextlib
+import copy
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -15,15 +16,18 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.sweep.job import Job
+from ulpscope._references.truth import Truth
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.draws import in_dtype
-from ulpscope._sides.gradients import input_names
+from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
-from ulpscope._verdict.decision import Decision
 from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.grade import _measured
 from ulpscope._verdict.gradient_spec import GradientSpec
+from ulpscope._verdict.judge import decide
 from ulpscope._verdict.memory import refuse_too_large
 from ulpscope._verdict.output import Output
+from ulpscope._verdict.thresholds import SOUND_NORM
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
@@ -137,19 +141,21 @@ class Bench:
         """The verdict's answer, without its search for the edit. The gravest output speaks for all."""
         try:
             refuse_too_large(self._trial.inputs.arrays, self._meant.by_path().values())
-            found = [
-                self._on_output(self._trial.outputs[path], each)
-                for path, each in self._trial.decisions.items()
-            ]
+            found = list(map(self._on_output, self._trial.outputs.values()))
         except UlpscopeError as error:
             return Judged(UNDECIDED, str(error))
         return max(
             found, key=lambda each: (each.fails, each.outcome != SOUND, not each.is_slight, each.max_ulp)
         )
 
-    def _on_output(self, output: Output, decision: Decision) -> Judged:
-        kernel, reference = decision.final_accuracies()
+    def _on_output(self, output: Output) -> Judged:
         varies = self._varies[_KERNEL] and not self._varies[_REFERENCE]
+        # Nothing overturns a sound grade against a definition, so the reference then needs no grade.
+        for truth in () if output.references.decided else _cheapest_first(output):
+            kernel = output._graded_side(_KERNEL, truth)
+            if kernel.grade == "sound":
+                return Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
+        kernel, reference = (decision := decide(output)).final_accuracies()
         found = Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
         evidence = f"in the gradient for {output.gradient_for}, " if output.gradient_for else ""
         evidence += kernel._evidence()
@@ -174,8 +180,24 @@ class Bench:
     def verdict(self) -> Verdict:
         return self._trial.verdict
 
+    def dys(self) -> list[Array]:
+        """Those of `run`."""
+        return cotangents(self._side(_REFERENCE), self._inputs, np.random.default_rng(0))
+
     def differentiable(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return carried(self._side(_KERNEL), self._side(_REFERENCE), self._inputs, self._example.inputs)
+
+
+def _cheapest_first(output: Output) -> Iterator[Truth]:
+    """A result that is nearly the rounded reference needs no probes of how far rounding could move it."""
+    truth, value = output.references.truths[_KERNEL], output.values[_KERNEL]
+    if not is_integer(value.dtype):
+        (unprobed := copy.copy(truth)).probes = (0,)
+        with ieee():
+            found = _measured("", value, unprobed, [])
+        if found.grade == "sound" and found._norms.excess <= SOUND_NORM:
+            yield unprobed
+    yield truth
 
 
 def _is_narrower(dtype: Any, *others: Any) -> bool:

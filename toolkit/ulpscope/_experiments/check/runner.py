@@ -10,9 +10,9 @@ from ulpscope._experiments.sweep.child import Died
 from ulpscope._sides.worker.client import STARTUP_SECONDS
 from ulpscope._verdict.verdict import Verdict
 
-from .case import Case, Space
+from .case import Case, Space, laid_out
 from .judging import on_bench
-from .outcomes import LOST, SKIPPED, UNDECIDED, UNDEFINED, Judged
+from .outcomes import LOST, SKIPPED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .process import Hung, Process
 
 # The first run may compile the kernel. A later one gets the least time, and this many times that of the
@@ -21,6 +21,7 @@ _FIRST_SECONDS, _LEAST_SECONDS, _SLOWER, _GROWTH = 120.0, 10.0, 10, 1.5
 # A crash costs a restart and a hang far more, so a check can afford only so many.
 SETBACKS = {"crashed": 1, LOST: 2, "hung": 4}
 MAX_SETBACKS = 12
+_REDRAWS = 6
 
 
 class Runner:
@@ -122,6 +123,20 @@ class Runner:
                 self._run(case)
                 return self._call("verdict")
         return None
+
+    def dys(self, case: Case) -> tuple[Any, ...]:
+        """For a backward pass, the gradient of each float output, in the case's layout."""
+        if case.grad:
+            with contextlib.suppress(Died, UlpscopeError):
+                self._prepare(self.space, case)
+                inputs = self.space.inputs(case.but(layout=""))
+                return laid_out(inputs.followed_by(self._call("dys")), case).given[len(inputs.given) :]
+        return ()
+
+    def passes_redrawn(self, case: Case) -> bool:
+        """Whether other values of the same kind hide its fault. These runs are not kept."""
+        others = (case.but(seed=case.seed + n) for n in range(1, _REDRAWS + 1))
+        return any(self._guarded(other).outcome == SOUND for other in others)
 
     def differentiable(self, case: Case) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """As `Bench.differentiable`. Raises Died if a backward pass ends the process."""
