@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -169,15 +168,6 @@ class Exported:
             }
 
         return self._rival(draws, *TORCH[self.cell.dtype.name])
-
-    def outputs(self) -> Iterator[tuple[Arrays, ExpectedOutput]]:
-        """Every family of values, at the example's shape and at each axis's shortest and longest."""
-        study, (base, *_) = self.choice.study, self.candidates.anchors()
-        shapes = dict.fromkeys([base, *self.candidates.shapes()])
-        families = {case.values: case for case in (base, *self.candidates.values(base))}
-        for shape, family in itertools.product(shapes, families.values()):
-            if entry := study.unfitted(family.but(sizes=shape.sizes)):
-                yield entry.inputs.arrays, entry.outputs[""]
 
 
 def _wide(x: Any) -> np.ndarray:

@@ -2,12 +2,15 @@
 
 import argparse
 import contextlib
+import math
 import platform
 import warnings
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import ml_dtypes
+import numpy as np
 import scorecard
 import torch
 from scorecard import FRESH_TARGET, OTHER_TARGET, SEED, percent, table
@@ -21,8 +24,25 @@ PAGE = scorecard.PAGE.with_name("exported.md")
 OURS = "ulpscope's exported test"
 RULES = (OURS, "1.5 times the 95th percentile", "torch's defaults at four scales")
 ALL_TARGET, NARROW_TARGET = 0.9, 0.8
-# A bug is within rounding if its errors stay within this many times a sound kernel's, or these least sizes.
-WITHIN, LEAST_SIZES = 2, (2, 0.5)
+ELEMENTWISE = ("exp", "tanh", "gelu", "silu", "erf", "lgamma")
+# The most that a bug changes any result, as a share of it.
+RELATIVE_BOUNDS = {
+    # The divisor is at least 1.
+    ("softmax", "epsilon in the divisor"): 1e-6,
+    ("attention", "epsilon in the divisor"): 1e-5,
+    # Taylor's remainder at ln 2 / 2, once for the power and once for their sum.
+    ("softmax", "exp of degree 4"): 1.2e-4,
+    # The error repeats with every factor of 4, and these are the largest for any float32 in [1, 4).
+    ("rms_norm", "rsqrt with one Newton step"): 1.76e-3,
+    ("rms_norm", "rsqrt with two Newton steps"): 4.8e-6,
+}
+
+
+class Reach(NamedTuple):
+    """A bug's largest error on any input, which is infinite where that is not known, and the evidence."""
+
+    ulps: float
+    evidence: str
 
 
 @dataclass(frozen=True)
@@ -41,8 +61,12 @@ class Row:
     cases: int
     others: int
     bugs: list[str]
-    within_rounding: list[str]
+    missed: dict[str, Reach]
     scores: dict[str, Score]
+
+    @property
+    def within_rounding(self) -> list[str]:
+        return [name for name, reach in self.missed.items() if reach.ulps < 1]
 
 
 def failed(probes: Iterable[Probe], kernel: Kernel) -> Iterator[Probe]:
@@ -73,16 +97,21 @@ def distinct(
     return dict(list(by_bits.values())[1:])
 
 
-def within_rounding(exported: Exported, bugs: dict[str, Kernel]) -> list[str]:
-    family, hidden = exported.cell.family, dict(bugs)
-    for arrays, output in exported.outputs() if bugs else ():
-        with contextlib.suppress(RuntimeError):
-            sound = [output.sizes(on_tensors(f)(*arrays)) for f in (family.kernel, family.baseline)]
-            limits = sound[0]._make(WITHIN * max(each) for each in zip(*sound, LEAST_SIZES, strict=True))
-            hidden = {name: f for name, f in hidden.items() if output.sizes(f(*arrays)).over(limits) <= 1}
-        if not hidden:
-            break
-    return list(hidden)
+def largest_error(cell: Cell, name: str, bug: Kernel) -> Reach:
+    family, info = cell.family, ml_dtypes.finfo(cell.dtype)
+    if bound := RELATIVE_BOUNDS.get((family.op, name)):
+        # A ULP is more than eps / 2 of the result.
+        ulps = 0.5 + 2 * bound / float(info.eps)
+        return Reach(ulps, f"at most {ulps:.3f} ULP, by a bound")
+    if family.op not in ELEMENTWISE or cell.dtype.itemsize > 2:
+        return Reach(math.inf, "")
+    x = np.arange(2**16, dtype=np.uint16).view(cell.dtype)
+    exact = family.baseline(torch.tensor(x.astype(float))).numpy()
+    x, exact = (each[np.abs(exact) <= float(info.max)] for each in (x, exact))
+    unit = float(info.eps) * 2 ** np.floor(np.log2(np.maximum(np.abs(exact), float(info.smallest_normal))))
+    # A NaN on an extreme input would show a bug, but not the planted one.
+    errors = np.nan_to_num(np.abs(bug(x).astype(float) - exact) / unit, posinf=0)
+    return Reach(errors.max(), f"{errors.max():.3g} ULP at {float(x[errors.argmax()]):.4g}, of all inputs")
 
 
 def scored(cell: Cell, libraries: Sequence[str] = LIBRARIES) -> Row:
@@ -98,11 +127,9 @@ def scored(cell: Cell, libraries: Sequence[str] = LIBRARIES) -> Row:
                 (alarms if wrongly else faults)[name] = (wrongly or failing[0]).name
         caught = [name for name, kernel in bugs.items() if any(failed(test.probes, kernel))]
         scores[rule] = Score(test.fresh, alarms, faults, caught)
-    hidden = within_rounding(
-        exported, {name: f for name, f in bugs.items() if name not in scores[OURS].caught}
-    )
+    left = {name: largest_error(cell, name, f) for name, f in bugs.items() if name not in scores[OURS].caught}
     count = len(exported.choice.entries)
-    return Row(cell.name, cell.dtype.itemsize == 2, count, len(others), list(bugs), hidden, scores)
+    return Row(cell.name, cell.dtype.itemsize == 2, count, len(others), list(bugs), left, scores)
 
 
 def share(part: int, whole: int) -> str:
@@ -154,13 +181,13 @@ def targets(rows: Sequence[Row]) -> str:
 
 
 def missed(rows: Sequence[Row], hidden: bool) -> str:
-    dtypes = defaultdict(list)
-    for row in rows:
-        op, dtype = row.name.split()
-        for bug in row.bugs:
-            if bug not in row.scores[OURS].caught and (bug in row.within_rounding) == hidden:
-                dtypes[op, bug].append(dtype)
-    return table(["Operator", "Bug", "Formats"], [[*key, ", ".join(own)] for key, own in dtypes.items()])
+    lines = [
+        [row.name, bug, reach.evidence]
+        for row in rows
+        for bug, reach in row.missed.items()
+        if (bug in row.within_rounding) == hidden
+    ]
+    return table(["Cell", "Bug", "Largest error"], lines)
 
 
 def failed_others(rows: Sequence[Row]) -> str:
@@ -198,13 +225,13 @@ It has the {len(rows)} cells and the bugs of the [tolerances' scorecard](scoreca
 
 ## Bugs that the exported tests miss
 
-Some tried input shows each of these, at more than twice the error of sound kernels.
+These count as bugs that some input could show, unless there is proof that none can.
 
 {missed(rows, False)}
 
 ## Bugs within their format's rounding
 
-On no tried input are these more than twice as far off as torch's kernel or the eager baseline.
+On every input these stay within 1 ULP of the exact result, as a sound kernel with one more rounding does.
 
 {missed(rows, True)}
 
