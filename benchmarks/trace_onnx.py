@@ -3,9 +3,11 @@
 import copy
 import functools
 import logging
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from typing import Any
 import psutil
 import torch
 from trace_runtimes import head, row
-from traces import distilgpt2, seconds
+from traces import distilgpt2
 
 import ulpscope as us
 
@@ -53,12 +55,19 @@ SOUND = {
 }
 
 
+def _cpu_seconds(work: Any) -> float:
+    start = time.process_time()
+    with torch.no_grad():
+        work()
+    return time.process_time() - start
+
+
 def _timed(title: str, version: Any, inputs: dict[str, Any], model: Any) -> None:
-    plain = seconds(functools.partial(model, **inputs), repeats=5)
+    plain = statistics.median(_cpu_seconds(lambda: model(**inputs)) for _ in range(5))
     found: list[us.Trace] = []
-    time = seconds(lambda: found.append(us.trace(version, inputs, against=model)), repeats=1)
+    cost = _cpu_seconds(lambda: found.append(us.trace(version, inputs, against=model)))
     removed = f"{found[0].removed:.0%}" if found[0].culprit else ""
-    row(title, f"{len(found[0].steps):,}", found[0]._headline(), removed, round(time / plain))
+    row(title, f"{len(found[0].steps):,}", found[0]._headline(), removed, round(cost / plain))
     print(found[0], file=sys.stderr)
 
 

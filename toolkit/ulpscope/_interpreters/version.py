@@ -27,7 +27,7 @@ class RunPart:
     leaves: Sequence[str] = ()
     # Where the user finds it: a line of code or a node's name.
     source: str = ""
-    # What its definition gives for such inputs in float64, or None if that cannot be computed.
+    # What its definition gives in float64 for inputs like its own, or None if that cannot be computed.
     exact: Callable[[list[Array]], Array | None] | None = None
 
 

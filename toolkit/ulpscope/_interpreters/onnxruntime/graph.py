@@ -22,6 +22,8 @@ from .scopes import Scopes, reads, source_of
 _LEVELS = onnxruntime.GraphOptimizationLevel
 # ONNX's reference loops over the results of these in Python, so larger ones are judged with their module.
 _LOOPED, _MOST_LOOPED = ("MaxPool", "AveragePool", "LpPool", "ConvTranspose", "Resize", "GridSample"), 4096
+# These compute nothing, which spares a float64 copy of a large weight.
+_MOVES = ("Gather", "Transpose", "Reshape", "Identity")
 
 
 @contextlib.contextmanager
@@ -119,6 +121,8 @@ class Graph(Version):
         """One result by ONNX's reference implementation. A cast is held to the value that it is given."""
         if node.op_type == "Cast":
             return inputs[0]
+        if node.op_type not in _MOVES:
+            inputs = [x.astype(float, copy=False) if x.dtype.kind == "f" else x for x in inputs]
         try:
             with np.errstate(all="ignore"):
                 found = ReferenceEvaluator(self._alone(node, inputs)).run(

@@ -92,11 +92,12 @@ def _key(seen: Seen) -> str:
 def exact_value(part: RunPart, rng: np.random.Generator | None = None) -> Any:
     """The part's definition in float64, or None. With `rng`, its inputs first move by one rounding."""
 
-    def wide(x: Any) -> Array:
-        moves = rng is not None and x.is_floating_point()
-        return to_array(perturbed(widened(x), unit(x.dtype), rng) if rng and moves else widened(x))
+    def moved(x: Array) -> Array:
+        if rng is None or not (tensor := tensor_of(x)).is_floating_point():
+            return x
+        return to_array(perturbed(widened(tensor), unit(tensor.dtype), rng))
 
-    found = part.exact([wide(tensor_of(x)) for x in part.inputs]) if part.exact else None
+    found = part.exact([*map(moved, part.inputs)]) if part.exact else None
     return None if found is None or found.shape != part.value.shape else tensor_of(found).double()
 
 
