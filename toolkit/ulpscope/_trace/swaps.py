@@ -36,17 +36,7 @@ def best_swap(
     order, layers = [first, *(name for name in added if name != first)], defaultdict(list)
     for name in order:
         layers[re.sub(r"\d+", "", name)].append(name)
-    # Where many layers add about as much as the first, none of them alone is the answer.
-    likes = [
-        name
-        for name in next(iter(layers.values()))
-        if added[name].roundings() <= limits.TIED * added[first].roundings()
-    ]
-    singles = [first, *(name for name in order[1:] if name not in likes or len(likes) <= 2)]
-    choices = [
-        *([name] for name in singles[: limits.MOST_SWAPS]),
-        *list(layers.values())[: limits.MOST_SWAPS],
-    ]
+    choices = [*([name] for name in order[: limits.MOST_SWAPS]), *list(layers.values())[: limits.MOST_SWAPS]]
     best = tried([first])
     for names in dict.fromkeys(map(tuple, choices[1:])):
         if best[1] >= limits.ENOUGH:
