@@ -28,6 +28,7 @@ def test_the_control_declares_and_clears_a_precision():
     error = (INT4(*INPUTS) - linear(*INPUTS)).norm() / linear(*INPUTS).norm()
     assert cost[0] == pytest.approx(100 * error.item(), 1e-3)
     assert len(added) >= 10 and max(added) < 1e-3
+    assert "tests against the quantised reference" in shown(panel)
     assert "Unknown precision 'int5'" in use(panel, "precision", "int5") and exported(panel) == ""
     assert "Here, enter int4 as Precision." in use(panel, "precision", " ") and "SQNR" not in shown(panel)
     panel.wait()

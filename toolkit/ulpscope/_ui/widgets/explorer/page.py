@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ulpscope._common.html import render
 from ulpscope._common.result import Message, count, percent
 from ulpscope._experiments.export.snippets import FORMATS
-from ulpscope._experiments.grid.table import BY_HAND, UNMEASURED, name_of
+from ulpscope._experiments.grid.table import BY_HAND, SOUND, UNMEASURED, name_of
 from ulpscope._experiments.tolerance.tolerance import Tolerance
 from ulpscope._operators.distributions import shape_text
 
@@ -35,6 +35,9 @@ def _effect(t: Tolerance) -> Message:
 def _advice(state: State) -> str:
     """The next step, in terms of the panel where it has a control for it."""
     found, t = state.measurement, state.selected.tolerance
+    if t and t._unseparated() and state.selected.state == SOUND:
+        how = "Export as pytest" if state.selected.exported else 'Use calibrate(...).export("pytest")'
+        return f"No rtol and atol can guard it. {how}, which tests against the quantised reference."
     if not found or not (verdict := found.verdict) or verdict.cause == "rounding":
         return ""
     if verdict.culprit == "expected" and t and "exact" not in state.settings.sides:
