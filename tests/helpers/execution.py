@@ -40,6 +40,11 @@ def check(notebook, name):
         )
     if name.startswith("05"):
         assert "recorded on x86_64" in text
+    if name.startswith("09"):
+        shown = [output.get("data", {}).get("text/plain", "") for output in found]
+        assert sum(each.startswith("neither side is at fault") for each in shown) == 2
+        assert "(narrow accumulator)" in text and "(blocks along the wrong axis)" in text
+        assert "the kernel fails none of its 3 stored cases" in text
     if name.startswith("08"):
         shown = [output.get("data", {}).get("text/plain", "") for output in found]
         assert sum(each.startswith("no step is at fault") for each in shown) == 2

@@ -10,7 +10,7 @@ from helpers.execution import IN_THE_BROWSER, NOTEBOOKS, ROOT, check, execute, o
 from ulpscope._ui.cli import main
 
 # The others need no extra.
-NEEDS = {"01": "torch", "04": "torch", "06": "torch", "08": "torch transformers"}
+NEEDS = {"01": "torch", "04": "torch", "06": "torch", "08": "torch transformers", "09": "torch transformers"}
 # These do the same with frameworks and without, so they run only without.
 PLAIN = ("00", "07")
 # This one runs whole without frameworks. With them, only its first cell and those that they change run again.
@@ -41,7 +41,7 @@ def fetch_the_model():
 def test_runs_cleanly(path, tmp_path):
     if missing := [name for name in NEEDS.get(path.name[:2], "").split() if not util.find_spec(name)]:
         pytest.skip(f"it needs {' and '.join(missing)}")
-    if path.stem == "08_whole_model":
+    if "transformers" in NEEDS.get(path.name[:2], ""):
         fetch_the_model()
     main(["lab", str(tmp_path), "--no-open"], standalone_mode=False)
     check(execute(tmp_path / "notebooks" / path.name), path.name)
