@@ -32,7 +32,7 @@ _FILES = {
 }
 
 
-class Mistake(NamedTuple):
+class WrongEntry(NamedTuple):
     """An entry that was refused. It stays in its control, and nothing is exported meanwhile."""
 
     value: Any
@@ -55,7 +55,7 @@ class State:
     # A sweep that is shown until something is measured.
     saved: SavedSweep | None = None
     # By control. While there is one, no result is shown.
-    mistakes: Mapping[str, Mistake] = field(default_factory=dict)
+    mistakes: Mapping[str, WrongEntry] = field(default_factory=dict)
     # Only ever of `settings`.
     measured: Mapping[Cell, Measurement] = field(default_factory=dict)
     # The only job whose results count, and why the last one ended early.
@@ -63,7 +63,7 @@ class State:
     ending: Remark = field(default_factory=Remark)
     # The limits set by hand, and the cell that was clicked. Both go by the cell's name.
     by_hand: Mapping[str, Limits] = field(default_factory=dict)
-    wrong_limits: Mapping[str, Mistake] = field(default_factory=dict)
+    wrong_limits: Mapping[str, WrongEntry] = field(default_factory=dict)
     clicked: str = ""
     against: str = "norm"
     mapped: str = "worse side"
@@ -140,7 +140,7 @@ def _with_entry(state: State, name: str, value: Any) -> State:
                 changed = control.apply(entry)
                 settings, form = changed, form_of(changed, state.origin)
             except UlpscopeError as error:
-                mistakes[key] = Mistake(entry, f"{control.label}: {error}")
+                mistakes[key] = WrongEntry(entry, f"{control.label}: {error}")
     kept = settings.cells if settings.measures_like(state.settings) else ()
     is_same_result = settings.op is state.settings.op and settings.grad == state.settings.grad
     return state.but(
@@ -163,7 +163,7 @@ def _with_limit(state: State, cell: str, name: str, text: str) -> State:
     try:
         limits = {"rtol": shown.rtol, "atol": shown.atol, name: non_negative(name, literal(text))}
     except UlpscopeError as error:
-        return state.but(wrong_limits={**state.wrong_limits, name: Mistake(text, str(error))})
+        return state.but(wrong_limits={**state.wrong_limits, name: WrongEntry(text, str(error))})
     return state.but(by_hand={**state.by_hand, cell: (limits["rtol"], limits["atol"])})
 
 
