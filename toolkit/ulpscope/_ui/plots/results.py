@@ -168,9 +168,9 @@ def error_split(frame: "pd.DataFrame", x: str | None, ax: Axes) -> Axes:
     shares = 10 ** (-frame[["format_sqnr", "added_sqnr"]] / 20)
     for label, colour, rows in _by_side(frame, "scale_ulp"):
         cost, added = (shares.loc[rows.index, part] for part in shares)
-        places, style = rows[x] if x else np.arange(len(rows)), {"ms": 4.5, "color": colour}
-        ax.plot(places, 100 * cost, "o", mfc="none", label=f"{label}: what the format costs", **style)
-        ax.plot(places, 100 * added, "^", mew=0, label=f"{label}: what the kernel adds", **style)
+        places = rows[x] if x else np.arange(len(rows))
+        ax.plot(places, 100 * cost, "o", ms=4, mfc="none", c=colour, label=f"{label}: what the format costs")
+        ax.plot(places, 100 * added, "^", ms=5, mew=0, c=colour, label=f"{label}: what the kernel adds")
         findings.append(f"The format costs {_span(cost)}, and {rows['side'].iloc[0]} adds {_span(added)}")
     if x:
         log_axis(ax, "x", frame[x].to_numpy(float), _AXES[x])
