@@ -121,6 +121,88 @@ def test_an_unknown_recipe_is_cleared_only_if_its_error_is_noise():
     assert "stays when the inputs are dithered" in str(verdict)
 
 
+@pytest.mark.parametrize("factor", [1, 1.02])
+def test_a_wrong_factor_does_not_hide_behind_the_worst_recipe(factor):
+    def smoothed(x, w):
+        scales = (x.abs().amax(0) / w.abs().amax(0)).sqrt()
+        return factor * product_of(integers)(x / scales, w * scales)
+
+    x, w = operands()
+    x[:, 3] *= 40
+    verdict = us.diagnose(smoothed, linear, (x, w), op=linear, precision="int8")
+    assert verdict.culprit == ("neither" if factor == 1 else "undecided")
+    assert math.isnan(verdict.actual.added_sqnr)
+
+
+def test_noise_that_a_rotation_moves_between_results_is_not_blamed():
+    x, w = operands()
+    x[:, 3] *= 100
+    rotation = torch.linalg.qr(operands(rows=128)[0]).Q
+    kernel = product_of(lambda t: fp8(t @ rotation))
+    assert us.diagnose(kernel, linear, (x, w), op=linear, precision="fp8").culprit == "undecided"
+
+
+def test_the_noise_of_an_unknown_recipe_is_not_taken_for_an_accumulator():
+    def attention(q, k, v):
+        return (linear(q, k) / 8).softmax(-1) @ v
+
+    def unnormalised(q, k, v):
+        scores = linear(q.bfloat16().float(), k.bfloat16().float()) / 8
+        p = (scores - scores.amax(-1, keepdim=True)).exp()
+        return p.bfloat16().float() @ v.bfloat16().float() / p.sum(-1, keepdim=True)
+
+    inputs = operands(rows=192, terms=64)[0].chunk(3)
+    assert us.diagnose(unnormalised, attention, inputs, precision="bfloat16").culprit == "neither"
+
+    def rectified(x, w):
+        return linear(x, w).relu()
+
+    kernel = product_of(partial(fp8, block=8), product=rectified)
+    assert us.diagnose(kernel, rectified, operands(rows=32, columns=64), precision="fp8").culprit == "neither"
+
+
+def test_a_product_may_quantise_its_result_too():
+    def requantised(rounding):
+        return product_of(integers, product=lambda a, b: integers(linear(a, b), block=384, rounding=rounding))
+
+    sound, faulty = (
+        us.diagnose(requantised(each), linear, operands(), precision="int8")
+        for each in (torch.round, torch.trunc)
+    )
+    assert sound.culprit == "neither"
+    assert "the result in int8 (one scale per tensor" in sound.actual.recipe
+    assert (faulty.culprit, faulty.edit) == ("actual", "the codes of the result are truncated, not rounded")
+
+
+@pytest.mark.parametrize("factor", [1, 1.012])
+def test_a_result_in_float8_does_not_hide_a_wrong_factor(factor):
+    def kernel(x, w):
+        return (factor * product_of(fp8)(x, w)).to(E4M3)
+
+    verdict = us.diagnose(kernel, linear, operands(rows=64, columns=64), op=linear, precision="fp8")
+    assert (verdict.culprit == "neither") == (factor == 1)
+
+
+def test_a_mistake_is_found_in_a_result_that_its_own_format_would_clear():
+    inputs = operands(torch.bfloat16)
+    kernel = product_of(unchanged, product=summed_in(torch.bfloat16, 4))
+    assert us.diagnose(kernel, linear, inputs, op=linear).culprit == "neither"
+    assert us.diagnose(kernel, linear, inputs, op=linear, precision="tf32").detail == "narrow accumulator"
+
+
+def test_a_recipe_is_not_fitted_to_a_single_result():
+    kernel = product_of(partial(fp8, block=8))
+    assert not us.diagnose(kernel, linear, operands(rows=1, columns=1), precision="fp8").actual.recipe
+
+
+def test_the_nans_of_a_zero_row_do_not_choose_the_recipe():
+    x, w = operands()
+    x[3] = 0
+    verdict = us.diagnose(product_of(partial(fp8, block=0)), linear, (x, w), precision="fp8")
+    assert (verdict.culprit, verdict.cause) == ("actual", "range")
+    assert verdict.actual.format_sqnr == pytest.approx(verdict.actual.sqnr, abs=1.5)
+
+
 def test_a_stored_result_of_an_unknown_recipe_is_undecided():
     inputs = operands()
     known, unknown = (product_of(partial(fp8, block=n))(*inputs) for n in (32, 8))

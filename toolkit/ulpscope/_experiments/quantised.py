@@ -30,7 +30,8 @@ class QuantisedReference:
         self, plain: Tape, inputs: Inputs, value: Array, recipe: Recipe, precision: Precision
     ) -> None:
         with ieee():
-            self._search = search = RecipeSearch(plain, inputs, value)
+            # Factors come in pairs, so an operand beyond them is the result.
+            self._search = search = RecipeSearch(plain, inputs, value, with_result=len(recipe) % 2 == 1)
             if len(search.operands) != len(recipe):
                 raise NoReference("the reference has other operands on these inputs")
             self._fit = search.fit(tuple(Choice(each.sound) for each in recipe), search.plain)

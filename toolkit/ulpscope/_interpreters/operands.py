@@ -54,27 +54,28 @@ def ancestors(steps: Sequence[TapeStep], ends: Iterable[int]) -> set[int]:
     return found
 
 
-def _places(tape: Tape, values: Sequence[Any]) -> tuple[list[int], list[int]]:
-    """The products whose factors are operands. If there are none, the steps whose results are."""
+def _places(tape: Tape, values: Sequence[Any], with_result: bool) -> tuple[list[int], list[int]]:
+    """The products whose factors are operands, and the steps whose results are."""
     used = sorted(ancestors(tape.steps, [tape.result]))
     floats = [i for i in used if getattr(values[i], "dtype", None) == np.float64]
     if products := [i for i in floats if tape.steps[i].name in _FACTORS]:
-        return products, []
+        return products, [tape.result] if with_result else []
     leaves = [i for i in floats if not tape.steps[i].operands and values[i].size >= _LEAST_OPERAND]
     is_seen = tape.steps[tape.result].name != "the function"
     return [], [*leaves, tape.result] if is_seen and tape.result not in leaves else leaves
 
 
-def with_operands(tape: Tape, arrays: Sequence[Array]) -> tuple[Tape, list[Operand]]:
+def with_operands(tape: Tape, arrays: Sequence[Array], with_result: bool) -> tuple[Tape, list[Operand]]:
     """The new steps change nothing yet. The function's own casts are switched off."""
-    products, results = _places(tape, tape.run(arrays, {}))
+    products, results = _places(tape, tape.run(arrays, {}), with_result)
     steps, operands, moved = list[TapeStep](), list[Operand](), dict[int, TapeSlot]()
     narrow = {i for i, x in enumerate(arrays) if x.itemsize == 1 and x.dtype != bool}
 
     def add_operand(source: int, axis: int | None, product: int, label: str) -> TapeSlot:
         before = ancestors(steps, [source])
         is_stored = all(steps[i].moves or not steps[i].operands for i in before)
-        operands.append(Operand(len(steps), source, label, axis, product, is_stored, bool(before & narrow)))
+        is_quantised = bool(before & narrow) and not (with_result and not product)
+        operands.append(Operand(len(steps), source, label, axis, product, is_stored, is_quantised))
         place = steps[source].place
         steps.append(TapeStep("quantise", np.asarray, (TapeSlot(source),), label, place=place, varies=True))
         return TapeSlot(len(steps) - 1)

@@ -213,16 +213,19 @@ class Output:
 
     def _by_precision(self, index: int, accuracy: Accuracy) -> Accuracy:
         """What the format of its result does not explain, that of its operands may."""
-        is_settled = accuracy.grade == "sound" or accuracy._symptom or not accuracy._format
-        if not self.precision or is_settled or self.sides[index].is_exact:
+        if not self.precision or accuracy._symptom or not accuracy._format or self.sides[index].is_exact:
+            return accuracy
+        is_sound = accuracy.grade == "sound"
+        if is_sound and (FLOATS[accuracy._format].bits > 16 or self.candidate(index) is self.definition):
             return accuracy
         try:
             with ieee():
                 side = self.candidate(index).formula.side
-                return Declared(self.recipe_search(index), self.precision, side, accuracy).graded()
+                declared = Declared(self.recipe_search(index), self.precision, side, accuracy)
+                return declared.reviewed() if is_sound else declared.graded()
         except NoReference as error:
             reason = f"it cannot be judged in {self.precision.name}, since {error}"
-            return dataclasses.replace(accuracy, grade="unclear", reason=reason)
+            return accuracy if is_sound else dataclasses.replace(accuracy, grade="unclear", reason=reason)
 
     def recipe_search(self, index: int, most_elementwise: float = math.inf) -> RecipeSearch:
         """For the way in which this side quantises the operands of what is meant."""

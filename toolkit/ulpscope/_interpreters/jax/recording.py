@@ -13,7 +13,16 @@ from ulpscope._interpreters.tape import ARITHMETIC, Tape, TapeSlot, as_wide
 
 from .equations import bind, evaluate
 
-_MOVES = ("broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "concatenate", "stop_gradient")
+_MOVES = (
+    "copy",
+    "broadcast_in_dim",
+    "reshape",
+    "transpose",
+    "squeeze",
+    "slice",
+    "concatenate",
+    "stop_gradient",
+)
 
 
 def _in_float64(equation: Any, position: int, *values: Any) -> Any:

@@ -14,7 +14,7 @@ from ulpscope._arrays.quantisation.quantiser import ROW, TENSOR, Integers
 from ulpscope._interpreters.edits import running_sum
 from ulpscope._interpreters.operands import Operand
 
-from .recipes import Choice, Fit, RecipeSearch
+from .recipes import SMALL_STEP, Choice, Fit, RecipeSearch
 from .statistics import explains, norm
 
 # The running sum of a product is sampled this many times.
@@ -48,11 +48,19 @@ def _in_floats(search: RecipeSearch, fit: Fit, at: int) -> str:
         if norm(search.value - simulated) < _LEFT * norm(residual):
             return f"a running sum in {name} gives nearly its result"
         noisiest = max(noisiest, norm(simulated - fit.predicted))
+    if norm(residual) > _NOISIER * noisiest:
+        return ""
+    # The noise of a quantised operand follows the size of the terms, in whichever order they are added.
+    order = np.random.default_rng(0).permutation(a.shape[-1])
+    sizes = (
+        _root_of_partial_sums(a, b),
+        _root_of_partial_sums(a[..., order], b[..., order, :]),
+        np.sqrt(np.square(a) @ np.square(b)),
+    )
     # A small step keeps what follows linear.
-    moved = search.result_with(fit, at, fit.values[at] + search.form.eps * _root_of_partial_sums(a, b))
-    effect = (moved - fit.predicted) / search.form.eps
-    is_noise = norm(residual) < _NOISIER * noisiest
-    if is_noise and explains(*(x / search.size for x in (residual, effect, fit.predicted))):
+    effects = [search.result_with(fit, at, fit.values[at] + SMALL_STEP * x) - fit.predicted for x in sizes]
+    own, *rivals = (x / search.size for x in (*effects, fit.predicted))
+    if explains(residual / search.size, own, rivals):
         return "what it adds to each result follows the size of that result's running sum"
     return ""
 

@@ -12,7 +12,7 @@ from ulpscope._interpreters.tape import TapeStep
 from ulpscope._sides.side import Side
 from ulpscope._verdict.edit_evidence import dithered, errors
 
-from .recipes import Choice, Fit, RecipeSearch
+from .recipes import CHANCE_GAIN, Choice, Fit, RecipeSearch
 from .statistics import SIGMAS, as_table, beside_slope, finite, norm, over_chance, smoothed
 
 # An operand's quantiser is known if the result surely holds its whole effect, to within this share.
@@ -27,6 +27,8 @@ _TIE_ROUNDINGS = 2
 _NOISY_RESULTS, _NOISY_RUNS = 4096, (2, 32)
 # Inputs are dithered by this many times the format's error.
 _DITHER = 2.0
+# Clipping normal values at two standard deviations shrinks them by this share of the noise that it adds.
+_SHRINKAGE = 0.5
 
 
 def flips(search: RecipeSearch, fit: Fit) -> Array:
@@ -56,6 +58,7 @@ class Allowance:
     def __init__(self, search: RecipeSearch, fit: Fit, precision: Precision) -> None:
         self.search, self.precision = search, precision
         self._unexplained = np.zeros(search.value.shape)
+        self._runs = int(np.clip(_NOISY_RESULTS / search.value.size, *_NOISY_RUNS))
         for i in reversed(range(len(fit.recipe))):
             fit = self._if_proven(fit, i) if fit.recipe[i].sound else fit
         pairs = zip(search.operands, fit.recipe, strict=True)
@@ -68,7 +71,9 @@ class Allowance:
         effect = finite(fit.predicted - without.predicted)
         own, rest = effect / search.size, errors(search.value, fit.predicted, search.size)
         share = 1 + np.sum(own * rest) / np.sum(own * own)
-        chance = SIGMAS * math.sqrt(np.mean(rest * rest) / np.sum(own * own))
+        # The search chose it for what it leaves, so that is less than the noise.
+        variance = np.sum(rest * rest) / (rest.size - CHANCE_GAIN) if rest.size > CHANCE_GAIN else math.inf
+        chance = SIGMAS * math.sqrt(variance / np.sum(own * own))
         if not abs(share - 1) + chance < _KNOWN_SHARE:
             return without
         # A quantiser that is nearly right rounds some elements the other way.
@@ -124,8 +129,7 @@ class Allowance:
         def noisy(i: int) -> TapeStep:
             return TapeStep("noise", lambda x: x + sizes[i] * rng.standard_normal(x.shape), steps[i].args)
 
-        runs = int(np.clip(_NOISY_RESULTS / search.value.size, *_NOISY_RUNS))
-        tape, squares = with_steps(search.tape, steps), np.zeros(search.value.shape)
+        tape, squares, runs = with_steps(search.tape, steps), np.zeros(search.value.shape), self._runs
         for _ in range(runs):
             values = tape.run(search.inputs.arrays, {i: noisy(i) for i in sizes}, self.fit.values)
             squares += np.square(finite(values[tape.result] - self.fit.predicted))
@@ -149,12 +153,17 @@ class Allowance:
         return float(ratio), place
 
     @property
+    def most_noise(self) -> float:
+        """In norm, more than the typical noise of which the residual could be one draw."""
+        return norm(self.residual) * (2 + SIGMAS / math.sqrt(self.residual.size))
+
+    @property
     def is_below_format(self) -> bool:
         """Whether the residual is too small to come from quantising any open operand."""
         if self.excess(self.closed)[0] <= 1:
             return False
         least = self._open_errors[1] * norm(self.of_format) / math.sqrt(max(len(self.open), 1))
-        return norm(self.residual) * (2 + SIGMAS / math.sqrt(self.residual.size)) < least
+        return self.most_noise < least
 
     def slope(self, with_open: bool) -> tuple[float, float]:
         """By what share the result is larger than predicted, and the most that a sound one shows."""
@@ -173,15 +182,31 @@ class Allowance:
 
         Quantisation noise is drawn anew by that, and a wrong formula is not. None if there is no such run.
         """
-        search, values = self.search, self.fit.values
-        sizes = {x.step: values[x.step] - values[x.source] for x in search.operands} | self._open_errors[0]
-        amount = _DITHER * max(norm(sizes[x.step]) / (norm(values[x.source]) or 1) for x in search.operands)
-        inputs = dithered(search.inputs, amount, np.random.default_rng(0))
-        again = side.run(inputs).value if side.reruns else None
-        if again is None or again.size != search.value.size:
-            return None
-        predicted = with_steps(search.tape, search.steps(self.fit.recipe)).result_on(inputs.arrays, {})
-        runs = (search.value, self.fit.predicted), (widen(again).reshape(predicted.shape), predicted)
-        first, second = (beside_slope(errors(y, x, search.size), x / search.size) for y, x in runs)
-        products = first * second
-        return float((products.sum() - SIGMAS * norm(products)) / (norm(first) * norm(second) or 1))
+        search, values, rng = self.search, self.fit.values, np.random.default_rng(0)
+        # The codes of a better recipe than the worst lie closer, and a wider move would blur a fault too.
+        finer = min(1, self.most_noise / (norm(self.of_format) or 1))
+        sizes = {x.step: norm(values[x.step] - values[x.source]) for x in search.operands}
+        sizes |= {i: finer * norm(x) for i, x in self._open_errors[0].items()}
+        amount = _DITHER * max(sizes[x.step] / (norm(values[x.source]) or 1) for x in search.operands)
+        tape, runs = (
+            with_steps(search.tape, search.steps(self.fit.recipe)),
+            [self._beside_clipping(search.value, self.fit.predicted)],
+        )
+        for _ in range(self._runs):
+            inputs = dithered(search.inputs, amount, rng)
+            again = side.run(inputs).value if side.reruns else None
+            if again is None or again.size != search.value.size:
+                return None
+            predicted = tape.result_on(inputs.arrays, {})
+            runs.append(self._beside_clipping(widen(again).reshape(predicted.shape), predicted))
+        # Summed over all pairs of runs: the products of their residuals, and the squares of those.
+        products, squares = (np.sum(sum(x) ** 2 - sum(y * y for y in x)) / 2 for x in (runs, np.square(runs)))
+        pairs = math.comb(len(runs), 2)
+        return float(products - SIGMAS * math.sqrt(max(squares, 0))) / pairs
+
+    def _beside_clipping(self, value: Array, predicted: Array) -> Array:
+        """The residual, scaled to norm 1. Clipping may shrink a result, but not without adding noise."""
+        residual, result = errors(value, predicted, self.search.size), predicted / self.search.size
+        noise = norm(beside_slope(residual, result)) / (norm(result) or 1)
+        rest = beside_slope(residual, result, -_SHRINKAGE * noise, 0)
+        return rest / (norm(rest) or 1)

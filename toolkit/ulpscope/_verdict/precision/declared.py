@@ -20,11 +20,9 @@ from .accumulators import narrow_accumulator
 from .allowance import Allowance
 from .matching import explains_better, listed, precision_used, recipe_words
 from .moves import Recipes
-from .recipes import Choice, Fit, RecipeSearch
+from .recipes import FEWEST_RESULTS, Choice, Fit, RecipeSearch
 from .statistics import norm
 
-# With fewer results than this, a mistake could fit by chance.
-_FEWEST_RESULTS = 24
 # A recipe with a fixed scale or another format may cost this many times the worst one of the declared format.
 _MOST_COST = 4.0
 # Where the format may cost this share of the result, no error can be told from it.
@@ -43,6 +41,8 @@ class Declared:
     def graded(self) -> Accuracy:
         """A recipe that reproduces the result settles it. Without one, the size of the error has to."""
         search, precision = self.search, self.precision
+        if search.may_fit_by_chance:
+            return self._by_size(Allowance(search, search.plain, precision))
         if search.reproduces(fit := self._recipes.sound()):
             return self._reproduced(fit)
         if found := self._mistake(mistaken := self._recipes.mistaken(fit), fit):
@@ -56,9 +56,22 @@ class Declared:
         proven = allowance.fit
         if found := self._narrow_accumulator(proven) or self._edit(proven) or self._same_codes(allowance):
             return found
+        if wider := search.requantised(proven):
+            return Declared(wider, precision, self.side, self.measured).graded()
         if (by_size := self._by_size(allowance)).grade == "sound":
             return by_size
         return self._mistake_with_fixed_scale(mistaken, fit) or self._coarser() or by_size
+
+    def reviewed(self) -> Accuracy:
+        """For a result that its own format clears, as 16 bits do for errors of several roundings.
+
+        That stands, unless the result shows a quantiser or a named mistake.
+        """
+        if self.search.reproduces(self.search.plain):
+            return self.measured
+        found = self.graded()
+        is_explained = found.recipe or found._edit or found._cause is Cause.PRECISION_LOSS
+        return found if is_explained else self.measured
 
     def _share(self, error: Array) -> float:
         return norm(error) / self._signal if self._signal else math.inf
@@ -111,7 +124,7 @@ class Declared:
     def _mistake(self, fit: Fit, sound: Fit) -> Accuracy | None:
         search = self.search
         made = {i: x.mistake for i, x in enumerate(fit.recipe) if x.mistake}
-        if len({x.name for x in made.values()}) != 1 or search.value.size < _FEWEST_RESULTS:
+        if len({x.name for x in made.values()}) != 1 or search.value.size < FEWEST_RESULTS:
             return None
         mended = search.fit(tuple(Choice(x.sound) for x in fit.recipe), fit)
         if not explains_better(search, fit, self.precision, sound, mended):
@@ -214,13 +227,22 @@ class Declared:
             )
         return ""
 
+    def _is_spread_otherwise(self, allowance: Allowance) -> bool:
+        """Whether its error is noise of a legitimate size in all. A rotation moves that between results."""
+        most = thresholds.PRECISION_FAULT * norm(allowance.whole)
+        if not (allowance.open and norm(allowance.residual) <= most):
+            return False
+        return (lasting := allowance.lasting_share(self.side)) is not None and lasting <= _LASTING
+
     def _by_size(self, allowance: Allowance) -> Accuracy:
         """Against the worst legitimate recipe, for the operands whose own was not found."""
         fit, name, unknown = allowance.fit, self.precision.name, self._share(allowance.of_format)
         cost = math.hypot(self._share(fit.predicted - self.search.exact), unknown)
         finding = f"the format costs at most {_amount(cost)}" if allowance.open else ""
         excess, evidence = self._excess(allowance)
-        if excess > thresholds.PRECISION_FAULT:
+        closest = recipe_words(self.search, fit)
+        notes = [f"the nearest known recipe quantises {closest}"] if closest else []
+        if excess > thresholds.PRECISION_FAULT and not self._is_spread_otherwise(allowance):
             step = (
                 f"Fix it: {name} does not explain its error. If its recipe is unusual, write that into the "
                 "reference, and declare no precision."
@@ -233,16 +255,16 @@ class Declared:
             accuracy = dataclasses.replace(self._accuracy("unclear", fit, finding), reason=reason)
         else:
             accuracy = self._accuracy("sound", fit, finding)
-            note = (
+            hidden = self._share(allowance.residual) / 2 if self.search.value.size >= FEWEST_RESULTS else cost
+            notes.append(
                 f"no known recipe reproduces it; its error is noise of a size that {name} explains, in which "
-                f"a fault of {percent(self._share(allowance.residual) / 2)} could hide"
+                f"a fault of {percent(hidden)} could hide"
             )
-            accuracy = dataclasses.replace(accuracy, notes=(*accuracy.notes, note))
-        accuracy = dataclasses.replace(accuracy, _recipe=())
+        recipe = closest and f"nearest known: {closest}"
+        accuracy = dataclasses.replace(accuracy, recipe=recipe, _recipe=(), notes=tuple(notes))
         if not allowance.open:
             return accuracy
-        added = math.sqrt(max(self._share(allowance.residual) ** 2 - unknown**2, 0))
-        return dataclasses.replace(accuracy, format_sqnr=_decibels(cost), added_sqnr=_decibels(added))
+        return dataclasses.replace(accuracy, format_sqnr=_decibels(cost), added_sqnr=math.nan)
 
 
 def _decibels(share: float) -> float:

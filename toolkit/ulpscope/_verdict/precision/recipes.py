@@ -18,7 +18,7 @@ from ulpscope._interpreters.tape import Tape, TapeSlot, TapeStep
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.edit_evidence import UNEDITED, Evidence, errors, is_noise
 
-from .statistics import beside_slope, finite, smoothed
+from .statistics import SIGMAS, beside_slope, finite, norm, repeats, smoothed
 
 # In units of the result's size, no element counts for more than this, and neither does a NaN.
 _GROSS = 100.0
@@ -29,9 +29,12 @@ _BREAKTHROUGH = 3.0
 # In units of the rounding noise, the mean squared residual of the right recipe, and its room for chance.
 _REPRODUCED, _CHANCE = 1.0, 6.0
 # Chance lowers the sum of squared residuals by up to this many typical squares.
-_CHANCE_GAIN = 12.0
+CHANCE_GAIN = 12.0
+# With fewer results than this, a mistake could fit by chance; and so could a recipe, unless the odds
+# against any one fitting are as long as that.
+FEWEST_RESULTS, _ODDS = 24, 1e7
 # Relative to its size, a step that keeps what follows a product linear.
-_SMALL_STEP = 1e-6
+SMALL_STEP = 1e-6
 # Of a larger product, so many rows and columns are searched. The largest blocks have as many.
 _CORNER = 128
 # The elements that the steps of all recipes tried may have: about a minute's work.
@@ -81,13 +84,16 @@ def _working_format(value: Array) -> Format:
 class RecipeSearch:
     """`value` is a kernel's result on `inputs`, and `tape` is its reference."""
 
-    def __init__(self, tape: Tape, inputs: Inputs, value: Array, either_axis: bool = False) -> None:
-        self.tape, self.operands = with_operands(tape, inputs.arrays)
+    def __init__(
+        self, tape: Tape, inputs: Inputs, value: Array, either_axis: bool = False, with_result: bool = False
+    ) -> None:
+        self._reference = tape
+        self.tape, self.operands = with_operands(tape, inputs.arrays, with_result)
         if not self.operands:
             raise NoReference("the reference has no float operand")
         self.inputs, self.given, self.value, self.form = inputs, value, widen(value), _working_format(value)
         # Without a product in view, nothing says along which axis the blocks belong.
-        self.either_axis = either_axis or not all(each.product for each in self.operands)
+        self.either_axis = either_axis or not any(each.product for each in self.operands)
         stored = {i: replace(x, is_exact=True) for i, x in enumerate(self.tape.steps) if not x.operands}
         self._run = Evidence(with_steps(self.tape, stored), inputs, value, self.form, None)
         self.exact = np.asarray(self._run.known[self.tape.result])
@@ -108,7 +114,7 @@ class RecipeSearch:
         is_beyond = np.isinf(self.value) & (np.abs(predicted) > self.tape.form.largest)
         predicted = np.where(is_beyond, predicted * np.inf, predicted)
         residual = errors(self.value, predicted, self.size).clip(-_GROSS, _GROSS)
-        rest = beside_slope(residual, predicted / self.size)
+        rest = beside_slope(residual, np.isfinite(self.value) * predicted / self.size)
         misfit = np.mean(np.square(rest)) + _SLOPE_WEIGHT * np.mean(np.square(residual))
         return Fit(recipe, values, predicted, float(misfit))
 
@@ -148,9 +154,27 @@ class RecipeSearch:
 
     def reproduces(self, fit: Fit) -> bool:
         scores = errors(self.value, fit.predicted, self.rounding)
-        return is_noise(scores) and bool(
-            np.mean(np.square(scores)) <= _REPRODUCED + _CHANCE / scores.size**0.5
+        if not (is_noise(scores) and np.mean(np.square(scores)) <= _REPRODUCED + _CHANCE / scores.size**0.5):
+            return False
+        # The noise of a result in 8 bits can hide a wrong factor from that test.
+        result = finite(fit.predicted / self.rounding)
+        return bool(
+            abs(np.vdot(scores, result)) <= norm(result) * (_CHANCE + self.form.eps / 2 * norm(result))
         )
+
+    @property
+    def may_fit_by_chance(self) -> bool:
+        """Whether the results are so few that one of all recipes could reproduce any others as well."""
+        ratio = max(norm(self.value - self.exact) / norm(self.rounding), 1)
+        return self.value.size < FEWEST_RESULTS and ratio < _ODDS ** (1 / self.value.size)
+
+    def requantised(self, fit: Fit) -> "RecipeSearch | None":
+        """With the result as one more operand, if it has far fewer distinct values than `fit` gives."""
+        seen, usual = repeats(self.value), repeats(held_in(self.form, fit.predicted))
+        is_coded = (seen > usual + 2 * SIGMAS * np.sqrt(usual + 1)).any()
+        if not is_coded or self.given.itemsize == 1 or not all(each.product for each in self.operands):
+            return None
+        return RecipeSearch(self._reference, self.inputs, self.given, self.either_axis, with_result=True)
 
     def _groups(self) -> list[tuple[int, ...]]:
         """The operands that are changed together: all, each alone, and the factors of each product."""
@@ -160,7 +184,7 @@ class RecipeSearch:
 
     def _improved(self, fit: Fit, moves: Sequence[Move]) -> Fit:
         """By the best change of the first move that helps, or by the first change that helps greatly."""
-        best, gain = fit, min(1 + _CHANCE_GAIN / self.value.size, _BREAKTHROUGH / 2)
+        best, gain = fit, min(1 + CHANCE_GAIN / self.value.size, _BREAKTHROUGH / 2)
         for move in moves:
             for group in self._groups():
                 first = self.operands[group[0]]
@@ -187,7 +211,7 @@ class RecipeSearch:
             return None
         corner = np.s_[: min(_CORNER, shape[0]), : min(_CORNER, shape[1])]
         step = np.zeros(shape)
-        step[corner] = _SMALL_STEP * np.abs(values[at]).mean()
+        step[corner] = SMALL_STEP * np.abs(values[at]).mean()
         moved = (self.result_with(self.plain, at, values[at] + step) - self.exact).reshape(shape)
         if np.count_nonzero(moved) != np.count_nonzero(moved[corner]):
             return None

@@ -32,10 +32,12 @@ def smoothed(squares: Array) -> Array:
     return np.sqrt(product).reshape(squares.shape)
 
 
-def beside_slope(residual: Array, result: Array) -> Array:
-    """The part of `residual` that no common factor on `result` explains."""
+def beside_slope(residual: Array, result: Array, least: float = -math.inf, most: float = math.inf) -> Array:
+    """The part of `residual` that no common factor on `result` explains, from 1 + `least` to 1 + `most`."""
     result = finite(result)
-    return residual - result * (np.vdot(residual, result) / (np.vdot(result, result) or 1))
+    return residual - result * np.clip(
+        np.vdot(residual, result) / (np.vdot(result, result) or 1), least, most
+    )
 
 
 def over_chance(scores: Array) -> Array:
@@ -45,13 +47,21 @@ def over_chance(scores: Array) -> Array:
     return np.sqrt(scores.mean(1)) / ((1 + chance) * (_ROW_ROOM if count > 1 else 1))
 
 
-def explains(residual: Array, cause: Array, rival: Array) -> bool:
-    """Whether most of the squared residual follows that of `cause`, beside a constant and that of `rival`."""
-    columns: Sequence[Array] = [np.square(x).ravel() for x in (cause, rival, np.ones_like(cause), residual)]
-    if not np.isfinite(table := np.column_stack(columns)).all() or len(table) <= table.shape[1]:
+def repeats(x: Array) -> Array:
+    """How many nonzero magnitudes equal another: in their row, and in the whole."""
+    tables = (np.sort(np.abs(each)) for each in (as_table(finite(x)), finite(x).reshape(1, -1)))
+    return np.array([np.count_nonzero((np.diff(each) == 0) & (each[:, 1:] > 0)) for each in tables])
+
+
+def explains(residual: Array, cause: Array, rivals: Sequence[Array]) -> bool:
+    """Whether most of the squared residual follows that of `cause`, beside a constant and the `rivals`."""
+    table = np.column_stack([np.square(x).ravel() for x in (cause, *rivals, np.ones_like(cause), residual)])
+    if not np.isfinite(table).all() or len(table) <= table.shape[1] or not (means := table.mean(0)).all():
         return False
-    weighted = table / (table[:, :1] + table[:, 0].mean() / 4 + np.finfo(float).tiny)
+    table /= means
+    weighted = table / (table[:, :1] + 1 / 4)
     given, wanted = weighted[:, :-1], weighted[:, -1]
-    slopes = np.linalg.lstsq(given, wanted, rcond=None)[0]
-    chance = np.std(wanted - given @ slopes) * math.sqrt(np.linalg.pinv(given.T @ given)[0, 0])
-    return bool(slopes[0] > SIGMAS * chance and slopes[0] * table[:, 0].mean() > table[:, -1].mean() / 2)
+    slopes = (inverse := np.linalg.pinv(given)) @ wanted
+    # Squares have long tails, so each element brings its own variance.
+    chance = norm(inverse[0] * (wanted - given @ slopes))
+    return bool(slopes[0] > max(SIGMAS * chance, 1 / 2))
