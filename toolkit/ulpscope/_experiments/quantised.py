@@ -16,7 +16,6 @@ from ulpscope._interpreters.recording import record
 from ulpscope._interpreters.tape import Tape
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.precision.allowance import flips
-from ulpscope._verdict.precision.matching import recipe_words
 from ulpscope._verdict.precision.recipes import Choice, Recipe, RecipeSearch
 
 # A mistake's name, the position of its operand, and its own among that one's mistakes.
@@ -30,14 +29,12 @@ class QuantisedReference:
         self, plain: Tape, inputs: Inputs, value: Array, recipe: Recipe, precision: Precision
     ) -> None:
         with ieee():
-            # Factors come in pairs, so an operand beyond them is the result.
-            self._search = search = RecipeSearch(plain, inputs, value, with_result=len(recipe) % 2 == 1)
-            if len(search.operands) != len(recipe):
+            if not (search := RecipeSearch(plain, inputs, value).suiting(recipe)):
                 raise NoReference("the reference has other operands on these inputs")
             self._fit = search.fit(tuple(Choice(each.sound) for each in recipe), search.plain)
         search.value = self._fit.predicted  # a faulty kernel's result must not widen the noise
         self.tape, self.expected = search.quantised_tape(self._fit), self._fit.predicted
-        self.words, self._precision = recipe_words(search, self._fit), precision
+        self._search, self._precision = search, precision
 
     @functools.cached_property
     def flips(self) -> Array:

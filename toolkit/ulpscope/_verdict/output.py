@@ -38,6 +38,7 @@ from .grade import measure
 from .naming import find_edit
 from .peers import Peers
 from .precision.declared import Declared
+from .precision.later import Earlier, Later
 from .precision.recipes import RecipeSearch
 from .small_elements import may_be_normwise, tempered
 from .terms import Cause, Edit, Symptom
@@ -90,6 +91,8 @@ class Output:
     checks_drift: bool = True
     # The coarsest arithmetic that a side may use for its operands.
     precision: Precision | None = None
+    # The first side's grade by that precision on other inputs.
+    earlier: Earlier | None = None
     # The definition is one of the sides, and nobody has said that it is what is meant.
     is_definition_assumed: bool = False
     _graded: dict[tuple[Truth, ...], list[Accuracy]] = field(default_factory=dict)
@@ -220,8 +223,13 @@ class Output:
             return accuracy
         try:
             with ieee():
-                side = self.candidate(index).formula.side
-                declared = Declared(self.recipe_search(index), self.precision, side, accuracy)
+                given = (
+                    self.recipe_search(index),
+                    self.precision,
+                    self.candidate(index).formula.side,
+                    accuracy,
+                )
+                declared = Later(*given, self.earlier) if self.earlier and not index else Declared(*given)
                 return declared.reviewed() if is_sound else declared.graded()
         except NoReference as error:
             reason = f"it cannot be judged in {self.precision.name}, since {error}"

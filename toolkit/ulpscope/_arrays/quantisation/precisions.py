@@ -84,6 +84,7 @@ def arithmetics(own: Quantiser) -> Iterator[Quantiser]:
     yield from (own.but(value_form=form) for form in (single, *_HALVES))
     if own.rule.is_exact:
         return
+    yield from (own.but(read_form=form) for form in (None, *_HALVES))
     forms = [(single, single), (double, double), *((x, y) for x in _HALVES for y in (single, x))]
     formulas = ("scale", "1 / scale", "largest / peak", "before rounding")
     for (scale_form, quotient_form), formula in itertools.product(forms, formulas):

@@ -111,6 +111,8 @@ class Quantiser:
     value_form: Format = _FLOAT32
     scale_form: Format = _FLOAT32
     quotient_form: Format = _FLOAT32
+    # That in which they are held once they are read back, if it is narrow.
+    read_form: Format | None = None
     # What the values are divided by: the scale, or else "1 / scale" or "largest / peak" as a factor, or the
     # scale "before rounding".
     formula: str = "scale"
@@ -136,6 +138,7 @@ class Quantiser:
         values, scales, zeros = self.misread(self.element, codes) if self.misread else codes
         batch, row_blocks, rows, _, _ = values.shape
         whole = ((values - zeros) * scales).reshape(batch, row_blocks * rows, -1)
+        whole = held_in(self.read_form, whole) if self.read_form else whole
         return whole[:, : x.shape[-2], : x.shape[-1]].reshape(x.shape)
 
     def codes(self, x: Array) -> Codes:

@@ -34,6 +34,7 @@ from ulpscope._verdict.verdict import Verdict
 from .case import Case, Space, laid_out
 from .gradients import carried, has_kink, is_slight
 from .outcomes import REFUSED, SOUND, UNDECIDED, UNDEFINED, Judged
+from .recipes import KnownRecipes
 
 # After one of these, every later call in the process fails too.
 _POISONED = re.compile(r"CUDA error|Error \[CUDA\]|CUDA_ERROR|HIP error")
@@ -50,7 +51,7 @@ class Bench:
         assert spec.example
         assert spec.definition
         self._example, self._given = spec.example, (job.sides[0], spec.definition)
-        self._precision = spec.precision
+        self._precision, self._recipes = spec.precision, KnownRecipes()
         self._sides: dict[tuple[int, str], Side] = {}
 
     def _side(self, which: int) -> Side:
@@ -141,6 +142,7 @@ class Bench:
         """The verdict's answer, without its search for the edit. The gravest output speaks for all."""
         try:
             refuse_too_large(self._trial.inputs.arrays, self._meant.by_path().values())
+            self._recipes.tell(self._trial.outputs.values(), is_brief=True)
             found = list(map(self._on_output, self._trial.outputs.values()))
         except UlpscopeError as error:
             return Judged(UNDECIDED, str(error))
@@ -151,11 +153,12 @@ class Bench:
     def _on_output(self, output: Output) -> Judged:
         varies = self._varies[_KERNEL] and not self._varies[_REFERENCE]
         # Nothing overturns a sound grade against a definition, so the reference then needs no grade.
-        for truth in () if output.references.decided else _cheapest_first(output):
+        for truth in () if output.references.decided or output.precision else _cheapest_first(output):
             kernel = output._graded_side(_KERNEL, truth)
             if kernel.grade == "sound":
                 return Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
         kernel, reference = (decision := decide(output)).final_accuracies()
+        self._recipes.learn(output, kernel)
         found = Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
         evidence = f"in the gradient for {output.gradient_for}, " if output.gradient_for else ""
         evidence += kernel._evidence()
@@ -178,6 +181,7 @@ class Bench:
         return found.but(UNDECIDED, kernel.reason or next(iter(decision.notes), evidence))
 
     def verdict(self) -> Verdict:
+        self._recipes.tell(self._trial.outputs.values(), is_brief=False)
         return self._trial.verdict
 
     def dys(self) -> list[Array]:

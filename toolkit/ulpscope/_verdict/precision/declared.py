@@ -126,6 +126,10 @@ class Declared:
         made = {i: x.mistake for i, x in enumerate(fit.recipe) if x.mistake}
         if len({x.name for x in made.values()}) != 1 or search.value.size < FEWEST_RESULTS:
             return None
+        # In both factors a swap cancels, but for an odd last term, which it drops as other faults do.
+        products = [search.operands[i].product for i, x in made.items() if x.name == "swapped nibbles"]
+        if any(at and products.count(at) > 1 for at in products):
+            return None
         mended = search.fit(tuple(Choice(x.sound) for x in fit.recipe), fit)
         if not explains_better(search, fit, self.precision, sound, mended):
             return None

@@ -62,7 +62,7 @@ class Recipes:
             for either in dict.fromkeys((scale, 1 / scale)) if 0 < scale < math.inf else ():
                 yield Choice(self._fixed.but(fixed_scale=either))
 
-    def _nearby_scales(self, choice: Choice, x: Array) -> Iterator[Choice]:
+    def nearby_scales(self, choice: Choice, x: Array) -> Iterator[Choice]:
         if (own := choice.sound) and own.rule in (scales.FIXED, scales.FIXED_UNSIGNED):
             nearby = [float(f"{own.fixed_scale:.{digits}g}") for digits in (1, 2, 3)]
             factors = [2, 0.5, *(1 + sign * self._step / 3**k for k in range(1, 7) for sign in (1, -1))]
@@ -87,7 +87,7 @@ class Recipes:
         """As from calibration."""
         if not self.precision.allows_fixed_scale:
             return fit
-        moves: list[Move] = [self._nearby_scales, *self._all, functools.partial(self._any_scale, mistake)]
+        moves: list[Move] = [self.nearby_scales, *self._all, functools.partial(self._any_scale, mistake)]
         return self.search.descend(fit, moves)
 
     def mistaken(self, fit: Fit) -> Fit:

@@ -176,6 +176,15 @@ class RecipeSearch:
             return None
         return RecipeSearch(self._reference, self.inputs, self.given, self.either_axis, with_result=True)
 
+    def suiting(self, recipe: Recipe) -> "RecipeSearch | None":
+        """This search, or that with the result as an operand, for a recipe from other inputs."""
+        search = self
+        if len(recipe) > len(self.operands):
+            search = RecipeSearch(
+                self._reference, self.inputs, self.given, self.either_axis, with_result=True
+            )
+        return search if len(search.operands) == len(recipe) else None
+
     def _groups(self) -> list[tuple[int, ...]]:
         """The operands that are changed together: all, each alone, and the factors of each product."""
         every = tuple(range(len(self.operands)))

@@ -13,6 +13,7 @@ from ulpscope._experiments.check.runner import Runner
 
 from .candidates import CandidateCases, elements
 from .mutants import Key
+from .quantised import QuantisedStudy
 from .study import Entry, MutationStudy
 
 # Besides the failures, for a dtype's forward pass and for its backward pass.
@@ -163,7 +164,8 @@ def choose(
         candidates = CandidateCases(runner.space, judged, values, like)
         plain = (x._case.but(values="", layout="", targets=()) for x in own)
         if first := next(itertools.chain(candidates.anchors(), plain), None):
-            choices.append(choice := Choice(MutationStudy(runner, first)))
+            study = (QuantisedStudy if runner.process.job.spec.precision else MutationStudy)(runner, first)
+            choices.append(choice := Choice(study))
             for failure in own:
                 for case in choice.add_failure(failure, candidates.most_elements):
                     standing.setdefault(case, []).append(failure)

@@ -90,7 +90,7 @@ def stored_arguments(case: Any, stored: Any, make_tensor: Any) -> Any:
 
 def verify_case(case: Any, role: str, stored: Any, make_tensor: Any) -> None:
     """`role` is "kernel" or "reference"."""
-    for output in case.outputs:
+    for output in (each for each in case.outputs if getattr(each, role)):
         arguments = stored_arguments(case, stored, make_tensor)
         before = {i: as_numbers(x) for i, x in enumerate(arguments) if i not in case.writable}
         result, expected, name = getattr(output, role)(*arguments), stored[output.key], output.name

@@ -101,13 +101,13 @@ class ExportedFile:
     def add(self, study: MutationStudy, entry: Entry, name: str, remarks: Sequence[str]) -> None:
         prefix, outputs, case = f"case_{len(self.rows)}", [], entry.case
         (results,) = study.kernel_results(case, [0])[1]
-        for i, (path, output) in enumerate(entry.outputs.items()):
-            functions = [self._function(study, role, path, case) for role in _ROLES]
+        for i, (path, output, limits, roles) in enumerate(study.stored(entry)):
+            functions = [self._function(study, x, path, case) if x in roles else "None" for x in _ROLES]
             key = f"{prefix}_output_{i}"
             self.stored |= {key: output.expected, f"{key}_noise": output.noise}
             own = results.get(study.kernel_paths[path], output.dtype)
             fields = {"name": study.title(path), "itemsize": max(own.itemsize, output.dtype.itemsize)}
-            named = [f"{field}={x!r}" for field, x in (fields | entry.limits[path]._asdict()).items()]
+            named = [f"{field}={x!r}" for field, x in (fields | limits._asdict()).items()]
             outputs.append(f"StoredOutput{arguments([*functions, repr(key), *named])}")
         parts = [arguments(self._inputs(entry.inputs, prefix), "[]"), arguments(outputs, "[]")]
         if writable := sorted(written_inputs(study.reference.forward, self.runner.space.inputs(case))):

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,15 @@ class Entry:
     is_strict: bool
 
 
+class Stored(NamedTuple):
+    """An output as the file holds it, with the sides that are held to it."""
+
+    path: str
+    output: ExpectedOutput
+    limits: Sizes
+    roles: tuple[str, ...] = ("kernel", "reference")
+
+
 class MutationStudy:
     def __init__(self, runner: Runner, first: Case) -> None:
         """`first` is a case with ordinary values."""
@@ -76,6 +85,16 @@ class MutationStudy:
 
     def title(self, path: str) -> str:
         return f"the gradient for {path[2:-2]}" if self.wrt else f"output {path}" if path else "the result"
+
+    def is_plain(self, output: ExpectedOutput) -> bool:
+        """Whether the reference as it runs gives it."""
+        return True
+
+    def stored(self, entry: Entry) -> Iterator[Stored]:
+        return (Stored(path, output, entry.limits[path]) for path, output in entry.outputs.items())
+
+    def notes(self, title: str) -> Iterator[str]:
+        return iter(())
 
     def _sides(self) -> Iterator[tuple[str, Any]]:
         return (
@@ -157,11 +176,19 @@ class MutationStudy:
             seen: Seen = {}
             for path, side in self._sides():
                 output, others = outputs[path], [outputs[path].rounded_once()]
+                is_plain = self.is_plain(output)
                 if not entry.is_strict:
                     others += output.simulated(case.values in REPEATING)
-                    if output.tape.form.bits < 32 and (value := stepwise(side, inputs)) is not None:
+                    if (
+                        is_plain
+                        and output.tape.form.bits < 32
+                        and (value := stepwise(side, inputs)) is not None
+                    ):
                         others.append(value)
-                own = native[path], exact.get(path), kernel.get(self.kernel_paths[path])
+                own = (
+                    kernel.get(self.kernel_paths[path]),
+                    *((native[path], exact.get(path)) if is_plain else ()),
+                )
                 others += [x for x in own if x is not None]
                 # A result that overflows where the exact one does not is no sound result.
                 seen[path] = [x for x in map(output.sizes, others) if np.isfinite(x).all()]

@@ -107,6 +107,7 @@ def written(found: Check, runner: Runner, choices: Sequence[Choice], standing: M
                 raise
             file.notes.append(f"NOT GUARDED: {title}. {error}")
             continue
+        file.notes += choice.study.notes(title)
         entries += choice.entries.values()
         mutants += _mutant_lines(choice, title)
     if not entries:
