@@ -47,7 +47,10 @@ def explained(output: Output, decision: Decision) -> Decision:
     if any(each._summary for each in decision.accuracies):
         return decision
     decision = _with_edit(output, decision)
-    return decision if decision.edit and not decision.edit.is_narrowing else _with_precision(output, decision)
+    # Without its rounding to integers, a quantiser changes nothing.
+    edit = decision.edit
+    may_quantise = not edit or edit.is_narrowing or edit.condition.startswith(("round ", "rint "))
+    return _with_precision(output, decision) if may_quantise else decision
 
 
 def _with_precision(output: Output, decision: Decision) -> Decision:
