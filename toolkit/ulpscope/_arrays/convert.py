@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import os
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -97,7 +98,8 @@ def to_array(value: Any, dtype: np.dtype | None = None, rounded: bool = False) -
     elif _is_number(value) or isinstance(value, range) or hasattr(value, "__array__"):
         array = np.asarray(value)
     else:
-        raise UlpscopeError(f"Expected an array, tensor, list or number, not {type(value).__name__}.")
+        hint = " us.load() reads a file or a printed array." if isinstance(value, str | os.PathLike) else ""
+        raise UlpscopeError(f"Expected an array, tensor, list or number, not {type(value).__name__}.{hint}")
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     if dtype is not None and array.dtype != dtype:

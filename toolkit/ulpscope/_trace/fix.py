@@ -26,7 +26,7 @@ class Fix(Result):
     def _message(self) -> Message:
         remarks, target = (
             [f"note: {note}" for note in self.notes],
-            f"the target of {self._target:g} roundings",
+            f"the target of {self._target:.3g} roundings",
         )
         if self.met and not self.modules:
             answer = f"no module needs float32: an error of {self.error:.3g} meets {target}"

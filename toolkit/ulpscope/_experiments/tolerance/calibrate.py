@@ -80,7 +80,8 @@ def calibrate(
     if draw is not None or not recorded:
         if not callable(draw):
             raise UlpscopeError(
-                "draw must be a function of a NumPy generator, such as lambda rng: (rng.random((5, 5)),)."
+                "draw must be a function of a NumPy generator, such as lambda rng: (rng.random((5, 5)),). "
+                "calibrate_grid() and check() take an example."
             )
         example = Example(draw, dtype).call(np.random.default_rng([seed, 0, 0]), {})
         ready, sides = spec.prepared([spec.side(actual), spec.side(expected)], example)

@@ -136,7 +136,8 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         if given["export"] and (given["inputs"] or finished):
             raise UlpscopeError(
                 "A tolerance needs sides that can run on many random inputs, as in: ulpscope diagnose torch "
-                "numpy --op matmul --shape 8x64 --dtype float32 --export numpy"
+                "numpy --op matmul --shape 8x64 --dtype float32 --export numpy. For a function and an "
+                "example, ulpscope check --pytest FILE saves a test."
             )
         if given["inputs"]:
             arrays, described = _from_files(meant, given)
