@@ -81,3 +81,29 @@ def test_two_files_are_judged_by_a_precision(tmp_path, monkeypatch):
     assert panel.results[1].culprit == "actual"
     with pytest.raises(us.UlpscopeError, match="a log is neither"):
         us.investigate("a log", precision="int4")
+
+
+def test_the_tolerance_of_an_undecided_kernel_is_not_recommended():
+    def unknown_recipe(x, w):
+        return x @ (w + 0.3 * w * w).T
+
+    grid = us.calibrate_grid(unknown_recipe, linear, INPUTS, op=linear, precision="int4:32", **QUICK)
+    assert grid.frame[["state", "standing"]].to_numpy().tolist() == [["undecided", "unconfirmed"]]
+    assert "NOT RECOMMENDED: it is undecided whether int4:32 explains the gap" in grid.export()
+
+
+def test_a_side_that_cannot_be_judged_in_its_precision_has_no_limit_in_ulps():
+    x = np.random.default_rng(0).standard_normal((4, 8), "f4") * np.complex64(1 + 1j)
+    verdict = us.diagnose(x * np.float32(2.01), lambda x: x + x, (x,), precision="int8")
+    assert "cannot be judged in int8" in str(verdict) and "stays within" not in str(verdict)
+    assert not plots.error_map(verdict, "actual", Figure().subplots()).images[0].colorbar.ax.lines
+
+
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.numpy])
+def test_a_readable_quantiser_is_told_its_precision(convert):
+    def kernel(x, w):
+        library = torch if torch.is_tensor(w) else np
+        scales = library.amax(abs(w), -1)[:, None] / 7
+        return x @ (library.round(w / scales) * scales).T
+
+    assert "pass precision='int4'" in us.diagnose(kernel, linear, tuple(map(convert, INPUTS))).advice

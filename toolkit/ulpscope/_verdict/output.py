@@ -233,7 +233,8 @@ class Output:
                 return declared.reviewed() if is_sound else declared.graded()
         except NoReference as error:
             reason = f"it cannot be judged in {self.precision.name}, since {error}"
-            return accuracy if is_sound else dataclasses.replace(accuracy, grade="unclear", reason=reason)
+            unjudged = dataclasses.replace(accuracy, grade="unclear", reason=reason, sound_ulp=math.nan)
+            return accuracy if is_sound else unjudged
 
     def recipe_search(self, index: int, most_elementwise: float = math.inf) -> RecipeSearch:
         """For the way in which this side quantises the operands of what is meant."""

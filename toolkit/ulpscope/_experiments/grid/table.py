@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 # A cell's states, in the order in which they deserve a look.
 STATES = ("at fault", "undecided", "sound", "no result", "not measured")
 AT_FAULT, UNDECIDED, SOUND, NO_RESULT, UNMEASURED = STATES
-# The standings of a tolerance. Only the first four are exported.
+# The standings of a tolerance. Only the first five are exported.
 RECOMMENDED, STOP_GAP, BY_HAND, BLUNT = "recommended", "stop-gap", "set by hand", "hides mistakes"
-UNCHECKED, REFUSED = "unchecked", "no tolerance"
+UNCONFIRMED, UNCHECKED, REFUSED = "unconfirmed", "unchecked", "no tolerance"
 
 
 def name_of(cell: Cell) -> str:
@@ -56,17 +56,18 @@ class GridEntry:
             standing, reason = BY_HAND, t.objection
         elif found.needs_check:
             standing, reason = UNCHECKED, "it is not checked on fresh draws"
-        elif reason := dataclasses.replace(t, stopgap=False, _mistakes=frozenset()).objection:
+        elif reason := dataclasses.replace(t, stopgap=False, precision=None, _mistakes=frozenset()).objection:
             standing = REFUSED
         elif state != SOUND and found.verdict.cause == Cause.DIFFERENT_FORMULA:
             standing, reason = REFUSED, "the formulas differ, which no tolerance should cover"
         else:
-            standing, reason = STOP_GAP if t.stopgap else BLUNT if t.objection else RECOMMENDED, t.objection
+            doubted = BLUNT if t._unseparated() else UNCONFIRMED
+            standing, reason = STOP_GAP if t.stopgap else doubted if t.objection else RECOMMENDED, t.objection
         return dataclasses.replace(entry, tolerance=t, standing=standing, reason=reason)
 
     @property
     def exported(self) -> Tolerance | None:
-        return self.tolerance if self.standing in (RECOMMENDED, STOP_GAP, BY_HAND, BLUNT) else None
+        return self.tolerance if self.standing not in (UNCHECKED, REFUSED) else None
 
     @property
     def limits(self) -> str:

@@ -163,6 +163,11 @@ class Tolerance(Result):
         names = ", ".join(name for name in self.hidden if name in self._mistakes)
         return names and f"limits that leave room for what {self.precision} costs can also pass {names}"
 
+    def _unconfirmed(self) -> str:
+        """Limits that are fitted on a quantised side also cover a fault that no verdict has ruled out."""
+        is_open = self.precision and self.judged and self.culprit == "undecided"
+        return f"it is undecided whether {self.precision} explains the gap" if is_open else ""
+
     def _objection(self) -> str:
         """Why these limits may not be recommended, as a clause. It is empty if they may."""
         if zeros := self._zeros():
@@ -179,7 +184,7 @@ class Tolerance(Result):
         if misses(self.fresh_failures, self.fresh_draws, target := self.false_alarm or _USUAL_RATE):
             failed_fresh = f"{self.fresh_failures:,} of {count(self.fresh_draws, 'fresh draw')}"
             return f"it fails {failed_fresh}, which misses the target of {percent(target)}"
-        return self._unseparated()
+        return self._unseparated() or self._unconfirmed()
 
     def _failed(self) -> int:
         return self._evidence.failures(self.rtol, self.atol)
