@@ -13,7 +13,7 @@ from ulpscope._verdict.edit_evidence import errors, is_noise
 
 from .allowance import Allowance, flips
 from .declared import Declared
-from .recipes import FEWEST_RESULTS, Choice, Fit, RecipeSearch
+from .recipes import FEWEST_RESULTS, Choice, Fit, Recipe, RecipeSearch
 
 # In dB, how much more a kernel may add to its recipe than on the result that was searched for faults.
 _MORE_ADDED = 6.0
@@ -25,6 +25,10 @@ class Earlier(NamedTuple):
     accuracy: Accuracy
     # A gross fault gets a name only if it is the earlier mistake, since the search for one is slow.
     is_brief: bool
+
+
+def _has_fixed_scale(recipe: Recipe) -> bool:
+    return any(each.sound and each.sound.rule in (FIXED, FIXED_UNSIGNED) for each in recipe)
 
 
 class Later(Declared):
@@ -45,12 +49,18 @@ class Later(Declared):
         if not search.reproduces(fit) and search.reproduces(search.fit(recipe, fit)):
             mistaken = self._accuracy("faulty", fit, symptom=earlier._symptom)
             return dataclasses.replace(mistaken, _edit=earlier._edit, _recipe=recipe)
-        if any(each.sound and each.sound.rule in (FIXED, FIXED_UNSIGNED) for each in recipe):
+        if _has_fixed_scale(recipe):
             fit = search.descend(fit, [self._recipes.nearby_scales])  # the scale is known only roughly
         if search.reproduces(fit) or (earlier.grade == "sound" and self._is_as_close(fit)):
             return self._accuracy("sound", fit)
         other = fit if search.may_fit_by_chance else self._recipes.sound()
         return self._reproduced(other) if search.reproduces(other) else self._unreproduced(fit, other)
+
+    def _reproduced(self, fit: Fit) -> Accuracy:
+        """A fixed scale that suits the earlier inputs is not blamed for others."""
+        if self.earlier.grade == "sound" and _has_fixed_scale(self.earlier._recipe):
+            return self._accuracy("sound", fit)
+        return super()._reproduced(fit)
 
     def _allowance(self, fit: Fit) -> Allowance:
         return Allowance(self.search, fit, self.precision)

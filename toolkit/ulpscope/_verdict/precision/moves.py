@@ -65,7 +65,7 @@ class Recipes:
     def nearby_scales(self, choice: Choice, x: Array) -> Iterator[Choice]:
         if (own := choice.sound) and own.rule in (scales.FIXED, scales.FIXED_UNSIGNED):
             nearby = [float(f"{own.fixed_scale:.{digits}g}") for digits in (1, 2, 3)]
-            factors = [2, 0.5, *(1 + sign * self._step / 3**k for k in range(1, 7) for sign in (1, -1))]
+            factors = [2, 0.5, *(1 + sign * self._step / 3**k for k in range(1, 10) for sign in (1, -1))]
             for scale in (*nearby, *(own.fixed_scale * each for each in factors)):
                 yield choice._replace(sound=own.but(fixed_scale=scale))
 
