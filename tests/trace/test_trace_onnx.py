@@ -105,7 +105,7 @@ def test_either_order_gives_the_real_gap_and_the_same_culprit(path, tmp_path):
     ],
 )
 def test_the_runtimes_own_faults_are_told_from_the_exports(function, detail, op, path):
-    version, x, model = exports.runtime_fault(function, path)
+    version, x, model = exports.runtime_fault(function, path, "nameless")
     if np.allclose(version(x.numpy()), model(x).detach(), rtol=0, atol=1e-5):
         pytest.skip("this release of ONNX Runtime gets it right")
     found = us.trace(version, x, against=model)

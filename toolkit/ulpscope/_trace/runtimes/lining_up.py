@@ -225,6 +225,9 @@ class Lining:
         unnamed = (
             self._by_size[x.numel()] if lineage.modules and not named and place not in self._early else []
         )
+        # A module that changes its input little is near that too, which only a confirmed guess may claim.
+        given = {self.seen.origin(self.matches[each].part) for each in lineage.sources}
+        unnamed = [index for index in unnamed if self.seen.origin(index) not in given]
         if near := self._same_value(unnamed, x, limits.NEAR):
             self._near.add(place)
             return near
