@@ -1,6 +1,8 @@
 """Two ways to call one model: decoding against prefill, and a row alone against its batch."""
 
 import copy
+import dataclasses
+from collections import defaultdict
 
 import pytest
 import torch
@@ -102,3 +104,39 @@ def test_a_loop_over_rows_is_sound_and_shows_another_formula():
     other[4].eps = 1e-3
     found = us.trace(model, x, against=by_rows)
     assert (found.culprit.module, found.detail) == ("4", "different code")
+
+
+@dataclasses.dataclass
+class State:
+    total: torch.Tensor
+
+    def __getitem__(self, key):
+        return self.total
+
+    def __setitem__(self, key, value):
+        self.total = value
+
+
+class RunningSum(nn.Module):
+    def __init__(self, forgets=False):
+        super().__init__()
+        self.forgets = forgets
+
+    def forward(self, x, caches):
+        y = caches[0][0] + x.cumsum(0)
+        caches[0][0] = (x if self.forgets else y)[-1]
+        return y
+
+
+@pytest.mark.parametrize(
+    "cache", [lambda: [torch.zeros(4)], lambda: defaultdict(float), lambda: State(torch.zeros(4))]
+)
+def test_a_cache_in_a_plain_container_is_kept_up(cache):
+    def run(model, *pieces):
+        first, second = cache(), cache()
+        return torch.cat([model[1](model[0](x, [first]), [second]) for x in pieces])
+
+    model = nn.ModuleList([RunningSum(), RunningSum(forgets=True)])
+    x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
+    found = us.trace(lambda x: run(model, *x.split(1)), x, against=lambda x: run(model, x))
+    assert found.culprit.module == "1" and found.modules.added_gap["0"] < 1

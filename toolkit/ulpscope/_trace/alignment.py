@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ulpscope._interpreters.torch.interpreter import unwatched
-from ulpscope._interpreters.torch.runs import Stepper, changed, labelled
+from ulpscope._interpreters.torch.runs import Stepper, changed, labelled, standing_in
 from ulpscope._interpreters.torch.shadows import is_dense, is_float, put, widened
 
 from .pieces import Crossing, Records, Window, matched, windows_in
@@ -76,7 +76,8 @@ def watch(version: TracedRun, names: Collection[str], run: Stepper, see: Callabl
             copies = [(x, y, y.clone()) for x, y in pairs if x is not y]
         stack.append(name)
         try:
-            result = call(*args, **kwargs)
+            with standing_in(given, passed):
+                result = call(*args, **kwargs)
         finally:
             stack.pop()
         for original, copy, before in copies:

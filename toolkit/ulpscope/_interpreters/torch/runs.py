@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,13 @@ def _check_depth(depth: int) -> None:
         raise UlpscopeError(f"The inputs or the result nest more than {_MAX_DEPTH} deep.")
 
 
+def _items(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping | list | tuple):
+        return dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    return {each.name: getattr(value, each.name) for each in dataclasses.fields(value)} if is_record else {}
+
+
 def labelled(value: Any, numbers: bool = False, label: str = "", depth: int = 0) -> dict[str, Any]:
     """The tensors of a nested value, by labels such as `[0]['logits']`. A cache object is passed over."""
     _check_depth(depth)
@@ -38,12 +45,7 @@ def labelled(value: Any, numbers: bool = False, label: str = "", depth: int = 0)
         # Within a result, a plain integer is a count or a flag.
         counts = (array := np.array(value)).dtype.kind in ("fc" if depth and not array.ndim else "biufc")
         return {label: torch.as_tensor(array)} if counts else {}
-    items: Iterable[tuple[Any, Any]] = ()
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        items = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
-    parts = (labelled(each, numbers, f"{label}[{key!r}]", depth + 1) for key, each in items)
+    parts = (labelled(each, numbers, f"{label}[{key!r}]", depth + 1) for key, each in _items(value).items())
     return {key: x for part in parts for key, x in part.items()}
 
 
@@ -57,11 +59,41 @@ def changed(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         named = {key: changed(each, change, depth + 1) for key, each in value.items()}
+        if isinstance(value, defaultdict):
+            return defaultdict(value.default_factory, named)
         return type(value)(**named) if dataclasses.is_dataclass(value) else named
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and labelled(value):
         fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
         return dataclasses.replace(value, **changed(fields, change, depth))
     return value
+
+
+@contextlib.contextmanager
+def standing_in(original: Any, copy: Any) -> Iterator[None]:
+    """What is stored in the containers of a `changed` copy, as in a cache, then reaches the original's."""
+
+    def pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any, dict[Any, Any]]]:
+        if old is not new:
+            yield old, new, (items := _items(new))
+            for each in zip(_items(old).values(), items.values(), strict=False):
+                yield from pairs(*each)
+
+    copies = [*pairs(original, copy)]
+    originals = {id(new): old for old, new, _ in copies}
+    yield
+    for old, new, before in copies:
+        after = _items(new)
+        if after.keys() == before.keys() and all(after[key] is before[key] for key in after):
+            continue
+        after = {key: originals.get(id(each), each) for key, each in after.items()}
+        if isinstance(old, list):
+            old[:] = after.values()
+        elif isinstance(old, MutableMapping):
+            old.clear()
+            old.update(after)
+        else:
+            for key, each in after.items():
+                setattr(old, key, each)
 
 
 class EndRun(BaseException):
