@@ -209,3 +209,19 @@ def test_inductor_is_only_more_accurate_until_a_pass_breaks_it():
     assert (found.culprit, found.detail) == (None, "more accurate") and found.final_error > 10
     broken = torch.compile(absorbed, options={"post_grad_custom_post_pass": backends.tanh_for_erf})
     assert us.trace(broken, x.float(), against=absorbed).culprit.op == "erf"
+
+
+def test_other_weights_that_make_most_of_the_gap_come_before_a_miscompiled_node():
+    model, x = layers()
+    other = copy.deepcopy(model)
+    other[1].linear.bias.data.zero_()
+    other[1].compile(backend=TANH)
+    found = us.trace(other, x, against=model)
+    assert (found.culprit.module, found.detail) == ("1.linear", "different weights")
+    assert found.notes[-1].endswith("1.act is miscompiled too") and "version only" not in str(found)
+
+
+def test_a_model_that_was_built_in_inference_mode():
+    with torch.inference_mode():
+        model, x = layers()
+        assert us.trace(whole(model), x, against=model).culprit.module == "1.act"

@@ -185,3 +185,59 @@ def test_what_cannot_be_observed_is_refused(path, tmp_path):
     ):
         with pytest.raises(us.UlpscopeError, match=message):
             us.trace(given, inputs, against=against)
+
+
+def test_a_module_that_the_export_lacks_is_named(path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)).eval(), torch.randn(4, 8)
+    version = exports.exported(nn.Sequential(nn.Identity(), model[1]), x, path)
+    found = us.trace(version, x, against=model)
+    assert found.culprit.module == "0" and found.reason.endswith("layernorm is left out")
+
+
+def test_of_folded_modules_that_no_edit_tells_apart_the_parent_is_named(path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Sequential(nn.Conv1d(2, 2, 3), nn.BatchNorm1d(2)), nn.Tanh()).eval()
+    faulty, x = edited(model, lambda norm: norm.running_mean.add_(0.3), "0.1"), torch.randn(2, 2, 8)
+    found = us.trace(exports.exported(faulty, x, path), x, against=model)
+    assert found.culprit.module == "0" and "between 0.0, 0.1" in found.notes[0]
+
+
+class Branching(nn.ModuleList):
+    def forward(self, x):
+        return self[0](x) if x.sum() > 0 else self[1](x)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_branch_that_the_export_fixed_is_the_callers_fault(path):
+    model, x = Branching([perceptron()[0][0], nn.Linear(8, 8)]), torch.rand(4, 8)
+    assert us.trace(exports.exported(model, -x, path), x, against=model).culprit.module == ""
+
+
+class Joined(nn.ModuleList):
+    def forward(self, x):
+        return torch.cat([1e3 * self[0](x), self[1](x).sigmoid()], -1)
+
+
+def test_small_results_beside_large_ones_are_not_cleared(path):
+    model, x = Joined([perceptron()[0][0], nn.Linear(8, 8)]), torch.randn(4, 8)
+    faulty = edited(model, lambda linear: linear.bias.data.add_(1e-3), "1")
+    assert us.trace(exports.exported(faulty, x, path, "nameless"), x, against=model).cause != "rounding"
+
+
+class Noisy(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) + torch.randn_like(x)
+
+
+class Ranked(nn.Linear):
+    def forward(self, x):
+        return x.gather(1, super().forward(x).relu().topk(32).indices)
+
+
+@pytest.mark.parametrize(("kind", "why"), [(Noisy, "draws random numbers"), (Ranked, "orders equal values")])
+def test_a_step_that_each_runtime_may_do_in_its_own_way_is_not_blamed(kind, why, path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(kind(32, 32), nn.Linear(32, 4)), torch.randn(4, 32)
+    found = us.trace(exports.exported(model, x, path), x, against=model)
+    assert found.cause == "undecided" and why in found.reason and found.notes[-1] == "they part in 0"

@@ -29,13 +29,14 @@ def modules_of(version: TracedRun) -> dict[str, Any]:
 @contextlib.contextmanager
 def _wrapped(modules: dict[str, Any], around: Callable[..., Any]) -> Iterator[None]:
     """Call `around(name, call, ...)` in place of each module. Unlike a hook, it encloses the other hooks."""
-    for name, module in modules.items():
-        vars(module)["_call_impl"] = functools.partial(around, name, module._call_impl)
-    try:
+    with contextlib.ExitStack() as stack:
+        for name, module in modules.items():
+            own = vars(module)
+            own["_call_impl"] = functools.partial(around, name, module._call_impl)
+            stack.callback(own.pop, "_call_impl")
+            if compiled := own.pop("_compiled_call_impl", None):  # it would go round the wrapper
+                stack.callback(own.update, _compiled_call_impl=compiled)
         yield
-    finally:
-        for module in modules.values():
-            del vars(module)["_call_impl"]
 
 
 def _tensors(value: Any) -> Tensors:

@@ -85,8 +85,7 @@ class VersionPair:
     def shows(self) -> bool:
         """Whether the results differ by more than rounding."""
         if self.a.dtype != self.b.dtype:
-            local = max(self.final.peak, self.final.typical) / limits.TYPICAL
-            return max(self.final.roundings(), local) > self.coarse.sound_error / 2
+            return self.final.size > self.coarse.sound_error / 2
         promoted = between(self.a.promoted, self.b.promoted, self.coarse.dtype)
         return bool(self.misfit) or self._stands_out(promoted)
 

@@ -63,6 +63,8 @@ class Row:
     jumps: bool = False
     # Why an error made here would go unseen.
     blind: str = ""
+    # Why another runtime may rightly give another result.
+    latitude: str = ""
 
     @property
     def is_float(self) -> bool:
@@ -162,6 +164,7 @@ class Recorder(Stepper):
                 self._forked(row.key.source)
             return
         self._watch_blanks(call, row)
+        row.latitude = _latitude(call)
         if rebuilt := self.bits.rebuilt(call):
             (row.dtype, row.shape), row.is_view = _describe(rebuilt.tensor), False
             self._written_by(row, [rebuilt.tensor])
@@ -322,6 +325,19 @@ class Recorder(Stepper):
             self.outside = self.outside or "no torch operation has filled the result"
         self.dtypes = [x.dtype for x in results.values()]
         super().finish(results)
+
+
+def _latitude(call: Call) -> str:
+    if call.name in ("sort", "topk") and call.operands[0].ndim:
+        dim = call.named.get("dim", -1)
+        return (
+            "orders equal values"
+            if (widened(call.operands[0]).sort(dim).values.diff(dim=dim) == 0).any()
+            else ""
+        )
+    if Trait.NOT_UNIQUE in call.traits:
+        return "has several right results"
+    return "draws random numbers" if call.is_random else ""
 
 
 def _nonfinite_made(call: Call | None, got: Any, want: Any, given: dict[int, Any]) -> str:

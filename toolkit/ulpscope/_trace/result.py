@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ulpscope._common.result import Message, Result, count, figure, percent
 
@@ -40,6 +40,15 @@ ADVICE = {
     "undecided": "Look at that place with us.explore() on this trace, or trace it apart from the rest.",
 }
 SIDES = {"traced": "the first version", "against": "the second version"}
+# The fields that name a culprit, where there is none.
+NO_CULPRIT: dict[str, Any] = {
+    "culprit": None,
+    "detail": "",
+    "side": "",
+    "widened": (),
+    "removed": math.nan,
+    "_experiment": "",
+}
 
 
 def _amount(error: float) -> str:
@@ -114,6 +123,12 @@ class Trace(Result):
         from .smallest_fix import smallest_fix
 
         return smallest_fix(self, target)
+
+    def _finding(self, side: str) -> dict[str, Any]:
+        """The fields that make this trace's culprit the answer for two versions, of which it is `side`."""
+        return {name: getattr(self, name) for name in (*NO_CULPRIT, "cause", "reason", "advice")} | {
+            "side": side
+        }
 
     def _headline(self) -> str:
         if self.culprit is None:

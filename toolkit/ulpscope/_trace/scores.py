@@ -93,6 +93,11 @@ class Gap(NamedTuple):
         """The overall error in units of `unit`. It is infinite if anything is unmatched."""
         return math.inf if self.unmatched else self.overall / unit
 
+    @property
+    def size(self) -> float:
+        """The overall error, unless a few spoiled elements or many small ones are far worse."""
+        return max(self.roundings(), max(self.peak, self.typical) / limits.TYPICAL)
+
     def measure(self, sound: float) -> str:
         """The field that shows the error: "typical" if small elements are far worse than the whole."""
         return "typical" if self.typical > max(sound, limits.TYPICAL * self.overall) else "overall"

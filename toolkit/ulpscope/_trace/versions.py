@@ -18,7 +18,7 @@ from .alignment import between
 from .differences import VersionPair
 from .logits import agreement
 from .pieces import matched
-from .result import ADVICE, SIDES, Trace
+from .result import ADVICE, NO_CULPRIT, SIDES, Trace
 from .scores import Gap, unit
 from .swaps import best_swap, gap_removed, listed
 from .traced_run import TracedRun
@@ -123,10 +123,10 @@ def _own_fault(base: Trace, own: dict[str, Trace]) -> Trace | None:
     if not faulty:
         return None
     side = max(faulty, key=lambda side: faulty[side].final_error * unit(getattr(torch, faulty[side].dtype)))
-    kept = ("culprit", "cause", "detail", "reason", "advice", "widened", "removed", "_experiment")
     notes = [f"in {SIDES[key]}, {each._headline()}" for key, each in faulty.items() if key != side]
-    found = {name: getattr(faulty[side], name) for name in kept}
-    return dataclasses.replace(base, **found, side=side, notes=(*base.notes, *faulty[side].notes, *notes))
+    return dataclasses.replace(
+        base, **faulty[side]._finding(side), notes=(*base.notes, *faulty[side].notes, *notes)
+    )
 
 
 def _unblamed(pair: VersionPair, base: Trace, own: dict[str, Trace], parted: list[str]) -> Trace:
@@ -178,14 +178,9 @@ def lined_up(first: Subject, second: Subject) -> Trace:
     base = dataclasses.replace(
         own["traced"],
         **agreement(results),
-        culprit=None,
-        detail="",
-        side="",
-        _experiment="",
+        **NO_CULPRIT,
         dtype=pair.coarse.format,
         final_error=pair.final.roundings(rounding),
-        widened=(),
-        removed=math.nan,
         diverges=a.diverges or b.diverges,
         notes=tuple(notes),
         against=own["against"],

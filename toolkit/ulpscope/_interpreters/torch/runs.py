@@ -219,7 +219,7 @@ class Subject:
 def _alias(tensor: Any) -> Any:
     if tensor.requires_grad and not tensor.is_leaf:
         return tensor.detach().requires_grad_().clone()
-    return tensor.detach().requires_grad_(tensor.requires_grad)
+    return tensor.detach().requires_grad_(tensor.requires_grad and not tensor.is_inference())
 
 
 def _dense(tensor: Any) -> Any:

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import figure
 from ulpscope._compare.compare import compare
@@ -15,23 +17,15 @@ from ulpscope._sides.writes import eagerly
 from ulpscope._trace import thresholds as limits
 from ulpscope._trace.alignment import corresponds, matched
 from ulpscope._trace.logits import agreement
-from ulpscope._trace.result import ADVICE, SIDES, Trace
-from ulpscope._trace.scores import Gap, name_of
+from ulpscope._trace.result import ADVICE, NO_CULPRIT, SIDES, Trace
+from ulpscope._trace.scores import Gap, name_of, unit
 from ulpscope._trace.step import Step
+from ulpscope._trace.swaps import listed
 from ulpscope._trace.traced_run import Tensors
 
 from .graph import source_of
 from .narrowing import Blame, Miscompiled, Narrowing, NotNarrowed, exact_value, gap_between
 from .reproducer import export
-
-_NO_CULPRIT = {
-    "culprit": None,
-    "detail": "",
-    "side": "",
-    "widened": (),
-    "removed": math.nan,
-    "_experiment": "",
-}
 
 
 def _name(node: Any) -> str:
@@ -104,7 +98,8 @@ class _RealRun:
         self.steps, self.doubt, self.notes = steps, "", list[str]()
         self.blame: Blame | None = None
         self.results = self._results()
-        self.error, self.is_closer = run.error_of(self.results), False
+        # `moved` is the relative gap to the eager result.
+        self.error, self.is_closer, self.moved = run.error_of(self.results), False, 0.0
         if run.subject.places.compiles:
             self._judge()
 
@@ -126,15 +121,14 @@ class _RealRun:
         return self._size(self.error) <= self.run.limit
 
     def _size(self, gap: Gap) -> float:
-        """In roundings. A few spoiled elements count too, and so do many small ones."""
-        return max(gap.roundings(), max(gap.peak, gap.typical) / limits.TYPICAL) / self.run.unit
+        return gap.size / self.run.unit
 
     def _judge(self) -> None:
         run = self.run
         with eagerly():
             eager = run.subject.run_unobserved()
         moved, own = gap_between(self.results, eager, run.dtype), run.error_of(eager)
-        ours, theirs = self._size(self.error), self._size(own)
+        ours, theirs, self.moved = self._size(self.error), self._size(own), moved.roundings()
         pairs = zip(self.results.values(), eager.values(), strict=False)
         flips = any(not is_float(x) and not x.equal(y) for x, y in pairs)
         if not self._size(moved) and not flips:
@@ -172,13 +166,16 @@ def _blamed(blame: Blame, side: str, steps: tuple[Step, ...]) -> dict[str, Any]:
 
 def _answer(eager: Trace, real: dict[str, _RealRun]) -> dict[str, Any]:
     """The fields of the answer, where that of the uncompiled code does not stand."""
+    # Of two differences, the one to name makes more of the gap.
+    parts = eager.cause == "different_formula"
+    uncompiled = eager.final_error * unit(getattr(torch, eager.dtype)) if parts else 0
     for side, each in real.items():
-        if each.blame:
+        if each.blame and each.moved >= uncompiled:
             return _blamed(each.blame, side, each.steps)
-    if eager.cause == "different_formula":
+    if parts:
         return {}
     if doubt := next((each.doubt for each in real.values() if each.doubt), ""):
-        return _NO_CULPRIT | {"cause": "undecided", "reason": doubt}
+        return NO_CULPRIT | {"cause": "undecided", "reason": doubt}
     closer = [side for side, each in real.items() if each.is_closer]
     is_one_model = eager.against is not None and not eager.final_error and len(closer) == 1
     if eager.cause == "undecided" or not (is_one_model or eager.side in closer):
@@ -186,7 +183,7 @@ def _answer(eager: Trace, real: dict[str, _RealRun]) -> dict[str, Any]:
     # A step at fault in the eager run is excused only if compiling has mended it.
     if eager.culprit and not any(real[side].is_sound for side in closer):
         return {}
-    return _NO_CULPRIT | {"cause": "rounding", "detail": "more accurate", "reason": ""}
+    return NO_CULPRIT | {"cause": "rounding", "detail": "more accurate", "reason": ""}
 
 
 def _gaps(eager: Trace, first: _RealRun, second: _RealRun) -> dict[str, Any]:
@@ -211,6 +208,8 @@ def _amended(eager: Trace, real: dict[str, _RealRun]) -> Trace:
     first, notes, fields = real["traced"], [*eager.notes], _answer(eager, real)
     for side, each in real.items():
         own = [*each.notes, each.doubt] if each.doubt and fields.get("reason") != each.doubt else each.notes
+        if each.blame and fields.get("side") != side:
+            own = [*own, f"{listed([each.blame.faults[0].module])} is miscompiled too"]
         notes += [f"in {SIDES[side]}, {note}" if eager.against else note for note in own]
     if fields:
         fields["advice"] = ADVICE[fields["detail"] or fields["cause"]]

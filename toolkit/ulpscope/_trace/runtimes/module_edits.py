@@ -66,6 +66,12 @@ def _given(module: Any, change: Callable[[Any], Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _left_out(module: Any) -> Iterator[None]:
+    with module.register_forward_hook(lambda module, args, y: args[0] if torch.is_tensor(y) else y):
+        yield
+
+
+@contextlib.contextmanager
 def _together(*edits: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for edit in edits:
@@ -102,6 +108,8 @@ def edits_of(name: str, module: Any) -> Edits:
             subject = f"its {key}, {getattr(module, key)!r} in torch,"
             yield ModuleEdit(name, "different code", subject, repr(value)), _set(module, key, value)
     yield from _paddings(name, module)
+    if not list(module.children()):
+        yield ModuleEdit(name, "different code", type(module).__name__.lower(), "left out"), _left_out(module)
     for key, x in weights_of(module).items():
         for state, edit in _WEIGHTS.items():
             with contextlib.suppress(RuntimeError, IndexError):  # it has too few axes

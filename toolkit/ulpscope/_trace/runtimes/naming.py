@@ -160,8 +160,10 @@ class _EditTrials:
 
 
 def what_differs(run: Observed, place: Place, culprit: str) -> NamedDifference:
-    """Of modules that ran as one, an edit also tells which is the culprit."""
+    """Of modules that ran as one or in each other's place, only an edit singles one out from their parent."""
     names = sorted(run.lining.lineages[place].modules) or [culprit]
+    named = run.seen.parts[run.part_at(place)].part.module
+    whole = common_parent([*names, culprit if named is None else named])
     if described := run.version.describe(culprit):
         return NamedDifference(culprit, *described)
     subject = run.pair.model.subject
@@ -171,7 +173,7 @@ def what_differs(run: Observed, place: Place, culprit: str) -> NamedDifference:
             return found
         unread = _unread(run, culprit) if len(names) == 1 else {}
         found = search.among(loadings(culprit, _modules(run)[culprit], unread)) if unread else None
-        found = found or search.in_steps(culprit)
+        found = found or search.in_steps(whole)
     return found or NamedDifference(
-        culprit, "different code or weights" if unread or len(names) > 1 else "different code"
+        whole, "different code or weights" if unread or len(names) > 1 else "different code"
     )

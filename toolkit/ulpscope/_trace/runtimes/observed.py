@@ -78,7 +78,8 @@ class RealRuns:
         return size == math.inf or size > max(self.limit * self.unit, allowed)
 
     def shows(self, gap: Gap) -> bool:
-        return self.exceeds(gap, self.model.final)
+        """Between results, many small elements that are far off count too."""
+        return self.exceeds(Gap(gap.size), Gap(self.model.final.size))
 
 
 class Observed:
@@ -121,6 +122,11 @@ class Observed:
         if (named := self.seen.parts[self.part_at(place)].part.module) in modules:
             return str(named)
         return common_parent(modules or [place.holder])
+
+    def latitude(self, place: Place) -> str:
+        """A step on the way to a place that each runtime may do in its own way, if there is one."""
+        rows = (row for row in self.pair.model.rows if row.key.module in self.lining.lineages[place].modules)
+        return next((f"{row.place} {row.latitude}" for row in rows if row.latitude), "")
 
     def _experiment(
         self, what: str, replace: Callable[[Observation, int, RunPart], Any]

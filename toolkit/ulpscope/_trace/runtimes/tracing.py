@@ -14,7 +14,7 @@ from ulpscope._interpreters.version import Version
 from ulpscope._trace import thresholds as limits
 from ulpscope._trace.alignment import between
 from ulpscope._trace.logits import agreement
-from ulpscope._trace.result import ADVICE, SIDES, Trace
+from ulpscope._trace.result import ADVICE, NO_CULPRIT, SIDES, Trace
 from ulpscope._trace.scores import Gap
 from ulpscope._trace.swaps import best_swap, listed
 from ulpscope._trace.traced_run import TracedRun
@@ -61,7 +61,7 @@ def _formula(run: Observed, notes: list[str], needs_name: bool = False) -> dict[
     apart = f"are {figure(gap)} roundings apart" if gap < math.inf else "differ in NaN or infinities"
     reason = f"on the same inputs, {run.name} and torch in float64 {apart}"
     module, detail, phrase = what_differs(run, place, name)
-    if needs_name and not phrase:
+    if not phrase and (needs_name or run.latitude(place)):
         return None
     if others:
         notes.append(f"they also part in {listed(others)}")
@@ -105,10 +105,21 @@ def _is_torchs_fault(pair: RealRuns, own: Trace) -> bool:
     return bool(own.culprit) and matters and pair.limit < gap <= limits.TIED * error
 
 
+def _unexplained(run: Observed) -> str:
+    """Why a gap that shows has no culprit."""
+    pair, places = run.pair, (place for each in run.parted.values() for place in each)
+    if latitude := next(filter(None, map(run.latitude, places)), ""):
+        return f"they part where {latitude}, so both may be right"
+    if pair.shows(between(pair.theirs, pair.model.outputs, pair.dtype)):
+        return "the torch model gives another result once it is uncompiled and unfused, so trace it alone"
+    what = "the final gap" if pair.exceeds(pair.final, pair.model.final) else "the gap in small elements"
+    return f"{what} is more than rounding makes, and no swap of a module closes it"
+
+
 def _unblamed(run: Observed, own: Trace, notes: list[str]) -> dict[str, Any]:
     pair, cause, reason = run.pair, "undecided", run.pair.doubt
     if pair.misfit or (pair.shows(pair.final) and pair.shows(run.final)):
-        reason = pair.misfit or "the final gap is more than rounding makes, and no swap of a module closes it"
+        reason = pair.misfit or _unexplained(run)
         last = next(reversed(run.lining.matches), None)
         if pair.misfit and last and last.module and not run.parted:
             reason += f". They agree as far as the {last.way}put of {last.module}"
@@ -154,24 +165,15 @@ def across(version: Version, subject: Subject, side: str) -> Trace:
     if found:
         found["side"] = side
     elif _is_torchs_fault(pair, own):
-        kept = ("culprit", "cause", "detail", "reason", "advice", "widened", "removed", "_experiment")
-        found = {name: getattr(own, name) for name in kept} | {"side": other}
+        found = own._finding(other)
     else:
         found = _unblamed(run, own, notes)
     found.setdefault("advice", ADVICE[found.get("detail") or found["cause"]])
-    nothing: dict[str, Any] = {
-        "culprit": None,
-        "detail": "",
-        "side": "",
-        "widened": (),
-        "removed": math.nan,
-        "_experiment": "",
-    }
     order = 1 if side == "traced" else -1
     results = {k: (pair.real[label], pair.theirs[k])[::order] for label, k in pair.labels.items()}
     base = dataclasses.replace(
         own,
-        **nothing | found | agreement(results),
+        **NO_CULPRIT | found | agreement(results),
         dtype=run.format,
         final_error=pair.final.roundings(pair.unit),
         reference="the torch model, promoted (float64)",
@@ -181,5 +183,5 @@ def across(version: Version, subject: Subject, side: str) -> Trace:
     both: dict[str, Any] = {"_misfit": pair.misfit, "_gaps": run.gaps()}
     if side == "traced":
         return dataclasses.replace(base, **both, against=own)
-    alone = base if base.side == side else dataclasses.replace(base, **nothing)
+    alone = base if base.side == side else dataclasses.replace(base, **NO_CULPRIT)
     return dataclasses.replace(base, **both, steps=own.steps, against=alone)
