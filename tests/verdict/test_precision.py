@@ -20,6 +20,7 @@ from helpers.low_bit import (
 )
 
 import ulpscope as us
+from ulpscope._verdict.precision.statistics import typical_size
 
 
 def swapped_pairs(codes):
@@ -161,6 +162,19 @@ def test_the_noise_of_an_unknown_recipe_is_not_taken_for_an_accumulator():
     assert us.diagnose(kernel, rectified, operands(rows=32, columns=64), precision="fp8").culprit == "neither"
 
 
+def test_a_fault_that_follows_the_running_sum_is_not_taken_for_an_accumulator():
+    kernel = product_of(fp8, product=lambda a, b: linear(a, b) + 0.02 * linear(a[:, :64], b[:, :64]))
+    verdict = us.diagnose(kernel, linear, operands(rows=64, columns=64), op=linear, precision="fp8")
+    assert (verdict.culprit, verdict.detail) == ("actual", "beyond float8_e4m3fn")
+
+
+def test_a_fault_as_small_as_16_bit_rounding_is_not_cleared_in_float32():
+    shifted = product_of(fp8, product=lambda a, b: linear(a, b) + 0.001 * (torch.arange(len(b)) % 2))
+    rounded = product_of(fp8, lambda w: fp8(w).bfloat16().float())
+    answers = [us.diagnose(x, linear, operands(), precision="fp8").culprit for x in (shifted, rounded)]
+    assert answers == ["undecided", "neither"]
+
+
 def test_a_product_may_quantise_its_result_too():
     def requantised(rounding):
         return product_of(integers, product=lambda a, b: integers(linear(a, b), block=384, rounding=rounding))
@@ -193,6 +207,10 @@ def test_a_mistake_is_found_in_a_result_that_its_own_format_would_clear():
 def test_a_recipe_is_not_fitted_to_a_single_result():
     kernel = product_of(partial(fp8, block=8))
     assert not us.diagnose(kernel, linear, operands(rows=1, columns=1), precision="fp8").actual.recipe
+
+
+def test_in_a_single_row_a_result_near_zero_does_not_outweigh_the_others():
+    assert typical_size(np.array([[1e-6, 1, -1, 4]])).ravel() == pytest.approx([1, 1, 1, 4])
 
 
 def test_the_nans_of_a_zero_row_do_not_choose_the_recipe():

@@ -4,7 +4,7 @@ A kernel sums codes and scales afterwards, so that its roundings cannot be repea
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _LEFT = 0.3
 # A real accumulator's noise may be this many times that of the worst simulated one.
 _NOISIER = 3.0
 # Tensor cores keep a few bits more than float16 has, which is no mistake of a kernel's.
-_LEAST_ERROR = FLOATS["float16"].eps / 3
+LEAST_ERROR = FLOATS["float16"].eps / 3
 _SHORT = np.iinfo(np.int16)
 
 
@@ -39,7 +39,7 @@ def _root_of_partial_sums(a: Array, b: Array) -> Array:
     return np.sqrt(squares / _PARTIAL_SUMS)
 
 
-def _in_floats(search: RecipeSearch, fit: Fit, at: int) -> str:
+def _in_floats(search: RecipeSearch, fit: Fit, at: int, lasts: Callable[[], bool]) -> str:
     step, residual = search.tape.steps[at], search.value - fit.predicted
     a, b = (fit.values[slot] for slot in step.args)
     noisiest = 0.0
@@ -60,7 +60,7 @@ def _in_floats(search: RecipeSearch, fit: Fit, at: int) -> str:
     # A small step keeps what follows linear.
     effects = [search.result_with(fit, at, fit.values[at] + SMALL_STEP * x) - fit.predicted for x in sizes]
     own, *rivals = (x / search.size for x in (*effects, fit.predicted))
-    if explains(residual / search.size, own, rivals):
+    if explains(residual / search.size, own, rivals) and not lasts():
         return "what it adds to each result follows the size of that result's running sum"
     return ""
 
@@ -85,18 +85,20 @@ def _in_integers(
             yield fit, search.result_with(fit, at, held * unit)
 
 
-def narrow_accumulator(whole: RecipeSearch, found: Fit, precision: Precision) -> tuple[Fit, str] | None:
-    """The kernel's recipe and the evidence, if it has one."""
+def narrow_accumulator(
+    whole: RecipeSearch, found: Fit, precision: Precision, lasts: Callable[[], bool]
+) -> tuple[Fit, str] | None:
+    """The kernel's recipe and the evidence, if it has one. No rounding error `lasts` under dither."""
     search = whole.corner or whole
     fit = search.fit(found.recipe, search.plain)
-    if not (error := norm(search.value - fit.predicted)) > _LEAST_ERROR * norm(search.exact):
+    if not (error := norm(search.value - fit.predicted)) > LEAST_ERROR * norm(search.exact):
         return None
     for at in dict.fromkeys(each.product for each in search.operands):
         factors = [each for each in search.operands if each.product == at]
         shapes = [fit.values[each.source].shape for each in factors]
         if search.tape.steps[at].name != "matmul" or len(shapes[1]) < 2 or shapes[0][-1] < _PARTIAL_SUMS:
             continue
-        if evidence := _in_floats(search, fit, at):
+        if evidence := _in_floats(search, fit, at, lasts):
             return found, evidence
         if isinstance(precision.element, Integers) and all(len(shape) == 2 for shape in shapes):
             own, simulated = min(

@@ -25,10 +25,15 @@ _ROUNDING_ROOM, _FORMAT_ROOM = 1.5, 1.15
 _TIE_ROUNDINGS = 2
 # Noisy runs are made until they have this many results together, within these bounds.
 _NOISY_RESULTS, _NOISY_RUNS = 4096, (2, 32)
-# Inputs are dithered by this many times the format's error.
-_DITHER = 2.0
+# Inputs are dithered by this many times the format's error, and enough to round 16-bit values anew.
+_DITHER, _LEAST_DITHER = 2.0, 4 * FLOATS["bfloat16"].eps
 # Clipping normal values at two standard deviations shrinks them by this share of the noise that it adds.
 _SHRINKAGE = 0.5
+
+
+def _typically(codes: Array) -> Array:
+    """In place of a rounding, its typical error. An outlier that happens to be a code still has that."""
+    return codes - codes.clip(-(12**-0.5), 12**-0.5)
 
 
 def flips(search: RecipeSearch, fit: Fit) -> Array:
@@ -110,7 +115,8 @@ class Allowance:
             x = finite(self.fit.values[operand.source])
             squares, norms, shrinks = np.zeros(x.shape), [], []
             for scaling in (each for each in self.precision.scalings() if each.block in ends):
-                squares += np.square(error := finite(operand.quantised(scaling, x) - x))
+                error = finite(operand.quantised(scaling, x) - x)
+                squares += np.square(finite(operand.quantised(scaling.but(rounding=_typically), x) - x))
                 norms.append(norm(error))
                 shrinks.append(abs(np.vdot(error, x)))
             if max(norms) > 0:
@@ -127,7 +133,7 @@ class Allowance:
         steps = search.steps(self.fit.recipe)
 
         def noisy(i: int) -> TapeStep:
-            return TapeStep("noise", lambda x: x + sizes[i] * rng.standard_normal(x.shape), steps[i].args)
+            return TapeStep("noise", lambda x: x + sizes[i] * rng.choice((-1, 1), x.shape), steps[i].args)
 
         tape, squares, runs = with_steps(search.tape, steps), np.zeros(search.value.shape), self._runs
         for _ in range(runs):
@@ -193,7 +199,7 @@ class Allowance:
             [self._beside_clipping(search.value, self.fit.predicted)],
         )
         for _ in range(self._runs):
-            inputs = dithered(search.inputs, amount, rng)
+            inputs = dithered(search.inputs, max(amount, _LEAST_DITHER), rng)
             again = side.run(inputs).value if side.reruns else None
             if again is None or again.size != search.value.size:
                 return None

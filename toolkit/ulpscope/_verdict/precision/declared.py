@@ -16,7 +16,7 @@ from ulpscope._verdict.edit_evidence import errors
 from ulpscope._verdict.naming import find_edit_of
 from ulpscope._verdict.terms import Cause, Edit, Symptom
 
-from .accumulators import narrow_accumulator
+from .accumulators import LEAST_ERROR, narrow_accumulator
 from .allowance import Allowance
 from .matching import explains_better, listed, precision_used, recipe_words
 from .moves import Recipes
@@ -54,9 +54,9 @@ class Declared:
             return self._reproduced(fit)
         allowance = Allowance(search, fit, precision)
         proven = allowance.fit
-        if found := self._narrow_accumulator(proven) or self._edit(proven) or self._same_codes(allowance):
+        if found := self._narrow_accumulator(allowance) or self._edit(proven) or self._same_codes(allowance):
             return found
-        if wider := search.requantised(proven):
+        if self._share(allowance.residual) < _HOPELESS and (wider := search.requantised(proven)):
             return Declared(wider, precision, self.side, self.measured).graded()
         if (by_size := self._by_size(allowance)).grade == "sound":
             return by_size
@@ -119,7 +119,13 @@ class Declared:
     def _same_codes(self, allowance: Allowance) -> Accuracy | None:
         slope, most = allowance.slope(with_open=False)
         is_rounding = allowance.excess(allowance.rounding)[0] <= 1 and abs(slope) <= most
-        return self._reproduced(allowance.fit) if is_rounding else None
+        # Nothing in a wider result says that 16 bits were used on the way, so its error has to be noise.
+        is_assumed = self.search.form.bits > 16 and self._share(allowance.residual) > LEAST_ERROR
+        return (
+            self._reproduced(allowance.fit)
+            if is_rounding and not (is_assumed and self._lasts(allowance))
+            else None
+        )
 
     def _mistake(self, fit: Fit, sound: Fit) -> Accuracy | None:
         search = self.search
@@ -170,8 +176,12 @@ class Declared:
         unclamped = next(each for each in mistakes(self.precision) if "overflow" in each.changes)
         return self._mistake(recipes.with_fixed_scales(self.search.plain, unclamped), sound)
 
-    def _narrow_accumulator(self, fit: Fit) -> Accuracy | None:
-        if not (found := narrow_accumulator(self.search, fit, self.precision)):
+    def _lasts(self, allowance: Allowance) -> bool:
+        return (allowance.lasting_share(self.side) or 0) > _LASTING
+
+    def _narrow_accumulator(self, allowance: Allowance) -> Accuracy | None:
+        found = narrow_accumulator(self.search, allowance.fit, self.precision, lambda: self._lasts(allowance))
+        if not found:
             return None
         step = "Accumulate in float32 or int32, and round once at the end."
         symptom = Symptom("narrow accumulator", found[1], step, Cause.PRECISION_LOSS)

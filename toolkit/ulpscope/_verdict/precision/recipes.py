@@ -18,7 +18,7 @@ from ulpscope._interpreters.tape import Tape, TapeSlot, TapeStep
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.edit_evidence import UNEDITED, Evidence, errors, is_noise
 
-from .statistics import SIGMAS, beside_slope, finite, norm, repeats, smoothed
+from .statistics import SIGMAS, beside_slope, finite, norm, repeats, typical_size
 
 # In units of the result's size, no element counts for more than this, and neither does a NaN.
 _GROSS = 100.0
@@ -97,7 +97,7 @@ class RecipeSearch:
         stored = {i: replace(x, is_exact=True) for i, x in enumerate(self.tape.steps) if not x.operands}
         self._run = Evidence(with_steps(self.tape, stored), inputs, value, self.form, None)
         self.exact = np.asarray(self._run.known[self.tape.result])
-        self.size = smoothed(np.square(self.exact)) + np.finfo(np.float32).tiny
+        self.size = typical_size(self.exact)
         self.rounding = self.rounding_in(self.form)
         self.plain = self._scored((Choice(),) * len(self.operands), self._run.known)
         self._misfits, self._work = {self.plain.recipe: self.plain.misfit}, 0

@@ -11,6 +11,8 @@ from ulpscope._arrays.formats import Array
 SIGMAS = 4.0
 # One row's own errors may be this many times what is typical for its size.
 _ROW_ROOM = 1.25
+# So many rows tell the size of a column.
+_FEWEST_LINES = 5
 
 
 def finite(x: Array) -> Array:
@@ -30,6 +32,12 @@ def smoothed(squares: Array) -> Array:
     table = as_table(finite(squares))
     product = table.mean(1, keepdims=True) * (table.mean(0) / (table.mean() or 1))
     return np.sqrt(product).reshape(squares.shape)
+
+
+def typical_size(x: Array) -> Array:
+    """By row and column. With few of either, one that is small by chance would outweigh all others."""
+    size = smoothed(np.square(x)) + np.finfo(np.float32).tiny
+    return np.maximum(size, np.median(size)) if min(as_table(x).shape) < _FEWEST_LINES else size
 
 
 def beside_slope(residual: Array, result: Array, least: float = -math.inf, most: float = math.inf) -> Array:
