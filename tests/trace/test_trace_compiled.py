@@ -130,7 +130,13 @@ def test_a_change_of_the_graphs_results():
     assert found.removed == 1 and "changes as the graph returns it" in str(found)
 
 
-def test_the_reproducer_makes_the_fault_again(tmp_path, capsys):
+def test_the_reproducer_makes_the_fault_again(tmp_path, capsys, monkeypatch):
+    from torch._inductor.decomposition import decompositions
+
+    library = torch.library.custom_op(
+        "library::same", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    monkeypatch.setitem(decompositions, library._opoverload, lambda x: x)
     graphs = []
 
     def logging(graph, inputs):

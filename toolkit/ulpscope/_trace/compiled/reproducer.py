@@ -81,7 +81,8 @@ class _BackendScript(Script):
             function = backend.compiler_name
         targets = {f"torch._inductor.config.{key}": value for key, value in settings.items()}
         for op, rule in decomposition.decompositions.items():
-            if not _is_torchs(rule):
+            # Libraries register rules for their own operators on import, and the script has none of those.
+            if str(op).startswith(("aten.", "prims.")) and not _is_torchs(rule):
                 targets[f"torch._inductor.decomposition.decompositions[torch.ops.{op}]"] = rule
         self.imports += ["import torch._inductor.decomposition"] if targets else []
         for target, value in (targets | {"backend": function}).items():
