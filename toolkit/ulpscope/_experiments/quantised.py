@@ -16,7 +16,7 @@ from ulpscope._interpreters.recording import record
 from ulpscope._interpreters.tape import Tape
 from ulpscope._sides.side import Inputs, Side
 from ulpscope._verdict.precision.allowance import flips
-from ulpscope._verdict.precision.recipes import Choice, Recipe, RecipeSearch
+from ulpscope._verdict.precision.recipes import OperandChoice, Recipe, RecipeSearch
 
 # A mistake's name, the position of its operand, and its own among that one's mistakes.
 Planted = tuple[str, int, int]
@@ -31,7 +31,7 @@ class QuantisedReference:
         with ieee():
             if not (search := RecipeSearch(plain, inputs, value).suiting(recipe)):
                 raise NoReference("the reference has other operands on these inputs")
-            self._fit = search.fit(tuple(Choice(each.sound) for each in recipe), search.plain)
+            self._fit = search.fit(tuple(OperandChoice(each.sound) for each in recipe), search.plain)
         search.value = self._fit.predicted  # a faulty kernel's result must not widen the noise
         self.tape, self.expected = search.quantised_tape(self._fit), self._fit.predicted
         self._search, self._precision = search, precision
@@ -54,7 +54,9 @@ class QuantisedReference:
         for i, (operand, (own, _)) in enumerate(zip(search.operands, self._fit.recipe, strict=True)):
             precision = next((x for x in known if own and x.element == own.element), None)
             for number, mistake in enumerate(mistakes(precision) if precision else ()):
-                step = search.steps(search.with_choice(self._fit, [i], Choice(own, mistake)))[operand.step]
+                step = search.steps(search.with_choice(self._fit, [i], OperandChoice(own, mistake)))[
+                    operand.step
+                ]
                 text = mistake.condition.format(operand.label)
                 yield (mistake.name, i, number), Change(text, {operand.step: step})
 

@@ -89,7 +89,7 @@ def _pooled(sensitivity: Array) -> Array:
     )
 
 
-class Block:
+class NoiseBlock:
     """Some elements of a reference, with their noise. A large result is graded block by block."""
 
     def __init__(self, noise: "Noise", *parts: Array) -> None:
@@ -145,18 +145,18 @@ class Noise:
         inner = 0.0 if self.unrounded else truth.inner_noise(self.form)
         # All that is not the rounding of the result.
         spread = self.sensitivity + inner if np.any(inner) else self.sensitivity
-        # What each `Block` is cut from.
+        # What each `NoiseBlock` is cut from.
         self.parts = [reference.value, reference._offset, reference._unit, reference._decided, spread]
         if (axes := truth.normwise_axes) is not None:
             self.parts.append(np.broadcast_to(self.own.max(axes, keepdims=True, initial=0), truth.shape))
 
     def blockwise(self, function: Callable[..., Any], *arrays: Array) -> Any:
-        """`function` of each `Block` and the same elements of `arrays`, put together."""
+        """`function` of each `NoiseBlock` and the same elements of `arrays`, put together."""
         n = len(self.parts)
-        return blockwise(lambda *x: function(Block(self, *x[:n]), *x[n:]), *self.parts, *arrays)
+        return blockwise(lambda *x: function(NoiseBlock(self, *x[:n]), *x[n:]), *self.parts, *arrays)
 
-    def at(self, index: Any) -> Block:
-        return Block(self, *(x[index] for x in self.parts))
+    def at(self, index: Any) -> NoiseBlock:
+        return NoiseBlock(self, *(x[index] for x in self.parts))
 
     @functools.cached_property
     def own(self) -> Array:
@@ -182,7 +182,7 @@ class Noise:
         return self.truth.other_orders(self.reference.value.dtype)
 
     def scores(self, value: Array, level: Array | float | None = None) -> Array:
-        def of_block(block: Block, y: Array, *given: Array) -> Array:
+        def of_block(block: NoiseBlock, y: Array, *given: Array) -> Array:
             return block.scores(y, np.abs(block.errors(y)[0]), given[0] if given else block.level)
 
         given = [] if level is None else [np.broadcast_to(level, value.shape)]

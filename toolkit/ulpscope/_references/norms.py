@@ -9,7 +9,7 @@ from ulpscope._arrays.blocks import CACHED, blockwise
 from ulpscope._arrays.formats import Array, widen
 
 from . import thresholds
-from .noise import Block, Noise
+from .noise import Noise, NoiseBlock
 
 # Squares are kept in float32.
 _HUGE = 1e24
@@ -57,7 +57,7 @@ def _summed(value: Array, noise: Noise, scale: float, height: int) -> _Sums:
     """In bands of whole tiles, so that no array of the result's size is made."""
 
     def squares(y: Array, *parts: Array) -> tuple[Array, ...]:
-        block = Block(noise, *parts)
+        block = NoiseBlock(noise, *parts)
         rounding = np.square(block.rounding / scale)
         plain = np.square(block.spread / scale) + thresholds.PLAIN_ROUNDINGS * rounding
         own = np.square(np.abs(block.errors(y)[0]) / (scale * thresholds.TYPICAL_ROUNDING)).clip(0, _HUGE)

@@ -14,7 +14,7 @@ from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 from ulpscope._interpreters.watch import is_quantised
-from ulpscope._references.noise import Block, Noise
+from ulpscope._references.noise import Noise, NoiseBlock
 from ulpscope._references.norms import Norms, norms_of
 from ulpscope._references.thresholds import PLAIN_ORDER_MARGIN
 from ulpscope._references.truth import Truth
@@ -50,7 +50,7 @@ class _Errors:
         self.ulps = np.where(self.unmatched, np.inf, self.ulps)
         self.misrounded += int(np.count_nonzero(self.unmatched))
 
-    def _of_block(self, block: Block, y: Array) -> tuple[Array, ...]:
+    def _of_block(self, block: NoiseBlock, y: Array) -> tuple[Array, ...]:
         signed, finite = block.errors(y)
         errors, size = np.abs(signed), block.size if finite.all() else np.where(finite, block.size, 0)
         maxima = [

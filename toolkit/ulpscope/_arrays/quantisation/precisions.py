@@ -18,10 +18,10 @@ from .quantiser import (
     MATRIX,
     ROW,
     TENSOR,
-    Block,
     Element,
     Integers,
     Quantiser,
+    ScaleBlock,
     ScaleRule,
     ties_away,
     ties_to_zero,
@@ -29,8 +29,8 @@ from .quantiser import (
 )
 
 _TIES = (np.rint, ties_away, ties_up, ties_to_zero)
-_GROUPS = tuple(Block(1, n) for n in (256, 128, 64, 32, 16))
-ANY_BLOCKS = (TENSOR, ROW, *_GROUPS, *(Block(n, n) for n in (128, 64, 32)), MATRIX, COLUMN)
+_GROUPS = tuple(ScaleBlock(1, n) for n in (256, 128, 64, 32, 16))
+ANY_BLOCKS = (TENSOR, ROW, *_GROUPS, *(ScaleBlock(n, n) for n in (128, 64, 32)), MATRIX, COLUMN)
 _HALVES = (FLOATS["bfloat16"], FLOATS["float16"])
 
 
@@ -38,7 +38,7 @@ _HALVES = (FLOATS["bfloat16"], FLOATS["float16"])
 class Precision:
     name: str
     element: Element
-    blocks: tuple[Block, ...] = (TENSOR,)
+    blocks: tuple[ScaleBlock, ...] = (TENSOR,)
     rules: tuple[ScaleRule, ...] = (scales.UNSCALED,)
     roundings: tuple[Callable[[Array], Array], ...] = _TIES
     # The precisions with other elements that go by this name too.
@@ -74,7 +74,7 @@ class Precision:
         return [PRECISIONS[name] for name in dict.fromkeys([*self.siblings, *finer])]
 
 
-def across(block: Block) -> Block:
+def across(block: ScaleBlock) -> ScaleBlock:
     return block._replace(rows=block.terms, terms=block.rows)
 
 
@@ -92,7 +92,7 @@ def arithmetics(own: Quantiser) -> Iterator[Quantiser]:
 
 
 def _mx(name: str, element: str, *siblings: str) -> Precision:
-    return Precision(name, FLOATS[element], (Block(1, 32),), scales.FOR_MX, siblings=siblings)
+    return Precision(name, FLOATS[element], (ScaleBlock(1, 32),), scales.FOR_MX, siblings=siblings)
 
 
 def _scaled(element: Element) -> Precision:
@@ -116,7 +116,9 @@ PRECISIONS = {
         _mx("mxfp6", "float6_e3m2fn", "mxfp6_e2m3"),
         _mx("mxfp6_e2m3", "float6_e2m3fn"),
         _mx("mxfp4", "float4_e2m1fn"),
-        Precision("nvfp4", FLOATS["float4_e2m1fn"], (Block(1, 16), Block(16, 16)), scales.FOR_NVFP4),
+        Precision(
+            "nvfp4", FLOATS["float4_e2m1fn"], (ScaleBlock(1, 16), ScaleBlock(16, 16)), scales.FOR_NVFP4
+        ),
     )
 }
 LIKELY = tuple(PRECISIONS.values())
@@ -136,17 +138,17 @@ _SYNONYMS = {
 }
 
 
-def _block(text: str) -> Block:
+def _block(text: str) -> ScaleBlock:
     if text in ("tensor", "row"):
         return TENSOR if text == "tensor" else ROW
     if not (found := re.fullmatch(r"(?:([1-9]\d{0,5})x)?([1-9]\d{0,5})", text)):
         raise UlpscopeError(
             f"After the colon comes tensor, row, or a block such as 128 or 128x128; not {text!r}."
         )
-    return Block(int(found[1] or 1), int(found[2]))
+    return ScaleBlock(int(found[1] or 1), int(found[2]))
 
 
-def _is_within(block: Block, other: Block) -> bool:
+def _is_within(block: ScaleBlock, other: ScaleBlock) -> bool:
     return all(0 < own <= most or not most for own, most in zip(block[:2], other[:2], strict=True))
 
 

@@ -38,7 +38,7 @@ class Integers:
 Element = Format | Integers
 
 
-class Block(NamedTuple):
+class ScaleBlock(NamedTuple):
     """The elements that share a scale: so many rows, by so many terms of each. 0 stands for all."""
 
     rows: int
@@ -55,7 +55,7 @@ class Block(NamedTuple):
         return f"blocks of {self.terms}" if self.rows == 1 else f"blocks of {self.rows}x{self.terms}"
 
 
-TENSOR, MATRIX, ROW, COLUMN = Block(0, 0, True), Block(0, 0), Block(1, 0), Block(0, 1)
+TENSOR, MATRIX, ROW, COLUMN = ScaleBlock(0, 0, True), ScaleBlock(0, 0), ScaleBlock(1, 0), ScaleBlock(0, 1)
 _BLOCK_NAMES = {TENSOR: "tensor", MATRIX: "matrix", ROW: "row", COLUMN: "column"}
 
 
@@ -103,7 +103,7 @@ def ties_to_zero(x: Array) -> Array:
 @dataclass(frozen=True)
 class Quantiser:
     element: Element
-    block: Block
+    block: ScaleBlock
     rule: ScaleRule
     # For a rule whose scale does not follow the values.
     fixed_scale: float = 1.0

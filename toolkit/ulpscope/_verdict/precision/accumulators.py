@@ -14,7 +14,7 @@ from ulpscope._arrays.quantisation.quantiser import ROW, TENSOR, Integers
 from ulpscope._interpreters.edits import running_sum
 from ulpscope._interpreters.operands import Operand
 
-from .recipes import SMALL_STEP, Choice, Fit, RecipeSearch
+from .recipes import SMALL_STEP, Fit, OperandChoice, RecipeSearch
 from .statistics import explains, norm
 
 # The running sum of a product is sampled this many times.
@@ -73,8 +73,8 @@ def _in_integers(
     for pair in itertools.product(scalings, repeat=2):
         if pair[0].rule is not pair[1].rule:
             continue
-        chosen = dict(zip(factors, map(Choice, pair), strict=True))
-        fit = search.fit(tuple(chosen.get(each, Choice()) for each in search.operands), search.plain)
+        chosen = dict(zip(factors, map(OperandChoice, pair), strict=True))
+        fit = search.fit(tuple(chosen.get(each, OperandChoice()) for each in search.operands), search.plain)
         first, second = (
             own.codes(each.as_rows(fit.values[each.source])).scales.ravel()
             for own, each in zip(pair, factors, strict=True)

@@ -12,7 +12,7 @@ from ulpscope._interpreters.tape import TapeStep
 from ulpscope._sides.side import Side
 from ulpscope._verdict.edit_evidence import dithered, errors
 
-from .recipes import CHANCE_GAIN, Choice, Fit, RecipeSearch
+from .recipes import CHANCE_GAIN, Fit, OperandChoice, RecipeSearch
 from .statistics import SIGMAS, as_table, beside_slope, finite, norm, over_chance, smoothed
 
 # An operand's quantiser is known if the result surely holds its whole effect, to within this share.
@@ -72,7 +72,7 @@ class Allowance:
 
     def _if_proven(self, fit: Fit, i: int) -> Fit:
         search = self.search
-        without = search.fit(search.with_choice(fit, [i], Choice()), fit)
+        without = search.fit(search.with_choice(fit, [i], OperandChoice()), fit)
         effect = finite(fit.predicted - without.predicted)
         own, rest = effect / search.size, errors(search.value, fit.predicted, search.size)
         share = 1 + np.sum(own * rest) / np.sum(own * own)

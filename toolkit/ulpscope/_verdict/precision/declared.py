@@ -20,7 +20,7 @@ from .accumulators import LEAST_ERROR, narrow_accumulator
 from .allowance import Allowance
 from .matching import explains_better, listed, precision_used, recipe_words
 from .moves import Recipes
-from .recipes import FEWEST_RESULTS, Choice, Fit, RecipeSearch
+from .recipes import FEWEST_RESULTS, Fit, OperandChoice, RecipeSearch
 from .statistics import norm
 
 # A recipe with a fixed scale or another format may cost this many times the worst one of the declared format.
@@ -136,7 +136,7 @@ class Declared:
         products = [search.operands[i].product for i, x in made.items() if x.name == "swapped nibbles"]
         if any(at and products.count(at) > 1 for at in products):
             return None
-        mended = search.fit(tuple(Choice(x.sound) for x in fit.recipe), fit)
+        mended = search.fit(tuple(OperandChoice(x.sound) for x in fit.recipe), fit)
         if not explains_better(search, fit, self.precision, sound, mended):
             return None
         first = next(iter(made.values()))
@@ -159,7 +159,7 @@ class Declared:
         for j, other in enumerate(fit.recipe):
             if other.sound and not other.mistake:
                 recipe = list(fit.recipe)
-                recipe[i], recipe[j] = Choice(recipe[i].sound), Choice(other.sound, mistake)
+                recipe[i], recipe[j] = OperandChoice(recipe[i].sound), OperandChoice(other.sound, mistake)
                 if search.fit(tuple(recipe), fit).misfit <= 2 * fit.misfit:
                     names.append(search.operands[j].label)
         return " or ".join(dict.fromkeys(names))
@@ -191,7 +191,8 @@ class Declared:
         # The rounding of a scale may have been chosen only because it absorbs part of a wrong factor.
         search, single = self.search, FLOATS["float32"]
         simpler = tuple(
-            Choice(x.sound and x.sound.but(scale_form=single, quotient_form=single)) for x in fit.recipe
+            OperandChoice(x.sound and x.sound.but(scale_form=single, quotient_form=single))
+            for x in fit.recipe
         )
         fits = [fit] if simpler == fit.recipe else [fit, search.fit(simpler, fit)]
         edits = (find_edit_of(search.quantised_tape(x), self.side, search.inputs, search.given) for x in fits)

@@ -13,7 +13,7 @@ from ulpscope._verdict.edit_evidence import errors, is_noise
 
 from .allowance import Allowance, flips
 from .declared import Declared
-from .recipes import FEWEST_RESULTS, Choice, Fit, Recipe, RecipeSearch
+from .recipes import FEWEST_RESULTS, Fit, OperandChoice, Recipe, RecipeSearch
 
 # In dB, how much more a kernel may add to its recipe than on the result that was searched for faults.
 _MORE_ADDED = 6.0
@@ -45,7 +45,7 @@ class Later(Declared):
                 return super().graded()
             fit = self._recipes.sound()
             return self._reproduced(fit) if search.reproduces(fit) else self._by_size(self._allowance(fit))
-        fit = search.fit(tuple(Choice(each.sound) for each in recipe), search.plain)
+        fit = search.fit(tuple(OperandChoice(each.sound) for each in recipe), search.plain)
         if not search.reproduces(fit) and search.reproduces(search.fit(recipe, fit)):
             mistaken = self._accuracy("faulty", fit, symptom=earlier._symptom)
             return dataclasses.replace(mistaken, _edit=earlier._edit, _recipe=recipe)

@@ -8,7 +8,7 @@ from ulpscope._arrays.quantisation.precisions import LIKELY, Precision
 
 from .allowance import Allowance
 from .moves import Recipes
-from .recipes import Choice, Fit, RecipeSearch
+from .recipes import Fit, OperandChoice, RecipeSearch
 from .statistics import norm
 
 # An explanation has to leave at most this share of the squared residual that there is without it.
@@ -50,7 +50,7 @@ def precision_used(search: RecipeSearch, among: Sequence[Precision] = LIKELY) ->
     found, part = [], search.corner or search
     error = norm(part.value - part.exact)
     for precision in among:
-        usual = part.fit((Choice(precision.usual),) * len(part.operands), part.plain)
+        usual = part.fit((OperandChoice(precision.usual),) * len(part.operands), part.plain)
         if _PLAUSIBLE[0] * error <= norm(usual.predicted - part.exact) <= _PLAUSIBLE[1] * error:
             fit = Recipes(search, precision).sound()
             is_used = any(x.sound and x.sound.element == precision.element for x in fit.recipe)

@@ -13,7 +13,7 @@ from ulpscope._arrays.quantisation.mistakes import Mistake, mistakes
 from ulpscope._arrays.quantisation.precisions import Precision, arithmetics
 from ulpscope._arrays.quantisation.quantiser import TENSOR, Integers, Quantiser
 
-from .recipes import Choice, Fit, Move, RecipeSearch
+from .recipes import Fit, Move, OperandChoice, RecipeSearch
 
 # A fixed scale is looked for from this many times the scale that just fits, up to that many.
 _FIXED_RANGE = (0.2, 10.0)
@@ -30,11 +30,11 @@ def _suiting(scalings: Sequence[Quantiser], x: Array) -> list[Quantiser]:
     return list(distinct.values())
 
 
-def _any_of(scalings: Sequence[Quantiser], choice: Choice, x: Array) -> list[Choice]:
-    return [*map(choice.rescaled, _suiting(scalings, x)), Choice()]
+def _any_of(scalings: Sequence[Quantiser], choice: OperandChoice, x: Array) -> list[OperandChoice]:
+    return [*map(choice.rescaled, _suiting(scalings, x)), OperandChoice()]
 
 
-def _arithmetic(choice: Choice, x: Array) -> Iterator[Choice]:
+def _arithmetic(choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
     if choice.sound:
         yield from (choice._replace(sound=each) for each in arithmetics(choice.sound))
 
@@ -51,25 +51,25 @@ class Recipes:
         self._own: list[Move] = [_arithmetic, self._ties, functools.partial(_any_of, self._scalings)]
         self._all: list[Move] = [*self._own, self._given_scales, functools.partial(_any_of, finer)]
 
-    def _ties(self, choice: Choice, x: Array) -> Iterator[Choice]:
+    def _ties(self, choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
         if own := choice.sound:
             yield from (choice._replace(sound=own.but(rounding=each)) for each in self.precision.roundings)
 
-    def _given_scales(self, choice: Choice, x: Array) -> Iterator[Choice]:
+    def _given_scales(self, choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
         """A plain cast, or a scale that the kernel gets as an input."""
         given = [abs(float(widen(each).flat[0])) for each in self.search.inputs.arrays if each.size == 1]
         for scale in (1.0, *given) if self.precision.allows_fixed_scale else ():
             for either in dict.fromkeys((scale, 1 / scale)) if 0 < scale < math.inf else ():
-                yield Choice(self._fixed.but(fixed_scale=either))
+                yield OperandChoice(self._fixed.but(fixed_scale=either))
 
-    def nearby_scales(self, choice: Choice, x: Array) -> Iterator[Choice]:
+    def nearby_scales(self, choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
         if (own := choice.sound) and own.rule in (scales.FIXED, scales.FIXED_UNSIGNED):
             nearby = [float(f"{own.fixed_scale:.{digits}g}") for digits in (1, 2, 3)]
             factors = [2, 0.5, *(1 + sign * self._step / 3**k for k in range(1, 10) for sign in (1, -1))]
             for scale in (*nearby, *(own.fixed_scale * each for each in factors)):
                 yield choice._replace(sound=own.but(fixed_scale=scale))
 
-    def _any_scale(self, mistake: Mistake | None, choice: Choice, x: Array) -> Iterator[Choice]:
+    def _any_scale(self, mistake: Mistake | None, choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
         fitting = np.abs(x[np.isfinite(x)]).max(initial=0) / self.precision.element.largest
         low, high, fixed = *_FIXED_RANGE, self._fixed
         if not isinstance(fixed.element, Integers):
@@ -77,7 +77,7 @@ class Recipes:
         elif x.min() >= 0:
             fitting, fixed = fitting / 2, fixed.but(rule=scales.FIXED_UNSIGNED)
         for factor in np.exp(np.arange(math.log(low), math.log(high), self._step)) if fitting else ():
-            yield Choice(fixed.but(fixed_scale=float(fitting * factor)), mistake or choice.mistake)
+            yield OperandChoice(fixed.but(fixed_scale=float(fitting * factor)), mistake or choice.mistake)
 
     def sound(self) -> Fit:
         """The legitimate recipe that comes closest, without a search for fixed scales."""
@@ -96,14 +96,16 @@ class Recipes:
         table = [each for each in mistakes(precision) if each.changes.get("block") not in legitimate]
         kinds = list({each.name: each for each in reversed(table)}.values())
 
-        def each_mistake(choice: Choice, x: Array) -> Iterator[Choice]:
+        def each_mistake(choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
             is_own = choice.sound and choice.sound.element == precision.element
-            return (Choice(choice.sound if is_own else precision.usual, each) for each in (None, *table))
+            return (
+                OperandChoice(choice.sound if is_own else precision.usual, each) for each in (None, *table)
+            )
 
-        def rescaled(choice: Choice, x: Array) -> Iterator[Choice]:
+        def rescaled(choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
             return (choice.rescaled(each, choice.mistake) for each in _suiting(self._scalings, x))
 
-        def both(choice: Choice, x: Array) -> Iterator[Choice]:
+        def both(choice: OperandChoice, x: Array) -> Iterator[OperandChoice]:
             # A gross mistake hides the scaling, and with another scaling it is another mistake.
             usual = [each for each in _suiting(self._scalings, x) if each.rule in precision.rules[:2]]
             yield from (choice.rescaled(scaling, mistake) for mistake in kinds for scaling in usual)
@@ -116,7 +118,7 @@ class Recipes:
         for i, j in itertools.product(range(len(fit.recipe)), repeat=2):
             near = [k for k, each in enumerate(search.operands) if each.product == search.operands[i].product]
             if j in near and fit.recipe[i].mistake and not search.reproduces(fit):
-                alone = list(search.with_choice(fit, near, Choice()))
+                alone = list(search.with_choice(fit, near, OperandChoice()))
                 alone[j] = fit.recipe[i]
                 other = search.descend(search.fit(tuple(alone), fit), [rescaled, *self._all, each_mistake])
                 fit = min(fit, other, key=lambda each: each.misfit)

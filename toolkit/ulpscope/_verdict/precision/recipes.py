@@ -41,7 +41,7 @@ _CORNER = 128
 _MOST_WORK = 4e9
 
 
-class Choice(NamedTuple):
+class OperandChoice(NamedTuple):
     """For one operand. Without a quantiser it stays as it is."""
 
     sound: Quantiser | None = None
@@ -51,16 +51,16 @@ class Choice(NamedTuple):
     def quantiser(self) -> Quantiser | None:
         return self.sound.but(**self.mistake.changes) if self.sound and self.mistake else self.sound
 
-    def rescaled(self, scaling: Quantiser, mistake: Mistake | None = None) -> "Choice":
+    def rescaled(self, scaling: Quantiser, mistake: Mistake | None = None) -> "OperandChoice":
         """What was learnt about its ties stays."""
         if self.sound and self.sound.element == scaling.element and scaling.rounding is np.rint:
             scaling = scaling.but(rounding=self.sound.rounding, value_form=self.sound.value_form)
-        return Choice(scaling, mistake)
+        return OperandChoice(scaling, mistake)
 
 
-Recipe = tuple[Choice, ...]
+Recipe = tuple[OperandChoice, ...]
 # From an operand's choice so far and its values, the choices to try next.
-Move = Callable[[Choice, Array], Iterable[Choice]]
+Move = Callable[[OperandChoice, Array], Iterable[OperandChoice]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +99,7 @@ class RecipeSearch:
         self.exact = np.asarray(self._run.known[self.tape.result])
         self.size = typical_size(self.exact)
         self.rounding = self.rounding_in(self.form)
-        self.plain = self._scored((Choice(),) * len(self.operands), self._run.known)
+        self.plain = self._scored((OperandChoice(),) * len(self.operands), self._run.known)
         self._misfits, self._work = {self.plain.recipe: self.plain.misfit}, 0
 
     def rounding_in(self, form: Format) -> Array:
@@ -141,7 +141,7 @@ class RecipeSearch:
         tape, replaced = with_steps(self.tape, self.steps(fit.recipe)), {at: TapeStep("given", lambda: value)}
         return np.asarray(tape.run(self.inputs.arrays, replaced, fit.values)[tape.result])
 
-    def with_choice(self, fit: Fit, group: Sequence[int], choice: Choice) -> Recipe:
+    def with_choice(self, fit: Fit, group: Sequence[int], choice: OperandChoice) -> Recipe:
         return tuple(choice if i in group else old for i, old in enumerate(fit.recipe))
 
     def quantised_tape(self, fit: Fit) -> Tape:
@@ -249,4 +249,4 @@ class RecipeSearch:
             for i, x in enumerate(self.operands)
             if fit.recipe[i].sound and np.array_equal(fit.values[x.step], fit.values[x.source])
         ]
-        return replace(fit, recipe=self.with_choice(fit, idle, Choice())) if idle else fit
+        return replace(fit, recipe=self.with_choice(fit, idle, OperandChoice())) if idle else fit
