@@ -17,7 +17,7 @@ from ulpscope._verdict.accuracy import Accuracy
 
 from .limits import ExpectedOutput
 from .mutants import Key
-from .study import Entry, MutationStudy, Outputs, Stored
+from .study import Entry, MutationStudy, Outputs, OutputToStore
 
 # A recipe is looked for on this many cases, those nearest to the example.
 _SEARCHED = 3
@@ -81,7 +81,7 @@ class QuantisedStudy(MutationStudy):
     def is_plain(self, output: ExpectedOutput) -> bool:
         return output.tape not in self._plain
 
-    def stored(self, entry: Entry) -> Iterator[Stored]:
+    def stored(self, entry: Entry) -> Iterator[OutputToStore]:
         """The reference itself is held to its plain result, so that a change of the definition shows."""
         native = self.reference.results(entry.inputs)
         for each in super().stored(entry):
@@ -90,7 +90,9 @@ class QuantisedStudy(MutationStudy):
                 continue
             plain = ExpectedOutput(self._plain[each.output.tape], entry.inputs, native[each.path].dtype)
             yield each._replace(roles=("kernel",))
-            yield Stored(each.path, plain, plain.limits([plain.sizes(native[each.path])]), ("reference",))
+            yield OutputToStore(
+                each.path, plain, plain.limits([plain.sizes(native[each.path])]), ("reference",)
+            )
 
     def notes(self, title: str) -> Iterator[str]:
         for path in self.dtypes:

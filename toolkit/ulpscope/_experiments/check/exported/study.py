@@ -47,7 +47,7 @@ class Entry:
     is_strict: bool
 
 
-class Stored(NamedTuple):
+class OutputToStore(NamedTuple):
     """An output as the file holds it, with the sides that are held to it."""
 
     path: str
@@ -90,8 +90,8 @@ class MutationStudy:
         """Whether the reference as it runs gives it."""
         return True
 
-    def stored(self, entry: Entry) -> Iterator[Stored]:
-        return (Stored(path, output, entry.limits[path]) for path, output in entry.outputs.items())
+    def stored(self, entry: Entry) -> Iterator[OutputToStore]:
+        return (OutputToStore(path, output, entry.limits[path]) for path, output in entry.outputs.items())
 
     def notes(self, title: str) -> Iterator[str]:
         return iter(())
