@@ -75,7 +75,8 @@ def error_along(trace: Trace, ax: Axes | None = None) -> Axes:
     _label_bands(ax, paths)
     # Weights and constants carry nothing, and would pull the line down between the steps that do.
     shown = np.isfinite(carried) & ((carried > 0) | (np.cumsum(carried > 0) == 0))
-    ax.plot(places[shown], np.minimum(carried[shown], top), color=_CARRIED, lw=1.3, label=labels[1])
+    if shown.any():
+        ax.plot(places[shown], np.minimum(carried[shown], top), color=_CARRIED, lw=1.3, label=labels[1])
     size = 4 if len(paths) < 1000 else 2
     adding = np.isfinite(added) & (added > 0)
     ax.plot(places[adding], added[adding].clip(max=top), "o", color=_ADDED, ms=size, mew=0, label=labels[0])

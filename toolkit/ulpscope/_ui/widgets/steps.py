@@ -30,7 +30,8 @@ def _size(step: Step) -> float:
 def _label(name: str, added: float, carried: float, is_culprit: bool) -> str:
     named = (("adds", added), ("carries", carried))
     sizes = ", ".join(f"{word} {figure(size)}" for word, size in named if not math.isnan(size))
-    return f"▶ {name}: {sizes}" if is_culprit else f"{name}: {sizes}"
+    label = f"{name}: {sizes}" if sizes else name
+    return f"▶ {label}" if is_culprit else label
 
 
 def _on_its_inputs(step: Step, comparison: Comparison) -> Message:
@@ -92,15 +93,19 @@ class TraceExplorer(Panel):
     def _culprit(self) -> Step | None:
         return self.trace.culprit if self.trace.side == self._side.value else None
 
+    def _at(self, index: int) -> Step:
+        """The culprit has figures of its own, such as the compiled code's where the steps are eager's."""
+        culprit = self._culprit
+        return culprit if culprit and culprit.index == index else self._steps[index]
+
     @property
     def _chosen(self) -> Step:
-        culprit = self._culprit
-        return culprit if culprit and culprit.index == self._step.value else self._steps[self._step.value]
+        return self._at(self._step.value)
 
     def _list_modules(self, _: Any = None) -> None:
         self._by_module = defaultdict(list)
         for step in self._steps:
-            self._by_module[step.module].append(step)
+            self._by_module[step.module].append(self._at(step.index))
         first = self._steps[self._culprit.index] if self._culprit else max(self._steps, key=_size)
         options = []
         for name, steps in self._by_module.items():
