@@ -24,6 +24,8 @@ from .shapes import shape_boxes, with_shapes
 
 _RATES = (0.05, 0.01, 1e-3, 1e-4)
 _FORWARD, _OWN_FORMULA = "forward", "each side's own"
+_USUAL_DTYPES = {"float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"}
+_USUAL_DTYPES |= {"complex128", "int8", "int32", "int64", "uint8", "bool"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Control:
     # What can be chosen. For text, suggestions.
     options: Sequence[str] = ()
     placeholder: str = ""
+    # The options that are folded away unless they are chosen.
+    rare: Sequence[str] = ()
 
 
 # Rows of controls by name.
@@ -206,7 +210,8 @@ def form_of(settings: Settings, origin: Settings) -> Form:
         return dataclasses.replace(settings, dtypes=tuple(dtypes))
 
     parameters = {f"parameter {name}": _parameter(settings, name) for name in settings.parameters}
-    dtypes = Control("Dtypes", "several", settings.dtypes, with_dtypes, "The grid's columns", list(DTYPES))
+    tip, rare = "The grid's columns", [name for name in DTYPES if name not in _USUAL_DTYPES]
+    dtypes = Control("Dtypes", "several", settings.dtypes, with_dtypes, tip, list(DTYPES), rare=rare)
     return [
         dict(_subject(settings, origin)) | parameters,
         dict(_inputs(settings, origin)),
