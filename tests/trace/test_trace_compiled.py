@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ulpscope as us
+from ulpscope._common.result import figure
 
 ROUNDING = 2.0**-24
 TANH = editing(F.gelu, "", backends.tanh_gelu)
@@ -87,6 +88,7 @@ def test_either_order_and_alone():
     second, alone = us.trace(activation, x, against=compiled), us.trace(compiled, x)
     assert (second.side, second.culprit.op, alone.culprit.op) == ("against", "gelu", "gelu")
     assert second.against.culprit.op == "gelu"
+    assert f"adds {figure(alone.culprit.added_at_scale)}" in us.explore(alone)._step.label
     assert (
         second.against.final_error
         == alone.final_error

@@ -201,6 +201,10 @@ def test_sweep_gives_the_rows_of_the_function(run, tmp_path):
     assert (result.exit_code, run("sweep exp --sides kernels.py:crude_exp --draws 2").exit_code) == (0, 1)
 
 
+def test_sweep_takes_a_precision(run):
+    assert "sum (precision=tf32)" in run("sweep sum --sides numpy --draws 1 --precision tf32").stdout
+
+
 def test_triage_prints_a_list(run, tmp_path):
     found = json.loads(run("triage - --json", input=(tmp_path / "ci.log").read_bytes()).stdout)
     assert [(each["mismatched"], each["total"], each["dtype"]) for each in found] == [

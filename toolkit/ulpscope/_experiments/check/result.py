@@ -104,6 +104,8 @@ class Check(Result):
         remarks.append(f"{count(len(self._judged), 'case')}: {tally}")
         remarks += [line for outcome in (LOST, UNDECIDED, REFUSED, SKIPPED) for line in self._listed(outcome)]
         remarks += [f"note: {note}" for note in self.notes]
+        if self._job.spec.precision and any(failure.grad for failure in self.failures):
+            remarks.append("note: for a kernel that is only for inference, give grad=False or --no-grad")
         advice = 'Debug with .failures[0].inputs, and save a test with .export("pytest", "test_kernel.py").'
         return Message(
             f"{self.kernel} against {self.reference}: {answer}",

@@ -48,7 +48,7 @@ parameters = together(
 
 
 precision = click.option(
-    "--precision", help="The coarsest arithmetic that a side may use for its operands, such as mxfp4."
+    "--precision", help="The coarsest format of a side's operands, such as float8_e4m3fn, mxfp4 or int4:32."
 )
 
 

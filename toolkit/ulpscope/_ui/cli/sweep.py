@@ -47,6 +47,7 @@ def example_from(names: tuple[str, ...]) -> Any:
 @options.repeatable(
     "--inputs", "--input", help="An example's files, or MODULE:NAME of an example or a draw function."
 )
+@options.precision
 @click.option(
     "--out",
     metavar="PATH",
@@ -82,7 +83,8 @@ def sweep(op: str, out: str | None, jobs: int | None, scheduler: str | None, **g
     try:
         with output.quiet(), _executor(jobs, scheduler) as executor:
             meant = sides.side(op) if ":" in op else op
-            spec = as_spec(meant, options.keywords(given), example_from(given["inputs"]))
+            declared = {"precision": given["precision"]} if given["precision"] else {}
+            spec = as_spec(meant, options.keywords(given) | declared, example_from(given["inputs"]))
             source = click.get_current_context().get_parameter_source
             unset = {
                 name: None for name in ("dtypes", "distributions") if source(name) is ParameterSource.DEFAULT
