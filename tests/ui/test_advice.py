@@ -149,6 +149,6 @@ def test_whatever_any_verdict_names_exists():
     # eval() is a module's method.
     assert len(calls) > 5 and calls - set(us.__all__) == {"eval"}
     accepted = {name for call in (us.diagnose, us.record) for name in inspect.signature(call).parameters}
-    assert keywords - accepted == {"grad"}
+    assert keywords - accepted == {"grad", "precision"}
     assert set(re.findall(r"--[\w-]+", text)) <= set(flags_of(main))
     assert set(re.findall(r"`ulpscope (\w+)", text)) <= set(main.commands)
