@@ -293,3 +293,28 @@ def test_codes_that_are_inputs_are_exact_and_their_misreading_is_named():
         )
         assert (verdict.culprit, verdict.detail or "swapped nibbles") == ("actual", "swapped nibbles")
         assert "nibbles of" in verdict.edit
+
+
+@pytest.mark.parametrize("library", [np, torch])
+@pytest.mark.parametrize("role", ["actual", "expected"])
+def test_a_readable_integer_kernel_is_told_from_its_reference(library, role):
+    def kernel(x, w):
+        scales = library.amax(abs(w), axis=-1, keepdims=True) / 7
+        return linear(x, library.round(w / scales) * scales)
+
+    inputs = operands() if library is torch else tuple(x.numpy() for x in operands())
+    sides = (kernel, linear) if role == "actual" else (linear, kernel)
+    verdict = us.diagnose(*sides, inputs)
+    assert (verdict.culprit, verdict.detail) == (role, "int4")
+    verdict = us.diagnose(*sides, inputs, precision="int4")
+    assert verdict.culprit == "neither"
+    assert getattr(verdict, role).recipe.startswith("w in int4")
+
+
+@pytest.mark.parametrize("other", [product_of(unchanged), "exact"])
+def test_a_side_that_quantises_is_not_taken_as_the_definition(other):
+    def halved(x, w):
+        return linear(x, fp8(w, decode=lambda codes: codes.float() / 2))
+
+    with pytest.raises(us.UlpscopeError, match="needs the plain function"):
+        us.diagnose(halved, other, operands(), precision="float8_e4m3fn")

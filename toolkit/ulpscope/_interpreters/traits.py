@@ -85,7 +85,7 @@ _TORCH = _COMMON | {
     Trait.SHAPE_ONLY: r"^new_|_like$|^(copy|fill|zero)_$",
     Trait.CASTS: r"^(_to_copy|copy_|arange)$",
     Trait.JUMPS: "^fake_q|"
-    + _one_of("floor(_divide)? ceil round trunc sign sgn frac remainder fmod heaviside"),
+    + _one_of("floor(_divide)? ceil round rint trunc sign sgn frac remainder fmod heaviside"),
     Trait.ADDS: _one_of("add sub rsub"),
     Trait.MULTIPLIES_MATRICES: r"mm(?!a)",
     Trait.PLAIN_MATMUL: r"^(mm|bmm|mv|dot|addmm|baddbmm|addmv|addbmm)$",

@@ -163,7 +163,10 @@ class Trace(Result):
             same = f"top-1 agreement {percent(self.top1_agreement)}"
             rows.append(("as logits", f"{same}, KL divergence {figure(self.kl_divergence)}"))
         remarks = [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]
-        return Message(self._headline(), rows, remarks, self.advice)
+        step = self.advice
+        if self.cause == "rounding" and self.final_error and self.dtype in ("float16", "bfloat16"):
+            step += " If a model is too far off, .smallest_fix(target) names modules to keep in float32."
+        return Message(self._headline(), rows, remarks, step)
 
 
 def outcome(

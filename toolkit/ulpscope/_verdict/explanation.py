@@ -49,7 +49,7 @@ def explained(output: Output, decision: Decision) -> Decision:
     decision = _with_edit(output, decision)
     # Without its rounding to integers, a quantiser changes nothing.
     edit = decision.edit
-    may_quantise = not edit or edit.is_narrowing or edit.condition.startswith(("round ", "rint "))
+    may_quantise = not edit or edit.is_narrowing or edit.is_of_jump
     return _with_precision(output, decision) if may_quantise else decision
 
 

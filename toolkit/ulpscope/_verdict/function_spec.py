@@ -84,11 +84,11 @@ class FunctionSpec(Spec):
         found = []
         for side in (each for each in reversed(sides) if each.reruns and not each.is_exact):
             first = next(iter(_candidates(side, example, self.run(side, example).by_path()).values()), None)
-            if (
-                first
-                and first.formula.is_transparent
-                and Trait.JUMPS not in (seen := first.formula.observed).traits
-            ):
+            if not first or not first.formula.is_transparent:
+                continue
+            seen = first.formula.observed
+            # A bug in the scales of a side that quantises would become part of the definition.
+            if Trait.JUMPS not in seen.traits and first.with_quantisation() is first:
                 found.append((max(FLOATS[name].eps for name in ("float32", *seen.formats)), seen.steps, side))
         if not found:
             raise asking_for(

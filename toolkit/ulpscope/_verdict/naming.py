@@ -18,6 +18,7 @@ from ulpscope._interpreters.indexing_edits import unwritten_ends, wrong_reads
 from ulpscope._interpreters.opacity import why_opaque
 from ulpscope._interpreters.recording import record
 from ulpscope._interpreters.tape import Tape
+from ulpscope._interpreters.traits import Trait, traits_of
 from ulpscope._references.formula import Formula
 from ulpscope._references.sample import Part, part_of, repeating_axes
 from ulpscope._sides.side import Inputs, Side
@@ -239,7 +240,8 @@ class _EditSearch:
             return None
         places = [self.tape.steps[min(x.steps)].place if x.steps else "" for x in tied]
         condition = ", or ".join(dict.fromkeys(x.condition for x in tied))
-        return Edit(condition, places[0], tied[0].kind == Kind.NARROWING)
+        is_of_jump = any(Trait.JUMPS in traits_of("torch", self.tape.steps[i].name) for i in tied[0].steps)
+        return Edit(condition, places[0], tied[0].kind == Kind.NARROWING, is_of_jump)
 
     def _draw(self) -> bool:
         """Run the kernel on fresh inputs, the first time. Return whether there are enough results."""

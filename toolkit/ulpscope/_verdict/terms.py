@@ -41,3 +41,5 @@ class Edit(NamedTuple):
     place: str
     # The edit only rounds something to a narrower format.
     is_narrowing: bool
+    # It changes a step that jumps, such as a rounding to integers.
+    is_of_jump: bool = False

@@ -135,6 +135,8 @@ class Sweep(Result):
             answer += f" (unfinished: {self.missing:,} more to run)"
             advice = "Run the same sweep again to finish it."
         table, remarks = summarise(self._pieces(*SUMMARY_COLUMNS))
+        if isinstance(params, dict) and "precision" in params:
+            remarks.append("the ULPs include what that precision costs, and the grades allow for it")
         if remarks and self.plan.get("shapes_may_vary"):
             remarks.append("this is the first draw's shape; to tell shapes apart, write draw(rng, shape)")
         return Message(answer, table, remarks, advice, header=True)
