@@ -12,6 +12,7 @@ from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
 from ulpscope._verdict.naming import find_edit
+from ulpscope._verdict.terms import Edit
 
 
 def black_box(function):
@@ -171,4 +172,4 @@ def test_a_catalogue_operator_as_the_reference():
     inputs = Inputs.of(tuple(draw((8, 20))))
     side = detect_framework(resolve(black_box(lambda x: x.softmax(0)), None), inputs)
     edit = find_edit(resolve("torch", CATALOGUE["softmax"]), side, inputs, side.run(inputs).value)
-    assert edit == ("the reduction runs over axis 0, not 1", "", False)
+    assert edit == Edit("the reduction runs over axis 0, not 1", "", False)
