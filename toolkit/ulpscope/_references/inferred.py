@@ -76,7 +76,7 @@ class Inferred(Truth):
 
     def _affordable(self) -> int:
         """How many probes a search for jumps may take."""
-        return int(min(_PROBED_ELEMENTS / 8 / self.formula.cost, thresholds.MOST_PROBES))
+        return int(min(_PROBED_ELEMENTS / 8 / self.formula.cost, self.jump_probes))
 
     def jumps_to(self, value: Array, suspect: Array) -> Array:
         beyond = np.zeros(self.shape, bool)
@@ -253,7 +253,7 @@ class Replayed(Inferred, Enclosed):
     def _affordable(self) -> int:
         if self._work > _QUICK_REPLAY:
             return 0
-        return int(min(10 * _QUICK_REPLAY / (self._work + 1), thresholds.MOST_PROBES))
+        return int(min(10 * _QUICK_REPLAY / (self._work + 1), self.jump_probes))
 
     @property
     def cost(self) -> float:

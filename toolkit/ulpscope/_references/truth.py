@@ -13,6 +13,7 @@ from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of,
 from ulpscope._arrays.perturb import nudge
 from ulpscope._common.errors import UlpscopeError
 
+from . import thresholds
 from .reference import Reference
 
 # An exact sum of float64 products can span 4,200 bits; the last step leaves room for that.
@@ -37,6 +38,8 @@ class Truth(ABC):
     shape: tuple[int, ...]
     # A few probes settle a clear case; one near a limit gets the full number.
     probes: tuple[int, ...] = (3, 8)
+    # The most probes that a search for jumps may take.
+    jump_probes = thresholds.MOST_PROBES
     # It was found by running a function, and is not the declared form of an operator.
     is_inferred = False
     # The result is copied, counted or compared, so that any error is a fault.
@@ -79,6 +82,12 @@ class Truth(ABC):
         coarser = copy.copy(self)
         coarser.arithmetic = form
         return coarser
+
+    def with_probes(self, probes: int) -> Self:
+        """For a quick grade, which takes this many probes of the noise, and no more for jumps."""
+        quick = copy.copy(self)
+        quick.probes, quick.jump_probes = (probes,), probes
+        return quick
 
     def probed_in(self, form: Format) -> Self:
         """With probes that move no input by more than a rounding of `form`. Stored inputs are exact."""

@@ -106,11 +106,12 @@ def stateful(function: Any) -> Iterator[tuple[Framework, Any]]:
     """The modules and optimizers that `function` can reach."""
     adapters, seen = _with_modules(), {id(None): None}
     waiting = collections.deque([function])
+    kinds = tuple(each.stateful_classes() for each in adapters)
     while adapters and waiting and len(seen) < _MOST_SEARCHED:
         if id(value := waiting.popleft()) not in seen:
             seen[id(value)] = value
-            if adapter := next((each for each in adapters if each.is_stateful(value)), None):
-                yield adapter, value
+            if issubclass(type(value), kinds):
+                yield next(each for each in adapters if each.is_stateful(value)), value
                 waiting.append(getattr(type(value), "forward", None))
             else:
                 waiting += _reached_from(value)

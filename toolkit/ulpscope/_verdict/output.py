@@ -170,7 +170,7 @@ class Output:
             lambda value: self.measured(value, truth),
         )
 
-    def _graded_side(self, index: int, truth: Truth) -> Accuracy:
+    def _graded_side(self, index: int, truth: Truth, seeks_edit: bool = True) -> Accuracy:
         """By its largest error, then by its errors in norm, then by what rounding cannot do."""
         side = self.sides[index]
         outcome = exact_outcome(truth) if side.is_exact else self.outcomes[index]
@@ -206,7 +206,8 @@ class Output:
             accuracy = checked_beyond_size(accuracy, self.candidate(index), truth, peers)
         is_meant = self.definition is not None or not truth.is_inferred
         if (
-            accuracy.grade == "unclear"
+            seeks_edit
+            and accuracy.grade == "unclear"
             and (accuracy._finding or accuracy.score > accuracy.sound_score)
             and is_meant
             and not self.precision

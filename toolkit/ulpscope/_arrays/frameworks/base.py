@@ -81,8 +81,11 @@ class Framework:
     def is_module(self, value: Any) -> bool:
         return issubclass(type(value), _loaded_class(self.module_class))
 
+    def stateful_classes(self) -> tuple[Any, ...]:
+        return _loaded_class(self.module_class), _loaded_class(self.optimizer_class)
+
     def is_stateful(self, value: Any) -> bool:
-        return self.is_module(value) or issubclass(type(value), _loaded_class(self.optimizer_class))
+        return issubclass(type(value), self.stateful_classes())
 
     def checkpoint(self, tensor: Any, with_values: bool) -> Any:
         """A function that puts back a module's tensor as it is now, and whether it has a gradient."""

@@ -1,10 +1,9 @@
 """The child process's end. A case goes through three stages, so that a death shows whose it was."""
 
 import contextlib
-import copy
 import dataclasses
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -16,11 +15,11 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import DTYPES, Array, format_of, is_integer, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.sweep.job import Job
-from ulpscope._references.truth import Truth
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
+from ulpscope._verdict.accuracy import Accuracy
 from ulpscope._verdict.function_spec import FunctionSpec
 from ulpscope._verdict.grade import _measured
 from ulpscope._verdict.gradient_spec import GradientSpec
@@ -40,6 +39,8 @@ from .recipes import KnownRecipes
 _POISONED = re.compile(r"CUDA error|Error \[CUDA\]|CUDA_ERROR|HIP error")
 _UNUSABLE_DEVICE = re.compile(r"illegal|misaligned|device-side assert|launch fail", re.I)
 _KERNEL, _REFERENCE = 0, 1
+# The fewest probes that give each element a noise of its own.
+_FEW_PROBES = 4
 
 
 class Bench:
@@ -53,6 +54,8 @@ class Bench:
         self._example, self._given = spec.example, (job.sides[0], spec.definition)
         self._precision, self._recipes = spec.precision, KnownRecipes()
         self._sides: dict[tuple[int, str], Side] = {}
+        self._form: tuple[object, ...] = ()
+        self._opacities: list[dict[Any, Any]] = []
 
     def _side(self, which: int) -> Side:
         """With its modules in the case's dtype, and its framework known once it has given a result."""
@@ -73,7 +76,9 @@ class Bench:
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
         self._overwritten: list[str] = []
-        self._opacities: list[dict[Any, Any]] = [{}, {}]
+        # Other values do not make a black box of a side, but another shape or layout may.
+        if (form := (case.dtype, case.sizes, case.layout and (case.layout, case.targets))) != self._form:
+            self._form, self._opacities = form, [{}, {}]
         try:
             self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
             self._meant = self._run(_REFERENCE)
@@ -108,10 +113,12 @@ class Bench:
                 return Judged(UNDEFINED, meant.reason or "the reference's gradient is NaN or infinity")
             if (outcome := spec.run(sides[_KERNEL], inputs)).value is None:
                 return _without_result(outcome)
-        self._trial = Trial(spec, sides, inputs, {_KERNEL: outcome, _REFERENCE: meant})
-        self._varies = [
-            not _same(spec.run(side, inputs), own) for side, own in zip(sides, (outcome, meant), strict=True)
+        known = [
+            dataclasses.replace(own, is_repeated=_same(spec.run(side, inputs), own))
+            for side, own in zip(sides, (outcome, meant), strict=True)
         ]
+        self._trial = Trial(spec, sides, inputs, dict(enumerate(known)))
+        self._varies = known[_REFERENCE].is_repeated and not known[_KERNEL].is_repeated
         found, wanted = ([x.shape for x in each.by_path().values()] for each in (outcome, meant))
         if found != wanted:
             shapes = [", ".join(map(str, each)) for each in (found, wanted)]
@@ -120,7 +127,8 @@ class Bench:
             # It would be judged in ULPs of its own format. A reference may be wider than its inputs.
             if not wrt and _is_narrower(own.dtype, other.dtype, DTYPES[self._case.dtype]):
                 return Judged("narrowed", f"its result is {own.dtype}, not {other.dtype}")
-        written = written_inputs(sides[_KERNEL], inputs) - written_inputs(sides[_REFERENCE], inputs)
+        if written := written_inputs(sides[_KERNEL], inputs):
+            written -= written_inputs(sides[_REFERENCE], inputs)
         names = input_names(self._side(_REFERENCE), self._inputs)
         if wrt:
             # What the forward pass overwrites is a fault of the forward cases.
@@ -150,16 +158,43 @@ class Bench:
             found, key=lambda each: (each.fails, each.outcome != SOUND, not each.is_slight, each.max_ulp)
         )
 
+    def _judged_sound(self, kernel: Accuracy) -> Judged:
+        return Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), self._varies)
+
+    def _is_slight(self, output: Output, kernel: Accuracy) -> bool:
+        return bool(output.gradient_for) and is_slight(output, kernel, list(self._meant.by_path().values()))
+
+    def _judged_slight(self, output: Output, kernel: Accuracy) -> Judged:
+        reason = f"its gradient for {output.gradient_for} is a few ULP off, as a fused one may be"
+        return dataclasses.replace(self._judged_sound(kernel).but(UNDECIDED, reason), is_slight=True)
+
+    def _by_kernel_alone(self, output: Output) -> Judged | None:
+        """Nothing overturns a sound grade against a definition, so the reference then needs no grade."""
+        if output.references.decided or output.precision:
+            return None
+        truth, value = output.references.truths[_KERNEL], output.values[_KERNEL]
+        if not is_integer(value.dtype):
+            # A result that is nearly the rounded reference needs no probes of how far rounding could move it.
+            with ieee():
+                rough = _measured("", value, unprobed := truth.with_probes(0), [])
+            is_near = rough.grade == "sound" and rough._norms.excess <= SOUND_NORM
+            if is_near and (kernel := output._graded_side(_KERNEL, unprobed)).grade == "sound":
+                return self._judged_sound(kernel)
+            # A slight error is no failure, whatever more probes or an edit would show.
+            if self._is_slight(output, rough):
+                kernel = output._graded_side(_KERNEL, truth.with_probes(_FEW_PROBES), seeks_edit=False)
+                if kernel.grade == "sound":
+                    return self._judged_sound(kernel)
+                return None if _is_unwritten(kernel) else self._judged_slight(output, kernel)
+        kernel = output._graded_side(_KERNEL, truth)
+        return self._judged_sound(kernel) if kernel.grade == "sound" else None
+
     def _on_output(self, output: Output) -> Judged:
-        varies = self._varies[_KERNEL] and not self._varies[_REFERENCE]
-        # Nothing overturns a sound grade against a definition, so the reference then needs no grade.
-        for truth in () if output.references.decided or output.precision else _cheapest_first(output):
-            kernel = output._graded_side(_KERNEL, truth)
-            if kernel.grade == "sound":
-                return Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
+        if found := self._by_kernel_alone(output):
+            return found
         kernel, reference = (decision := decide(output)).final_accuracies()
         self._recipes.learn(output, kernel)
-        found = Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), varies)
+        found = self._judged_sound(kernel)
         evidence = f"in the gradient for {output.gradient_for}, " if output.gradient_for else ""
         evidence += kernel._evidence()
         if kernel.grade == "sound":
@@ -167,14 +202,13 @@ class Bench:
         if reference.grade == "faulty":
             reason = f"the reference is itself faulty here: {reference._evidence()}"
             return found.but(UNDEFINED if self._case.values else UNDECIDED, reason)
-        if kernel.grade == "faulty" and kernel._symptom and kernel._symptom.name == "unwritten results":
+        if _is_unwritten(kernel):
             return found.but("unwritten", evidence)
-        if output.gradient_for and is_slight(output, kernel, list(self._meant.by_path().values())):
-            reason = f"its gradient for {output.gradient_for} is a few ULP off, as a fused one may be"
-            return dataclasses.replace(found.but(UNDECIDED, reason), is_slight=True)
+        if self._is_slight(output, kernel):
+            return self._judged_slight(output, kernel)
         if output.gradient_for and has_kink(output):
             return found.but(UNDEFINED, "the reference has more than one gradient here")
-        if varies and (kernel.grade == "faulty" or "random" in kernel.reason):
+        if self._varies and (kernel.grade == "faulty" or "random" in kernel.reason):
             return found.but("varies", evidence)
         if kernel.grade == "faulty":
             return found.but("faulty", evidence)
@@ -192,16 +226,8 @@ class Bench:
         return carried(self._side(_KERNEL), self._side(_REFERENCE), self._inputs, self._example.inputs)
 
 
-def _cheapest_first(output: Output) -> Iterator[Truth]:
-    """A result that is nearly the rounded reference needs no probes of how far rounding could move it."""
-    truth, value = output.references.truths[_KERNEL], output.values[_KERNEL]
-    if not is_integer(value.dtype):
-        (unprobed := copy.copy(truth)).probes = (0,)
-        with ieee():
-            found = _measured("", value, unprobed, [])
-        if found.grade == "sound" and found._norms.excess <= SOUND_NORM:
-            yield unprobed
-    yield truth
+def _is_unwritten(kernel: Accuracy) -> bool:
+    return bool(kernel.grade == "faulty" and kernel._symptom and kernel._symptom.name == "unwritten results")
 
 
 def _is_narrower(dtype: Any, *others: Any) -> bool:

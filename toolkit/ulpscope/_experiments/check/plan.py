@@ -106,7 +106,8 @@ class CheckPlan:
             elif self._is_affordable(case, move, start):
                 self._visit(case, move)
                 # A kernel that takes only round lengths still has to be tried on long ones.
-                if length - 1 in LENGTHS[1:] and self.runner.judged.get(case, Judged(SOUND)).outcome != SOUND:
+                found = self.runner.judged.get(case, Judged(SOUND))
+                if length - 1 in LENGTHS[1:] and found.outcome != SOUND and not found.is_slight:
                     self._visit(case.resized(move, length - 1), move)
         if not (base := self._sound_case(start)):
             return None
@@ -119,7 +120,7 @@ class CheckPlan:
         return base
 
     def _is_affordable(self, case: Case, move: tuple[int, ...], start: Case) -> bool:
-        """Several axes grow long together only if the kernel does not take them apart."""
+        """Several axes get many or long lengths together only if the kernel does not take them apart."""
         space = self.runner.space
         alone = (
             c
@@ -127,6 +128,8 @@ class CheckPlan:
             if topic == move[:1] and c.sizes[move[0]] != c.sizes[move[-1]]
         )
         is_repeat = len(move) > 1 and any(self.runner.judged[c].outcome == SOUND for c in alone)
+        if is_repeat and ((length := case.sizes[move[0]]) > _CORNER or length not in _FEW_LENGTHS):
+            return False
         most = 4 * _ELEMENTS if is_repeat else _MOST_ELEMENTS
         return space.elements(case) <= max(most, space.elements(start))
 
