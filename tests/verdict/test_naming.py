@@ -137,6 +137,25 @@ def test_constants_of_numpy_and_jax_references():
     assert edit.condition == "the constant in add is 0.001, not 1e-06"
 
 
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x, ids: x.new_ones(5, 3).index_add(0, ids, x),
+        lambda x, ids: x.new_ones(5, 3).index_add_(0, ids, x),
+        lambda x, ids: x.new_ones(5, 3).scatter_add(0, ids[:, None].expand(-1, 3), x),
+        lambda x, ids: x.new_ones(5, 3).index_put_((ids,), x, accumulate=True),
+    ],
+)
+def test_a_repeated_index_that_overwrites(reference):
+    def kernel(x, ids):
+        total = np.ones((5, 3), np.float32)
+        total[ids.numpy()] += x.numpy()
+        return torch.from_numpy(total)
+
+    edit = edit_for(reference, kernel, *draw((8, 3)), torch.tensor([0, 1, 1, 4, 2, 4, 4, 3]))
+    assert edit.condition == "the terms of a repeated index overwrite each other instead of adding up"
+
+
 def test_a_row_stride_that_is_ignored():
     (x,) = draw((8, 48))
     edit = edit_for(torch.tanh, lambda x: x.as_strided(x.shape, (16, 1)).tanh(), x[:, :16])

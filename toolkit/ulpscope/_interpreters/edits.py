@@ -169,6 +169,10 @@ class Edits:
         yield from self._masks()
         yield from self._lookalikes()
         yield from self._reductions()
+        for i, step in enumerate(self.steps):
+            if step.overwriting:
+                text = "the terms of a repeated index overwrite each other instead of adding up"
+                yield Change(text, {i: replace(step, run=step.overwriting)})
         for i in sorted(self.computed, key=lambda i: self.steps[i].name not in ("add", "sub")):
             yield from self._left_out(i)
             yield from self._swapped(i)

@@ -45,6 +45,8 @@ class TapeStep:
     moves: bool = False
     # A run with simulated rounding errors gives it none.
     is_exact: bool = False
+    # If it adds terms at indices, a `run` in which the terms of a repeated index overwrite each other.
+    overwriting: Callable[..., Any] | None = None
 
     @functools.cached_property
     def operands(self) -> list[TapeSlot]:

@@ -26,9 +26,16 @@ from .interpreter import Handler, OperationMode, unwatched
 from .shadows import wide_dtype
 
 _FUSED = re.compile(
-    r"_norm|softmax|loss|entropy|logsumexp|_backward|^(add(mm|mv|cmul|cdiv)|baddbmm|gelu|silu|glu|softplus)$"
+    r"_norm|softmax|loss|entropy|logsumexp|_backward|masked_index_put"
+    r"|^(add(mm|mv|cmul|cdiv)|baddbmm|gelu|silu|glu|softplus)$"
 )
 _RENAMED = {"mm": "matmul", "bmm": "matmul", "mv": "matmul", "dot": "matmul", "amax": "max", "amin": "min"}
+# For each operator that adds at indices, the one that stores there, and its number of further arguments.
+_STORES: dict[str, tuple[Any, int]] = {
+    "index_put": (torch.ops.aten.index_put, 2),
+    "index_add": (torch.index_copy, 3),
+    "scatter_add": (torch.scatter, 3),
+}
 
 
 def _attention(
@@ -72,6 +79,20 @@ def _in_float64(func: Any, arguments: Any, *values: Any) -> Any:
     result = func(*args, **kwargs)
     arrays = [as_wide(x.numpy()) for x in tensors(result)]
     return arrays[0] if torch.is_tensor(result) else arrays
+
+
+def _overwriting(call: Call) -> Callable[..., Any] | None:
+    """For an operator that adds terms at indices, one in which only an index's last term counts."""
+    name = call.name.strip("_").removeprefix("unsafe_")
+    if name not in _STORES or (name == "index_put" and not call.named.get("accumulate")):
+        return None
+    store, count = _STORES[name]
+
+    def run(base: Any, *rest: Any, alpha: float = 1) -> Any:
+        total = base + alpha * store(torch.zeros_like(base), *rest[:count])
+        return base.copy_(total) if call.is_mutable else total
+
+    return run
 
 
 class TapeRecorder(Handler):
@@ -186,7 +207,11 @@ class TapeRecorder(Handler):
         tape.writes |= call.is_mutable
         moves = call.is_view or call.is_mutable or bool(call.traits & (Trait.COPIES | Trait.FILLS))
         values = [x for x in leaves([args, kwargs]) if type(x) in (TapeSlot, float)]
-        slot = tape.add(name, functools.partial(_in_float64, func, (args, kwargs)), *values, moves=moves)
+        run, overwriting = (
+            each and functools.partial(_in_float64, each, (args, kwargs))
+            for each in (func, _overwriting(call))
+        )
+        slot = tape.add(name, run, *values, moves=moves, overwriting=overwriting)
         if len(call.results) == 1 and not str(func._schema.returns[0].type).startswith("List"):
             return [slot]
         return [tape.add("item", operator.getitem, slot, i, moves=True) for i in range(len(call.results))]
