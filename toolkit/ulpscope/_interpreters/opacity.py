@@ -64,7 +64,7 @@ def refers_to_kernel(side: Side, inputs: Inputs) -> bool:
 
 
 def repeated_trial(side: Side, inputs: Inputs) -> Outcome | None:
-    """Once, a large result of the side's trial run, if following its operations gives the same bits."""
+    """Once, the result of the side's costly trial run, if following its operations gives the same bits."""
     if type(side) is not Local or side.key not in inputs.trial_runs:
         return None
     _opacity(side, inputs)

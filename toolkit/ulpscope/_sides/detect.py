@@ -54,12 +54,13 @@ def _returning(function: Callable[..., Any], changed: tuple[int, ...]) -> Callab
 def _after_trial(side: Local, inputs: Inputs) -> Local | None:
     """The side with what one run shows, or None if that raises."""
     try:
-        rehearse((side.function, side.options), lambda: side.call(inputs))
+        weights = rehearse((side.function, side.options), lambda: side.call(inputs))
         arguments = side.arguments(inputs)
         with side.keeping_state():
             result = side.apply(arguments)
             outputs = [value for _, value in outputs_of(result)]
-            if sum(math.prod(getattr(x, "shape", ())) for x in outputs) > LARGE:
+            # A costly run is kept, so that it need not be made again.
+            if weights + sum(math.prod(getattr(x, "shape", ())) for x in outputs) > LARGE:
                 inputs.trial_runs[side.key] = side.read_all(result, inputs)
         after = [to_array(x, inputs.bits) for x in arguments]
     except Exception:

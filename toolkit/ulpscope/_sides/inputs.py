@@ -53,7 +53,7 @@ class Inputs:
     layouts: Layouts = field(default=(), repr=False, compare=False)
     # What `promote` keeps for this case.
     promoted_runs: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
-    # By `Local.key`, the large results of trial runs, until `repeated_trial` takes them.
+    # By `Local.key`, the results of costly trial runs, until `repeated_trial` takes them.
     trial_runs: dict[Any, Outcome] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod

@@ -182,8 +182,11 @@ def keeping_modules(function: Any) -> Iterator[None]:
                 restore()
 
 
-def rehearse(function: Any, run: Callable[[], Any]) -> None:
-    """Learn which large tensors of its modules `run` writes to, as an optimizer's step does."""
+def rehearse(function: Any, run: Callable[[], Any]) -> int:
+    """Learn which large tensors of its modules `run` writes to, as an optimizer's step does.
+
+    Gives the number of elements in its large tensors.
+    """
     _, tensors = _state_of(stateful(function))
     if large := [x for adapter, x in tensors if adapter.name == "torch" and not _is_copied(x)]:
         from .writes import undoing_writes
@@ -191,3 +194,4 @@ def rehearse(function: Any, run: Callable[[], Any]) -> None:
         with keeping_modules(function), undoing_writes(large) as written, contextlib.suppress(Exception):
             run()
         _written.update({id(x): x for x in written})
+    return sum(math.prod(x.shape) for x in large)
