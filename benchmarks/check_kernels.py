@@ -299,6 +299,15 @@ PROBLEMS = [
         ("float16",),
     ),
     Problem(
+        "fused attention",
+        "torch's own kernel",
+        lambda bug: lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
+        lambda q, k, v: (q @ k.mT * q.shape[-1] ** -0.5).float().softmax(-1).to(v.dtype) @ v,
+        _normal(*[(2, 4, 16, 32)] * 3),
+        {},
+        ("float16",),
+    ),
+    Problem(
         "embedding",
         "autograd.Function",
         _with_bug(embedding),

@@ -3,8 +3,8 @@
 python benchmarks/checks.py [PROBLEM ...] > docs/tables/check.md
 """
 
-import os
 import sys
+import time
 from typing import Any
 
 from check_kernels import PROBLEMS, Problem
@@ -13,12 +13,12 @@ import ulpscope as us
 
 
 def run(problem: Problem, bug: str) -> tuple[Any, float]:
-    """The result, and the CPU seconds of this process and its children."""
-    before = sum(os.times()[:4])
+    """The result, and the seconds that the call took."""
+    before = time.perf_counter()
     found = us.check(
         problem.kernel(bug), problem.reference, problem.example, dtypes=problem.dtypes, progress=False
     )
-    seconds = sum(os.times()[:4]) - before
+    seconds = time.perf_counter() - before
     print(f"{problem.name}, {bug or 'sound'}, {seconds:.0f} s: {found}\n", file=sys.stderr, flush=True)
     return found, seconds
 
@@ -52,10 +52,12 @@ def main(names: list[str]) -> None:
         end=" ",
     )
     print(f"{sum(row[4] == 1 for row in bugs)} of them as exactly one failure.")
-    print(f"It blames {blamed} of their {len(twins)} sound twins. CPU times include the child process.\n")
-    print(table(["Kernel", "Bug", "Shown by", "The example is", "Failures", "Pattern", "CPU s"], bugs))
-    print("\n## Sound twins\n")
-    print(table(["Kernel", "Made with", "Dtypes", "Answer", "Cases", "CPU s"], twins))
+    print(
+        f"It blames {blamed} of {len(twins)} sound kernels. Times include the start of the child process.\n"
+    )
+    print(table(["Kernel", "Bug", "Shown by", "The example is", "Failures", "Pattern", "Seconds"], bugs))
+    print("\n## Sound kernels\n")
+    print(table(["Kernel", "Made with", "Dtypes", "Answer", "Cases", "Seconds"], twins))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from ulpscope._sides.gradients import backward, cotangents, differentiable
 from ulpscope._sides.side import Inputs, Side
 
 from .function_spec import FunctionSpec, names_pair_up
-from .output import Output
+from .output import Output, is_same_code
 from .trial import Spec, Trial
 
 
@@ -41,11 +41,15 @@ class GradientSpec(FunctionSpec):
                     "Return the same kind of container, so that each output gets the same dy."
                 )
         wrt = self.wrt or tuple(differentiable(lead, example))
-        definition = spec.definition and backward(spec.definition, example, wrt, lead)
+        passes = [backward(side, example, wrt, lead) for side in sides]
+        if definition := spec.definition:
+            # It is often one of the sides, and their runs then serve it too.
+            same = (new for old, new in zip(sides, passes, strict=True) if is_same_code(old, definition))
+            definition = next(same, None) or backward(definition, example, wrt, lead)
         spec = dataclasses.replace(
             spec, definition=definition, wrt=wrt, forward=lead, options=example.options
         )
-        return spec, [backward(side, example, wrt, lead) for side in sides]
+        return spec, passes
 
     def case(self, inputs: Inputs, rng: np.random.Generator) -> Inputs:
         assert self.forward

@@ -21,7 +21,6 @@ from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.accuracy import Accuracy
 from ulpscope._verdict.function_spec import FunctionSpec
-from ulpscope._verdict.grade import _measured
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.judge import decide
 from ulpscope._verdict.memory import refuse_too_large
@@ -54,6 +53,7 @@ class Bench:
         self._example, self._given = spec.example, (job.sides[0], spec.definition)
         self._precision, self._recipes = spec.precision, KnownRecipes()
         self._sides: dict[tuple[int, str], Side] = {}
+        self._passes: dict[tuple[str, tuple[str, ...]], tuple[Any, list[Any]]] = {}
         self._form: tuple[object, ...] = ()
         self._opacities: list[dict[Any, Any]] = []
 
@@ -72,6 +72,15 @@ class Bench:
 
     def _run(self, which: int) -> Outcome:
         return FunctionSpec().run(self._side(which), self._inputs)
+
+    def _backward(self, sides: list[Side], wrt: tuple[str, ...]) -> tuple[Any, list[Side]]:
+        """The spec and the sides for gradients. Making them takes several runs, so they serve many cases."""
+        spec, passes = self._passes.get(key := (self._case.dtype, wrt), (None, []))
+        if not (spec and self._inputs.has_options(spec.options)):
+            gradients = GradientSpec(sides[_REFERENCE], wrt, precision=self._precision)
+            spec, passes = self._passes[key] = gradients.prepared(sides, self._inputs)
+        passes = [dataclasses.replace(each, opacities={}) for each in passes]
+        return dataclasses.replace(spec, definition=passes[_REFERENCE]), passes
 
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
@@ -101,9 +110,7 @@ class Bench:
         spec: Any = FunctionSpec(sides[_REFERENCE], precision=self._precision)
         if wrt:
             try:
-                spec, sides = GradientSpec(sides[_REFERENCE], wrt, precision=self._precision).prepared(
-                    sides, inputs
-                )
+                spec, sides = self._backward(sides, wrt)
                 inputs = spec.case(inputs, np.random.default_rng(0))
             except UlpscopeError as error:
                 return Judged(UNDECIDED, str(error))
@@ -175,8 +182,7 @@ class Bench:
         truth, value = output.references.truths[_KERNEL], output.values[_KERNEL]
         if not is_integer(value.dtype):
             # A result that is nearly the rounded reference needs no probes of how far rounding could move it.
-            with ieee():
-                rough = _measured("", value, unprobed := truth.with_probes(0), [])
+            rough = output.measured(value, unprobed := truth.with_probes(0))
             is_near = rough.grade == "sound" and rough._norms.excess <= SOUND_NORM
             if is_near and (kernel := output._graded_side(_KERNEL, unprobed)).grade == "sound":
                 return self._judged_sound(kernel)

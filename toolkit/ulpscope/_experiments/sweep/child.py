@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import gc
 import json
 import os
 import pickle
@@ -69,6 +70,7 @@ class Server:
     def open(self, parcel: Parcel) -> dict[str, Any]:
         self.job = parcel.open()
         parcel.match_threads()
+        gc.freeze()  # the frameworks' own objects live as long as the process, and are slow to search
         return self.job.place()
 
     def batch(self, cases: range) -> Batch:

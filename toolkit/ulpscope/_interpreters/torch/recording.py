@@ -207,10 +207,9 @@ class TapeRecorder(Handler):
         tape.writes |= call.is_mutable
         moves = call.is_view or call.is_mutable or bool(call.traits & (Trait.COPIES | Trait.FILLS))
         values = [x for x in leaves([args, kwargs]) if type(x) in (TapeSlot, float)]
-        run, overwriting = (
-            each and functools.partial(_in_float64, each, (args, kwargs))
-            for each in (func, _overwriting(call))
-        )
+        run, overwriting = functools.partial(_in_float64, func, (args, kwargs)), _overwriting(call)
+        if overwriting:
+            overwriting = functools.partial(_in_float64, overwriting, (args, kwargs))
         slot = tape.add(name, run, *values, moves=moves, overwriting=overwriting)
         if len(call.results) == 1 and not str(func._schema.returns[0].type).startswith("List"):
             return [slot]
