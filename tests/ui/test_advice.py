@@ -75,12 +75,29 @@ def test_after_a_failed_gradient():
         assert followed(text)[0].startswith("neither side is at fault")
 
 
-def test_after_gradcheck_and_dynamo():
+@pytest.mark.parametrize(("slope", "answer"), [(2, "neither side"), (3, "actual")])
+def test_after_gradcheck(slope, answer, monkeypatch):
     torch = pytest.importorskip("torch")
-    jacobian = "GradcheckError: Jacobian mismatch for output 0 with respect to input 0,\n"
-    Path("ci.log").write_text(jacobian)
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return slope * ctx.saved_tensors[0] * dy
+
+    monkeypatch.setitem(IN_PYTHON, "FUNCTION", Square.apply)
+    monkeypatch.setitem(IN_PYTHON, "INPUTS", (torch.from_numpy(X),))
+    Path("ci.log").write_text("GradcheckError: Jacobian mismatch for output 0 with respect to input 0,\n")
     for text in (us.triage("ci.log"), cli("triage", "ci.log").output):
-        assert followed(text)[0].startswith("neither side is at fault")
+        assert followed(text)[0].startswith(answer)
+
+
+def test_after_dynamo():
+    torch = pytest.importorskip("torch")
     rmse = "RMSE (res-fp64): 0.25000, (ref-fp64): 0.00100 and shape=torch.Size([3]).\n"
     names = {"us": us, "torch": torch, "FUNCTION": lambda x: x.exp(), "INPUTS": (torch.from_numpy(X),)}
     for log in (rmse, f"{rmse}Accuracy failed for key name x.grad\n"):

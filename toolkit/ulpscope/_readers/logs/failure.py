@@ -269,12 +269,19 @@ class Failure(Result):
             grad = ", grad=True" if self.backward else ""
             call = f"us.diagnose(torch.compile(FUNCTION), FUNCTION, INPUTS{grad})"
             return f"To see whether that is more than rounding, run `{call}` in Python.", ""
+        if self.tool == "gradcheck":
+            # It has no reference, and the function as its own `op` would make its backward pass the truth.
+            call = "us.diagnose(FUNCTION, 'exact', INPUTS, grad='all')"
+            return f"To judge the gradients, run `{call}` in Python, on what gradcheck was given.", ""
         text, (python, shell) = (
             "To see which side is wrong, save both results and the inputs, and run `{}`.",
             DIAGNOSE,
         )
         if self.backward:
-            text = "To judge the gradients, run `{}`. KERNEL is the forward function, or a backend's name."
+            text = (
+                "To judge the gradients, run `{}`. KERNEL is the forward function, or a backend's name. "
+                "OP is an operator's name, or a reference that does not share KERNEL's backward pass."
+            )
             python = "us.diagnose(KERNEL, 'exact', INPUTS, op=OP, grad='all')"
             shell = "ulpscope diagnose KERNEL --op OP --inputs INPUTS --grad all"
         return text.format(python), text.format(shell)
