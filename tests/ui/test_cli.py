@@ -178,6 +178,23 @@ def test_diagnose_judges_files_and_functions(run):
     assert json.loads(result.stdout)["culprit"] == "expected" and "importing" in result.stderr
 
 
+def test_diagnose_calls_stored_results_by_their_files(run, tmp_path):
+    def labels(sides):
+        found = json.loads(run(f"diagnose {sides} --op matmul --inputs a.npy --inputs b.npy --json").stdout)
+        return found["actual"]["side"], found["expected"]["side"]
+
+    (tmp_path / "old").mkdir()
+    np.save("old/gpu.npy", np.load("cpu.npy"))
+    assert labels("old/gpu.npy cpu.npy") == ("gpu.npy", "cpu.npy")
+    assert labels("gpu.npy old/gpu.npy") == ("gpu.npy", "old/gpu.npy")
+    assert labels("exact cpu.npy") == ("exact", "cpu.npy")
+    (tmp_path / "two.py").write_text("def both(x):\n    return {'p': x + x, 'q': x * x}\n")
+    a = np.load("a.npy")
+    np.savez("bad.npz", p=3 * a, q=a)
+    text = run("diagnose bad.npz --op two.py:both --inputs a.npy").stdout
+    assert text.count("actual (bad.npz) is at fault") == 2 and "given result" not in text
+
+
 def test_diagnose_judges_all_gradients(run):
     assert run("diagnose torch --op matmul --shape 3x4 --grad all").exit_code == 0
     line = "diagnose kernels.py:half_detached --op kernels.py:product --inputs a.npy --inputs a.npy --json"

@@ -142,7 +142,7 @@ def test_two_files_get_a_verdict_from_the_controls(no_pictures, monkeypatch):
             "x.npy",
             "^actual .* is at fault.* operator sum, with axis=0.* x = x.npy.*not catch",
         ),
-        ("column_sums", "", "my_x", "^actual .* is at fault.* the function column_sums"),
+        ("column_sums", "", "my_x", "^actual .bad.npy. is at fault.* the function column_sums"),
         ("column_sums", "factor=1.01", "my_x", "^expected .* is at fault"),
         ("mine.py:total", "", "my_x", "^actual .* is at fault"),
         ("matmul", "", "my_x", "No verdict. matmul also takes y. Give it as the next Input"),

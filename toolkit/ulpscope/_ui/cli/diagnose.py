@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._common.result import Result, count, printable
+from ulpscope._common.text import Source
 from ulpscope._experiments.export.snippets import FORMATS
 from ulpscope._experiments.paddleapitest import diagnose_cases
 from ulpscope._experiments.sweep import check_cells
@@ -154,6 +155,8 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         declared = {"precision": given["precision"]} if given["precision"] else {}
         assumed += declared.items()
         verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample, **declared)
+        files = [actual, actual if saved else expected]
+        verdict = sides.with_file_names(verdict, [Source.of(each).name for each in files])
         results: list[Result] = [verdict]
         data, code = verdict.to_dict(), ""
         if given["export"]:
@@ -165,7 +168,7 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
             results.append(tolerance := dataclasses.replace(tolerance, **drawn))
             code = tolerance.export(given["export"])
             data |= {"tolerance": tolerance.to_dict(), "export": code}
-    facts = [("actual", actual), ("expected", actual if saved else expected), *assumed]
+    facts = [("actual", files[0]), ("expected", files[1]), *assumed]
     footer = printable("; ".join(f"{name}: {text}" for name, text in assumed))
     shown.finish(results, facts, data, f"({footer})\n\n{code}")
     checked = not any(isinstance(side, np.ndarray) and side.size == 0 for side in pair)
