@@ -33,6 +33,7 @@ def test_the_control_declares_and_clears_a_precision():
     assert "Here, enter int4 as Precision." in use(panel, "precision", " ") and "SQNR" not in shown(panel)
     panel.wait()
     assert "ULP" in _overview().axes[0].get_xlabel()
+    assert _overview().axes[0].get_yscale() == "linear" and 60 in _overview().axes[0].get_yticks()
 
 
 def test_a_saved_sweep_keeps_its_precision(tmp_path):

@@ -113,6 +113,8 @@ def error_distribution(frame: "pd.DataFrame", ax: Axes | None = None, metric: st
         dashes = "--" if len(sides) > 3 and i >= len(sides) / 2 else "-"
         ax.step(x, y, where="post", color=colour, linestyle=dashes, label=label)
     error_axis(ax, "x", frame[metric].to_numpy(), _METRICS[metric])
+    # The explorer reuses axes, which another picture may have left logarithmic.
+    ax.set_yscale("linear")
     ax.set(ylabel="cases within it (%)", ylim=(-2, 102))
     unit = {"max_ulp": "ULP", "max_abs": "of exact"}.get(metric, "ULP at the output's scale")
     set_title(ax, _ranking(worst, unit))

@@ -66,7 +66,8 @@ def gaps(state: State) -> Wanted | None:
     entry, found = state.selected, state.measurement
     if not found or not (proposal := found.proposal) or proposal.exact or not proposal._evidence.gaps.size:
         return None
-    label = {UNCHECKED: UNCHECKED, REFUSED: "refused"}.get(GridEntry.of(found).standing, "proposed")
+    labels = {UNCHECKED: "the unchecked limit", REFUSED: "the refused limit"}
+    label = labels.get(GridEntry.of(found).standing, "proposed")
     lines = {label: (proposal.rtol, proposal.atol)}
     if state.current:
         lines["current"] = state.current
