@@ -120,6 +120,19 @@ def test_mutants_are_caught_unless_they_are_listed(exported):
     assert fails(file, mutant(eps=1.0002e-5)) == ("is 1.0002e-05, not 1e-05" not in text)
 
 
+def test_a_tiny_failure_names_no_mutants():
+    def reference(x):
+        return x / np.sqrt((x * x).mean())
+
+    x = np.random.default_rng(0).standard_normal(32, np.float32)
+
+    def mutants(kernel):
+        text = us.check(kernel, reference, x, sizes=[1], values=[], layouts=[]).export("pytest")
+        return re.search(r"of (\d+) mutants", text.replace("\n#", ""))[1]
+
+    assert mutants(lambda x: reference(x) if x.size > 1 else x) == mutants(reference)
+
+
 def test_a_wider_result_fails(exported):
     def kernel(x, weight):
         return x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * weight

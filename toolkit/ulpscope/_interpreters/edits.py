@@ -237,7 +237,7 @@ class Edits:
                 for i in itertools.compress(later, (abs(results - expected) <= 1e-6 * abs(expected)).all(1)):
                     direct = replace(self.steps[i], run=np.array, args=(TapeSlot(source),))
                     yield Change(f"{name} is left out", {i: direct})
-                    for other, run in group.items():
+                    for other, run in (each for each in group.items() if each[0] != name):
                         yield Change(f"{other} is used in place of {name}", {i: replace(direct, run=run)})
 
     def _read_by(self, steps: Sequence[int]) -> set[int]:

@@ -106,7 +106,6 @@ class Choice:
         if not anchors:
             return
         self._add_usable(anchors)
-        self.study.mutants.is_complete = True
         self._add_usable([] if anchors[0].grad else self._longest_reduction(candidates))
         shapes, values = self._screened(candidates.shapes()), self._screened(candidates.values(anchors[0]))
         pairs = itertools.product(self._leading(shapes), self._leading(values))
@@ -166,6 +165,10 @@ def choose(
         if first := next(itertools.chain(candidates.anchors(), plain), None):
             study = (QuantisedStudy if runner.process.job.spec.precision else MutationStudy)(runner, first)
             choices.append(choice := Choice(study))
+            # The usual shapes name the mutants. On a failure's tiny case, edits fit by chance.
+            for case in (first, *candidates.anchors()):
+                study.unfitted(case)
+            study.mutants.is_complete = True
             for failure in own:
                 for case in choice.add_failure(failure, candidates.most_elements):
                     standing.setdefault(case, []).append(failure)
