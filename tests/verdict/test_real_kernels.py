@@ -240,6 +240,19 @@ def test_a_much_more_accurate_side_is_pointed_out():
     assert verdict.culprit == "neither" and "expected is much more accurate" in str(verdict)
 
 
+def test_unrelated_formulas_are_called_neither_sound_nor_quantised():
+    x = torch.rand(256, generator=torch.Generator().manual_seed(0))
+    verdict = us.diagnose(lambda x: (20 * x).exp() / 3, lambda x: x, x)
+    assert verdict.culprit == "undecided" and "both are sound" not in str(verdict)
+
+
+def test_a_file_as_a_side_is_pointed_to_load(tmp_path):
+    np.save(path := tmp_path / "gpu.npy", x := np.ones(3))
+    with pytest.raises(us.UlpscopeError, match=r"is a file.*us\.load"):
+        us.diagnose(str(path), "exact", x, op="exp")
+    assert us.diagnose(us.load(path), "exact", 0 * x, op="exp").culprit == "neither"
+
+
 def test_advice_fits_the_mechanism():
     x = torch.tensor([0.0, 1.0, 2.0])
     verdict = us.diagnose(lambda x: x.sin() / x, "exact", (x,), op=lambda x: torch.sinc(x / torch.pi))

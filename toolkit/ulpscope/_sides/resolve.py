@@ -69,6 +69,8 @@ def place(name: str, op: Operator | None, what: str = "side") -> Runnable:
     else:
         known = [*IN_PROCESS, "exact"] if what == "side" else IN_PROCESS
         error = unknown(what, name, [*known, *environments.names()])
+        if os.path.isfile(name):
+            raise UlpscopeError(f"{name!r} is a file. Give its contents, as in us.load({name!r}).")
         raise UlpscopeError(f"{error} `ulpscope env add` names another environment.")
     kind, own = device.partition(":")[0], FRAMEWORKS[str(side.backend)].accelerators
     if kind not in ("cpu", *own):

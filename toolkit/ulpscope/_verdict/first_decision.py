@@ -195,25 +195,21 @@ def _notes(output: Output, accuracies: Sequence[Accuracy], culprit: Culprit) -> 
             and is_surprising(DTYPES[accuracy.dtype], working, declared)
         ):
             notes.append(f"{role} returns {accuracy.dtype} for {working} inputs")
-    if (
-        culprit is Culprit.NEITHER
-        and not output.precision
-        and not any(side.is_exact for side in output.sides)
-    ):
-        notes += _on_more_accurate(accuracies)
     return tuple(notes)
 
 
-def _on_more_accurate(accuracies: Sequence[Accuracy]) -> list[str]:
-    """Errors under that of one rounding are luck."""
+def with_the_more_accurate(output: Output, decision: Decision) -> Decision:
+    """A note on two sides that every rule has left sound. Errors under that of one rounding are luck."""
+    accuracies, is_cleared = decision.accuracies, decision.culprit is Culprit.NEITHER
+    if not is_cleared or output.references.decided or output.precision:
+        return decision
     better, worse = sorted(range(2), key=lambda i: accuracies[i].max_abs)
     factor = accuracies[worse].max_abs / (accuracies[better].max_abs or math.ulp(0))
-    if (
-        min(factor, 2 * accuracies[worse].scale_ulp) < thresholds.MUCH_MORE_ACCURATE
-        or not accuracies[worse]._format
-    ):
-        return []
+    is_much = min(factor, 2 * accuracies[worse].scale_ulp) >= thresholds.MUCH_MORE_ACCURATE
+    if not is_much or not accuracies[worse]._format or any(side.is_exact for side in output.sides):
+        return decision
     amount = f"{figure(factor)} times smaller" if accuracies[better].max_abs else "0"
-    return [
+    note = (
         f"both are sound, but {ROLES[better]} is much more accurate: its largest absolute error is {amount}"
-    ]
+    )
+    return dataclasses.replace(decision, notes=(*decision.notes, note))

@@ -2,7 +2,7 @@
 
 from . import conventions, rules
 from .decision import Decision
-from .first_decision import from_grades, with_cause
+from .first_decision import from_grades, with_cause, with_the_more_accurate
 from .output import Output
 
 # Each rule gets the decision so far, and returns a new one if it applies.
@@ -47,4 +47,4 @@ def decide(output: Output) -> Decision:
         decision = with_cause(output, decision)
     for rule in RULES:
         decision = rule(output, decision) or decision
-    return decision
+    return with_the_more_accurate(output, decision)

@@ -148,9 +148,9 @@ class Declared:
         evidence = "the definition gives its result when quantised with that mistake"
         symptom = Symptom(first.name, evidence, first.advice, cause, is_never_meant=True)
         edit = Edit(listed(conditions), "", is_narrowing=False)
-        return dataclasses.replace(
-            self._accuracy("faulty", mended, symptom=symptom), _edit=edit, _recipe=fit.recipe
-        )
+        found = self._accuracy("faulty", mended, symptom=symptom)
+        notes = (f"without the mistake, it would quantise {found.recipe}",) if found.recipe else ()
+        return dataclasses.replace(found, notes=notes, _edit=edit, _recipe=fit.recipe)
 
     def _where(self, fit: Fit, i: int) -> str:
         """The operand that has the mistake. In a product, some have the same effect on either factor."""

@@ -17,6 +17,8 @@ _NAMED_GAIN = 0.25
 _FEWEST_RESULTS = 128
 # A precision is tried if its usual recipe costs from this many times the observed error to that many.
 _PLAUSIBLE = (0.4, 8.0)
+# Quantisation keeps most of a result. A recipe that loses more than this share of it can imitate anything.
+_MOST_LOST = 0.5
 
 
 def listed(names: Iterable[str]) -> str:
@@ -48,7 +50,8 @@ def precision_used(search: RecipeSearch, among: Sequence[Precision] = LIKELY) ->
     if errors.size < _FEWEST_RESULTS or np.mean(errors > search.rounding) < 0.25 or np.isnan(errors).any():
         return None
     found, part = [], search.corner or search
-    error = norm(part.value - part.exact)
+    if (error := norm(part.value - part.exact)) > _MOST_LOST * norm(part.exact):
+        return None
     for precision in among:
         usual = part.fit((OperandChoice(precision.usual),) * len(part.operands), part.plain)
         if _PLAUSIBLE[0] * error <= norm(usual.predicted - part.exact) <= _PLAUSIBLE[1] * error:
