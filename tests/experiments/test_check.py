@@ -143,6 +143,19 @@ def test_a_kernel_that_refuses_a_layout_is_ok_and_one_that_refuses_all_is_not():
     assert not found.ok and not found.failures and "undecided" in str(found)
 
 
+def test_a_kernel_that_is_compiled_only_for_some_values_keeps_its_dtype(torch):
+    def kernel(x):
+        if x.abs().max() < 20:
+            return x.exp() / x.exp().sum(-1, keepdim=True)
+        rows = np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr()))
+        y = torch.zeros_like(x)
+        ctypes.memmove(y.data_ptr(), (p := torch.tensor(rows).view(x.shape).softmax(-1)).data_ptr(), p.nbytes)
+        return y
+
+    options = {"sizes": [], "values": ["tiny", "far", "spike"], "layouts": [], "grad": False}
+    assert us.check(forked(kernel), lambda x: x.softmax(-1), torch.randn(4, 16), **options).ok
+
+
 def test_a_dtype_that_the_reference_lacks_is_not_ok():
     found = us.check(
         forked(np.linalg.inv), np.linalg.inv, X[:, :3], dtypes=["float32", "float16"], sizes=[], **SHAPES_ONLY

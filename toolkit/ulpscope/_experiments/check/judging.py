@@ -54,8 +54,6 @@ class Bench:
         self._precision, self._recipes = spec.precision, KnownRecipes()
         self._sides: dict[tuple[int, str], Side] = {}
         self._passes: dict[tuple[str, tuple[str, ...]], tuple[Any, list[Any]]] = {}
-        self._form: tuple[object, ...] = ()
-        self._opacities: list[dict[Any, Any]] = []
 
     def _side(self, which: int) -> Side:
         """With its modules in the case's dtype, and its framework known once it has given a result."""
@@ -85,9 +83,8 @@ class Bench:
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
         self._overwritten: list[str] = []
-        # Other values do not make a black box of a side, but another shape or layout may.
-        if (form := (case.dtype, case.sizes, case.layout and (case.layout, case.targets))) != self._form:
-            self._form, self._opacities = form, [{}, {}]
+        # A side may reach compiled code only for some shapes, layouts or values.
+        self._opacities: list[dict[Any, Any]] = [{}, {}]
         try:
             self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
             self._meant = self._run(_REFERENCE)
