@@ -248,6 +248,17 @@ def test_a_gradient_that_cancels_blames_nobody(torch):
     assert not found.failures and "undecided: 4x1 float32 backward" in str(found)
 
 
+def test_a_bias_of_zeros_is_no_mask_and_does_not_excuse_its_gradient(torch):
+    def kernel(x, bias):
+        return torch.cat([x[:64] + bias, x[64:] + bias.detach()])
+
+    example, sizes = (torch.randn(4, 8), torch.zeros(8)), {"x.0": [129], "x.1": []}
+    (failure,) = us.check(
+        forked(kernel), lambda x, bias: x + bias, example, sizes=sizes, **SHAPES_ONLY
+    ).failures
+    assert failure.pattern == "the backward pass fails when axis 0 of x is at least 129"
+
+
 def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
     class Flash(torch.autograd.Function):
         @staticmethod

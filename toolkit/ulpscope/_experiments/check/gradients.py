@@ -13,12 +13,14 @@ from typing import Any, cast
 import numpy as np
 
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import FLOATS, Array, is_integer, widen
+from ulpscope._arrays.formats import FLOATS, Array, Format, is_integer, widen
 from ulpscope._common.errors import NoReference, UlpscopeError
+from ulpscope._interpreters.recording import record
 from ulpscope._sides.draws import is_constant
 from ulpscope._sides.gradients import BackwardSide, differentiable, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.edit_evidence import Evidence
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.output import Output
 
@@ -32,11 +34,18 @@ _USUAL_PRODUCT, _MOST_MAGNIFIED = 8, 1024
 _NUDGE, _JUMP = 1e-10, 1e-3
 # It cancels if it is this many times smaller than the result and dy suggest.
 _CANCELS = 64
+# The reference's own steps must then lose this many ULP of the largest gradient, and the kernel may lose this
+# many times as much as they do.
+_CANCELLED_ULP, _MORE_LOST = 4, 64
+# A reference whose steps have more elements is not run with simulated roundings.
+_MOST_SIMULATED = 3e6
 # How frameworks say that an operation has no backward pass.
 _FORWARD_ONLY = re.compile(r"no grad_fn|not ?implemented|no autograd formula|must implement", re.I)
 
 
-def _has_backward(side: Side, reference: Side, inputs: Inputs, name: str) -> bool:
+def _has_backward(
+    side: Side, reference: Side, inputs: Inputs, name: str, needs_nonzero: bool = False
+) -> bool:
     """Whether the result carries this gradient. It does if the backward pass starts and then raises."""
     returned, function = [], cast(Any, side.function)
 
@@ -53,7 +62,7 @@ def _has_backward(side: Side, reference: Side, inputs: Inputs, name: str) -> boo
 
     with contextlib.suppress(UlpscopeError):
         if (outcome := run(side)).value is not None:
-            return True
+            return not needs_nonzero or bool(widen(outcome.value).any())
         if side is not reference and isinstance(side, Local) and not _FORWARD_ONLY.search(outcome.reason):
             run(dataclasses.replace(side, function=watched))
             return bool(returned)
@@ -67,13 +76,16 @@ def carried(
     # Where the example says which inputs require gradients, the others are constants.
     flags = [getattr(x, "requires_grad", False) for x in example.given]
     named = zip(input_names(reference, inputs), example.arrays, flags, strict=True)
-    constants = [name for name, x, flag in named if not flag and (any(flags) or is_constant(x))]
+    plain = {name: x for name, x, flag in named if not flag and (any(flags) or is_constant(x))}
+    # A scalar, or a tensor of one value, may be a mask or a fresh weight. The kernel's gradient shows which.
+    doubtful = [name for name, x in plain.items() if not any(flags) and (x.flat[:1] == x.ravel()).all()]
+    constants = plain.keys() - doubtful
     try:
         names = [name for name in differentiable(reference, inputs) if name not in constants]
     except UlpscopeError:
         return (), ()
     names = [name for name in names if _has_backward(reference, reference, inputs, name)]
-    found = tuple(name for name in names if _has_backward(kernel, reference, inputs, name))
+    found = tuple(name for name in names if _has_backward(kernel, reference, inputs, name, name in doubtful))
     return found, tuple(name for name in names if name not in found)
 
 
@@ -100,6 +112,21 @@ def _magnification(inputs: Sequence[Array], eps: float) -> float:
     return max(factor * min(FLOATS["float32"].eps / eps, 1), 1)
 
 
+def _lost_by_reference(output: Output, form: Format) -> float:
+    """The largest error of the definition if each step is rounded, or else as it runs."""
+    assert output.definition
+    formula = output.definition.formula
+    with contextlib.suppress(NoReference), np.errstate(all="ignore"):
+        if formula.is_transparent:
+            tape = record(formula.side, output.inputs, form, needs_steps=True)
+            if tape.elements <= _MOST_SIMULATED:
+                return float(Evidence(tape, output.inputs, formula.value, form, None).unedited_noise.max())
+    truth = output.references.truths[0].with_probes(0)
+    error = output.definition_accuracy(truth).max_abs
+    # A gradient that is all lost, or exactly 0, does not show how large its terms are.
+    return error if 2 * error < np.abs(truth.values()).max() else math.inf
+
+
 def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> bool:
     """Whether the error is small beside the largest gradient or, if all cancel, beside their terms.
 
@@ -121,4 +148,8 @@ def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> b
         terms = sum(np.abs(widen(y) * widen(dy)).sum() for y, dy in zip(floats, dys, strict=True))
         terms *= magnified
         error = np.abs(widen(output.values[0]) - widen(output.values[1])).ravel()
-        return bool(_CANCELS * (x @ dx) < terms and x @ error <= SLIGHT_ULP * eps * terms)
+        if not (_CANCELS * (x @ dx) < terms and x @ error <= SLIGHT_ULP * eps * terms):
+            return False
+        # That also holds where nothing cancels and x is merely small, as a bias is.
+        lost = _lost_by_reference(output, FLOATS[accuracy._format])
+        return bool(lost >= _CANCELLED_ULP * eps * dx.max() and error.max() <= _MORE_LOST * magnified * lost)
