@@ -132,6 +132,26 @@ def test_faults_beside_wrong_values(kernel, kind):
     assert {each.kind for each in found.failures} == {kind}
 
 
+@pytest.mark.parametrize("run", [2, 3])
+def test_a_fault_that_shows_once_is_kept_and_gets_no_pattern(run):
+    def kernel(x, calls=[]):  # noqa: B006
+        calls.append(x.shape)
+        return x * 0 if x.shape in ((3, 5), (7, 8)) and calls.count(x.shape) == run else -x
+
+    (failure,) = us.check(forked(kernel), np.negative, X, sizes=[2, 5, 7], **SHAPES_ONLY).failures
+    assert failure.pattern.startswith("fails, with other results on each run, on 2 of")
+    assert failure.verdict is None
+
+
+def test_a_random_reference_that_repeats_by_chance_blames_nobody():
+    def noisy(x):
+        return x * np.random.default_rng().random(dtype="f4")
+
+    found = us.check(forked(noisy), lambda x: noisy(x) if len(x) > 1 else x, X, sizes=[1], **SHAPES_ONLY)
+    assert not found.ok and not found.failures and "draws random numbers" in str(found)
+    assert "within rounding" not in str(found)
+
+
 def test_a_kernel_that_refuses_a_layout_is_ok_and_one_that_refuses_all_is_not():
     def kernel(x):
         assert x.flags.c_contiguous and x.dtype == np.float32

@@ -188,14 +188,14 @@ class FunctionSpec(Spec):
             )
         repeats = [_repeats(self, side, own, inputs) for side, own in zip(sides, outcomes, strict=True)]
         changes = [
-            max((_distance(own, x) for x in more), default=0)
+            max((distance(own, x) for x in more), default=0)
             for own, more in zip(results, repeats, strict=True)
         ]
         for index, more in enumerate(repeats):
             if 0 < changes[index] < np.inf:
                 # One run may be right by luck, so the worst is judged.
                 other = _values(meant) or results[1 - index]
-                results[index] = max([results[index], *more], key=functools.partial(_distance, other))
+                results[index] = max([results[index], *more], key=functools.partial(distance, other))
         for role, side, change in zip(ROLES, sides, changes, strict=True):
             notes += [f"{role}: {note}" for note in side.notes]
             if change:
@@ -322,10 +322,10 @@ def _repeats(spec: Spec, side: Side, first: Outcome, inputs: Inputs) -> list[Res
     # Among many results, one that varies shows at the first repeat.
     count = 1 if sum(x.size for x in results.values()) > LARGE else thresholds.RUNS - 1
     runs = (spec.run(side, inputs).by_path() for _ in range(count))
-    return [again for again in runs if _distance(results, again)]
+    return [again for again in runs if distance(results, again)]
 
 
-def _distance(first: Results, second: Results) -> float:
+def distance(first: Results, second: Results) -> float:
     """The largest gap. It is infinite only if the outputs do not pair up."""
     if [x.size for x in first.values()] != [x.size for x in second.values()]:
         return np.inf

@@ -22,7 +22,7 @@ from ulpscope._verdict.specs import as_spec
 from .axes import chosen_lengths, fixed_axes, learn_axes, structure_of
 from .case import Case, Space
 from .failures import failures_of
-from .outcomes import REFUSED, Judged
+from .outcomes import REFUSED, SOUND, Judged
 from .plan import CheckPlan
 from .process import Hung, Process, can_fork
 from .result import Check, doubt_about, frame_of
@@ -120,7 +120,9 @@ def _notes(runner: Runner, is_quiet_about_lengths: bool) -> Iterator[str]:
                 yield f"{name} is {structure}, so it is kept as it is; a function of sizes can vary it"
     elif not space.axes:
         yield "no shape was varied; give the function named sizes, as in draw(rng, rows=4, columns=32)"
-    if unsteady := sum(found.is_unsteady and not found.fails for found in runner.judged.values()):
+    if unsteady := sum(
+        found.is_unsteady and (found.outcome == SOUND or found.is_slight) for found in runner.judged.values()
+    ):
         yield f"the kernel's results vary between runs in {count(unsteady, 'case')}, within rounding"
 
 

@@ -12,7 +12,7 @@ from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space, twist_of
 from .outcomes import SOUND
-from .patterns import FaultyCases, faults_in, pattern_of
+from .patterns import ALWAYS, FaultyCases, faults_in, pattern_of
 from .plan import CheckPlan
 from .runner import SETBACKS, Runner
 
@@ -20,6 +20,9 @@ from .runner import SETBACKS, Runner
 _SHRINK_STEPS = 3
 # Three times each size of a tile is a multiple of that size and of no larger one.
 _TILE_PROBES = (6, 12, 24, 48, 96, 192)
+# A fault that comes and goes needs this many cases for each condition. Fewer meet some condition by chance.
+_FEWEST_CASES = 4
+_NOW_AND_THEN = "now and then"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -39,7 +42,7 @@ class KernelFailure(Result):
     grad: bool
     reason: str
     inputs: Any
-    # None if the kernel gave no result.
+    # None if the kernel gave no result, or if a fault that varies did not show again.
     verdict: Verdict | None
     _case: Case
     _cases: tuple[Case, ...]
@@ -170,6 +173,11 @@ def failures_of(plan: CheckPlan) -> tuple[KernelFailure, ...]:
         why = _explanation(found.verdict)
         if not why and len(several) > 1 and found.kind == "faulty" and runner.passes_redrawn(found._case):
             why = "chance"
+        if found.kind == "varies" and runner.passes_redrawn(found._case):
+            why = _NOW_AND_THEN
         key = (found.grad, why) if why else fault
         faults[key] = faults[key].joined(fault) if key in faults else fault
+    for key in faults.keys() & {(False, _NOW_AND_THEN), (True, _NOW_AND_THEN)}:
+        if len(faults[key].cases) < _FEWEST_CASES * len(faults[key].conditions):
+            faults[key] = FaultyCases(faults[key].cases, (ALWAYS,))
     return tuple(_with_cause(runner, _failure(runner, fault, verdicts)) for fault in faults.values())

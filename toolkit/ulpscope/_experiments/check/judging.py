@@ -20,12 +20,12 @@ from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.accuracy import Accuracy
-from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.function_spec import FunctionSpec, distance
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.judge import decide
 from ulpscope._verdict.memory import refuse_too_large
 from ulpscope._verdict.output import Output
-from ulpscope._verdict.thresholds import SOUND_NORM
+from ulpscope._verdict.thresholds import RUNS, SOUND_NORM
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
@@ -54,6 +54,7 @@ class Bench:
         self._precision, self._recipes = spec.precision, KnownRecipes()
         self._sides: dict[tuple[int, str], Side] = {}
         self._passes: dict[tuple[str, tuple[str, ...]], tuple[Any, list[Any]]] = {}
+        self._was_random = False
 
     def _side(self, which: int) -> Side:
         """With its modules in the case's dtype, and its framework known once it has given a result."""
@@ -117,12 +118,13 @@ class Bench:
                 return Judged(UNDEFINED, meant.reason or "the reference's gradient is NaN or infinity")
             if (outcome := spec.run(sides[_KERNEL], inputs)).value is None:
                 return _without_result(outcome)
-        known = [
-            dataclasses.replace(own, is_repeated=_same(spec.run(side, inputs), own))
-            for side, own in zip(sides, (outcome, meant), strict=True)
-        ]
-        self._trial = Trial(spec, sides, inputs, dict(enumerate(known)))
-        self._varies = known[_REFERENCE].is_repeated and not known[_KERNEL].is_repeated
+        runs = [outcome, *(spec.run(sides[_KERNEL], inputs) for _ in range(RUNS - 1))]
+        if failed := next((each for each in runs if each.value is None), None):
+            return _without_result(failed)
+        outcome = _worst(runs, meant)
+        meant = dataclasses.replace(meant, is_repeated=_same(spec.run(sides[_REFERENCE], inputs), meant))
+        self._trial = Trial(spec, sides, inputs, {_KERNEL: outcome, _REFERENCE: meant})
+        self._varies = meant.is_repeated and not outcome.is_repeated
         found, wanted = ([x.shape for x in each.by_path().values()] for each in (outcome, meant))
         if found != wanted:
             shapes = [", ".join(map(str, each)) for each in (found, wanted)]
@@ -202,6 +204,10 @@ class Bench:
         evidence += kernel._evidence()
         if kernel.grade == "sound":
             return found
+        if self._is_reference_random(output, reference):
+            return found.but(
+                UNDECIDED, "the reference draws random numbers; use eval(), or make them an input"
+            )
         if reference.grade == "faulty":
             reason = f"the reference is itself faulty here: {reference._evidence()}"
             return found.but(UNDEFINED if self._case.values else UNDECIDED, reason)
@@ -216,6 +222,11 @@ class Bench:
         if kernel.grade == "faulty":
             return found.but("faulty", evidence)
         return found.but(UNDECIDED, kernel.reason or next(iter(decision.notes), evidence))
+
+    def _is_reference_random(self, output: Output, reference: Accuracy) -> bool:
+        """On a small case its runs may agree by chance, so what other cases have shown counts too."""
+        self._was_random |= "random" in reference.reason
+        return self._was_random or bool(output.definition and output.definition.formula.observed.is_random)
 
     def verdict(self) -> Verdict:
         self._recipes.tell(self._trial.outputs.values(), is_brief=False)
@@ -253,6 +264,13 @@ def _has_nonfinite(outcome: Outcome) -> bool:
 def _same(first: Outcome, second: Outcome) -> bool:
     one, other = first.by_path(), second.by_path()
     return one.keys() == other.keys() and all(same_bits(one[path], other[path]) for path in one)
+
+
+def _worst(runs: list[Outcome], meant: Outcome) -> Outcome:
+    """A fault that shows only now and then may be gone on the next run, so the run that shows it is kept."""
+    if all(_same(runs[0], each) for each in runs[1:]):
+        return dataclasses.replace(runs[0], is_repeated=True)
+    return max(runs, key=lambda each: distance(meant.by_path(), each.by_path()))
 
 
 def written_inputs(side: Side, inputs: Inputs) -> set[int]:

@@ -117,11 +117,13 @@ class Runner:
         return self.judged[case]
 
     def verdict(self, case: Case) -> Verdict | None:
-        """None where the kernel gives no result."""
+        """None where the kernel gives no result, or where its fault does not show again."""
         if self.judged[case].outcome not in SETBACKS:
             with contextlib.suppress(Died, UlpscopeError):
                 self._run(case)
-                return self._call("verdict")
+                verdict = self._call("verdict")
+                is_gone = self.judged[case].outcome == "varies" and verdict.actual.grade == "sound"
+                return None if is_gone else verdict
         return None
 
     def dys(self, case: Case) -> tuple[Any, ...]:
