@@ -279,6 +279,21 @@ def test_a_bias_of_zeros_is_no_mask_and_does_not_excuse_its_gradient(torch):
     assert failure.pattern == "the backward pass fails when axis 0 of x is at least 129"
 
 
+def test_a_narrow_sum_in_the_backward_pass_shows_with_a_positive_dy(torch):
+    class Add(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, bias: x + bias)
+
+        @staticmethod
+        def backward(ctx, dy):
+            total = np.add.accumulate(dy.float().numpy().astype("bfloat16"))[-1]
+            return dy, torch.tensor(total.astype("f4")).bfloat16()
+
+    example = torch.randn(4, 8).bfloat16(), torch.randn(8).bfloat16()
+    options = {"sizes": {"x.0": [513], "x.1": []}, "values": ["positive"], "layouts": []}
+    (failure,) = us.check(forked(Add.apply), lambda x, bias: x + bias, example, **options).failures
+    assert "dy have positive values" in failure.pattern and failure.dy[0].min() >= 0
+
+
 def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
     class Flash(torch.autograd.Function):
         @staticmethod

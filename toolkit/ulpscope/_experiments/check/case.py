@@ -113,15 +113,25 @@ class Space:
 
     def inputs(self, case: Case) -> Inputs:
         """Raises UlpscopeError if a mask, an index or the function of sizes cannot follow the case."""
-        inputs, rng = self.ordinary(case), np.random.default_rng(case.seed)
-        arrays = list(inputs.arrays)
-        for i in case.targets if case.values else ():
-            with ieee():
-                arrays[i] = round_to(VALUES[case.values](widen(arrays[i]), rng), arrays[i].dtype)
-        return laid_out(inputs.replaced(arrays) if case.values else inputs, case)
+        return _laid_out(_revalued(self.ordinary(case), case), case)
 
 
-def laid_out(inputs: Inputs, case: Case) -> Inputs:
+def with_dy_varied(inputs: Inputs, case: Case, count: int) -> Inputs:
+    """`inputs` are the case's `count` own and then the dys. The first dy may be one of its targets."""
+    return _laid_out(_revalued(inputs, case.but(targets=(count,))), case) if count in case.targets else inputs
+
+
+def _revalued(inputs: Inputs, case: Case) -> Inputs:
+    if not case.values:
+        return inputs
+    arrays, rng = list(inputs.arrays), np.random.default_rng(case.seed)
+    for i in (i for i in case.targets if i < len(arrays)):
+        with ieee():
+            arrays[i] = np.asarray(round_to(VALUES[case.values](widen(arrays[i]), rng), arrays[i].dtype))
+    return inputs.replaced(arrays)
+
+
+def _laid_out(inputs: Inputs, case: Case) -> Inputs:
     """With the case's layout on those of its targets that have enough axes."""
     arrays = [x.copy() for x in inputs.arrays]
     least = LEAST_AXES.get(case.layout, 1)

@@ -29,7 +29,7 @@ from ulpscope._verdict.thresholds import RUNS, SOUND_NORM
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
-from .case import Case, Space, laid_out
+from .case import Case, Space, with_dy_varied
 from .gradients import carried, has_kink, is_slight
 from .outcomes import REFUSED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .recipes import KnownRecipes
@@ -112,8 +112,7 @@ class Bench:
                 inputs = spec.case(inputs, np.random.default_rng(0))
             except UlpscopeError as error:
                 return Judged(UNDECIDED, str(error))
-            if max(self._case.targets, default=0) >= len(self._inputs.arrays):
-                inputs = laid_out(inputs, self._case)
+            inputs = with_dy_varied(inputs, self._case, len(self._inputs.arrays))
             if (meant := spec.run(sides[_REFERENCE], inputs)).value is None or _has_nonfinite(meant):
                 return Judged(UNDEFINED, meant.reason or "the reference's gradient is NaN or infinity")
             if (outcome := spec.run(sides[_KERNEL], inputs)).value is None:

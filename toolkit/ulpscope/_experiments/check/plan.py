@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array, bits_of
+from ulpscope._arrays.formats import DTYPES, Array, bits_of
 from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._operators.families import LEAST_AXES, LENGTHS
 from ulpscope._sides.draws import is_constant, main_input
@@ -186,18 +186,26 @@ class CheckPlan:
         free = [i for i in range(len(example.arrays)) if i not in example.quantised]
         for family in self.values:
             takers = tuple(i for i in free if takes_values(example.arrays[i], family))
+            if base.grad and family == "positive" and bits_of(DTYPES[base.dtype]) <= 16:
+                # In 16 bits, a narrow sum of terms with random signs loses only a few ULP.
+                targets = (*takers, len(example.arrays))
+                long = (case for case in self._lengthened(base, family) if not self.runner.visit(case).fails)
+                yield from (case.but(values=family, targets=targets) for case in long)
             if not takers or (base.grad and family not in FOR_GRADIENTS):
                 continue
             for i in takers if is_full and family in _FOR_EVERY_INPUT and not base.grad else takers[:1]:
                 yield base.but(values=family, targets=(i,))
             if family in ("large", "far"):
                 yield base.but(values=family, targets=takers)
-            for move in self.moves if family in _VALUES_AT else ():
-                # The longest that passes, up to the length at which these values tell most.
-                if lengths := [n for n in self.passing(move, base) if n <= _VALUES_AT[family]]:
-                    case = self._fitted(base.resized(move, lengths[-1]), move)
-                    if self.runner.visit(case).outcome == SOUND:
-                        yield case.but(values=family, targets=takers)
+            for case in self._lengthened(base, family):
+                if self.runner.visit(case).outcome == SOUND:
+                    yield case.but(values=family, targets=takers)
+
+    def _lengthened(self, base: Case, family: str) -> Iterator[Case]:
+        """On each axis the longest length that passes, up to the one at which these values tell most."""
+        for move in self.moves if family in _VALUES_AT else ():
+            if lengths := [n for n in self.passing(move, base) if n <= _VALUES_AT[family]]:
+                yield self._fitted(base.resized(move, lengths[-1]), move)
 
 
 def _has_views(given: object, x: Array) -> bool:

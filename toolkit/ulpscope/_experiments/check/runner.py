@@ -10,7 +10,7 @@ from ulpscope._experiments.sweep.child import Died
 from ulpscope._sides.worker.client import STARTUP_SECONDS
 from ulpscope._verdict.verdict import Verdict
 
-from .case import Case, Space, laid_out
+from .case import Case, Space, with_dy_varied
 from .judging import on_bench
 from .outcomes import LOST, SKIPPED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .process import Hung, Process
@@ -127,12 +127,13 @@ class Runner:
         return None
 
     def dys(self, case: Case) -> tuple[Any, ...]:
-        """For a backward pass, the gradient of each float output, in the case's layout."""
+        """For a backward pass, the gradient of each float output, with the case's layout or values."""
         if case.grad:
             with contextlib.suppress(Died, UlpscopeError):
                 self._prepare(self.space, case)
                 inputs = self.space.inputs(case.but(layout=""))
-                return laid_out(inputs.followed_by(self._call("dys")), case).given[len(inputs.given) :]
+                count = len(inputs.given)
+                return with_dy_varied(inputs.followed_by(self._call("dys")), case, count).given[count:]
         return ()
 
     def passes_redrawn(self, case: Case) -> bool:

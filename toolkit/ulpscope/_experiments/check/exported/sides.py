@@ -9,7 +9,7 @@ import numpy as np
 from ulpscope._arrays.formats import Array
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._experiments.check.axes import structure_of
-from ulpscope._experiments.check.case import Case, Space, laid_out
+from ulpscope._experiments.check.case import Case, Space, with_dy_varied
 from ulpscope._experiments.sweep.job import Job
 from ulpscope._operators.distributions import LIKE_EXAMPLE, Cell, per_input
 from ulpscope._sides.detect import bound_to
@@ -58,7 +58,7 @@ class FunctionPass(NamedTuple):
         """Draw 0 is the case itself, and the others are like it. A backward pass also gets dy."""
         space = _Redrawn(self.space.example, self.space.names, self.space.axes) if draw else self.space
         inputs = self.spec.case(space.inputs(case.but(seed=case.seed + draw)), np.random.default_rng(draw))
-        return laid_out(inputs, case) if max(case.targets, default=0) >= len(space.names) else inputs
+        return with_dy_varied(inputs, case, len(space.names))
 
     def results(self, inputs: Inputs) -> dict[str, Array]:
         """By path. It is empty if the function raises."""
