@@ -318,3 +318,16 @@ def test_a_side_that_quantises_is_not_taken_as_the_definition(other):
 
     with pytest.raises(us.UlpscopeError, match="needs the plain function"):
         us.diagnose(halved, other, operands(), precision="float8_e4m3fn")
+
+
+@pytest.mark.parametrize(
+    ("shift", "hint"), [(0, "pass precision='float8_e4m3fn'"), (1, "precision= judges it")]
+)
+def test_a_float8_kernel_without_a_precision_is_told_of_it(shift, hint):
+    def kernel(x, w):
+        scales = w.abs().amax(-1, keepdim=True) / 448
+        x = fp8(x, block=0)
+        return (x @ (w / scales).to(torch.float8_e4m3fn).float().T * scales.roll(shift).T).bfloat16()
+
+    torch.manual_seed(0)
+    assert hint in us.diagnose(kernel, linear, (torch.randn(32, 256), torch.randn(64, 256)), op=linear).advice

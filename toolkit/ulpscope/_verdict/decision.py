@@ -58,6 +58,8 @@ class Decision:
     # The edit that reproduces one side, and which side matches what with it.
     edit: Edit | None = None
     matches: str = ""
+    # A side may quantise on purpose, and no precision was declared.
+    may_quantise: bool = False
 
     def but(self, note: str = "", **changes: Any) -> "Decision":
         notes = (note, *self.notes) if note else self.notes

@@ -55,16 +55,50 @@ def explained(output: Output, decision: Decision) -> Decision:
 
 def _with_precision(output: Output, decision: Decision) -> Decision:
     """Names the precision that would explain a side, if none was declared."""
-    if decision.cause not in _OPEN or decision.culprit is Culprit.NEITHER or not decision.reference:
+    if decision.culprit is Culprit.NEITHER or not decision.reference:
         return decision
-    for role in decision.culprit.roles or ROLES:
+    roles = [
+        role for role in decision.culprit.roles or ROLES if _is_open(output, decision, ROLES.index(role))
+    ]
+    for role in roles:
         index = ROLES.index(role)
-        if output.sides[index].is_exact or not decision.accuracies[index]._format:
-            continue
         with ieee(), contextlib.suppress(NoReference):
             if found := precision_used(search := output.recipe_search(index, _MOST_ELEMENTWISE)):
                 return _in_precision(decision, role, found[0], recipe_words(search, found[1]))
-    return decision
+    role = next((role for role in roles if _may_quantise(output, decision, ROLES.index(role))), "")
+    if not role or output.precision:
+        return decision
+    hint = f"If {role} quantises its operands, {{}} judges it by that format, and names a wrong scale."
+    return _advised(decision, Advice(hint.format("precision="), hint.format("--precision"))).but(
+        may_quantise=True
+    )
+
+
+def _is_open(output: Output, decision: Decision, index: int) -> bool:
+    """Whether a precision could explain this side. Small values leave the range of any float8."""
+    if output.sides[index].is_exact or not decision.accuracies[index]._format:
+        return False
+    return decision.cause in _OPEN or (decision.cause is Cause.RANGE and _casts_to_8_bits(output, index))
+
+
+def _casts_to_8_bits(output: Output, index: int) -> bool:
+    """On the way to a wider result, and unlike the definition."""
+    own, meant = output.candidate(index), output.definition
+    return own.with_quantisation() is not own and not (meant and meant.with_quantisation() is not meant)
+
+
+def _may_quantise(output: Output, decision: Decision, index: int) -> bool:
+    """A black box hides its casts, so an error in a product that nothing explains has to do."""
+    if output.candidate(index).formula.is_transparent:
+        return _casts_to_8_bits(output, index)
+    return decision.cause is Cause.UNDECIDED and output.sides[index].reruns and output.multiplies_matrices()
+
+
+def _advised(decision: Decision, more: Advice) -> Decision:
+    old = decision.advice
+    return decision.but(
+        advice=Advice(f"{old.python} {more.python}", f"{old.shell or old.python} {more.shell}")
+    )
 
 
 def _in_precision(decision: Decision, role: str, precision: Precision, recipe: str) -> Decision:
@@ -74,10 +108,7 @@ def _in_precision(decision: Decision, role: str, precision: Precision, recipe: s
         f"If {role} may use {name}, add --precision {name}.",
     )
     if not precision.is_scaled:  # the decision names that already
-        old = decision.advice
-        return decision.but(
-            advice=Advice(f"{old.python} {allow.python}", f"{old.shell or old.python} {allow.shell}")
-        )
+        return _advised(decision, allow)
     accuracies, index = list(decision.accuracies), ROLES.index(role)
     if decision.split:
         accuracies[index] = Accuracy(
@@ -91,6 +122,7 @@ def _in_precision(decision: Decision, role: str, precision: Precision, recipe: s
         symptom=Symptom(name, "", ""),
         advice=Advice(*(f"{text} Otherwise keep its operands wider." for text in allow)),
         edit=None,
+        may_quantise=True,
     ).but(f"{name} explains {role}: it quantises {recipe}")
 
 

@@ -245,12 +245,12 @@ class Output:
         if any(x.dtype.kind == "c" for x in (value, *self.inputs.arrays)) or not value.size:
             raise NoReference("only real, non-empty results have a quantised form")
         is_large = max(x.size for x in (value, *self.inputs.arrays)) > most_elementwise
-        if is_large and not self._multiplies_matrices():
+        if is_large and not self.multiplies_matrices():
             raise NoReference("it is large, and has no product")
         tape = record(reference, self.inputs, format_of(value.dtype))
         return RecipeSearch(tape, self.inputs, value, either_axis=bool(self.gradient_for))
 
-    def _multiplies_matrices(self) -> bool:
+    def multiplies_matrices(self) -> bool:
         truths = self.references.truths
         names = (
             name

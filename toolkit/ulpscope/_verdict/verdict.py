@@ -51,6 +51,8 @@ class Verdict(Result):
     _matches: str = ""
     # The inputs and parameters whose gradients are at fault.
     _faulty_gradients: tuple[str, ...] = ()
+    # A side may quantise on purpose, and no precision was declared.
+    _may_quantise: bool = False
 
     def _headline(self) -> str:
         cause = "the cause is undecided" if self.cause == Cause.UNDECIDED else Cause(self.cause).words
@@ -130,6 +132,7 @@ def _on_output(op: str | None, output: Output, decision: Decision, gap: str) -> 
         _has_reference=bool(decision.reference),
         _shell_advice=decision.advice.shell,
         _gap=gap,
+        _may_quantise=decision.may_quantise,
         _faulty_gradients=(output.gradient_for,) if output.gradient_for and differs else (),
     )
 

@@ -106,6 +106,8 @@ class Check(Result):
         remarks += [f"note: {note}" for note in self.notes]
         if self._job.spec.precision and any(failure.grad for failure in self.failures):
             remarks.append("note: for a kernel that is only for inference, give grad=False or --no-grad")
+        if any(failure.verdict and failure.verdict._may_quantise for failure in self.failures):
+            remarks.append("note: for a kernel that quantises its operands, give precision= or --precision")
         advice = 'Debug with .failures[0].inputs, and save a test with .export("pytest", "test_kernel.py").'
         return Message(
             f"{self.kernel} against {self.reference}: {answer}",
