@@ -316,6 +316,12 @@ def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
     assert not found.failures and "a few ULP off" in str(found)
 
 
+def test_a_saturated_sigmoid_blames_nobody(torch):
+    kernel, x = forked(lambda x: (64 * x).sigmoid()), torch.tensor([0.12, 0.13, 0.14])
+    found = us.check(kernel, lambda x: 1 / (1 + (-64 * x).exp()), x, sizes=[], **SHAPES_ONLY)
+    assert not found.failures and "a few ULP off" in str(found)
+
+
 def test_a_saved_logsumexp_blames_nobody(torch):
     kernel, x = forked(lambda x: x - x.logsumexp(-1, keepdim=True)), torch.randn(8, 32)
     found = us.check(kernel, lambda x: x.log_softmax(-1), x, sizes=[], values=["large"], layouts=[])

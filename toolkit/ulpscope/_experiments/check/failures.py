@@ -177,7 +177,7 @@ def failures_of(plan: CheckPlan) -> tuple[KernelFailure, ...]:
             why = _NOW_AND_THEN
         key = (found.grad, why) if why else fault
         faults[key] = faults[key].joined(fault) if key in faults else fault
-    for key in faults.keys() & {(False, _NOW_AND_THEN), (True, _NOW_AND_THEN)}:
-        if len(faults[key].cases) < _FEWEST_CASES * len(faults[key].conditions):
-            faults[key] = FaultyCases(faults[key].cases, (ALWAYS,))
+    for key in ((False, _NOW_AND_THEN), (True, _NOW_AND_THEN)):
+        if (rare := faults.get(key)) and len(rare.cases) < _FEWEST_CASES * len(rare.conditions):
+            faults[key] = FaultyCases(rare.cases, (ALWAYS,))
     return tuple(_with_cause(runner, _failure(runner, fault, verdicts)) for fault in faults.values())

@@ -34,9 +34,11 @@ _USUAL_PRODUCT, _MOST_MAGNIFIED = 8, 1024
 _NUDGE, _JUMP = 1e-10, 1e-3
 # It cancels if it is this many times smaller than the result and dy suggest.
 _CANCELS = 64
-# The reference's own steps must then lose this many ULP of the largest gradient, and the kernel may lose this
-# many times as much as they do.
+# Unless it saturates, the reference's steps must then lose this many ULP of the largest gradient,
+# and the kernel may lose this many times as much as they do.
 _CANCELLED_ULP, _MORE_LOST = 4, 64
+# It saturates if inputs that are the first of these times smaller make it the second times larger.
+_SHRUNK, _GROWS = 4, 16
 # A reference whose steps have more elements is not run with simulated roundings.
 _MOST_SIMULATED = 3e6
 # How frameworks say that an operation has no backward pass.
@@ -112,6 +114,19 @@ def _magnification(inputs: Sequence[Array], eps: float) -> float:
     return max(factor * min(FLOATS["float32"].eps / eps, 1), 1)
 
 
+def _saturates(output: Output, count: int) -> bool:
+    """A backward pass such as y·(1 - y) cancels there, even if the reference's does not."""
+    assert output.definition
+    formula, arrays = output.definition.formula, output.inputs.arrays
+    nudges = [
+        widen(x) * (1 / _SHRUNK - 1) if i < count and not is_constant(x) else np.zeros(x.shape)
+        for i, x in enumerate(arrays)
+    ]
+    with contextlib.suppress(NoReference):
+        return bool(np.abs(formula.wide(nudges)).max() > _GROWS * np.abs(formula.base).max())
+    return False
+
+
 def _lost_by_reference(output: Output, form: Format) -> float:
     """The largest error of the definition if each step is rounded, or else as it runs."""
     assert output.definition
@@ -150,6 +165,8 @@ def is_slight(output: Output, accuracy: Accuracy, results: Sequence[Array]) -> b
         error = np.abs(widen(output.values[0]) - widen(output.values[1])).ravel()
         if not (_CANCELS * (x @ dx) < terms and x @ error <= SLIGHT_ULP * eps * terms):
             return False
+        if _saturates(output, len(output.inputs.arrays) - len(floats)):
+            return True
         # That also holds where nothing cancels and x is merely small, as a bias is.
         lost = _lost_by_reference(output, FLOATS[accuracy._format])
         return bool(lost >= _CANCELLED_ULP * eps * dx.max() and error.max() <= _MORE_LOST * magnified * lost)
