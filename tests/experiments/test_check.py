@@ -357,6 +357,12 @@ def test_a_fault_that_needs_two_long_axes():
     assert failure.shape == "33x17"
 
 
+def test_whole_square_tiles_are_tried():
+    assert "128x128" in set(
+        us.check(forked(np.negative), np.negative, X[:, :3], **SHAPES_ONLY).frame["shape"]
+    )
+
+
 def test_precision_that_is_lost_on_some_shapes_and_values_is_one_failure():
     def kernel(x):
         mean = x.mean(-1, keepdims=True)

@@ -19,6 +19,8 @@ from .runner import SETBACKS, Runner
 # The most precise dtype gets every length. The others, and the gradients, get these.
 _ALL_LENGTHS = tuple(n for n in LENGTHS if n != 1024)
 _FEW_LENGTHS = (1, 2, 7, 32, 33, 129, 1025)
+# Axes that a kernel takes apart get only these together. A path for whole, square tiles needs 128.
+_JOINT_LENGTHS = (1, 2, 7, 32, 33, 128, 129)
 # Where the example itself fails, these look for a shape that passes.
 _ROUND_LENGTHS = (1, 2, 8, 16, 17, 32, 33, 48, 64, 128)
 _TILED_AXES = 3
@@ -128,7 +130,7 @@ class CheckPlan:
             if topic == move[:1] and c.sizes[move[0]] != c.sizes[move[-1]]
         )
         is_repeat = len(move) > 1 and any(self.runner.judged[c].outcome == SOUND for c in alone)
-        if is_repeat and ((length := case.sizes[move[0]]) > _CORNER or length not in _FEW_LENGTHS):
+        if is_repeat and case.sizes[move[0]] not in _JOINT_LENGTHS:
             return False
         most = 4 * _ELEMENTS if is_repeat else _MOST_ELEMENTS
         return space.elements(case) <= max(most, space.elements(start))
