@@ -132,6 +132,26 @@ def test_faults_beside_wrong_values(kernel, kind):
     assert {each.kind for each in found.failures} == {kind}
 
 
+@pytest.mark.parametrize("run", [2, 3])
+def test_a_fault_that_shows_once_is_kept_and_gets_no_pattern(run):
+    def kernel(x, calls=[]):  # noqa: B006
+        calls.append(x.shape)
+        return x * 0 if x.shape in ((3, 5), (7, 8)) and calls.count(x.shape) == run else -x
+
+    (failure,) = us.check(forked(kernel), np.negative, X, sizes=[2, 5, 7], **SHAPES_ONLY).failures
+    assert failure.pattern.startswith("fails, with other results on each run, on 2 of")
+    assert failure.verdict is None
+
+
+def test_a_random_reference_that_repeats_by_chance_blames_nobody():
+    def noisy(x):
+        return x * np.random.default_rng().random(dtype="f4")
+
+    found = us.check(forked(noisy), lambda x: noisy(x) if len(x) > 1 else x, X, sizes=[1], **SHAPES_ONLY)
+    assert not found.ok and not found.failures and "draws random numbers" in str(found)
+    assert "within rounding" not in str(found)
+
+
 def test_a_kernel_that_refuses_a_layout_is_ok_and_one_that_refuses_all_is_not():
     def kernel(x):
         assert x.flags.c_contiguous and x.dtype == np.float32
@@ -141,6 +161,19 @@ def test_a_kernel_that_refuses_a_layout_is_ok_and_one_that_refuses_all_is_not():
     assert found.ok and set(found.frame.outcome) == {"sound", "refused"}
     found = us.check(forked(kernel), lambda x: -x, X, dtypes="float16", sizes=[2])
     assert not found.ok and not found.failures and "undecided" in str(found)
+
+
+def test_a_kernel_that_is_compiled_only_for_some_values_keeps_its_dtype(torch):
+    def kernel(x):
+        if x.abs().max() < 20:
+            return x.exp() / x.exp().sum(-1, keepdim=True)
+        rows = np.ctypeslib.as_array((ctypes.c_float * x.numel()).from_address(x.data_ptr()))
+        y = torch.zeros_like(x)
+        ctypes.memmove(y.data_ptr(), (p := torch.tensor(rows).view(x.shape).softmax(-1)).data_ptr(), p.nbytes)
+        return y
+
+    options = {"sizes": [], "values": ["tiny", "far", "spike"], "layouts": [], "grad": False}
+    assert us.check(forked(kernel), lambda x: x.softmax(-1), torch.randn(4, 16), **options).ok
 
 
 def test_a_dtype_that_the_reference_lacks_is_not_ok():
@@ -235,6 +268,32 @@ def test_a_gradient_that_cancels_blames_nobody(torch):
     assert not found.failures and "undecided: 4x1 float32 backward" in str(found)
 
 
+def test_a_bias_of_zeros_is_no_mask_and_does_not_excuse_its_gradient(torch):
+    def kernel(x, bias):
+        return torch.cat([x[:64] + bias, x[64:] + bias.detach()])
+
+    example, sizes = (torch.randn(4, 8), torch.zeros(8)), {"x.0": [129], "x.1": []}
+    (failure,) = us.check(
+        forked(kernel), lambda x, bias: x + bias, example, sizes=sizes, **SHAPES_ONLY
+    ).failures
+    assert failure.pattern == "the backward pass fails when axis 0 of x is at least 129"
+
+
+def test_a_narrow_sum_in_the_backward_pass_shows_with_a_positive_dy(torch):
+    class Add(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, bias: x + bias)
+
+        @staticmethod
+        def backward(ctx, dy):
+            total = np.add.accumulate(dy.float().numpy().astype("bfloat16"))[-1]
+            return dy, torch.tensor(total.astype("f4")).bfloat16()
+
+    example = torch.randn(4, 8).bfloat16(), torch.randn(8).bfloat16()
+    options = {"sizes": {"x.0": [513], "x.1": []}, "values": ["positive"], "layouts": []}
+    (failure,) = us.check(forked(Add.apply), lambda x, bias: x + bias, example, **options).failures
+    assert "dy have positive values" in failure.pattern and failure.dy[0].min() >= 0
+
+
 def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
     class Flash(torch.autograd.Function):
         @staticmethod
@@ -254,6 +313,12 @@ def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
     found = us.check(
         forked(Flash.apply), lambda q, k, v: (q @ k.T).softmax(-1) @ v, example, sizes=[], **SHAPES_ONLY
     )
+    assert not found.failures and "a few ULP off" in str(found)
+
+
+def test_a_saturated_sigmoid_blames_nobody(torch):
+    kernel, x = forked(lambda x: (64 * x).sigmoid()), torch.tensor([0.12, 0.13, 0.14])
+    found = us.check(kernel, lambda x: 1 / (1 + (-64 * x).exp()), x, sizes=[], **SHAPES_ONLY)
     assert not found.failures and "a few ULP off" in str(found)
 
 
@@ -290,6 +355,12 @@ def test_a_fault_that_needs_two_long_axes():
     (failure,) = us.check(forked(kernel), np.negative, X, **SHAPES_ONLY).failures
     assert failure.pattern == "fails when axis 0 of x is at least 33 and axis 1 of x is at least 17"
     assert failure.shape == "33x17"
+
+
+def test_whole_square_tiles_are_tried():
+    assert "128x128" in set(
+        us.check(forked(np.negative), np.negative, X[:, :3], **SHAPES_ONLY).frame["shape"]
+    )
 
 
 def test_precision_that_is_lost_on_some_shapes_and_values_is_one_failure():

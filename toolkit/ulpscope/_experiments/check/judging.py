@@ -20,16 +20,16 @@ from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.accuracy import Accuracy
-from ulpscope._verdict.function_spec import FunctionSpec
+from ulpscope._verdict.function_spec import FunctionSpec, distance
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.judge import decide
 from ulpscope._verdict.memory import refuse_too_large
 from ulpscope._verdict.output import Output
-from ulpscope._verdict.thresholds import SOUND_NORM
+from ulpscope._verdict.thresholds import RUNS, SOUND_NORM
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
-from .case import Case, Space, laid_out
+from .case import Case, Space, with_dy_varied
 from .gradients import carried, has_kink, is_slight
 from .outcomes import REFUSED, SOUND, UNDECIDED, UNDEFINED, Judged
 from .recipes import KnownRecipes
@@ -54,8 +54,7 @@ class Bench:
         self._precision, self._recipes = spec.precision, KnownRecipes()
         self._sides: dict[tuple[int, str], Side] = {}
         self._passes: dict[tuple[str, tuple[str, ...]], tuple[Any, list[Any]]] = {}
-        self._form: tuple[object, ...] = ()
-        self._opacities: list[dict[Any, Any]] = []
+        self._was_random = False
 
     def _side(self, which: int) -> Side:
         """With its modules in the case's dtype, and its framework known once it has given a result."""
@@ -85,9 +84,8 @@ class Bench:
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
         self._overwritten: list[str] = []
-        # Other values do not make a black box of a side, but another shape or layout may.
-        if (form := (case.dtype, case.sizes, case.layout and (case.layout, case.targets))) != self._form:
-            self._form, self._opacities = form, [{}, {}]
+        # A side may reach compiled code only for some shapes, layouts or values.
+        self._opacities: list[dict[Any, Any]] = [{}, {}]
         try:
             self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
             self._meant = self._run(_REFERENCE)
@@ -114,18 +112,18 @@ class Bench:
                 inputs = spec.case(inputs, np.random.default_rng(0))
             except UlpscopeError as error:
                 return Judged(UNDECIDED, str(error))
-            if max(self._case.targets, default=0) >= len(self._inputs.arrays):
-                inputs = laid_out(inputs, self._case)
+            inputs = with_dy_varied(inputs, self._case, len(self._inputs.arrays))
             if (meant := spec.run(sides[_REFERENCE], inputs)).value is None or _has_nonfinite(meant):
                 return Judged(UNDEFINED, meant.reason or "the reference's gradient is NaN or infinity")
             if (outcome := spec.run(sides[_KERNEL], inputs)).value is None:
                 return _without_result(outcome)
-        known = [
-            dataclasses.replace(own, is_repeated=_same(spec.run(side, inputs), own))
-            for side, own in zip(sides, (outcome, meant), strict=True)
-        ]
-        self._trial = Trial(spec, sides, inputs, dict(enumerate(known)))
-        self._varies = known[_REFERENCE].is_repeated and not known[_KERNEL].is_repeated
+        runs = [outcome, *(spec.run(sides[_KERNEL], inputs) for _ in range(RUNS - 1))]
+        if failed := next((each for each in runs if each.value is None), None):
+            return _without_result(failed)
+        outcome = _worst(runs, meant)
+        meant = dataclasses.replace(meant, is_repeated=_same(spec.run(sides[_REFERENCE], inputs), meant))
+        self._trial = Trial(spec, sides, inputs, {_KERNEL: outcome, _REFERENCE: meant})
+        self._varies = meant.is_repeated and not outcome.is_repeated
         found, wanted = ([x.shape for x in each.by_path().values()] for each in (outcome, meant))
         if found != wanted:
             shapes = [", ".join(map(str, each)) for each in (found, wanted)]
@@ -205,6 +203,10 @@ class Bench:
         evidence += kernel._evidence()
         if kernel.grade == "sound":
             return found
+        if self._is_reference_random(output, reference):
+            return found.but(
+                UNDECIDED, "the reference draws random numbers; use eval(), or make them an input"
+            )
         if reference.grade == "faulty":
             reason = f"the reference is itself faulty here: {reference._evidence()}"
             return found.but(UNDEFINED if self._case.values else UNDECIDED, reason)
@@ -219,6 +221,11 @@ class Bench:
         if kernel.grade == "faulty":
             return found.but("faulty", evidence)
         return found.but(UNDECIDED, kernel.reason or next(iter(decision.notes), evidence))
+
+    def _is_reference_random(self, output: Output, reference: Accuracy) -> bool:
+        """On a small case its runs may agree by chance, so what other cases have shown counts too."""
+        self._was_random |= "random" in reference.reason
+        return self._was_random or bool(output.definition and output.definition.formula.observed.is_random)
 
     def verdict(self) -> Verdict:
         self._recipes.tell(self._trial.outputs.values(), is_brief=False)
@@ -256,6 +263,13 @@ def _has_nonfinite(outcome: Outcome) -> bool:
 def _same(first: Outcome, second: Outcome) -> bool:
     one, other = first.by_path(), second.by_path()
     return one.keys() == other.keys() and all(same_bits(one[path], other[path]) for path in one)
+
+
+def _worst(runs: list[Outcome], meant: Outcome) -> Outcome:
+    """A fault that shows only now and then may be gone on the next run, so the run that shows it is kept."""
+    if all(_same(runs[0], each) for each in runs[1:]):
+        return dataclasses.replace(runs[0], is_repeated=True)
+    return max(runs, key=lambda each: distance(meant.by_path(), each.by_path()))
 
 
 def written_inputs(side: Side, inputs: Inputs) -> set[int]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpscope._arrays.formats import Array, bits_of
+from ulpscope._arrays.formats import DTYPES, Array, bits_of
 from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._operators.families import LEAST_AXES, LENGTHS
 from ulpscope._sides.draws import is_constant, main_input
@@ -19,6 +19,8 @@ from .runner import SETBACKS, Runner
 # The most precise dtype gets every length. The others, and the gradients, get these.
 _ALL_LENGTHS = tuple(n for n in LENGTHS if n != 1024)
 _FEW_LENGTHS = (1, 2, 7, 32, 33, 129, 1025)
+# Axes that a kernel takes apart get only these together. A path for whole, square tiles needs 128.
+_JOINT_LENGTHS = (1, 2, 7, 32, 33, 128, 129)
 # Where the example itself fails, these look for a shape that passes.
 _ROUND_LENGTHS = (1, 2, 8, 16, 17, 32, 33, 48, 64, 128)
 _TILED_AXES = 3
@@ -128,7 +130,7 @@ class CheckPlan:
             if topic == move[:1] and c.sizes[move[0]] != c.sizes[move[-1]]
         )
         is_repeat = len(move) > 1 and any(self.runner.judged[c].outcome == SOUND for c in alone)
-        if is_repeat and ((length := case.sizes[move[0]]) > _CORNER or length not in _FEW_LENGTHS):
+        if is_repeat and case.sizes[move[0]] not in _JOINT_LENGTHS:
             return False
         most = 4 * _ELEMENTS if is_repeat else _MOST_ELEMENTS
         return space.elements(case) <= max(most, space.elements(start))
@@ -186,18 +188,26 @@ class CheckPlan:
         free = [i for i in range(len(example.arrays)) if i not in example.quantised]
         for family in self.values:
             takers = tuple(i for i in free if takes_values(example.arrays[i], family))
+            if base.grad and family == "positive" and bits_of(DTYPES[base.dtype]) <= 16:
+                # In 16 bits, a narrow sum of terms with random signs loses only a few ULP.
+                targets = (*takers, len(example.arrays))
+                long = (case for case in self._lengthened(base, family) if not self.runner.visit(case).fails)
+                yield from (case.but(values=family, targets=targets) for case in long)
             if not takers or (base.grad and family not in FOR_GRADIENTS):
                 continue
             for i in takers if is_full and family in _FOR_EVERY_INPUT and not base.grad else takers[:1]:
                 yield base.but(values=family, targets=(i,))
             if family in ("large", "far"):
                 yield base.but(values=family, targets=takers)
-            for move in self.moves if family in _VALUES_AT else ():
-                # The longest that passes, up to the length at which these values tell most.
-                if lengths := [n for n in self.passing(move, base) if n <= _VALUES_AT[family]]:
-                    case = self._fitted(base.resized(move, lengths[-1]), move)
-                    if self.runner.visit(case).outcome == SOUND:
-                        yield case.but(values=family, targets=takers)
+            for case in self._lengthened(base, family):
+                if self.runner.visit(case).outcome == SOUND:
+                    yield case.but(values=family, targets=takers)
+
+    def _lengthened(self, base: Case, family: str) -> Iterator[Case]:
+        """On each axis the longest length that passes, up to the one at which these values tell most."""
+        for move in self.moves if family in _VALUES_AT else ():
+            if lengths := [n for n in self.passing(move, base) if n <= _VALUES_AT[family]]:
+                yield self._fitted(base.resized(move, lengths[-1]), move)
 
 
 def _has_views(given: object, x: Array) -> bool:
