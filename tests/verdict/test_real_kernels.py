@@ -244,6 +244,8 @@ def test_unrelated_formulas_are_called_neither_sound_nor_quantised():
     x = torch.rand(256, generator=torch.Generator().manual_seed(0))
     verdict = us.diagnose(lambda x: (20 * x).exp() / 3, lambda x: x, x)
     assert verdict.culprit == "undecided" and "both are sound" not in str(verdict)
+    verdict = us.diagnose(torch.round, lambda x: (2 * x).floor() / 2, 6 * x - 3)
+    assert verdict.culprit == "undecided"
 
 
 def test_a_file_as_a_side_is_pointed_to_load(tmp_path):

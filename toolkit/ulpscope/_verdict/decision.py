@@ -53,6 +53,8 @@ class Decision:
     symptom: Symptom | None = None
     # Where the sides' own formulas differ, until a rule has explained that.
     split: Split | None = None
+    # The positions of the sides whose results vary even in float64.
+    random: Sequence[int] = ()
     # The values are sound, but not in the shape that is meant.
     shape_mismatch: bool = False
     # The edit that reproduces one side, and which side matches what with it.

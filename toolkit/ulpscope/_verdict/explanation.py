@@ -6,6 +6,7 @@ import dataclasses
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.quantisation.precisions import Precision
 from ulpscope._common.errors import NoReference
+from ulpscope._interpreters.traits import Trait
 
 from . import advice
 from .accuracy import Accuracy
@@ -77,6 +78,9 @@ def _with_precision(output: Output, decision: Decision) -> Decision:
 def _is_open(output: Output, decision: Decision, index: int) -> bool:
     """Whether a precision could explain this side. Small values leave the range of any float8."""
     if output.sides[index].is_exact or not decision.accuracies[index]._format:
+        return False
+    # Of two formulas that both round, neither is the plain one.
+    if decision.split and Trait.JUMPS in output.candidate(1 - index).formula.observed.traits:
         return False
     return decision.cause in _OPEN or (decision.cause is Cause.RANGE and _casts_to_8_bits(output, index))
 

@@ -259,7 +259,7 @@ def _output(
     if random := [i for i in varying if _is_random(output.candidates[i].formula)]:
         reasons = ["it is random, even in float64" if i in random else "" for i in range(2)]
         step = Advice("Switch dropout off with eval(), or pass the random numbers as an input.")
-        output.references = References(decided=_unmeasured(sides, reasons, step))
+        output.references = References(decided=_unmeasured(sides, reasons, step).but(random=random))
     elif decision := held_to(
         on_selection, [[own] for own in output.candidates], [definition] if definition else []
     ):

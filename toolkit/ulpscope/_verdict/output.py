@@ -43,6 +43,14 @@ from .precision.recipes import RecipeSearch
 from .small_elements import may_be_normwise, tempered
 from .terms import Cause, Edit, Symptom
 
+UNWRITTEN = Symptom(
+    "unwritten results",
+    "those results hold whatever was in the empty tensor, which may be right by luck",
+    "Look at the kernel's bounds, its grid and the mask of its store.",
+    Cause.DIFFERENT_FORMULA,
+    is_never_meant=True,
+)
+
 
 @dataclass(frozen=True)
 class References:
@@ -326,16 +334,13 @@ def _left_unwritten(accuracy: Accuracy, where: Array) -> Accuracy:
     finding = (
         f"it never writes {np.count_nonzero(where):,} of {count(where.size, 'result')}, the first at {first}"
     )
-    evidence = "those results hold whatever was in the empty tensor, which may be right by luck"
-    step = "Look at the kernel's bounds, its grid and the mask of its store."
-    symptom = Symptom("unwritten results", evidence, step, Cause.DIFFERENT_FORMULA, is_never_meant=True)
     return dataclasses.replace(
         accuracy,
         grade="faulty",
         reason="",
         _finding=finding,
-        _cause=symptom.cause,
-        _symptom=symptom,
+        _cause=UNWRITTEN.cause,
+        _symptom=UNWRITTEN,
         _decisive=where,
     )
 

@@ -20,11 +20,12 @@ from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 from ulpscope._verdict.accuracy import Accuracy
+from ulpscope._verdict.decision import Decision
 from ulpscope._verdict.function_spec import FunctionSpec, distance
 from ulpscope._verdict.gradient_spec import GradientSpec
 from ulpscope._verdict.judge import decide
 from ulpscope._verdict.memory import refuse_too_large
-from ulpscope._verdict.output import Output
+from ulpscope._verdict.output import UNWRITTEN, Output
 from ulpscope._verdict.thresholds import RUNS, SOUND_NORM
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
@@ -203,7 +204,7 @@ class Bench:
         evidence += kernel._evidence()
         if kernel.grade == "sound":
             return found
-        if self._is_reference_random(output, reference):
+        if self._is_reference_random(output, decision):
             return found.but(
                 UNDECIDED, "the reference draws random numbers; use eval(), or make them an input"
             )
@@ -216,15 +217,15 @@ class Bench:
             return self._judged_slight(output, kernel)
         if output.gradient_for and has_kink(output):
             return found.but(UNDEFINED, "the reference has more than one gradient here")
-        if self._varies and (kernel.grade == "faulty" or "random" in kernel.reason):
+        if self._varies and (kernel.grade == "faulty" or _KERNEL in decision.random):
             return found.but("varies", evidence)
         if kernel.grade == "faulty":
             return found.but("faulty", evidence)
         return found.but(UNDECIDED, kernel.reason or next(iter(decision.notes), evidence))
 
-    def _is_reference_random(self, output: Output, reference: Accuracy) -> bool:
+    def _is_reference_random(self, output: Output, decision: Decision) -> bool:
         """On a small case its runs may agree by chance, so what other cases have shown counts too."""
-        self._was_random |= "random" in reference.reason
+        self._was_random |= _REFERENCE in decision.random
         return self._was_random or bool(output.definition and output.definition.formula.observed.is_random)
 
     def verdict(self) -> Verdict:
@@ -240,7 +241,7 @@ class Bench:
 
 
 def _is_unwritten(kernel: Accuracy) -> bool:
-    return bool(kernel.grade == "faulty" and kernel._symptom and kernel._symptom.name == "unwritten results")
+    return kernel.grade == "faulty" and kernel._symptom is UNWRITTEN
 
 
 def _is_narrower(dtype: Any, *others: Any) -> bool:

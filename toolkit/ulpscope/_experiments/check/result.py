@@ -113,7 +113,7 @@ class Check(Result):
             f"{self.kernel} against {self.reference}: {answer}",
             remarks=remarks,
             advice=advice if self.failures else "",
-            shell_advice="Add --pytest test_kernel.py to save a test, or --json for every case."
+            shell_advice="--pytest test_kernel.py saves a test, and --json gives every case."
             if self.failures
             else "",
         )
