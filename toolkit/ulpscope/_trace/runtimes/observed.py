@@ -5,15 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import percent
 from ulpscope._interpreters.torch.places import common_parent
-from ulpscope._interpreters.torch.runs import Stepper, changed
 from ulpscope._interpreters.torch.shadows import is_float
 from ulpscope._interpreters.version import RunPart, Version
-from ulpscope._sides.state import keeping_modules
 from ulpscope._trace import thresholds as limits
 from ulpscope._trace.alignment import between, corresponds, matched
 from ulpscope._trace.scores import MISMATCH, Gap, name_of, sound_score, unit, worst_of
@@ -35,20 +31,13 @@ class PartStep(Step):
         )
 
 
-class _Unwatched(Stepper):
-    """The run that the user would make, with its fast paths."""
-
-    def interpret(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = changed((args, kwargs), torch.clone)
-        with keeping_modules(function):
-            return changed(function(*args, **kwargs), torch.clone)
-
-
 class RealRuns:
     """The real runs of a version and of the torch model."""
 
     def __init__(self, version: Version, model: TracedRun) -> None:
-        self.model, self.theirs = model, model.subject.run(_Unwatched())
+        # The other runtime only infers, and a graph for the backward pass would keep every step's result.
+        model.subject.has_grad = model.subject.differentiates
+        self.model, self.theirs = model, model.subject.run_unobserved()
         self.real = tensors_of(version.run())
         floats = [x.dtype for x in self.real.values() if x.is_floating_point()]
         self.dtype = max([model.dtype, *floats[:1]], key=unit)
