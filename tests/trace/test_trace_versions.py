@@ -145,3 +145,21 @@ def test_logits_get_their_agreement_and_divergence():
     assert found.kl_divergence == pytest.approx(torch.distributions.kl_divergence(theirs, ours).mean().item())
     assert found.top1_agreement == (ours.mode == theirs.mode).double().mean().item()
     assert "top-1 agreement" in str(found)
+
+
+@pytest.mark.parametrize(
+    ("layers", "shape", "are_logits"),
+    [
+        (lambda: [nn.Linear(8, 5)], (2, 3, 8), True),
+        (lambda: [nn.Linear(8, 5), nn.LogSoftmax(-1)], (2, 8), True),
+        (lambda: [nn.Linear(8, 5), nn.LayerNorm(5)], (2, 3, 8), False),
+        (lambda: [nn.Linear(8, 32), nn.Linear(32, 8)], (2, 3, 8), False),
+        (lambda: [nn.Conv2d(3, 3, 3)], (3, 8, 8), False),
+    ],
+)
+def test_only_what_looks_like_logits_is_printed_as_logits(layers, shape, are_logits):
+    rest = layers()
+    found = us.trace(
+        nn.Sequential(nn.GELU("tanh"), *rest), normal(*shape), against=nn.Sequential(nn.GELU(), *rest)
+    )
+    assert ("as logits" in str(found)) == are_logits and found.kl_divergence > 0

@@ -83,6 +83,8 @@ class Trace(Result):
     # mean KL divergence of the first version from the second, in nats.
     top1_agreement: float = math.nan
     kl_divergence: float = math.nan
+    # The results look like logits, so the message gives those two.
+    _has_logits: bool = False
     _experiment: str = ""
     # How the versions' results differ in shape or kind.
     _misfit: str = ""
@@ -159,7 +161,7 @@ class Trace(Result):
         unit = f" roundings of {self.dtype}" if self.final_error < math.inf else ""
         size = f"{_amount(self.final_error)}{unit}, after {count(len(self.steps), 'step')}"
         rows.append(("final gap" if self.against else "final error", self._misfit or size))
-        if self.final_error and not math.isnan(self.top1_agreement):
+        if self.final_error and self._has_logits:
             same = f"top-1 agreement {percent(self.top1_agreement)}"
             rows.append(("as logits", f"{same}, KL divergence {figure(self.kl_divergence)}"))
         remarks = [*(f"note: {note}" for note in self.notes), f"reference: {self.reference}"]

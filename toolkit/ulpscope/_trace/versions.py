@@ -174,10 +174,11 @@ def lined_up(first: Subject, second: Subject) -> Trace:
             )
     if any(x.dtype != y.dtype for x, y in zip(a.subject.inputs, b.subject.inputs, strict=True)):
         notes.append("the inputs were cast to each version's format")
-    results = {k: (a.outputs[k], b.outputs[other]) for k, other in matched(a.outputs, b.outputs).items()}
+    labels = matched(a.outputs, b.outputs)
+    results = {k + other: (a.outputs[k], b.outputs[other]) for k, other in labels.items()}
     base = dataclasses.replace(
         own["traced"],
-        **agreement(results),
+        **agreement(results, a),
         **NO_CULPRIT,
         dtype=pair.coarse.format,
         final_error=pair.final.roundings(rounding),

@@ -198,7 +198,8 @@ def _gaps(eager: Trace, first: _RealRun, second: _RealRun) -> dict[str, Any]:
     for fault in (fault for each in (first, second) if each.blame for fault in each.blame.faults):
         gaps[fault.module] = fault.error, math.nan
     gaps[""] = gaps[""][0], final
-    fields = {"final_error": final, "_gaps": gaps, **agreement({k: (ours[k], theirs[k]) for k in labels})}
+    results = {k + other: (ours[k], theirs[k]) for k, other in labels.items()}
+    fields = {"final_error": final, "_gaps": gaps, **agreement(results, first.run)}
     if not eager._misfit and not all(corresponds(ours[k], theirs[k]) for k in labels):
         fields["_misfit"] = "the compiled result has another shape or kind"
     return fields

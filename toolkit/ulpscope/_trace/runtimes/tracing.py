@@ -170,10 +170,10 @@ def across(version: Version, subject: Subject, side: str) -> Trace:
         found = _unblamed(run, own, notes)
     found.setdefault("advice", ADVICE[found.get("detail") or found["cause"]])
     order = 1 if side == "traced" else -1
-    results = {k: (pair.real[label], pair.theirs[k])[::order] for label, k in pair.labels.items()}
+    results = {label + k: (pair.real[label], pair.theirs[k])[::order] for label, k in pair.labels.items()}
     base = dataclasses.replace(
         own,
-        **NO_CULPRIT | found | agreement(results),
+        **NO_CULPRIT | found | agreement(results, model),
         dtype=run.format,
         final_error=pair.final.roundings(pair.unit),
         reference="the torch model, promoted (float64)",
