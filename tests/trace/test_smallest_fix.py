@@ -1,6 +1,7 @@
 """Modules to keep in float32."""
 
 import copy
+import html
 import math
 
 import pytest
@@ -66,6 +67,37 @@ def test_tied_weights_come_from_the_float32_version(order):
     fix = found.smallest_fix(0.7 * found.final_error)
     assert "head" in fix.modules and model.head.weight is model.words.weight
     assert error(pasted(fix, model, original)(tokens), original(tokens)) == pytest.approx(fix.error, rel=1e-3)
+
+
+class Shared(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(16, 16), Offset())
+        self.rest = nn.ModuleList([nn.Tanh(), self.first, self.first])
+
+    def forward(self, x):
+        return self.rest[2](self.rest[1](self.rest[0](self.first(x))))
+
+
+@pytest.mark.parametrize("build", [Shared, lambda: nn.Sequential(*[Shared().first] * 3)])
+@pytest.mark.parametrize("part", [0.5, 0.001])
+def test_a_module_with_several_paths_is_kept_under_all(build, part):
+    torch.manual_seed(0)
+    model, x = build().bfloat16(), torch.randn(32, 16).bfloat16()
+    found, modules = us.trace(model, x), [*model.named_modules(remove_duplicate=False)]
+    fix = found.smallest_fix(part * found.final_error)
+    exact = copy.deepcopy(model).double()(x.double())
+    assert fix.met and error(pasted(fix, model)(x), exact) == pytest.approx(fix.error, rel=1e-3)
+    assert [*model.named_modules(remove_duplicate=False)] == modules
+
+
+def test_a_report_holds_the_code():
+    model = nn.Sequential()
+    model.add_module("<b>", Offset())
+    fix = us.trace(model, torch.randn(32, 16).bfloat16()).smallest_fix(1)
+    assert "'<b>'" in fix.code and f"```python\n{fix.code}```" in us.report(fix)
+    page = us.report(fix, format="html")
+    assert f"<pre>{fix.code}</pre>" in html.unescape(page) and "'<b>'" not in page and ";<b>" not in page
 
 
 def test_autocast_is_switched_off_in_a_kept_module():

@@ -7,7 +7,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 
-def keep_in_float32(model: Any, name: str, result_dtype: Any, source: Any, device: str) -> None:
+def keep_in_float32(
+    model: Any, name: str, result_dtype: Any, source: Any, device: str, *aliases: str
+) -> None:
     def cast(value: Any, dtype: Any) -> Any:
         return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, value)
 
@@ -17,4 +19,5 @@ def keep_in_float32(model: Any, name: str, result_dtype: Any, source: Any, devic
 
     module = copy.deepcopy(source.get_submodule(name)).float()  # a copy, since weights may be tied
     plain, module.forward = module.forward, forward
-    model.set_submodule(name, module)
+    for path in (name, *aliases):
+        model.set_submodule(path, module)

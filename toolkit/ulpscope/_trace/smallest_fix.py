@@ -4,7 +4,7 @@ import heapq
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,6 +45,15 @@ def _is_in(row: Row, names: Iterable[str]) -> bool:
     return any(is_within(row.key.module, name) for name in names)
 
 
+def _held(module: torch.nn.Module, name: str) -> Iterator[tuple[str, torch.nn.Module]]:
+    """A module's children under each of their paths. A mere container stands for its own."""
+    for key, child in module._modules.items():
+        if child is not None:
+            path = f"{name}.{key}" if name else key
+            is_container = getattr(child.forward, "__func__", None) is torch.nn.Module.forward
+            yield from _held(child, path) if is_container else [(path, child)]
+
+
 class _MixedRuns:
     """Real runs of the model with some modules in float32. `wide` is a version to take their weights from."""
 
@@ -55,6 +64,8 @@ class _MixedRuns:
         # The final error of each run so far, which is NaN where the model raised.
         self.errors: dict[Names, float] = {}
         self.failure = ""
+        # By module: the other paths under which its parent holds it, and which no step is named after.
+        self.aliases = defaultdict[str, list[str]](list)
         self.rows = [row for row in run.rows if row.is_float and not row.is_view]
         # By module, its children included: how many values its steps read and write, weights too.
         self.traffic = defaultdict[str, int](int)
@@ -65,12 +76,16 @@ class _MixedRuns:
                 self.traffic[".".join(parts[:depth])] += size
 
     def children(self, name: str) -> Names:
-        """The modules right below this one that compute something. A mere container stands for its own."""
-        found, theirs = set[str](), dict(self.source.get_submodule(name).named_children())
-        for key, child in self.model.get_submodule(name).named_children():
-            if (path := f"{name}.{key}" if name else key) in self.traffic and key in theirs:
-                is_container = getattr(child.forward, "__func__", None) is torch.nn.Module.forward
-                found |= self.children(path) if is_container else {path}
+        """The modules right below this one that compute something. One with several paths counts once."""
+        theirs, paths = dict(_held(self.source.get_submodule(name), name)), defaultdict(list)
+        for path, child in _held(self.model.get_submodule(name), name):
+            if path in theirs:
+                paths[id(child)].append(path)
+        found = set[str]()
+        for same in paths.values():
+            if traced := [path for path in same if path in self.traffic]:
+                found.update(traced)
+                self.aliases[traced[0]] = [path for path in same if path not in traced]
         return frozenset(found)
 
     def share(self, names: Names) -> float:
@@ -91,10 +106,11 @@ class _MixedRuns:
         return self.errors[names]
 
     def _measured(self, names: Names) -> float:
-        modules = {name: self.model.get_submodule(name) for name in names}
+        paths = [path for name in names for path in (name, *self.aliases[name])]
+        modules = {path: self.model.get_submodule(path) for path in paths}
         try:
             for name, dtype in self.result_dtypes(names).items():
-                keep.keep_in_float32(self.model, name, dtype, self.source, self.device)
+                keep.keep_in_float32(self.model, name, dtype, self.source, self.device, *self.aliases[name])
             outputs = self.run.subject.run_unobserved()
         except Exception as error:  # the model's own, as where a parent reads a child's weights
             self.failure = f"{type(error).__name__}: {error}"
@@ -121,7 +137,8 @@ class _MixedRuns:
                 f"# `model` is the {self.run.format} version, `original` the {self.wide.format} one."
             )
         for name, dtype in self.result_dtypes(names).items():
-            lines.append(f"keep_in_float32(model, {name!r}, {dtype}, {source}, {self.device!r})")
+            rest = ", ".join(map(repr, [self.device, *self.aliases[name]]))
+            lines.append(f"keep_in_float32(model, {name!r}, {dtype}, {source}, {rest})")
         return "\n".join(lines) + "\n"
 
 

@@ -5,12 +5,15 @@ import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
 
+from markupsafe import Markup
+
 from ulpscope._common.errors import UlpscopeError, several, unknown
 from ulpscope._common.files import as_path, write_text
 from ulpscope._common.html import render
 from ulpscope._common.result import Message, Result, printable
 from ulpscope._experiments.export.snippets import markdown_text
 from ulpscope._experiments.sweep import Sweep
+from ulpscope._trace.fix import Fix
 
 FORMATS = {".html": "html", ".htm": "html", ".md": "markdown", ".markdown": "markdown"}
 
@@ -28,11 +31,25 @@ def _facts(results: Sequence[Result]) -> Facts:
     return [*found, ("written by", f"ulpscope {importlib.metadata.version('ulpscope')}")]
 
 
+def _code(result: Result) -> str:
+    return result.code if isinstance(result, Fix) else ""
+
+
+def _messages(result: Result) -> Sequence[Message]:
+    """A reader of a report has no result to take the code from, so the report holds it."""
+    if _code(result):
+        return [result._message()._replace(advice="Paste this code after the model is built.")]
+    return result._messages()
+
+
 def section(result: Result) -> tuple[Sequence[Message], list[tuple[str, str]]]:
     """A result's messages and pictures, as the `results` and `page` templates take them."""
     from .plots.png import pictures
 
-    return result._messages(), [(text, base64.b64encode(png).decode()) for text, png in pictures(result)]
+    messages = [*_messages(result)]
+    if code := _code(result):
+        messages.append(Message("Code", remarks=[Markup("<pre>{}</pre>").format(code)]))
+    return messages, [(text, base64.b64encode(png).decode()) for text, png in pictures(result)]
 
 
 def _line(text: str) -> str:
@@ -41,6 +58,11 @@ def _line(text: str) -> str:
     digits = len(text) - len(text.lstrip("0123456789"))
     marker = text[digits : digits + 2] in ((". ", ") ") if digits else ("- ", "+ ", "--"))
     return f"{text[:digits]}\\{text[digits:]}" if marker else text
+
+
+def _fenced(code: str) -> str:
+    # Python's repr keeps a module's name on its line, so no name can close the fence.
+    return f"```python\n{code}```" if code else ""
 
 
 def _markdown(message: Message) -> list[str]:
@@ -62,7 +84,10 @@ def rendered(results: Sequence[Result], format: str, facts: Facts = ()) -> str:
         footer = [printable(f"{name}: {text}") for name, text in facts]
         text = render("page", results[0]._message().answer[:200], map(section, results), footer)
     else:
-        blocks = [block for each in results for message in each._messages() for block in _markdown(message)]
+        blocks = []
+        for each in results:
+            blocks += [block for message in _messages(each) for block in _markdown(message)]
+            blocks.append(_fenced(_code(each)))
         blocks.append("  \n".join(f"*{name}:* {markdown_text(text)}" for name, text in facts))
         text = "\n\n".join(filter(None, blocks)) + "\n"
     # A file name can hold bytes that are no UTF-8.
