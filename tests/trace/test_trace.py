@@ -290,3 +290,11 @@ def test_a_trace_is_strict_json():
 def test_bad_input_names_its_cause(function, inputs, message):
     with pytest.raises(us.UlpscopeError, match=message):
         us.trace(function, inputs)
+
+
+def test_the_tail_of_torchs_gelu_is_blamed_only_where_it_spoils_the_result():
+    x = torch.linspace(-5, -4, 256)
+    assert us.trace(lambda x: F.gelu(x) + x / 4, x).cause == "rounding"
+    alone, exact = us.trace(F.gelu, x), x.double() * torch.special.erfc(-x.double() / 2**0.5) / 2
+    error = float((F.gelu(x) - exact).norm() / exact.norm()) * 2**24
+    assert (alone.detail == "faulty operation") == (error > 40)

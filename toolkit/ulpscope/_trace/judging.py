@@ -79,6 +79,9 @@ def _tried(run: TracedRun, suspect: Suspect) -> Experiment:
         best.excess = suspect.excess
         if math.isnan(best.excess):
             best.excess = excess(run.scores_of(best.parts[0], lambda scores: excess(scores) <= 1))
+        if suspect.row.in_tail:
+            # Common kernels lose digits there, so it is held only to what it does to the result.
+            best.excess = min(best.excess, best.removed * run.final.size / run.sound_error)
     return best
 
 

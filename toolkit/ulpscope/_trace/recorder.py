@@ -1,5 +1,6 @@
 """The first run of a trace. Each operation runs for real, in float64 on its own inputs, and on shadows."""
 
+import functools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class Row:
     # Its error on its own inputs, and the score that a sound kernel stays within.
     scores: Scores = Scores()  # noqa: RUF009
     limit: float = math.inf
+    # It exceeds the limit only because its results are small beside its operands, as in the tail of a GELU.
+    in_tail: bool = False
     max_ulp: float = 0.0
     added: Gap = Gap()  # noqa: RUF009
     # Its error against the promoted run.
@@ -262,6 +265,8 @@ class Recorder(Stepper):
             scores = stick.scores()
             if call and scores.strict > 1:
                 scores = self._probed(call, call.judged[place], stick, given, row.limit)
+            if call and scores.at_scale > row.limit:
+                row.in_tail = _is_right_beside_operands(call, got - want, given, row.limit)
             row.scores = Scores(*map(max, row.scores, scores))
             row.max_ulp = max(row.max_ulp, ulps := stick.largest_ulp())
             row.added = worst_of([row.added, gap(got, want, dtype)])
@@ -325,6 +330,14 @@ class Recorder(Stepper):
             self.outside = self.outside or "no torch operation has filled the result"
         self.dtypes = [x.dtype for x in results.values()]
         super().finish(results)
+
+
+def _is_right_beside_operands(call: Call, errors: Any, given: dict[int, Any], limit: float) -> bool:
+    """Whether an elementwise kernel is within `limit` float32 roundings of each element's largest operand."""
+    if torch.Tag.pointwise not in call.func.tags or not call.operands:
+        return False
+    sizes = functools.reduce(torch.maximum, (given[id(x)].abs().double() for x in call.operands))
+    return bool((errors.abs() <= limit * unit(torch.float32) * sizes).all())
 
 
 def _latitude(call: Call) -> str:

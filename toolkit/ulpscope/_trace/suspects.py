@@ -141,7 +141,8 @@ class Suspects:
             reason = (
                 f"on its own inputs it is {size} roundings off, where a sound kernel stays within {limit}"
             )
-            yield Suspect("faulty operation", lead, reason, _alone(group), excess > FAULT_FACTOR, excess)
+            proven = excess > FAULT_FACTOR and not lead.in_tail
+            yield Suspect("faulty operation", lead, reason, _alone(group), proven, excess)
         for group in _by_line(row for row in rows if row.truncation and unit(row.dtype) >= self.run.unit):
             yield Suspect("truncating store", group[0], group[0].truncation, _alone(group), proven=True)
 
