@@ -241,3 +241,29 @@ def test_a_step_that_each_runtime_may_do_in_its_own_way_is_not_blamed(kind, why,
     model, x = nn.Sequential(kind(32, 32), nn.Linear(32, 4)), torch.randn(4, 32)
     found = us.trace(exports.exported(model, x, path), x, against=model)
     assert found.cause == "undecided" and why in found.reason and found.notes[-1] == "they part in 0"
+
+
+class Gate(nn.Linear):
+    def forward(self, x, y):
+        return super().forward(x) * y
+
+
+class Gated(nn.ModuleList):
+    def forward(self, x):
+        return self[1](x, self[0](x))
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        (lambda: Gated([nn.Linear(8, 8), Gate(8, 8)]), "1"),
+        (lambda: nn.Sequential(*[nn.Sequential(nn.Linear(8, 8), nn.Tanh())] * 3), "0.0"),
+    ],
+    ids=["an input beside a node", "one module again and again"],
+)
+def test_a_value_without_a_name_does_not_take_anothers(build, name, path):
+    torch.manual_seed(0)
+    model, x = build(), torch.randn(4, 8)
+    assert us.trace(exports.exported(model, x, path), x, against=model).notes == ()
+    found = us.trace(exports.exported(edited(model, exports.stale_weight, name), x, path), x, against=model)
+    assert (found.culprit.module, found.notes) == (name, ()) and found.removed > 0.9

@@ -158,9 +158,13 @@ class Lining:
         self._fused: set[Place] | None = None
         # The places whose near value is a later place's, as before a batch norm that changes little.
         self._early: set[Place] = set()
+        # The places whose tensor has no name of its own, so that a name of its module is another's.
+        self._nameless: set[Place] = set()
         self._run()
         self._fused = self._folded()
-        if any(self._by_name.get((*place[::2], size)) for place, size in self.unmatched.items()):
+        has_names = any(self._by_name.get((*place[::2], size)) for place, size in self.unmatched.items())
+        self._nameless = self._short_of_names()
+        if has_names:
             self._run()
         self._search()
 
@@ -174,6 +178,21 @@ class Lining:
 
         pairs = itertools.pairwise(self.lineages)
         return {a for a, b in pairs if (a.way, b.way) == ("out", "in") and is_absent(b.module)}
+
+    def _short_of_names(self) -> set[Place]:
+        """The places of a module that has more values than names.
+
+        An input of the model or a weight has none, nor has what goes from one call of a module to the next.
+        """
+        found = set[Place]()
+        for key, values in self._values.items():
+            names = len(self._by_name.get(key, ()))
+            made = {k: v for k, v in values.items() if self.lineages[k].modules or self.lineages[k].sources}
+            if len({*made.values()}) > names:
+                found |= values.keys()
+            elif len({*values.values()}) > names:
+                found |= values.keys() - made.keys()
+        return found
 
     def _gap(self, x: Any, match: Match) -> Gap:
         return between({"": match.read(self.seen, x.shape)}, {"": x}, self.dtype)
@@ -240,8 +259,9 @@ class Lining:
 
     def _meet(self, place: Place, x: Any, lineage: Lineage) -> Any:
         self.lineages[place] = lineage
+        key = place.module, place.way, x.numel()
         if place.module:
-            named = self._by_name.get((place.module, place.way, x.numel()), [])
+            named = [] if place in self._nameless else self._by_name.get(key, [])
         else:
             named = [self._results[place.label]] if place.label in self._results else []
         if match := self._same_value(named or self._by_size[x.numel()], x, self._close):
@@ -252,9 +272,9 @@ class Lining:
         elif match := self._pin(place, x, lineage, named):
             self.pins[place] = x
         else:
-            self.unmatched[place] = x.numel()
+            self.unmatched[place], self._values[key][place] = x.numel(), fingerprint(x)
             return None
-        self.matches[place] = match
+        self.matches[place], self._values[key][place] = match, self.seen.parts[match.part].fingerprint
         if lineage.modules:
             near = lineage.sources & self._near
             self._early |= {each for each in near if self.matches[each].part == match.part}
@@ -267,6 +287,8 @@ class Lining:
         self.pins = Shelf()
         # With their sizes.
         self.unmatched: dict[Place, int] = {}
+        # By module, way and size, as names are: the fingerprint at each place.
+        self._values = defaultdict[Any, dict[Place, Any]](dict)
         self._guessed, self._confirmed, self._near = set[Place](), set[Place](), set[Place]()
         follow(self.model, self._meet)
         if self._near & self._early:
