@@ -233,3 +233,17 @@ def test_a_model_that_was_built_in_inference_mode():
     with torch.inference_mode():
         model, x = layers()
         assert us.trace(whole(model), x, against=model).culprit.module == "1.act"
+
+
+def test_a_fault_that_shows_only_in_a_few_integers_is_the_backends():
+    def backend(graph, inputs):
+        for node in graph.graph.find_nodes(op="call_function", target=torch.sin):
+            node.target = torch.tanh
+        graph.recompile()
+        return graph.forward
+
+    def function(x):
+        return x * 2, torch.sin(x) > 0.5
+
+    found = us.trace(torch.compile(function, backend=backend), torch.linspace(0, 1, 200), against=function)
+    assert (found.detail, found.culprit.op, found.removed) == ("miscompiled", "sin", 1)

@@ -11,7 +11,7 @@ from ulpscope._common.result import count, figure
 from ulpscope._interpreters.torch.calls import tensors
 from ulpscope._interpreters.torch.places import common_parent
 from ulpscope._interpreters.torch.runs import Stepper, Subject
-from ulpscope._interpreters.torch.shadows import widened
+from ulpscope._interpreters.torch.shadows import is_float, widened
 from ulpscope._trace import thresholds as limits
 from ulpscope._trace.alignment import between, corresponds
 from ulpscope._trace.judging import removed_share
@@ -101,11 +101,17 @@ def _judged(segment: Segment, inputs: list[Any], value: Any) -> tuple[str, float
 class Narrowing:
     def __init__(self, run: TracedRun, real: Tensors, eager: Tensors) -> None:
         self.run, self.real, self.eager, self.capture = run, real, eager, Capture()
+        # Beside floats a few integers do not count, so where the floats are equal they are left out.
+        self._only_integers = not gap_between(real, eager, run.dtype).size
         self.final = self._gap(real)
         self.notes: list[str] = []
 
     def _gap(self, results: Tensors) -> Gap:
-        return gap_between(results, self.eager, self.run.dtype)
+        both = results, self.eager
+        if self._only_integers:
+            ours, theirs = ({k: x for k, x in each.items() if not is_float(x)} for each in both)
+            return gap_between(ours, theirs, self.run.dtype)
+        return gap_between(*both, self.run.dtype)
 
     def _keeps_gap(self, results: Tensors) -> bool:
         return removed_share(self.final, self._gap(results), math.inf)[0] < 1 / 2
