@@ -145,3 +145,9 @@ def test_a_torch_function_is_not_called_to_tell_it_from_jax(jax):
         return x + x if len(calls) == 1 else x * 2
 
     assert us.trace(function, normal(8)).steps[0].op == "aten.add"
+
+
+def test_a_constant_among_a_ports_results_is_compared():
+    jnp = pytest.importorskip("jax.numpy")
+    found = us.trace(lambda x: (jnp.tanh(x), 4.0), torch.linspace(0, 1, 8), against=lambda x: (x.tanh(), 3.0))
+    assert found.final_error == pytest.approx(2**24 / 3) and found.cause != "rounding"

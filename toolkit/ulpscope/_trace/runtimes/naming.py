@@ -60,7 +60,7 @@ def _isolated(run: Observed, place: Place, name: str) -> tuple[Callable[..., Any
         (args, kwargs), module = copy.deepcopy(given, copies), modules.get(place.module)
         found.clear()
         if module is None:
-            return [labelled(subject.function(*args, **kwargs))[place.label]]
+            return [labelled(subject.function(*args, **kwargs), numbers=True)[place.label]]
         hook = module.register_forward_hook if place.way == "out" else module.register_forward_pre_hook
         with hook(keep, with_kwargs=True):
             modules.get(name, subject.function)(*args, **kwargs)

@@ -30,7 +30,7 @@ def tensor_of(x: Array) -> Any:
 
 
 def tensors_of(results: Results) -> Tensors:
-    return labelled(changed(results, tensor_of))
+    return labelled(changed(results, tensor_of), numbers=True)
 
 
 def fingerprint(x: Any) -> tuple[float, float]:
