@@ -94,28 +94,40 @@ def pretrained() -> None:
     _timed("ResNet-50", exports.exported(model, image, PATH), {"pixel_values": image}, model)
 
 
-def _stack(layers: int) -> tuple[Any, Any]:
-    """One layer is called over and over, which adds nodes of 2 MB each and no weights."""
+# How often each stack calls its layer. The amplifying one has suspects, so torch reruns it many times.
+STACKS = {"well conditioned": (4, 16, 64, 128), "amplifying": (2, 8, 32)}
+
+
+def _stack(kind: str, layers: int, rows: int = 1024) -> tuple[Any, Any]:
+    """One layer is called over and over, which adds nodes of 0.26 MB each and no weights."""
     torch.manual_seed(0)
-    layer = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64), torch.nn.Tanh())
-    return torch.nn.Sequential(*[layer] * layers).eval(), torch.randn(8192, 64)
+    layer = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))
+    if kind == "amplifying":
+        layer.append(torch.nn.Tanh())
+    else:
+        torch.nn.init.orthogonal_(layer[0].weight)
+    return torch.nn.Sequential(*[layer] * layers).eval(), torch.randn(rows, 64)
 
 
-def peak(layers: str, path: str) -> None:
-    (model, x), version, process = _stack(int(layers)), us.on("onnxruntime", path), psutil.Process()
+def peak(kind: str, layers: str, path: str) -> None:
+    model, x = _stack(kind, 1, rows=2)
+    us.trace(us.on("onnxruntime", f"{path}.small.onnx"), x, against=model)  # so that imports do not count
+    (model, x), version, process = _stack(kind, int(layers)), us.on("onnxruntime", path), psutil.Process()
     before = most = process.memory_info().rss
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(us.trace, version, x, against=model)
         while not wait([job], 0.002).done:
             most = max(most, process.memory_info().rss)
-    row(len(job.result().steps), round((most - before) / 1e6), job.result().cause)
+    row(kind, len(job.result().steps), round((most - before) / 1e6), job.result().cause)
 
 
 def memory() -> None:
-    head("Steps", "Peak memory (MB)", "Answer")
-    for layers in (2, 8, 32):
-        exports.exported(*_stack(layers), PATH)
-        subprocess.run([sys.executable, __file__, "--peak", str(layers), PATH], check=True)
+    head("Stack", "Steps", "Peak memory (MB)", "Answer")
+    for kind, depths in STACKS.items():
+        exports.exported(*_stack(kind, 1, rows=2), f"{PATH}.small.onnx")
+        for layers in depths:
+            exports.exported(*_stack(kind, layers), PATH)
+            subprocess.run([sys.executable, __file__, "--peak", kind, str(layers), PATH], check=True)
 
 
 if __name__ == "__main__":
