@@ -7,6 +7,7 @@ import re
 import runpy
 import subprocess
 import sys
+import weakref
 from fractions import Fraction
 
 import pytest
@@ -212,3 +213,19 @@ def test_the_advice_to_export_runs_as_printed(tmp_path, monkeypatch):
     found = us.trace(lambda x: x.half().float() * 3, normal(50, dtype=torch.float32))
     (code,) = re.findall("`(.*?)`", ADVICE["faulty operation"])
     assert eval(f"found{code}", {"found": found}) == (tmp_path / "reproducer.py").read_text()
+
+
+def test_a_rerun_frees_its_tensors_without_the_garbage_collector():
+    made = []
+
+    def function(x):
+        made.append(weakref.ref(y := x + 1))
+        return y
+
+    found = us.trace(function, normal(8, dtype=torch.float32))
+    gc.disable()
+    try:
+        found.steps[0]._run.with_widened([0])
+        assert made[-1]() is None
+    finally:
+        gc.enable()

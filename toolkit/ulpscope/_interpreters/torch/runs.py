@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 from collections import Counter, defaultdict
@@ -189,8 +190,8 @@ class Subject:
 
     def run(self, stepper: Stepper) -> dict[str, Any]:
         """The function's results by label, widened. A run that ends early has none."""
-        top = sys._getframe()
-        stepper.here = lambda: self.places.here(top)
+        # A local name for this frame would be a cycle, which keeps the run's tensors until a collection.
+        stepper.here = functools.partial(self.places.here, sys._getframe())
         try:
             with self._setting():
                 # Aliases keep the caller's shapes and gradients out of the function's reach.
