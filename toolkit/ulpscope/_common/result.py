@@ -24,6 +24,8 @@ class Message(NamedTuple):
     header: bool = False
     # The advice for the command line, if that one names commands in place of Python calls.
     shell_advice: str = ""
+    # Python that a report shows below the advice.
+    code: str = ""
 
     def text(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self.rows, strict=True)]

@@ -5,8 +5,6 @@ import importlib.metadata
 from collections.abc import Sequence
 from typing import Any
 
-from markupsafe import Markup
-
 from ulpscope._common.errors import UlpscopeError, several, unknown
 from ulpscope._common.files import as_path, write_text
 from ulpscope._common.html import render
@@ -31,14 +29,11 @@ def _facts(results: Sequence[Result]) -> Facts:
     return [*found, ("written by", f"ulpscope {importlib.metadata.version('ulpscope')}")]
 
 
-def _code(result: Result) -> str:
-    return result.code if isinstance(result, Fix) else ""
-
-
 def _messages(result: Result) -> Sequence[Message]:
-    """A reader of a report has no result to take the code from, so the report holds it."""
-    if _code(result):
-        return [result._message()._replace(advice="Paste this code after the model is built.")]
+    """A reader of a report has no fix to take the code from, so the report holds it."""
+    if isinstance(result, Fix) and result.code:
+        advice = "Paste this code after the model is built."
+        return [result._message()._replace(advice=advice, code=result.code)]
     return result._messages()
 
 
@@ -46,10 +41,7 @@ def section(result: Result) -> tuple[Sequence[Message], list[tuple[str, str]]]:
     """A result's messages and pictures, as the `results` and `page` templates take them."""
     from .plots.png import pictures
 
-    messages = [*_messages(result)]
-    if code := _code(result):
-        messages.append(Message("Code", remarks=[Markup("<pre>{}</pre>").format(code)]))
-    return messages, [(text, base64.b64encode(png).decode()) for text, png in pictures(result)]
+    return _messages(result), [(text, base64.b64encode(png).decode()) for text, png in pictures(result)]
 
 
 def _line(text: str) -> str:
@@ -58,11 +50,6 @@ def _line(text: str) -> str:
     digits = len(text) - len(text.lstrip("0123456789"))
     marker = text[digits : digits + 2] in ((". ", ") ") if digits else ("- ", "+ ", "--"))
     return f"{text[:digits]}\\{text[digits:]}" if marker else text
-
-
-def _fenced(code: str) -> str:
-    # Python's repr keeps a module's name on its line, so no name can close the fence.
-    return f"```python\n{code}```" if code else ""
 
 
 def _markdown(message: Message) -> list[str]:
@@ -75,6 +62,8 @@ def _markdown(message: Message) -> list[str]:
         "\n".join(f"| {' | '.join(row)} |" for row in rows),
         "\n".join(f"- {_line(text)}" for text in message.remarks),
         _line(message.advice),
+        # Python's repr keeps a module's name on its line, so no name can close the fence.
+        f"```python\n{message.code}```" if message.code else "",
     ]
 
 
@@ -84,10 +73,7 @@ def rendered(results: Sequence[Result], format: str, facts: Facts = ()) -> str:
         footer = [printable(f"{name}: {text}") for name, text in facts]
         text = render("page", results[0]._message().answer[:200], map(section, results), footer)
     else:
-        blocks = []
-        for each in results:
-            blocks += [block for message in _messages(each) for block in _markdown(message)]
-            blocks.append(_fenced(_code(each)))
+        blocks = [block for each in results for message in _messages(each) for block in _markdown(message)]
         blocks.append("  \n".join(f"*{name}:* {markdown_text(text)}" for name, text in facts))
         text = "\n\n".join(filter(None, blocks)) + "\n"
     # A file name can hold bytes that are no UTF-8.
