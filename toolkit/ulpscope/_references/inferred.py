@@ -321,14 +321,19 @@ class Candidates:
             return None
         return self._attempt(Replayed)
 
-    def with_quantisation(self) -> "Candidates":
-        """With its casts to 8 bits as part of the formula, if it has any before a result in more bits."""
+    @property
+    def casts_to_8_bits(self) -> bool:
+        """Whether it does so on the way to a result in more bits."""
         formula = self.formula
         if is_integer(formula.value.dtype) or is_quantised(formula.value.dtype):
+            return False
+        return any(is_quantised(FLOATS[name].dtype) for name in formula.observed.formats)
+
+    def with_quantisation(self) -> "Candidates":
+        """With its casts to 8 bits as part of the formula, if it has any."""
+        if not self.casts_to_8_bits:
             return self
-        if not any(is_quantised(FLOATS[name].dtype) for name in formula.observed.formats):
-            return self
-        return Candidates(formula.side, formula.inputs, formula.value, quantises=True)
+        return Candidates(self.formula.side, self.formula.inputs, self.formula.value, quantises=True)
 
 
 def traits_of_all(functions: Sequence[Candidates]) -> Trait:

@@ -66,11 +66,11 @@ def place(name: str, op: Operator | None, what: str = "side") -> Runnable:
             raise UlpscopeError("Name the backend too, as in 'local:torch'.")
         able = (each for each in env.backends if op is None or _spelling(each, op))
         side = Remote(name, backend=backend or next(able, "numpy"), device=device, build=env)
+    elif os.path.isfile(name):
+        raise UlpscopeError(f"{name!r} is a file. Give its contents, as in us.load({name!r}).")
     else:
         known = [*IN_PROCESS, "exact"] if what == "side" else IN_PROCESS
         error = unknown(what, name, [*known, *environments.names()])
-        if os.path.isfile(name):
-            raise UlpscopeError(f"{name!r} is a file. Give its contents, as in us.load({name!r}).")
         raise UlpscopeError(f"{error} `ulpscope env add` names another environment.")
     kind, own = device.partition(":")[0], FRAMEWORKS[str(side.backend)].accelerators
     if kind not in ("cpu", *own):

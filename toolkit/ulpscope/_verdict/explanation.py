@@ -88,7 +88,7 @@ def _is_open(output: Output, decision: Decision, index: int) -> bool:
 def _casts_to_8_bits(output: Output, index: int) -> bool:
     """On the way to a wider result, and unlike the definition."""
     own, meant = output.candidate(index), output.definition
-    return own.with_quantisation() is not own and not (meant and meant.with_quantisation() is not meant)
+    return own.casts_to_8_bits and not (meant and meant.casts_to_8_bits)
 
 
 def _may_quantise(output: Output, decision: Decision, index: int) -> bool:

@@ -70,9 +70,7 @@ class FunctionSpec(Spec):
             )
         ready = [detect_framework(side, example) for side in sides]
         if definition := self.definition:
-            # It is often one of the sides, and need not be tried again.
-            same = (new for old, new in zip(sides, ready, strict=True) if is_same_code(old, definition))
-            definition = next(same, None) or detect_framework(definition, example)
+            definition = made_for(definition, sides, ready) or detect_framework(definition, example)
         elif self.precision:
             return dataclasses.replace(
                 self, definition=self._plainest(ready, example), is_assumed=True
@@ -88,7 +86,7 @@ class FunctionSpec(Spec):
                 continue
             seen = first.formula.observed
             # A bug in the scales of a side that quantises would become part of the definition.
-            if Trait.JUMPS not in seen.traits and first.with_quantisation() is first:
+            if Trait.JUMPS not in seen.traits and not first.casts_to_8_bits:
                 found.append((max(FLOATS[name].eps for name in ("float32", *seen.formats)), seen.steps, side))
         if not found:
             raise asking_for(
@@ -215,6 +213,11 @@ class FunctionSpec(Spec):
         for output in outputs.values():
             output.note(*notes)
         return outputs
+
+
+def made_for(definition: Side, sides: Sequence[Side], made: Sequence[Side]) -> Side | None:
+    """What was `made` of the side that is also the definition, if one is. Its runs then serve both."""
+    return next((new for old, new in zip(sides, made, strict=True) if is_same_code(old, definition)), None)
 
 
 def _on_whole(

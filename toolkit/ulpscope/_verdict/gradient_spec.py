@@ -11,8 +11,8 @@ from ulpscope._common.errors import UlpscopeError
 from ulpscope._sides.gradients import backward, cotangents, differentiable
 from ulpscope._sides.side import Inputs, Side
 
-from .function_spec import FunctionSpec, names_pair_up
-from .output import Output, is_same_code
+from .function_spec import FunctionSpec, made_for, names_pair_up
+from .output import Output
 from .trial import Spec, Trial
 
 
@@ -43,9 +43,7 @@ class GradientSpec(FunctionSpec):
         wrt = self.wrt or tuple(differentiable(lead, example))
         passes = [backward(side, example, wrt, lead) for side in sides]
         if definition := spec.definition:
-            # It is often one of the sides, and their runs then serve it too.
-            same = (new for old, new in zip(sides, passes, strict=True) if is_same_code(old, definition))
-            definition = next(same, None) or backward(definition, example, wrt, lead)
+            definition = made_for(definition, sides, passes) or backward(definition, example, wrt, lead)
         spec = dataclasses.replace(
             spec, definition=definition, wrt=wrt, forward=lead, options=example.options
         )

@@ -7,24 +7,20 @@ import numpy as np
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Format, format_of, is_integer, widen
 from ulpscope._interpreters.watch import is_quantised
-from ulpscope._references.inferred import Candidates, Inferred
+from ulpscope._references.inferred import Inferred
 
 from . import thresholds
 from .output import Output, References
 
 
-def _quantises(function: Candidates) -> bool:
-    return function.with_quantisation() is not function
-
-
 def means_to_quantise(output: Output) -> bool:
     """Whether the definition casts to 8 bits on the way, or else both sides do."""
     if output.definition:
-        return _quantises(output.definition)
+        return output.definition.casts_to_8_bits
     if any(side.is_exact for side in output.sides):
         return False
     seen = [each for each in output.candidates if each.promoted]
-    if not seen or not all(map(_quantises, seen)):
+    if not seen or not all(each.casts_to_8_bits for each in seen):
         return False
     if len(seen) == 2 or not (unquantised := seen[0].promoted):
         return True
