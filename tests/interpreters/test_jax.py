@@ -10,8 +10,10 @@ from jax import lax
 
 import ulpscope as us
 from ulpscope._arrays.formats import FLOATS
+from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._interpreters.exact_arithmetic import Budget
-from ulpscope._interpreters.jax import call_exact, call_wide
+from ulpscope._interpreters.jax import call_exact, call_wide, on_host
+from ulpscope._interpreters.jax.equations import bind, evaluate
 from ulpscope._interpreters.watch import Watch
 from ulpscope._operators.balls import at_precision, balls_of
 
@@ -88,3 +90,25 @@ def test_a_weight_is_moved_by_the_finer_format():
     with at_precision(200):
         balls = Budget(np.random.default_rng(0), FLOATS["bfloat16"]).constant(weight, weight=True)
     assert 0 < np.abs(balls.astype(float) / weight - 1).max() < 2.0**-23
+
+
+def test_each_primitive_on_the_host_agrees_with_xla():
+    def function(x):
+        y = jax.lax.stop_gradient(jax.lax.cumsum(x, 1, reverse=True) - x.cumsum(0)[::-1].copy())
+        y = jnp.pad(y.T[1::2], ((1, 0), (0, 2)), constant_values=3.0) / x.sum(0, keepdims=True)
+        y = jnp.concatenate([-y, jnp.square(y)]).reshape(5, 1, 6).squeeze(1) * x.max(0)[:, None]
+        z = jax.lax.pad(x, 1.0, [(-1, 1, 0), (0, 0, 1)]), jax.lax.reshape(x, (15,), (1, 0)), x.astype("f4")
+        return y, *z, jax.grad(lambda x: (jnp.log(x) + jnp.exp(x) * jnp.sqrt(x) + jax.lax.rsqrt(x)).sum())(x)
+
+    def step(equation, values):
+        wanted = bind(equation, values)
+        if found := on_host.on_host(equation, values):
+            seen.add(equation.primitive.name)
+            np.testing.assert_allclose(found[0], wanted[0], 1e-7 if wanted[0].itemsize == 4 else 1e-14)
+            assert found[0].shape == wanted[0].shape
+        return wanted
+
+    seen, x = set(), np.random.default_rng(0).uniform(0.5, 2, (3, 5))
+    with FRAMEWORKS["jax"].settings(True, True):
+        evaluate(jax.make_jaxpr(function)(x), [jnp.asarray(x)], jnp.asarray, step)
+    assert seen == set(on_host._FORMS)

@@ -18,7 +18,7 @@ def run_on_jax(forward: Any, inputs: Any) -> Any:
     wide = any(x.dtype.name in ("float64", "complex128", "int64", "uint64") for x in inputs)
     home = jax if hasattr(jax, "enable_x64") else jax.experimental
     with home.enable_x64(wide or jax.config.jax_enable_x64), jax.default_device(jax.devices("cpu")[0]):
-        return forward(*[jax.numpy.array(x) for x in inputs])
+        return forward(*[jax.numpy.asarray(x.copy()) for x in inputs])
 
 
 def jax_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
@@ -45,8 +45,9 @@ class Jax(Framework):
             return sys.modules["jax"].device_put(self.to_tensor(dtype, bits, "cpu"), tensor.sharding)
 
     def copy(self, tensor: Any) -> Any:
+        # `tensor.copy()` is compiled anew for each shape.
         with self.settings(True, True):
-            return tensor.copy()
+            return sys.modules["jax"].device_put(tensor, may_alias=False)
 
     def settings(self, is_backend: bool, has_float64: bool) -> Any:
         """Keeps JAX from narrowing float64, even inside a function of NumPy arrays."""

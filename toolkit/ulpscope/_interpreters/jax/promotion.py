@@ -11,6 +11,7 @@ from ulpscope._arrays.formats import FLOATS
 from ulpscope._interpreters.watch import Watch
 
 from .equations import bind, evaluate, wide_dtype
+from .on_host import on_host
 
 # In operations of other frameworks: the time to run one equation, and to compile one loop or branch.
 _EQUATION_STEPS, _BODY_STEPS = 3, 500
@@ -46,7 +47,7 @@ def _run(traced: Any, inputs: Sequence[Any], watch: Watch) -> list[Any]:
                 changed[key] = wide_dtype(value)
             elif "jaxpr" in key or key == "branches":
                 changed[key] = jax.tree_util.tree_map(widened, value)
-        results = bind(equation, values, **changed)
+        results = on_host(equation, values) or bind(equation, values, **changed)
         watch.thorough &= all(x.dtype == wide_dtype(x.dtype) for x in results)
         return [constant(x, x.dtype) for x in results]
 
