@@ -44,6 +44,17 @@ def compared(name: str, value: Any, dtype: np.dtype) -> Any:
     return value
 
 
+def unprofiled(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call an interpreter's own code, which a hook that reads the user's calls would only slow down."""
+    if not callable(hook := sys.getprofile()):
+        return function(*arguments)
+    sys.setprofile(None)
+    try:
+        return function(*arguments)
+    finally:
+        sys.setprofile(hook)
+
+
 @dataclass
 class Watch:
     framework: str
@@ -72,7 +83,6 @@ class Watch:
     # The last values whose bits were read.
     _origin: Array | None = None
     _reads_calls: bool = False
-    _reader: Any = None
 
     @property
     def traits(self) -> Trait:
@@ -130,16 +140,6 @@ class Watch:
         self.thorough = False
         return rebuilt
 
-    def unread(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call an interpreter's own code, which `reading_calls` would only slow down."""
-        if not self._reads_calls or (reader := sys.getprofile()) is not self._reader:
-            return function(*arguments)
-        sys.setprofile(None)
-        try:
-            return function(*arguments)
-        finally:
-            sys.setprofile(reader)
-
     @contextlib.contextmanager
     def reading_calls(self) -> Iterator[None]:
         """Note the Python functions that run, and whether one of the user's or NumPy's asks for finfo."""
@@ -157,7 +157,6 @@ class Watch:
             yield
             return
         sys.setprofile(note)
-        self._reader = note
         try:
             yield
         finally:

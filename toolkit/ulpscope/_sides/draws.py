@@ -67,10 +67,14 @@ class Example:
             {name: self.asked[name] if name in self.asked else self.default(name) for name in self.takes},
         )
 
+    @functools.cached_property
+    def _main(self) -> int:
+        return main_input(self.inputs)
+
     def default(self, name: str) -> Any:
         """The "shape" or "dtype" where none is asked for."""
         if name not in self.takes:
-            return getattr(self.inputs.arrays[main_input(self.inputs)], name)
+            return getattr(self.inputs.arrays[self._main], name)
         if (parameter := self.takes[name]).default is parameter.empty:
             raise UlpscopeError(
                 f"The draw function takes {name}, so give {name}s= too.",
@@ -103,7 +107,7 @@ class Example:
                 raise UlpscopeError(f"shapes names the input {strange[0]!r}, which is unknown. {known}")
             given = {names.index(name): shape for name, shape in wanted.items()}
         else:
-            given = dict(enumerate(wanted)) if is_per_input(wanted) else {main_input(self.inputs): wanted}
+            given = dict(enumerate(wanted)) if is_per_input(wanted) else {self._main: wanted}
             if is_per_input(wanted) and len(wanted) != len(arrays):
                 raise UlpscopeError(f"The example has {len(arrays)} inputs, unlike {shape_text(wanted)}.")
         if max(map(math.prod, given.values()), default=0) > _MAX_ELEMENTS:
@@ -120,7 +124,8 @@ class Example:
             inputs, shapes = self.inputs, self.shapes(cell.shape)
             with ieee():
                 values = [self._values(i, shapes, cell, rng, as_given) for i in range(len(shapes))]
-        main, dtype = inputs.arrays[main_input(inputs)].dtype, DTYPES[cell.dtype]
+        position = main_input(inputs) if callable(self.given) else self._main
+        main, dtype = inputs.arrays[position].dtype, DTYPES[cell.dtype]
         if is_integer(dtype) and dtype != main:
             raise UlpscopeError(f"The inputs are {main}, which cannot be rounded to {dtype}.")
         if "dtype" in self.takes and any(x.dtype == dtype for x in inputs.arrays):
@@ -140,7 +145,7 @@ class Example:
     def _values(
         self, index: int, shapes: tuple[Shape, ...], cell: Cell, rng: np.random.Generator, as_given: bool
     ) -> Array:
-        x, shape, is_main = self.inputs.arrays[index], shapes[index], index == main_input(self.inputs)
+        x, shape, is_main = self.inputs.arrays[index], shapes[index], index == self._main
         if index in self.inputs.quantised:
             if is_main and not as_given:
                 kind = type(self.inputs.given[index]).__name__

@@ -8,6 +8,7 @@ import numpy as np
 from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.convert import outputs_of, to_array
 from ulpscope._interpreters.traits import Trait
+from ulpscope._interpreters.watch import unprofiled
 
 from .calls import Call, tensors
 from .interpreter import Handler, unwatched
@@ -67,8 +68,11 @@ class Escapes(Handler):
         elif _is_quantized_kernel(call):
             self._note(f"it calls the quantized kernel {call.op}")
         result = call.run()
-        if call.is_view and call.name != "lift_fresh":
-            return result
+        if not call.is_view or call.name == "lift_fresh":
+            unprofiled(self._remember, call, result)
+        return result
+
+    def _remember(self, call: Call, result: Any) -> None:
         with unwatched():
             self._check_written([x for x in call.operands if not any(x is y for y in call.written)])
             varies = any(self.shadows.of(x).varies for x in call.operands)
@@ -77,4 +81,3 @@ class Escapes(Handler):
                 self._filled.pop(id(shadow), None)
                 if _FILL.search(call.name) and is_float(result) and not result.is_meta:
                     self._filled[id(shadow)] = shadow
-        return result

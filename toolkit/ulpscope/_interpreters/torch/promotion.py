@@ -13,7 +13,7 @@ from ulpscope._arrays.frameworks.torch_codes import can_dequantise
 from ulpscope._arrays.perturb import PERIOD, random_steps
 from ulpscope._interpreters.spares import spares
 from ulpscope._interpreters.traits import Trait
-from ulpscope._interpreters.watch import MOST_KEYS, Watch
+from ulpscope._interpreters.watch import MOST_KEYS, Watch, unprofiled
 
 from .calls import Call, mapped, tensors
 from .interpreter import Handler, unwatched
@@ -107,7 +107,7 @@ class Promotion(Handler):
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if name in ("grad", "backward"):  # these run the user's code
             return self._widened_call(name, func, args, kwargs)
-        return self.watch.unread(self._widened_call, name, func, args, kwargs)
+        return unprofiled(self._widened_call, name, func, args, kwargs)
 
     def _widened_call(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Arguments are widened here too, since composite operators check dtypes before any operation."""
