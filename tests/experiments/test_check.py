@@ -294,6 +294,37 @@ def test_a_narrow_sum_in_the_backward_pass_shows_with_a_positive_dy(torch):
     assert "dy have positive values" in failure.pattern and failure.dy[0].min() >= 0
 
 
+def running_sum(x):
+    return np.add.accumulate(x, -1)[..., -1]
+
+
+@pytest.mark.parametrize(
+    ("reference", "factor", "answer"),
+    [
+        (running_sum, 1, "undecided, since the kernel and the reference both lose digits"),
+        (lambda x: x.astype("f4").sum(-1).astype(x.dtype), 1, "1 fault found"),
+        (running_sum, 40, "1 fault found"),
+    ],
+)
+def test_a_reference_that_loses_digits_does_not_clear_the_kernel(reference, factor, answer):
+    def kernel(x):
+        return running_sum(x) * np.asarray(factor if x.shape[1] > 8 else 1, x.dtype)
+
+    example, sizes = np.abs(X).astype("bfloat16"), {"x.0": [1, 2, 4, 5, 6], "x.1": [1025]}
+    found = us.check(forked(kernel), reference, example, sizes=sizes, **SHAPES_ONLY)
+    assert not found.ok and answer in str(found)
+
+
+def test_gross_errors_graded_with_few_probes_give_the_same_outcomes():
+    def kernel(x):
+        return x[:, : max(x.shape[1] // 2 * 2, 1)].sum(-1)
+
+    lengths = list(range(2, 20))
+    found = us.check(forked(kernel), lambda x: x.sum(-1), X, sizes={"x.0": [], "x.1": lengths}, **SHAPES_ONLY)
+    outcomes = dict(zip(found.frame["shape"], found.frame.outcome, strict=True))
+    assert [outcomes[f"3x{n}"] for n in lengths] == ["sound", "faulty"] * 9
+
+
 def test_flash_attention_is_not_blamed_where_its_softmax_saturates(torch):
     class Flash(torch.autograd.Function):
         @staticmethod

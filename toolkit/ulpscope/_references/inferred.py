@@ -53,6 +53,10 @@ class Inferred(Truth):
             eps = max((eps for eps, _ in formula.observed.weights), default=0)
             self.form = next((form for form in FLOATS.values() if form.eps == eps), self.form)
 
+    def at(self, inputs: Sequence[Array]) -> Truth:
+        other = type(self)(self.formula.at(inputs))
+        return other.with_probes(*self.probes) if self.is_quick else other
+
     def nudges(self, seed: int) -> list[Array]:
         pairs = zip(self.inputs, super().nudges(seed), strict=True)
         return [
@@ -175,9 +179,6 @@ class Promoted(Inferred):
     def method(self) -> str:
         return "promoted (float64)"
 
-    def at(self, inputs: Sequence[Array]) -> Truth:
-        return Promoted(self.formula.at(inputs))
-
     def values(self) -> Array:
         return widen(self.formula.base)
 
@@ -261,9 +262,6 @@ class Replayed(Inferred, Enclosed):
 
     def _round(self, dtype: np.dtype) -> Reference:
         return dataclasses.replace(super()._round(dtype), _replayed=True)
-
-    def at(self, inputs: Sequence[Array]) -> Truth:
-        return Replayed(self.formula.at(inputs))
 
     def _evaluate(self, balls: Sequence[Array], seed: int | None = None) -> Array:
         formula, budget = (

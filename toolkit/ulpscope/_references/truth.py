@@ -40,6 +40,8 @@ class Truth(ABC):
     probes: tuple[int, ...] = (3, 8)
     # The most probes that a search for jumps may take.
     jump_probes = thresholds.MOST_PROBES
+    # It comes from `with_probes`.
+    is_quick = False
     # It was found by running a function, and is not the declared form of an operator.
     is_inferred = False
     # The result is copied, counted or compared, so that any error is a fault.
@@ -86,7 +88,7 @@ class Truth(ABC):
     def with_probes(self, probes: int) -> Self:
         """For a quick grade, which takes this many probes of the noise, and no more for jumps."""
         quick = copy.copy(self)
-        quick.probes, quick.jump_probes = (probes,), probes
+        quick.probes, quick.jump_probes, quick.is_quick = (probes,), probes, True
         return quick
 
     def probed_in(self, form: Format) -> Self:

@@ -22,7 +22,7 @@ from ulpscope._verdict.specs import as_spec
 from .axes import chosen_lengths, fixed_axes, learn_axes, structure_of
 from .case import Case, Space
 from .failures import failures_of
-from .outcomes import REFUSED, SOUND, Judged
+from .outcomes import REFUSED, SOUND, UNDEFINED, Judged
 from .plan import CheckPlan
 from .process import Hung, Process, can_fork
 from .result import Check, doubt_about, frame_of
@@ -120,6 +120,9 @@ def _notes(runner: Runner, is_quiet_about_lengths: bool) -> Iterator[str]:
                 yield f"{name} is {structure}, so it is kept as it is; a function of sizes can vary it"
     elif not space.axes:
         yield "no shape was varied; give the function named sizes, as in draw(rng, rows=4, columns=32)"
+    shared = (case for case, found in runner.judged.items() if found.is_shared and found.outcome == UNDEFINED)
+    if families := " or ".join(dict.fromkeys(case.values for case in shared)):
+        yield f"the kernel and the reference are both faulty on {families} values, which is no failure"
     if unsteady := sum(
         found.is_unsteady and (found.outcome == SOUND or found.is_slight) for found in runner.judged.values()
     ):

@@ -19,28 +19,20 @@ from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.draws import in_dtype
 from ulpscope._sides.gradients import cotangents, input_names
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
-from ulpscope._verdict.accuracy import Accuracy
-from ulpscope._verdict.decision import Decision
 from ulpscope._verdict.function_spec import FunctionSpec, distance
 from ulpscope._verdict.gradient_spec import GradientSpec
-from ulpscope._verdict.judge import decide
-from ulpscope._verdict.memory import refuse_too_large
-from ulpscope._verdict.output import UNWRITTEN, Output
-from ulpscope._verdict.thresholds import RUNS, SOUND_NORM
+from ulpscope._verdict.thresholds import RUNS
 from ulpscope._verdict.trial import Trial
 from ulpscope._verdict.verdict import Verdict
 
 from .case import Case, Space, with_dy_varied
-from .gradients import carried, has_kink, is_slight
-from .outcomes import REFUSED, SOUND, UNDECIDED, UNDEFINED, Judged
-from .recipes import KnownRecipes
+from .gradients import carried
+from .grading import KERNEL, REFERENCE, Experience, Grading
+from .outcomes import REFUSED, UNDECIDED, UNDEFINED, Judged
 
 # After one of these, every later call in the process fails too.
 _POISONED = re.compile(r"CUDA error|Error \[CUDA\]|CUDA_ERROR|HIP error")
 _UNUSABLE_DEVICE = re.compile(r"illegal|misaligned|device-side assert|launch fail", re.I)
-_KERNEL, _REFERENCE = 0, 1
-# The fewest probes that give each element a noise of its own.
-_FEW_PROBES = 4
 
 
 class Bench:
@@ -52,10 +44,9 @@ class Bench:
         assert spec.example
         assert spec.definition
         self._example, self._given = spec.example, (job.sides[0], spec.definition)
-        self._precision, self._recipes = spec.precision, KnownRecipes()
+        self._precision, self._experience = spec.precision, Experience()
         self._sides: dict[tuple[int, str], Side] = {}
         self._passes: dict[tuple[str, tuple[str, ...]], tuple[Any, list[Any]]] = {}
-        self._was_random = False
 
     def _side(self, which: int) -> Side:
         """With its modules in the case's dtype, and its framework known once it has given a result."""
@@ -77,10 +68,10 @@ class Bench:
         """The spec and the sides for gradients. Making them takes several runs, so they serve many cases."""
         spec, passes = self._passes.get(key := (self._case.dtype, wrt), (None, []))
         if not (spec and self._inputs.has_options(spec.options)):
-            gradients = GradientSpec(sides[_REFERENCE], wrt, precision=self._precision)
+            gradients = GradientSpec(sides[REFERENCE], wrt, precision=self._precision)
             spec, passes = self._passes[key] = gradients.prepared(sides, self._inputs)
         passes = [dataclasses.replace(each, opacities={}) for each in passes]
-        return dataclasses.replace(spec, definition=passes[_REFERENCE]), passes
+        return dataclasses.replace(spec, definition=passes[REFERENCE]), passes
 
     def prepare(self, space: Space, case: Case) -> Judged | None:
         """Draws the inputs, and runs only the reference. The example of `space` is not sent along."""
@@ -89,7 +80,7 @@ class Bench:
         self._opacities: list[dict[Any, Any]] = [{}, {}]
         try:
             self._case, self._inputs = case, dataclasses.replace(space, example=self._example).inputs(case)
-            self._meant = self._run(_REFERENCE)
+            self._meant = self._run(REFERENCE)
         except UlpscopeError as error:
             return Judged(UNDEFINED, str(error))
         if self._meant.value is None:
@@ -103,10 +94,10 @@ class Bench:
 
     def run(self, wrt: tuple[str, ...]) -> Judged | None:
         """Runs the kernel, and with `wrt` its backward pass, and finds the faults that need no reference."""
-        if (outcome := self._run(_KERNEL)).value is None:
+        if (outcome := self._run(KERNEL)).value is None:
             return _without_result(outcome)
-        sides, inputs, meant = [self._side(_KERNEL), self._side(_REFERENCE)], self._inputs, self._meant
-        spec: Any = FunctionSpec(sides[_REFERENCE], precision=self._precision)
+        sides, inputs, meant = [self._side(KERNEL), self._side(REFERENCE)], self._inputs, self._meant
+        spec: Any = FunctionSpec(sides[REFERENCE], precision=self._precision)
         if wrt:
             try:
                 spec, sides = self._backward(sides, wrt)
@@ -114,16 +105,16 @@ class Bench:
             except UlpscopeError as error:
                 return Judged(UNDECIDED, str(error))
             inputs = with_dy_varied(inputs, self._case, len(self._inputs.arrays))
-            if (meant := spec.run(sides[_REFERENCE], inputs)).value is None or _has_nonfinite(meant):
+            if (meant := spec.run(sides[REFERENCE], inputs)).value is None or _has_nonfinite(meant):
                 return Judged(UNDEFINED, meant.reason or "the reference's gradient is NaN or infinity")
-            if (outcome := spec.run(sides[_KERNEL], inputs)).value is None:
+            if (outcome := spec.run(sides[KERNEL], inputs)).value is None:
                 return _without_result(outcome)
-        runs = [outcome, *(spec.run(sides[_KERNEL], inputs) for _ in range(RUNS - 1))]
+        runs = [outcome, *(spec.run(sides[KERNEL], inputs) for _ in range(RUNS - 1))]
         if failed := next((each for each in runs if each.value is None), None):
             return _without_result(failed)
         outcome = _worst(runs, meant)
-        meant = dataclasses.replace(meant, is_repeated=_same(spec.run(sides[_REFERENCE], inputs), meant))
-        self._trial = Trial(spec, sides, inputs, {_KERNEL: outcome, _REFERENCE: meant})
+        meant = dataclasses.replace(meant, is_repeated=_same(spec.run(sides[REFERENCE], inputs), meant))
+        self._trial = Trial(spec, sides, inputs, {KERNEL: outcome, REFERENCE: meant})
         self._varies = meant.is_repeated and not outcome.is_repeated
         found, wanted = ([x.shape for x in each.by_path().values()] for each in (outcome, meant))
         if found != wanted:
@@ -133,115 +124,37 @@ class Bench:
             # It would be judged in ULPs of its own format. A reference may be wider than its inputs.
             if not wrt and _is_narrower(own.dtype, other.dtype, DTYPES[self._case.dtype]):
                 return Judged("narrowed", f"its result is {own.dtype}, not {other.dtype}")
-        if written := written_inputs(sides[_KERNEL], inputs):
-            written -= written_inputs(sides[_REFERENCE], inputs)
-        names = input_names(self._side(_REFERENCE), self._inputs)
+        if written := written_inputs(sides[KERNEL], inputs):
+            written -= written_inputs(sides[REFERENCE], inputs)
+        names = input_names(self._side(REFERENCE), self._inputs)
         if wrt:
             # What the forward pass overwrites is a fault of the forward cases.
             self._overwritten = ["dy"] if max(written, default=0) >= len(names) else []
             return None
         self._overwritten = [names[i] for i in sorted(written)]
-        if left := _left_empty(lambda: self._run(_KERNEL)):
+        if left := _left_empty(lambda: self._run(KERNEL)):
             return Judged("unwritten", f"it never writes {left:,} of the results in its np.empty")
         return None
 
     def judge(self) -> Judged:
-        if (found := self._graded()).fails or not self._overwritten:
+        results = list(self._meant.by_path().values())
+        found = Grading(self._case, self._trial, results, self._varies, self._experience).outcome()
+        if found.fails or not self._overwritten:
             return found
         return found.but(
             "overwrites", f"it writes to {' and '.join(self._overwritten)}, unlike the reference"
         )
 
-    def _graded(self) -> Judged:
-        """The verdict's answer, without its search for the edit. The gravest output speaks for all."""
-        try:
-            refuse_too_large(self._trial.inputs.arrays, self._meant.by_path().values())
-            self._recipes.tell(self._trial.outputs.values(), is_brief=True)
-            found = list(map(self._on_output, self._trial.outputs.values()))
-        except UlpscopeError as error:
-            return Judged(UNDECIDED, str(error))
-        return max(
-            found, key=lambda each: (each.fails, each.outcome != SOUND, not each.is_slight, each.max_ulp)
-        )
-
-    def _judged_sound(self, kernel: Accuracy) -> Judged:
-        return Judged(SOUND, "", kernel.max_ulp, bool(kernel.nonfinite_mismatches), self._varies)
-
-    def _is_slight(self, output: Output, kernel: Accuracy) -> bool:
-        return bool(output.gradient_for) and is_slight(output, kernel, list(self._meant.by_path().values()))
-
-    def _judged_slight(self, output: Output, kernel: Accuracy) -> Judged:
-        reason = f"its gradient for {output.gradient_for} is a few ULP off, as a fused one may be"
-        return dataclasses.replace(self._judged_sound(kernel).but(UNDECIDED, reason), is_slight=True)
-
-    def _by_kernel_alone(self, output: Output) -> Judged | None:
-        """Nothing overturns a sound grade against a definition, so the reference then needs no grade."""
-        if output.references.decided or output.precision:
-            return None
-        truth, value = output.references.truths[_KERNEL], output.values[_KERNEL]
-        if not is_integer(value.dtype):
-            # A result that is nearly the rounded reference needs no probes of how far rounding could move it.
-            rough = output.measured(value, unprobed := truth.with_probes(0))
-            is_near = rough.grade == "sound" and rough._norms.excess <= SOUND_NORM
-            if is_near and (kernel := output._graded_side(_KERNEL, unprobed)).grade == "sound":
-                return self._judged_sound(kernel)
-            # A slight error is no failure, whatever more probes or an edit would show.
-            if self._is_slight(output, rough):
-                kernel = output._graded_side(_KERNEL, truth.with_probes(_FEW_PROBES), seeks_edit=False)
-                if kernel.grade == "sound":
-                    return self._judged_sound(kernel)
-                return None if _is_unwritten(kernel) else self._judged_slight(output, kernel)
-        kernel = output._graded_side(_KERNEL, truth)
-        return self._judged_sound(kernel) if kernel.grade == "sound" else None
-
-    def _on_output(self, output: Output) -> Judged:
-        if found := self._by_kernel_alone(output):
-            return found
-        kernel, reference = (decision := decide(output)).final_accuracies()
-        self._recipes.learn(output, kernel)
-        found = self._judged_sound(kernel)
-        evidence = f"in the gradient for {output.gradient_for}, " if output.gradient_for else ""
-        evidence += kernel._evidence()
-        if kernel.grade == "sound":
-            return found
-        if self._is_reference_random(output, decision):
-            return found.but(
-                UNDECIDED, "the reference draws random numbers; use eval(), or make them an input"
-            )
-        if reference.grade == "faulty":
-            reason = f"the reference is itself faulty here: {reference._evidence()}"
-            return found.but(UNDEFINED if self._case.values else UNDECIDED, reason)
-        if _is_unwritten(kernel):
-            return found.but("unwritten", evidence)
-        if self._is_slight(output, kernel):
-            return self._judged_slight(output, kernel)
-        if output.gradient_for and has_kink(output):
-            return found.but(UNDEFINED, "the reference has more than one gradient here")
-        if self._varies and (kernel.grade == "faulty" or _KERNEL in decision.random):
-            return found.but("varies", evidence)
-        if kernel.grade == "faulty":
-            return found.but("faulty", evidence)
-        return found.but(UNDECIDED, kernel.reason or next(iter(decision.notes), evidence))
-
-    def _is_reference_random(self, output: Output, decision: Decision) -> bool:
-        """On a small case its runs may agree by chance, so what other cases have shown counts too."""
-        self._was_random |= _REFERENCE in decision.random
-        return self._was_random or bool(output.definition and output.definition.formula.observed.is_random)
-
     def verdict(self) -> Verdict:
-        self._recipes.tell(self._trial.outputs.values(), is_brief=False)
+        self._experience.recipes.tell(self._trial.outputs.values(), is_brief=False)
         return self._trial.verdict
 
     def dys(self) -> list[Array]:
         """Those of `run`."""
-        return cotangents(self._side(_REFERENCE), self._inputs, np.random.default_rng(0))
+        return cotangents(self._side(REFERENCE), self._inputs, np.random.default_rng(0))
 
     def differentiable(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        return carried(self._side(_KERNEL), self._side(_REFERENCE), self._inputs, self._example.inputs)
-
-
-def _is_unwritten(kernel: Accuracy) -> bool:
-    return kernel.grade == "faulty" and kernel._symptom is UNWRITTEN
+        return carried(self._side(KERNEL), self._side(REFERENCE), self._inputs, self._example.inputs)
 
 
 def _is_narrower(dtype: Any, *others: Any) -> bool:

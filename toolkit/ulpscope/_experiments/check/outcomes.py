@@ -32,6 +32,8 @@ class Judged:
     is_unsteady: bool = False
     # It is undecided, but its error is no more than a few ULP at the scale of the result.
     is_slight: bool = False
+    # It is further from exact than rounding explains, but so is the reference.
+    is_shared: bool = False
 
     @property
     def fails(self) -> bool:

@@ -126,6 +126,11 @@ def doubt_about(judged: Mapping[Case, Judged]) -> str:
         return "the process died, as it does some time after a kernel has written outside its buffers"
     if not outcomes[SOUND]:
         return "no case could be judged"
+    if shared := sum(found.is_shared and found.outcome == UNDECIDED for found in judged.values()):
+        return (
+            f"the kernel and the reference both lose digits in {count(shared, 'case')} with ordinary values; "
+            "let the reference compute in a wider dtype"
+        )
     sizes = next(iter(judged)).sizes
     examples = [
         found for case, found in judged.items() if case.sizes == sizes and not (case.targets or case.grad)
