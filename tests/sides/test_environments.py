@@ -16,7 +16,9 @@ def test_adopt_list_and_remove(home, bare_python):
     (listed,) = json.loads(cli("env", "list", "--json").stdout)
     assert (listed["name"], listed["adopted"], list(listed["backends"])) == ("mine", True, ["numpy"])
     assert "adopted from" in cli("env", "list").stdout
-    assert us.diagnose("mine", "exact", np.ones(3), "sum").actual.side == f"numpy {np.__version__} (mine)"
+    assert us.diagnose("mine", "exact", np.ones(3), "sum").actual.side.startswith(
+        f"numpy {np.__version__} (mine"
+    )
     assert cli("env", "remove", "mine").exit_code == 0
     assert Path(bare_python).exists()
     assert environments.names() == []

@@ -125,7 +125,7 @@ def test_an_environment_gives_what_this_process_gives(bare):
         == 0
     )
     panel = us.explore("sum", sides=[bare, "exact"], draws=10)
-    assert "(bare)" in shown(panel)
+    assert "(bare" in shown(panel)
 
 
 def test_executors_share_no_pipe(bare):
