@@ -55,12 +55,12 @@ def transparent(x: Tensor, w: Tensor) -> Tensor:
 def black_box(eps: float = 1e-6, left_out: int = 0) -> Callable[[Tensor, Tensor], Tensor]:
     def kernel(x: Tensor, w: Tensor) -> Tensor:
         CALLS["first"] += 1
-        h = x.float().numpy()
+        h = x.float().cpu().numpy()
         summed = h[:, : h.shape[1] - left_out]
         mean = np.einsum("ij,ij->i", summed, summed)[:, None] / h.shape[1]
         y = h / np.sqrt(mean + eps)
-        y *= w.float().numpy()
-        return torch.from_numpy(y).to(x.dtype)
+        y *= w.float().cpu().numpy()
+        return torch.from_numpy(y).to(x)
 
     return kernel
 
@@ -69,7 +69,12 @@ def fastest(call: Callable[[], Any]) -> float:
     return min(timeit.repeat(call, number=1, repeat=5))
 
 
-def norm_job(kind: str, with_op: bool, rows: int, columns: int) -> Job:
+def finished(x: Tensor, w: Tensor) -> float:
+    """Reading a result waits for a GPU."""
+    return formula(x, w)[0, 0].item()
+
+
+def norm_job(kind: str, with_op: bool, rows: int, columns: int, device: str = "cpu") -> Job:
     kernel = {
         "sound black box": black_box(),
         "sound transparent function": transparent,
@@ -79,9 +84,10 @@ def norm_job(kind: str, with_op: bool, rows: int, columns: int) -> Job:
     torch.manual_seed(0)
     x = torch.empty(rows, columns, dtype=torch.bfloat16).normal_(std=0.005 if kind == "wrong eps" else 1.0)
     w = torch.empty(columns, dtype=torch.bfloat16).normal_(1.0, 0.1)
+    x, w = x.to(device), w.to(device)
     return Job(
         lambda: us.diagnose(kernel, reference, (x, w), op=reference if with_op else None),
-        lambda: fastest(partial(formula, x.double(), w.double())),
+        lambda: fastest(partial(finished, x.double(), w.double())),
     )
 
 
@@ -148,7 +154,7 @@ def cases(options: argparse.Namespace) -> list[tuple[str, str, Callable[[], Job]
     for rows in (options.rows, options.rows // 4):
         for kind, with_op, target in norms:
             name = f"RMSNorm {rows}x{options.columns}, {kind}, {'with' if with_op else 'without'} op="
-            job = partial(norm_job, kind, with_op, rows, options.columns)
+            job = partial(norm_job, kind, with_op, rows, options.columns, options.device)
             found.append((name, target if rows == options.rows else "", job))
     model = f"SmolLM2-135M, {options.model_dtype}"
     if options.layers:
@@ -164,6 +170,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="only cases whose name matches this regex")
     parser.add_argument("--rows", type=int, default=2048, help="a quarter of them is measured too")
     parser.add_argument("--columns", type=int, default=4096)
+    parser.add_argument("--device", default="cpu", help="of the RMSNorm")
     parser.add_argument("--model-dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--layers", type=int, help="keep only the model's first layers")
     options = parser.parse_args()

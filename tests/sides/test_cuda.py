@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import ulpscope as us
+from ulpscope._arrays.on_device import OnDevice, kept_on_device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -59,6 +60,19 @@ def test_the_gradients_of_fused_attention_are_sound(dtype):
     for op, grad in ((None, True), (attention, True), ("attention", "all")):
         verdict = us.diagnose(F.scaled_dot_product_attention, attention, inputs, op=op, grad=grad)
         assert verdict.culprit == "neither" and len(verdict.outputs) == 3, str(verdict)
+
+
+def test_a_large_result_is_graded_on_the_device():
+    x = normal(1024, 2048, dtype=torch.bfloat16)
+    assert isinstance(kept_on_device(x.double(), np.dtype(float)), OnDevice)
+    for scale, culprit in ((1, "neither"), (1.1, "actual")):
+        verdict = us.diagnose(
+            lambda x, scale=scale: (x.float() * scale).softmax(-1).to(x),
+            "exact",
+            x,
+            op=lambda x: x.softmax(-1),
+        )
+        assert verdict.culprit == culprit, str(verdict)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -232,3 +233,15 @@ def test_modules_with_other_weights_or_another_dtype_are_told_apart():
 def test_an_operators_gradient_loses_digits_against_exact():
     verdict = us.diagnose(lambda x: x.half().exp().float(), "exact", draw((64,)), "exp", grad=True)
     assert (verdict.culprit, verdict.cause) == ("actual", "precision_loss")
+
+
+def test_probes_that_run_out_of_memory_blame_nobody():
+    x, runs = np.random.default_rng(0).standard_normal((8, 64), np.float32), []
+
+    def reference(x):
+        if x.dtype == np.float64 and (runs.append(x) or len(runs) > 1):
+            np.empty(2**60, np.uint8)
+        return x.sum(-1)
+
+    with pytest.raises(us.UlpscopeError, match="Memory ran out while probing reference"):
+        us.diagnose(lambda x: x[:, ::-1].cumsum(-1)[:, -1], "exact", x, op=reference)

@@ -9,6 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from .formats import Array
+from .on_device import OnDevice, beside
 
 # Smaller files are read, and so are any past this number: each map holds its file open.
 LEAST_MAPPED, _MOST_MAPS = 2**22, 120
@@ -16,6 +17,8 @@ LEAST_MAPPED, _MOST_MAPS = 2**22, 120
 _SLAB_BYTES, _HUGE_PAGE = 2**24, 2**21
 # The temporaries of a block of this many elements stay in the cache.
 CACHED = 2**15
+# On a GPU, a block of this many is worth the launch of its kernels.
+_LAUNCHED = 2**22
 # Past this many elements, an array is worth keeping compact, and worth skipping a check for.
 LARGE = 2**20
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
@@ -34,21 +37,30 @@ def blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int, Any]]:
             yield (outer * shape[axis] + first) * inner, (*place, slice(first, first + most // inner))
 
 
+def block_size(*arrays: Array) -> int:
+    return _LAUNCHED if any(isinstance(x, OnDevice) for x in arrays) else CACHED
+
+
 def pieces(*arrays: Array) -> Iterator[list[Array]]:
     """Matching views of arrays of one shape, each small enough for the cache."""
-    for _, index in blocks(arrays[0].shape, CACHED):
+    for _, index in blocks(arrays[0].shape, block_size(*arrays)):
         yield [x[index] for x in arrays]
 
 
 def blockwise(function: Callable[..., Any], *arrays: Array) -> Any:
-    """An elementwise `function` of arrays of one shape, without large temporaries. It may give a tuple."""
-    if arrays[0].size <= CACHED:
+    """An elementwise `function` of arrays of one shape, without large temporaries. It may give a tuple.
+
+    If one of them is on a device, it runs there.
+    """
+    if held := [x for x in arrays if isinstance(x, OnDevice)]:
+        arrays = tuple(beside(held[0], x) for x in arrays)
+    if arrays[0].size <= (most := block_size(*arrays)):
         return function(*arrays)
     wholes: list[Array] = []
-    for _, index in blocks(arrays[0].shape, CACHED):
+    for _, index in blocks(shape := arrays[0].shape, most):
         result = function(*(x[index] for x in arrays))
         parts = result if isinstance(result, tuple) else (result,)
-        wholes = wholes or [np.empty(arrays[0].shape, part.dtype) for part in parts]
+        wholes = wholes or [np.empty_like(part, order="C", shape=shape) for part in parts]
         for whole, part in zip(wholes, parts, strict=True):
             whole[index] = part
     return tuple(wholes) if isinstance(result, tuple) else wholes[0]

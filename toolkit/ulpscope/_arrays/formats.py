@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ulpscope._common.errors import UlpscopeError, unknown
 
 from .frameworks.bits import is_held_as_bits
+from .on_device import as_array
 
 Array = NDArray[Any]
 _EXPONENT_BITS = 0x7FF << 52  # of a float64
@@ -58,8 +59,8 @@ class Format:
 
     def ulp(self, x: Array) -> Array:
         """The spacing of this format in the binade of each finite float64 in `x`."""
-        binade = (np.asarray(x, np.float64).view(np.int64) & _EXPONENT_BITS).view(np.float64)
-        return np.asarray(binade.clip(2.0**self.emin, 2.0**1023) * self.eps)
+        binade = (as_array(x).astype(np.float64, copy=False).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        return as_array(binade.clip(2.0**self.emin, 2.0**1023) * self.eps)
 
     def round(self, x: Array) -> Array:
         """Round float64 to nearest, ties to even.
@@ -70,7 +71,7 @@ class Format:
         """
         if self.bits >= 32:
             with np.errstate(over="ignore"):
-                return np.asarray(x).astype(self.dtype)
+                return as_array(x).astype(self.dtype)
         step = self.ulp(x)
         near = np.rint(x / step) * step
         if not self.signed_zero:
@@ -82,7 +83,7 @@ class Format:
         if (beyond := np.abs(near) > self.largest).any():
             near = np.where(beyond, np.copysign(self.overflow, x), near)
         # Float32 holds these exactly, and ml_dtypes converts from it twice as fast.
-        return np.asarray(near, np.float32).astype(self.dtype)
+        return as_array(near).astype(np.float32).astype(self.dtype)
 
     def spans(self, x: Array) -> Array:
         """Which float64 values round to a finite value of this format, without being clamped to it."""

@@ -4,6 +4,7 @@ import numpy as np
 
 from .blocks import pieces
 from .formats import Array, Format, widen
+from .on_device import as_array, beside
 
 # Larger arrays reuse this many random numbers, since drawing would cost more than most functions.
 # It is prime, so that no axis shares it.
@@ -23,9 +24,9 @@ def nudge(x: Array, form: Format | None, rng: np.random.Generator) -> Array:
     """A random change of one unit roundoff, root mean square."""
     if form is None:
         return np.zeros(x.shape, complex if x.dtype.kind == "c" else float)
-    steps = np.resize(form.eps / 2 * random_steps(x.size, rng), x.shape)
+    steps = np.resize(beside(x, form.eps / 2 * random_steps(x.size, rng)), x.shape)
     if x.dtype.kind == "c":
         steps = steps * np.exp(2j * np.pi * rng.random(x.shape))
-    for step, part in pieces(steps := np.asarray(steps), x):
+    for step, part in pieces(steps := as_array(steps), x):
         step *= np.where(np.isfinite(wide := widen(part)), wide, 0)
     return steps

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ulpscope._arrays.formats import Array, is_code
+from ulpscope._arrays.on_device import OnDevice
 from ulpscope._common.errors import NoReference
 from ulpscope._sides.outcome import JOINED
 from ulpscope._sides.side import Inputs, Local, Side
@@ -19,6 +20,10 @@ from .watch import Watch
 
 # The elements of promoted results that one case may keep for its other outputs.
 _MOST_KEPT = 3e7
+
+
+def _digest(x: Array) -> object:
+    return x.checksum() if isinstance(x, OnDevice) else hashlib.sha256(np.ravel(x).view("u1").data).digest()
 
 
 def _decoder(side: Local, inputs: Inputs) -> Callable[[Sequence[Any]], Sequence[Any]]:
@@ -39,8 +44,7 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
     function, settings, kept = side.function, watch.settings(), inputs.promoted_runs
 
     def key() -> tuple[object, ...]:
-        digests = (hashlib.sha256(np.ravel(x).view("u1").data).digest() for x in arrays)
-        return id(function), side.backend, side.device, settings, *digests
+        return id(function), side.backend, side.device, settings, *map(_digest, arrays)
 
     if kept and side.pick not in (None, JOINED) and (run := kept.get(key())):
         results, seen, _ = run
@@ -52,15 +56,12 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
     if isinstance(wide, Local) and (call_wide := entry_point(watch.framework, "call_wide")):
         moved, decode = wide.function, _decoder(wide, inputs)
         wide = dataclasses.replace(
-            wide, function=lambda *x, **given: call_wide(moved, decode(x), given, watch)
+            wide, function=lambda *x, **given: call_wide(moved, decode(x), given, watch), is_promoted=True
         )
     outcome = wide.run(dataclasses.replace(inputs.dequantised(), bits=None).replaced(arrays))
     if outcome.value is None:
-        kept[key()] = (
-            (failure := NoReference(f"it does not run in float64 ({outcome.reason})")),
-            watch,
-            function,
-        )
+        failure = NoReference(f"it does not run in float64 ({outcome.reason})")
+        kept[key()] = failure, watch, function
         raise failure
     results = list(outcome.outputs.values())
     if len(results) > 1 and (len(kept) + 1) * sum(x.size for x in results) <= _MOST_KEPT:

@@ -158,6 +158,8 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
 
         if not any(itertools.starmap(is_apart, pieces(a, b, judged))):
             return None
+        # What follows explains a difference, and is kept with the verdict.
+        a, b, judged = map(np.asarray, (a, b, judged))
         gaps, size, rounding = blockwise(measured, a, b, judged)
         where = np.asarray(gaps > bar * rounding)
         may_be_tie = (gaps[where] > max(float(size.max()), 1.0) * thresholds.LEAST_TIE_GAP).all()

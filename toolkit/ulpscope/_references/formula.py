@@ -10,6 +10,7 @@ from ulpscope._arrays.blocks import blockwise
 from ulpscope._arrays.convert import working_dtype
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, is_integer, widen
+from ulpscope._arrays.on_device import as_array
 from ulpscope._common import progress
 from ulpscope._common.errors import NoReference
 from ulpscope._interpreters.opacity import why_opaque
@@ -85,7 +86,7 @@ class Formula:
 
     def wide(self, nudges: Sequence[Array] | None = None, watch: Watch | None = None) -> Array:
         """The promoted result, for inputs moved by `nudges`."""
-        arrays, exact = list(self.inputs.arrays), []
+        arrays, exact = self.inputs.resident, []
         with ieee():
             for i, x in enumerate(arrays):
                 # Beside floats, integers may be indices or sizes.
@@ -93,7 +94,7 @@ class Formula:
                 if keep or nudges is None:
                     exact.append(x if keep else widen(x))
                 else:
-                    exact.append(blockwise(lambda part, step: widen(part) + step, x, np.asarray(nudges[i])))
+                    exact.append(blockwise(lambda part, step: widen(part) + step, x, as_array(nudges[i])))
         watch = watch or self.new_watch()
         progress.step("runs in float64")
         if (result := promote(self.side, self.inputs, exact, watch)).size != self.value.size:

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Self
 
@@ -13,7 +14,8 @@ import numpy as np
 from ulpscope._arrays.blocks import LARGE, blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, round_to, widen
-from ulpscope._common.errors import NoReference
+from ulpscope._arrays.on_device import as_array, beside
+from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._interpreters.exact_arithmetic import Budget, finished
 from ulpscope._interpreters.replay import replay
 from ulpscope._interpreters.traits import Trait
@@ -34,6 +36,8 @@ _QUICK_REPLAY = 1e5
 _PROBED_ELEMENTS = 4e7
 # Where that allows fewer probes than the last of these, they are made in such steps, as far as needed.
 _FEW_PROBES = (0, 2, 8)
+# How Python and the frameworks say it.
+_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|allocate memory", re.I)
 
 
 class Inferred(Truth):
@@ -52,6 +56,10 @@ class Inferred(Truth):
             # Only the weights are rounded.
             eps = max((eps for eps, _ in formula.observed.weights), default=0)
             self.form = next((form for form in FLOATS.values() if form.eps == eps), self.form)
+
+    @property
+    def resident_inputs(self) -> Sequence[Array]:
+        return self.formula.inputs.resident
 
     def at(self, inputs: Sequence[Array]) -> Truth:
         other = type(self)(self.formula.at(inputs))
@@ -89,7 +97,7 @@ class Inferred(Truth):
         while (seed := len(self._jumps)) < self._affordable():
             steps = [thresholds.JUMP_ROUNDINGS * step for step in self.nudges(seed)]
             self._jumps.append(self.change(steps, seed))
-        errors = widen(value) - self.values()
+        errors = widen(beside(self.values(), value)) - self.values()
         if is_integer(value.dtype) and self._jumps:
             # An index may jump anywhere, but any other integer only about as far as a probe moves it.
             reach = np.abs(self._jumps).max(axis=0)
@@ -107,10 +115,15 @@ class Inferred(Truth):
         watch.amount, watch.rng = amount, None if seed is None else np.random.default_rng([1, seed])
         try:
             base, moved = self.formula.base, self.formula.wide(nudges, watch)
-        except NoReference:
+        except NoReference as error:
+            # Without its probes, rounding would seem to explain less than it does.
+            if _OUT_OF_MEMORY.search(str(error)):
+                raise UlpscopeError(
+                    f"Memory ran out while probing {self.name}. Use a smaller input."
+                ) from error
             return np.full(self.shape, np.nan)
         with ieee():
-            return np.asarray(blockwise(lambda a, b: np.where(a == b, 0, widen(a) - widen(b)), moved, base))
+            return as_array(blockwise(lambda a, b: np.where(a == b, 0, widen(a) - widen(b)), moved, base))
 
     @functools.cached_property
     def terms(self) -> float:
@@ -139,7 +152,7 @@ class Promoted(Inferred):
         """The largest result, and the function's own largest error."""
         if is_integer(self.formula.value.dtype) or not self.formula.value.size:
             return math.inf, 0.0
-        parts = pieces(self.values(), self.formula.value)
+        parts = pieces(self.values(), beside(self.values(), self.formula.value))
         with ieee():
             size, error = np.max([(np.abs(x).max(), np.abs(widen(y) - x).max()) for x, y in parts], axis=0)
         return float(size), float(error)
@@ -158,7 +171,7 @@ class Promoted(Inferred):
         pairs = pieces(self.values(), other.values())
         with ieee():
             # Only where nothing but float64's own rounding lies between them.
-            are_same = (np.all(np.abs(a - b) <= np.abs(a) * thresholds.PROMOTED_FLOOR) for a, b in pairs)
+            are_same = ((np.abs(a - b) <= np.abs(a) * thresholds.PROMOTED_FLOOR).all() for a, b in pairs)
             if not is_integer(self.dtype) and all(are_same):
                 self._references = other._references
 
@@ -192,16 +205,16 @@ class Promoted(Inferred):
         ]
 
     def _round(self, dtype: np.dtype) -> Reference:
-        base, form = np.asarray(self.values()), format_of(dtype)
+        base, form = as_array(self.values()), format_of(dtype)
         # Float32 holds the errors and ULPs of a large result in half the memory, and is quicker to work in.
         is_compact = form.bits <= 32 and base.size > LARGE and base.dtype.kind != "c"
 
         def rounded(exact: Array) -> tuple[Array, ...]:
-            value = np.asarray(round_to(exact, dtype))
+            value = as_array(round_to(exact, dtype))
             finite = np.isfinite(wide := widen(value))
             size = np.maximum(np.abs(exact.real), np.abs(exact.imag)) if exact.dtype.kind == "c" else exact
             unit = form.ulp(size if finite.all() else np.where(finite, size, 1.0))
-            offset = np.asarray((exact - wide) / unit)
+            offset = as_array((exact - wide) / unit)
             offset[~finite] = 0
             return (value, unit.astype("f4"), offset.astype("f4")) if is_compact else (value, unit, offset)
 
@@ -218,7 +231,7 @@ class Promoted(Inferred):
             known = known | ~np.isfinite(self.formula.by_rule)
         if is_integer(self.dtype) and not is_integer(self.formula.base.dtype):
             known = known & (np.abs(base) < 2**53)
-        return np.asarray(known)
+        return as_array(known)
 
     def moved(self, nudges: Sequence[Array]) -> Array:
         try:

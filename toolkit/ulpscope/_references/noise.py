@@ -10,6 +10,7 @@ import numpy as np
 from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, format_of, join_parts, widen
+from ulpscope._arrays.on_device import as_array
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
 
@@ -54,7 +55,7 @@ def count_terms(inputs: Sequence[Array], change: Callable[[list[Array]], Array])
 def signed_error(value: Array, reference: Reference) -> Array:
     """value - exact, or 0 where either is not finite."""
     parts = reference.value, reference._offset, reference._unit
-    return np.asarray(blockwise(_error_of_block, value, *parts))
+    return as_array(blockwise(_error_of_block, value, *parts))
 
 
 def largest_finite(sizes: Array) -> float:
@@ -84,7 +85,7 @@ def _pooled(sensitivity: Array) -> Array:
     """So few probes leave some elements almost unmoved by chance. Those borrow from their row."""
     some = sensitivity[..., :: sensitivity.shape[-1] // thresholds.POOLED_ELEMENTS | 1]
     usual = np.broadcast_to(np.quantile(some, 0.25, axis=-1, keepdims=True), sensitivity.shape)
-    return np.asarray(
+    return as_array(
         blockwise(lambda own, row: np.clip(row, own, own * thresholds.MOST_POOLED), sensitivity, usual)
     )
 
@@ -93,12 +94,12 @@ class NoiseBlock:
     """Some elements of a reference, with their noise. A large result is graded block by block."""
 
     def __init__(self, noise: "Noise", *parts: Array) -> None:
-        rounded, self._offset, self.unit, self._known, self.spread, *normwise = map(np.asarray, parts)
+        rounded, self._offset, self.unit, self._known, self.spread, *normwise = map(as_array, parts)
         self._noise, self.rounded = noise, _lifted(rounded, self.unit)
         self.size, least = np.abs(self.rounded), np.finfo(self.unit.dtype).smallest_subnormal
         # The most that one rounding moves these results.
         self.rounding = np.maximum(self.size * (noise.form.eps / 2), (self.unit / 2).clip(least, np.inf))
-        self.own = np.ones(rounded.shape) if noise.unrounded else np.asarray(self.spread + self.rounding)
+        self.own = np.ones(rounded.shape) if noise.unrounded else as_array(self.spread + self.rounding)
         self.level = normwise[0] if normwise else self.own
         self.judged = self._known & np.isfinite(self.level)
 
@@ -122,7 +123,7 @@ class NoiseBlock:
             errors = np.where(np.isfinite(y), errors, np.where(overflow, to_the_end, np.inf))
         scores = errors / level
         if self.judged.all() and not np.isnan(scores).any():
-            return np.asarray(scores)
+            return as_array(scores)
         return np.where(self.judged, np.where(np.isnan(scores), np.inf, scores), 0.0)
 
 
@@ -161,7 +162,7 @@ class Noise:
     @functools.cached_property
     def own(self) -> Array:
         """Each element's own noise, even where an algorithm is accurate only in norm."""
-        return np.asarray(self.blockwise(lambda block: block.own))
+        return as_array(self.blockwise(lambda block: block.own))
 
     @property
     def level(self) -> Array:
@@ -186,7 +187,7 @@ class Noise:
             return block.scores(y, np.abs(block.errors(y)[0]), given[0] if given else block.level)
 
         given = [] if level is None else [np.broadcast_to(level, value.shape)]
-        return np.asarray(self.blockwise(of_block, value, *given))
+        return as_array(self.blockwise(of_block, value, *given))
 
     @functools.cached_property
     def plain_score(self) -> float:

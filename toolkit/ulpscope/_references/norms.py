@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ulpscope._arrays.blocks import CACHED, blockwise
+from ulpscope._arrays.blocks import block_size, blockwise
 from ulpscope._arrays.formats import Array, widen
+from ulpscope._arrays.on_device import as_array
 
 from . import thresholds
 from .noise import Noise, NoiseBlock
@@ -53,6 +54,13 @@ class _Sums(NamedTuple):
     once: float
 
 
+def _in_groups(x: Array, size: int) -> Array:
+    """The sum of each `size` rows, and then of the rest."""
+    whole = len(x) // size * size
+    sums = x[:whole].reshape(whole // size, size, x.shape[1]).sum(1)
+    return np.concatenate([sums, x[whole:].sum(0, keepdims=True)]) if whole < len(x) else sums
+
+
 def _summed(value: Array, noise: Noise, scale: float, height: int) -> _Sums:
     """In bands of whole tiles, so that no array of the result's size is made."""
 
@@ -63,21 +71,22 @@ def _summed(value: Array, noise: Noise, scale: float, height: int) -> _Sums:
         own = np.square(np.abs(block.errors(y)[0]) / (scale * thresholds.TYPICAL_ROUNDING)).clip(0, _HUGE)
         if not block.judged.all():
             rounding, plain, own = (np.where(block.judged, x, 0) for x in (rounding, plain, own))
-        return tuple(np.asarray(x, np.float32) for x in (own, plain, np.square(plain), rounding))
+        return tuple(
+            as_array(x).astype(np.float32, copy=False) for x in (own, plain, np.square(plain), rounding)
+        )
 
     arrays = [_as_rows(x) for x in (value, *noise.parts)]
     length, width = arrays[0].shape
-    band = height * max(CACHED // (height * width), 1)
+    band = height * max(block_size(*arrays) // (height * width), 1)
     rows, tiles, columns, once = [], [], np.zeros((3, width)), 0.0
     for first in range(0, length, band):
         *parts, rounding = blockwise(squares, *(x[first : first + band] for x in arrays))
         once += float(rounding.sum())
-        rows.append([x.sum(1) for x in parts])
-        for top in range(0, len(rounding), height):
-            strip = widen(np.array([x[top : top + height].sum(0) for x in parts]))
-            tiles.append(np.add.reduceat(strip, np.arange(0, width, thresholds.TILE), 1))
-            columns += strip
-    return _Sums(widen(np.concatenate(rows, 1))[..., None], columns[:, None], np.stack(tiles, 1), once)
+        strips = [widen(_in_groups(x, height)) for x in parts]
+        rows.append(np.array([x.sum(1) for x in parts]))
+        tiles.append(np.array([_in_groups(x.transpose(), thresholds.TILE).transpose() for x in strips]))
+        columns += np.array([x.sum(0) for x in strips])
+    return _Sums(widen(np.concatenate(rows, 1))[..., None], columns[:, None], np.concatenate(tiles, 1), once)
 
 
 def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:

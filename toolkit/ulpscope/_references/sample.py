@@ -46,7 +46,7 @@ class Part:
         return [np.asarray(x[np.ix_(*kept)]) for x, kept in zip(arrays, self.of_inputs, strict=True)]
 
     def result(self, whole: Array) -> Array:
-        return whole[np.ix_(*self.of_result)]
+        return np.asarray(whole[np.ix_(*self.of_result)])
 
 
 def _some_indices(length: int, count: int, needed: Sequence[int], rng: np.random.Generator) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from ulpscope._arrays.blocks import pieces
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of, integer_range, is_integer
+from ulpscope._arrays.on_device import as_array, beside
 from ulpscope._arrays.perturb import nudge
 from ulpscope._common.errors import UlpscopeError
 
@@ -29,7 +30,7 @@ def judged_dtype(result: np.dtype, inputs: Sequence[Array]) -> np.dtype:
 
 
 def _root_of_squares(a: Array, b: Array) -> Array:
-    return np.asarray(np.sqrt(a * a + b * b))
+    return as_array(np.sqrt(a * a + b * b))
 
 
 class Truth(ABC):
@@ -174,6 +175,11 @@ class Truth(ABC):
         missing = wholes.count(None)
         return Reference(self.name, value, not missing, PRECISIONS[1], missing, ones, 0 * ones, known)
 
+    @property
+    def resident_inputs(self) -> Sequence[Array]:
+        """`inputs`, on the device where the probes run."""
+        return self.inputs
+
     def nudges(self, seed: int) -> list[Array]:
         """One rounding of each input. Integers beside floats are exact."""
         forms = [
@@ -184,7 +190,7 @@ class Truth(ABC):
             forms = [FLOATS["float64"]] * len(forms)
         rng = np.random.default_rng(seed)
         with ieee():
-            return [nudge(x, form, rng) for x, form in zip(self.inputs, forms, strict=True)]
+            return [nudge(x, form, rng) for x, form in zip(self.resident_inputs, forms, strict=True)]
 
     def sensitivity(self, probes: int) -> Array:
         """How far one rounding of the inputs moves each element: the root mean square over `probes` tries."""
@@ -192,11 +198,12 @@ class Truth(ABC):
             done = max((count for count in self._sensitivities if count < probes), default=0)
             # Only a running sum is kept. The squares of a float64 result's changes could leave the range.
             add: Any = np.hypot if format_of(self.float_dtype) is FLOATS["float64"] else _root_of_squares
-            total = self._sensitivities[done] * done**0.5 if done else np.zeros(self.shape)
+            total = self._sensitivities[done] * done**0.5 if done else np.broadcast_to(0.0, self.shape)
             for seed in range(done, probes):
-                change = np.asarray(self.change(self.nudges(seed), seed))
+                change = as_array(self.change(self.nudges(seed), seed))
+                total = total if seed else beside(change, total).copy()
                 with ieee():
-                    for norm, move in pieces(total := np.asarray(total), change):
+                    for norm, move in pieces(total := as_array(total), change):
                         norm[...] = add(norm, np.abs(move))
             total /= probes**0.5
             self._sensitivities[probes] = total

@@ -1,6 +1,7 @@
 """The inputs of one call, by position or by keyword."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import Array, as_dtype
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.base import adapter_of
+from ulpscope._arrays.on_device import as_array, kept_on_device
 from ulpscope._common.errors import UlpscopeError, UlpscopeWarning
 from ulpscope._operators.operator import Operator
 
@@ -88,6 +90,12 @@ class Inputs:
     def is_dense(self) -> bool:
         """Whether every input is contiguous, and has its memory to itself."""
         return not any(self.layouts)
+
+    @functools.cached_property
+    def resident(self) -> tuple[Array, ...]:
+        """`arrays`, but for the large tensors on a GPU, which are read where they are."""
+        held = (kept_on_device(given, x.dtype) for given, x in zip(self.given, self.arrays, strict=True))
+        return tuple(x if own is None else own for own, x in zip(held, self.arrays, strict=True))
 
     @property
     def quantised(self) -> list[int]:
@@ -210,7 +218,7 @@ class Inputs:
         If the values do not fit a broadcast or aliased layout, that is given up. With `force_layout`, the
         values give way instead. A quantised tensor stays as it is, since a plain one would run other code.
         """
-        arrays, kept = [np.asarray(x) for x in arrays], self.quantised
+        arrays, kept = list(map(as_array, arrays)), self.quantised
         for i in kept:
             if arrays[i].shape != self.arrays[i].shape:
                 cause = f"The {type(self.given[i]).__name__} cannot be given another shape"

@@ -14,6 +14,7 @@ from ulpscope._arrays.convert import outputs_of
 from ulpscope._arrays.formats import Array
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.base import Framework, adapter_of, gradient
+from ulpscope._arrays.on_device import kept_on_device
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._operators.operator import Operator
 
@@ -94,12 +95,15 @@ class Side(_Absent):
         """The function's own result."""
         raise UlpscopeError(f"{self.label} does not run in this process.")
 
+    def _array(self, result: Any, bits: np.dtype | None) -> Array:
+        return read_result(result, bits)
+
     def _read(self, result: Any, bits: np.dtype | None) -> Outcome:
         """Copies the result, as a function may return the same buffer on every call."""
         try:
             if self.pick is None:
-                return Outcome(read_result(result, bits).copy())
-            found = {path: read_result(each, bits).copy() for path, each in outputs_of(result)}
+                return Outcome(self._array(result, bits).copy())
+            found = {path: self._array(each, bits).copy() for path, each in outputs_of(result)}
             return Outcome.picked(found, self.pick)
         except UlpscopeError as error:
             return Outcome(None, "raised", f"its result is not one array: {error}")
@@ -233,6 +237,12 @@ class Local(Runnable):
     notes: tuple[str, ...] = ()
     # What `why_opaque` has found. Copies of the side share it.
     opacities: dict[Any, Any] = field(default_factory=dict, compare=False)
+    # Its large float64 results stay on their GPU.
+    is_promoted: bool = False
+
+    def _array(self, result: Any, bits: np.dtype | None) -> Array:
+        held = kept_on_device(result, np.dtype(float)) if self.is_promoted else None
+        return read_result(result, bits) if held is None else held
 
     @property
     def key(self) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from ulpscope._arrays.formats import Array
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._arrays.frameworks.bits import storage
+from ulpscope._arrays.on_device import OnDevice
 from ulpscope._common.errors import UlpscopeError, unknown
 
 
@@ -42,7 +43,9 @@ def convert(x: Array, backend: str, device: str = "cpu") -> Any:
 
 def held_like(given: Any, x: Array) -> Any:
     """`x` in the same kind of container as `given`, contiguous. It may share the memory of `x`."""
-    x = np.require(x, requirements=["C", "W"])
+    if isinstance(x, OnDevice) and FRAMEWORKS["torch"].owns(given):
+        return x.tensor.to(given.device).contiguous()
+    x = np.require(np.asarray(x), requirements=["C", "W"])
     if adapter := adapter_of(given):
         try:
             return adapter.like(given, *_bits(x))

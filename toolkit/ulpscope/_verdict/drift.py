@@ -66,7 +66,7 @@ def _drift(value: Array, exact: Array, form: Format) -> float:
 
 def _some_rows(x: Array) -> Array:
     """Whole rows, since the elements of one may share a rounding."""
-    return x[:: x.size // thresholds.MOST_DRIFTING | 1] if x.ndim else x
+    return np.asarray(x[:: x.size // thresholds.MOST_DRIFTING | 1] if x.ndim else x)
 
 
 def _by_own_formula(accuracy: Accuracy, own: Truth, truth: Truth, form: Format) -> Accuracy:

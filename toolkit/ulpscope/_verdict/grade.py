@@ -10,6 +10,7 @@ import numpy as np
 from ulpscope._arrays.blocks import LARGE, blockwise
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, widen
+from ulpscope._arrays.on_device import beside
 from ulpscope._common import progress
 from ulpscope._common.result import count
 from ulpscope._compare.ulp import nonfinite_mismatch
@@ -62,7 +63,7 @@ class _Errors:
         self._maxima = np.maximum(self._maxima, maxima)
         outwards, counted = (signed / block.unit * (block.rounded.conj() / size)).real, size != 0
         self._signed += int(np.count_nonzero(counted))
-        self._outwards += float(np.sum(outwards if counted.all() else np.where(counted, outwards, 0)))
+        self._outwards += float((outwards if counted.all() else np.where(counted, outwards, 0)).sum())
         ulps = errors / block.unit
         self.misrounded += int(np.count_nonzero(ulps > 0.5))
         return ulps, finite, block.judged
@@ -132,21 +133,22 @@ def _fault_notes(
 
 def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> Accuracy:
     reference = truth.rounded(truth.dtype_for(value.dtype))
+    resident = beside(reference.value, value)
     for probes in truth.probes:
         progress.step("grading")
         noise = errors = None  # these are large, and the next ones replace them
         noise = Noise(truth, reference, probes)
-        errors = _Errors(value, noise)
-        norms = norms_of(value, noise, errors.max_noise) if errors.max_abs else Norms()
+        errors = _Errors(resident, noise)
+        norms = norms_of(resident, noise, errors.max_noise) if errors.max_abs else Norms()
         if _is_settled(errors, norms, noise, probes):
             break
     assert noise is not None and errors is not None
-    score, ulps = errors.score, errors.ulps
+    score, ulps = errors.score, np.asarray(errors.ulps)
     limit = noise.limit(score)
     # The elements that the grade rests on, and the largest error among them.
     decisive, suspect, counted = np.broadcast_to(True, value.shape), np.broadcast_to(False, value.shape), ulps
     if score > limit:
-        scores, proof = noise.scores(value), limit * thresholds.FAULT_FACTOR
+        scores, proof = np.asarray(noise.scores(value)), limit * thresholds.FAULT_FACTOR
         decisive, suspect = scores > (proof if score > proof else limit), scores > limit
         counted = np.where(decisive, ulps, -1)
     worst, sound_ulp = None, math.nan
@@ -160,9 +162,9 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     )
     allowed = None
     if grade != "sound":
-        allowed = (
-            np.zeros(value.shape) if noise.unrounded else np.where(errors.judged, limit * noise.level, np.inf)
-        )
+        allowed = np.zeros(value.shape)
+        if not noise.unrounded:
+            allowed = np.asarray(np.where(errors.judged, limit * noise.level, np.inf))
     return Accuracy(
         name,
         grade=grade,
@@ -228,7 +230,7 @@ def _excused(accuracy: Accuracy, value: Array, truth: Truth) -> Accuracy:
         notes=(*accuracy.notes, *notes),
         _decisive=rest._decisive,
         _norms=rest._norms,
-        _jumps=(np.abs(widen(value[beyond])) > np.abs(truth.values()[beyond])),
+        _jumps=np.asarray(np.abs(widen(value[beyond])) > np.abs(truth.values()[beyond])),
         _cause=kind,
     )
 

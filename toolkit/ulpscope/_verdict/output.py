@@ -361,4 +361,4 @@ def exact_outcome(truth: Truth) -> Outcome:
         return Outcome(None, "unsupported", str(error).rstrip("."))
     if reference.undecided:
         return Outcome(None, "raised", f"the exact result is not known: {truth.method}")
-    return Outcome(reference.value)
+    return Outcome(np.asarray(reference.value))
