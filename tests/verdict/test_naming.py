@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ulpscope._operators.lookup import CATALOGUE
+from ulpscope._references.formula import Formula
 from ulpscope._sides.detect import detect_framework
 from ulpscope._sides.resolve import resolve
 from ulpscope._sides.side import Inputs
@@ -28,7 +29,8 @@ def black_box(function):
 def edit_for(reference, kernel, *given):
     inputs = Inputs.of(given)
     sides = [detect_framework(resolve(each, None, results=True), inputs) for each in (reference, kernel)]
-    return find_edit(*sides, inputs, sides[1].run(inputs).value)
+    value = sides[1].run(inputs).value
+    return find_edit(Formula(sides[0], inputs, value), sides[1], value)
 
 
 def draw(*shapes, dtype=torch.float32, scale=1.0):
@@ -190,5 +192,6 @@ def test_a_whole_model_is_given_up():
 def test_a_catalogue_operator_as_the_reference():
     inputs = Inputs.of(tuple(draw((8, 20))))
     side = detect_framework(resolve(black_box(lambda x: x.softmax(0)), None), inputs)
-    edit = find_edit(resolve("torch", CATALOGUE["softmax"]), side, inputs, side.run(inputs).value)
+    value = side.run(inputs).value
+    edit = find_edit(Formula(resolve("torch", CATALOGUE["softmax"]), inputs, value), side, value)
     assert edit == Edit("the reduction runs over axis 0, not 1", "", False)

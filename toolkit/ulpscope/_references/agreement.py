@@ -96,6 +96,10 @@ def _gaps(a: Array, b: Array) -> Array:
     return np.where(nonfinite_mismatch(a, b), np.inf, np.nan_to_num(np.abs(a - b), nan=0, posinf=np.inf))
 
 
+def _are_close(a: Array, b: Array, share: float) -> bool:
+    return bool((np.abs(a - b) <= np.abs(a) * share).all() and np.isfinite(a).all())
+
+
 def _largest(x: Array) -> float:
     return max(largest_finite(np.abs(part)) for (part,) in pieces(x))
 
@@ -134,7 +138,10 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
         a, b = one.values(), other.values()
         whole = dtype is None or (is_integer(one.dtype) and is_integer(other.dtype))
         form = format_of(np.dtype(float) if dtype is None else dtype)
-        bar, judged = 0.0 if whole else _bar(one, other, form), one.known & other.known
+        bar = 0.0 if whole else _bar(one, other, form)
+        if all(_are_close(x, y, bar * form.eps / 4) for x, y in pieces(a, b)):
+            return None
+        judged = one.known & other.known
 
         # Below this, a gap may be what float64 itself has lost by cancelling.
         is_promoted = any(isinstance(truth, Promoted) for truth in (one, other))
@@ -151,8 +158,6 @@ def split_of(one: Truth, other: Truth, dtype: np.dtype | None) -> Split | None:
             )
 
         def is_apart(a: Array, b: Array, judged: Array) -> bool:
-            if (np.abs(a - b) <= np.abs(a) * (bar * form.eps / 4)).all() and np.isfinite(a).all():
-                return False
             gaps, _, rounding = measured(a, b, judged)
             return bool((gaps > bar * rounding).any())
 

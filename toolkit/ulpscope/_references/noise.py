@@ -168,6 +168,12 @@ class Noise:
     def level(self) -> Array:
         return self.own if self.truth.normwise_axes is None else self.parts[-1]
 
+    def allowed(self, limit: float) -> Array:
+        """Each element's largest sound error."""
+        return as_array(
+            self.blockwise(lambda x: np.where(x.judged, limit * x.level, np.inf).astype(x.unit.dtype))
+        )
+
     @property
     def size(self) -> Array:
         return np.abs(widen(self.reference.value))

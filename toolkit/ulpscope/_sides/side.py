@@ -95,15 +95,15 @@ class Side(_Absent):
         """The function's own result."""
         raise UlpscopeError(f"{self.label} does not run in this process.")
 
-    def _array(self, result: Any, bits: np.dtype | None) -> Array:
-        return read_result(result, bits)
+    def _copy_of(self, result: Any, bits: np.dtype | None) -> Array:
+        return read_result(result, bits).copy()
 
     def _read(self, result: Any, bits: np.dtype | None) -> Outcome:
         """Copies the result, as a function may return the same buffer on every call."""
         try:
             if self.pick is None:
-                return Outcome(self._array(result, bits).copy())
-            found = {path: self._array(each, bits).copy() for path, each in outputs_of(result)}
+                return Outcome(self._copy_of(result, bits))
+            found = {path: self._copy_of(each, bits) for path, each in outputs_of(result)}
             return Outcome.picked(found, self.pick)
         except UlpscopeError as error:
             return Outcome(None, "raised", f"its result is not one array: {error}")
@@ -237,12 +237,16 @@ class Local(Runnable):
     notes: tuple[str, ...] = ()
     # What `why_opaque` has found. Copies of the side share it.
     opacities: dict[Any, Any] = field(default_factory=dict, compare=False)
-    # Its large float64 results stay on their GPU.
+    # torch copies its float64 results, and the large ones stay on their GPU.
     is_promoted: bool = False
 
-    def _array(self, result: Any, bits: np.dtype | None) -> Array:
-        held = kept_on_device(result, np.dtype(float)) if self.is_promoted else None
-        return read_result(result, bits) if held is None else held
+    def _copy_of(self, result: Any, bits: np.dtype | None) -> Array:
+        torch = FRAMEWORKS["torch"]
+        if not (self.is_promoted and torch.owns(result) and torch.storage_of(result)):
+            return super()._copy_of(result, bits)
+        own = result.detach().clone(memory_format=library("torch").contiguous_format)
+        held = kept_on_device(own, np.dtype(float))
+        return read_result(own, bits) if held is None else held
 
     @property
     def key(self) -> tuple[Any, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ulpscope._arrays.blocks import blockwise, pieces
 from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_integer, widen
 from ulpscope._interpreters.edits import Change, overflowing, terms_in
 from ulpscope._interpreters.tape import Tape, TapeStep, rounded
@@ -27,8 +28,9 @@ _WHOLE_ULP = 1 / 16
 
 
 def _is_mask(x: Array, are_all_tiny: bool = False) -> bool:
-    has_few_values = len(np.unique(x.flat[:: x.size // 997 + 1])) <= _MASK_VALUES
-    return bool(np.isneginf(x).any() or (has_few_values and not are_all_tiny))
+    has_few_values = len(np.unique(widen(x.flat[:: x.size // 997 + 1]))) <= _MASK_VALUES
+    has_blanks = any((widen(part) == -np.inf).any() for (part,) in pieces(x))
+    return has_blanks or (has_few_values and not are_all_tiny)
 
 
 def dithered(inputs: Inputs, amount: float, rng: np.random.Generator) -> Inputs:
@@ -42,6 +44,11 @@ def dithered(inputs: Inputs, amount: float, rng: np.random.Generator) -> Inputs:
     return inputs.replaced(arrays, force_layout=True)
 
 
+def _scaled(factor: float, x: Array) -> Array:
+    largest, wide = format_of(x.dtype).largest, x.astype(np.result_type(x.dtype, np.float32))
+    return np.asarray((wide * factor).clip(-largest, largest)).astype(x.dtype)
+
+
 def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Generator) -> Inputs:
     """The first float input rotated and times `scale`, and the later ones times `others`.
 
@@ -52,12 +59,11 @@ def fresh_inputs(inputs: Inputs, scale: float, others: float, rng: np.random.Gen
     for i, x in enumerate(arrays):
         if is_integer(x.dtype) or (not is_first and others == 1):
             continue
-        wide = x.astype(np.result_type(x.dtype, np.float32))
-        if _is_mask(wide, are_all_tiny):
+        if _is_mask(x, are_all_tiny):
             continue
-        largest = format_of(x.dtype).largest
-        wide = np.roll(wide, rng.integers(1, max(x.size, 2))) * scale if is_first else wide * others
-        arrays[i], is_first = np.asarray(wide.clip(-largest, largest)).astype(x.dtype), False
+        moved = np.roll(x, rng.integers(1, max(x.size, 2))) if is_first else x
+        factor = functools.partial(_scaled, scale if is_first else others)
+        arrays[i], is_first = np.asarray(blockwise(factor, moved)), False
     return inputs.replaced(arrays, force_layout=True)
 
 

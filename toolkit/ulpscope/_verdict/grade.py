@@ -33,15 +33,21 @@ _EXCUSES = {
 
 
 class _Errors:
-    """One result's figures. They are gathered block by block, and only the ULPs and some masks are kept."""
+    """One result's figures. They are gathered block by block, and only the ULPs are kept whole."""
 
     def __init__(self, value: Array, noise: Noise) -> None:
         self._maxima, self._outwards, self._signed, self.misrounded = np.zeros(4), 0.0, 0, 0
-        self.ulps, self.finite, self.judged = noise.blockwise(self._of_block, value)
+        self._is_ordinary = True
+        self.ulps = noise.blockwise(self._of_block, value)
+        self.finite = self.judged = np.broadcast_to(True, value.shape)
+        if not self._is_ordinary:
+            self.finite, self.judged = noise.blockwise(
+                lambda block, y: (block.errors(y)[1], block.judged), value
+            )
         self.max_abs, self.max_rel, self.score, self.max_noise = map(float, self._maxima)
         self.bias = self._outwards / max(self._signed, 1)
         self.unmatched, reference = np.zeros(value.shape, bool), noise.reference
-        if self.finite.all():
+        if self._is_ordinary or self.finite.all():
             self.max_ulp = float(self.ulps.max(initial=0))
             return
         differs = blockwise(lambda y, x: nonfinite_mismatch(widen(y), widen(x)), value, reference.value)
@@ -51,7 +57,7 @@ class _Errors:
         self.ulps = np.where(self.unmatched, np.inf, self.ulps)
         self.misrounded += int(np.count_nonzero(self.unmatched))
 
-    def _of_block(self, block: NoiseBlock, y: Array) -> tuple[Array, ...]:
+    def _of_block(self, block: NoiseBlock, y: Array) -> Array:
         signed, finite = block.errors(y)
         errors, size = np.abs(signed), block.size if finite.all() else np.where(finite, block.size, 0)
         maxima = [
@@ -66,7 +72,8 @@ class _Errors:
         self._outwards += float((outwards if counted.all() else np.where(counted, outwards, 0)).sum())
         ulps = errors / block.unit
         self.misrounded += int(np.count_nonzero(ulps > 0.5))
-        return ulps, finite, block.judged
+        self._is_ordinary &= bool(finite.all() and block.judged.all())
+        return ulps
 
 
 def _by_score(value: Array, noise: Noise, errors: _Errors, limit: float) -> tuple[str, str, list[str]]:
@@ -162,9 +169,7 @@ def _measure_floats(name: str, value: Array, truth: Truth, notes: list[str]) -> 
     )
     allowed = None
     if grade != "sound":
-        allowed = np.zeros(value.shape)
-        if not noise.unrounded:
-            allowed = np.asarray(np.where(errors.judged, limit * noise.level, np.inf))
+        allowed = np.zeros(value.shape) if noise.unrounded else np.asarray(noise.allowed(limit))
     return Accuracy(
         name,
         grade=grade,

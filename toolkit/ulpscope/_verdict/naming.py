@@ -54,11 +54,12 @@ _SAME = 0.02
 _UNCERTAIN = 1.5
 
 
-def find_edit(reference: Side, side: Side, inputs: Inputs, value: Array) -> Edit | None:
-    """The edit of `reference` that gives `value`, which is the result of `side` on `inputs`."""
+def find_edit(reference: Formula, side: Side, value: Array) -> Edit | None:
+    """The edit of `reference` that gives `value`, which is the result of `side` on the same inputs."""
+    inputs = reference.inputs
     if not value.size or any(x.dtype.kind == "c" for x in inputs.arrays) or value.dtype.name not in FLOATS:
         return None
-    if why_opaque(reference, inputs):
+    if why_opaque(reference.side, inputs):
         return None
     with ieee(), np.errstate(all="ignore"), contextlib.suppress(NoReference):
         in_float64 = None
@@ -158,7 +159,7 @@ class _EditSearch:
     """Edits are screened on the given inputs, and then fitted and confirmed on fresh ones too."""
 
     def __init__(
-        self, reference: Side | Tape, side: Side, inputs: Inputs, value: Array, own: Tape | None = None
+        self, reference: Formula | Tape, side: Side, inputs: Inputs, value: Array, own: Tape | None = None
     ) -> None:
         """With `own`, the side's tape, its results are computed in float64."""
         form = format_of(value.dtype)
@@ -167,19 +168,19 @@ class _EditSearch:
         self.rerun = lambda x: own.result_on(x.arrays, {}) if own else side.run(x).value
         self.side, self.inputs, self.value = side, inputs, own.result_on(inputs.arrays, {}) if own else value
         self.tape = self.whole_tape = (
-            reference if isinstance(reference, Tape) else record(reference, inputs, form)
+            reference if isinstance(reference, Tape) else record(reference.side, inputs, form)
         )
         self.axes, self.part = {}, None
-        if isinstance(reference, Side) and max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART:
+        if isinstance(reference, Formula) and max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART:
             if inputs.quantised:
                 raise NoReference("a quantised input cannot be cut to a part")
-            self.axes = dict(repeating_axes(Formula(reference, inputs, value)))
+            self.axes = dict(repeating_axes(reference))
             row = math.prod(n for axis, n in enumerate(value.shape) if axis not in self.axes)
-            worst, most = self._worst(UNEDITED), max(_PART, _FEWEST_ROWS * row)
+            worst, most = self._worst(reference.base) if self.axes else (), max(_PART, _FEWEST_ROWS * row)
             for size in (most, most // _FEWEST_ROWS, 1):
                 self.size = size
                 self.part = self._part_with(worst)
-                self.tape = record(reference, inputs.replaced(self.part.inputs(inputs.arrays)), form)
+                self.tape = record(reference.side, inputs.replaced(self.part.inputs(inputs.arrays)), form)
                 if self.tape.elements <= _MOST_ELEMENTS or not self.axes:
                     break
             if [step.name for step in self.tape.steps] != [step.name for step in self.whole_tape.steps]:
@@ -192,12 +193,13 @@ class _EditSearch:
     def _part_with(self, index: tuple[int, ...]) -> Part:
         return part_of([x.shape for x in self.inputs.arrays], self.value.shape, self.axes, self.size, [index])
 
-    def _worst(self, change: Change) -> tuple[int, ...]:
-        """The element of the whole result that the edited reference misses most."""
+    def _whole(self, change: Change) -> Array:
         arrays = change.read(self.inputs) if change.read else self.inputs.arrays
         predicted = self.whole_tape.result_on(arrays, change.steps)
-        if change.unwritten:
-            predicted = np.where(*change.unwritten, predicted)
+        return np.where(*change.unwritten, predicted) if change.unwritten else predicted
+
+    def _worst(self, predicted: Array) -> tuple[int, ...]:
+        """The element of the whole result that `predicted` misses most."""
         typical = np.nanmean(np.abs(predicted.flat[:: predicted.size // _PART | 1]))
         worst = blockwise(
             lambda y, x: np.abs(errors(widen(y), x, np.abs(x) + typical)).astype("f4"), self.value, predicted
@@ -280,7 +282,7 @@ class _EditSearch:
         if _misfit(runs[:1], change) >= _IMPROVED * _misfit(runs[:1], UNEDITED):
             return False
         if self.axes:
-            part = self._part_with(self._worst(change))
+            part = self._part_with(self._worst(self._whole(change)))
             runs = [*runs, Evidence(self.tape, self.inputs, self.value, self.form, part)]
         # With few results in each run, only all runs together are evidence.
         groups = [runs] if self.value.size < _FEWEST_RESULTS else [[run] for run in runs]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ulpscope._arrays.blocks import same_bits
+from ulpscope._arrays.blocks import LARGE, same_bits
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, Format, coarsest, format_of
 from ulpscope._arrays.quantisation.precisions import Precision
@@ -24,6 +24,7 @@ from ulpscope._interpreters.unwritten import unwritten
 from ulpscope._references.agreement import Split
 from ulpscope._references.derivative import derivative_error
 from ulpscope._references.exact import OperatorTruth
+from ulpscope._references.formula import Formula
 from ulpscope._references.inferred import Candidates, Inferred, traits_of_all
 from ulpscope._references.sample import Part
 from ulpscope._references.truth import Truth, judged_dtype
@@ -184,6 +185,8 @@ class Output:
         outcome = exact_outcome(truth) if side.is_exact else self.outcomes[index]
         if (value := outcome.value) is None:
             return measure(side.label, outcome, truth)
+        if value.size > LARGE and truth.is_inferred and self.candidate(index).formula.is_transparent:
+            _ = self.candidate(index).promoted  # needed below, and best run before the grades take memory
         accuracy = self.measured(value, truth)
         if (where := unwritten(side, self.inputs, value)) is not None and accuracy._ulps is not None:
             return _left_unwritten(dataclasses.replace(accuracy, side=side.label), where.reshape(truth.shape))
@@ -248,14 +251,14 @@ class Output:
     def recipe_search(self, index: int, most_elementwise: float = math.inf) -> RecipeSearch:
         """For the way in which this side quantises the operands of what is meant."""
         reference, value = self._editable(index), self.candidate(index).formula.value
-        if reference is None or why_opaque(reference, self.inputs):
+        if reference is None or why_opaque(reference.side, self.inputs):
             raise NoReference("the steps of the reference cannot be seen")
         if any(x.dtype.kind == "c" for x in (value, *self.inputs.arrays)) or not value.size:
             raise NoReference("only real, non-empty results have a quantised form")
         is_large = max(x.size for x in (value, *self.inputs.arrays)) > most_elementwise
         if is_large and not self.multiplies_matrices():
             raise NoReference("it is large, and has no product")
-        tape = record(reference, self.inputs, format_of(value.dtype))
+        tape = record(reference.side, self.inputs, format_of(value.dtype))
         return RecipeSearch(tape, self.inputs, value, either_axis=bool(self.gradient_for))
 
     def multiplies_matrices(self) -> bool:
@@ -291,11 +294,10 @@ class Output:
         if index not in self._edits:
             progress.step("looking for the edit")
             reference, own = self._editable(index), self.candidate(index).formula
-            found = find_edit(reference, own.side, self.inputs, own.value) if reference else None
-            self._edits[index] = found
+            self._edits[index] = find_edit(reference, own.side, own.value) if reference else None
         return self._edits[index]
 
-    def _editable(self, index: int) -> Side | None:
+    def _editable(self, index: int) -> Formula | None:
         if self.sampling:
             return None
         truth = next(iter(self.references.truths), None)
@@ -304,13 +306,14 @@ class Output:
             for backend in ("torch", "numpy") if "torch" in sys.modules else ("numpy",):
                 with contextlib.suppress(UlpscopeError):
                     if isinstance(side := resolve(backend, truth.op), Local):
-                        return dataclasses.replace(side, framework=backend)
+                        side = dataclasses.replace(side, framework=backend)
+                        return Formula(side, self.inputs, self.candidate(index).formula.value)
             return None
         function = self.definition or self.candidate(1 - index)
         is_other = (
             function is not self.candidate(index) or self.precision
         ) and function.formula.is_transparent
-        return function.formula.side if is_other and not function.formula.quantises else None
+        return function.formula if is_other and not function.formula.quantises else None
 
     def candidate(self, index: int) -> Candidates:
         """The references that one side's own function offers."""

@@ -37,7 +37,8 @@ class PlantedMistakes:
         elif accuracy.grade == "sound" and not accuracy._summary:
             self._obstacle = "actual quantises nothing; give the kernel as actual"
         elif accuracy._recipe and (reference := output._editable(0)):
-            self.pinned, self.words = PinnedRecipe(reference, accuracy._recipe, precision), accuracy.recipe
+            self.pinned = PinnedRecipe(reference.side, accuracy._recipe, precision)
+            self.words = accuracy.recipe
         else:
             self._obstacle = f"no known recipe of {precision.name} reproduces actual"
 

@@ -15,6 +15,7 @@ from ulpscope._interpreters.torch.interpreter import unwatched
 from ulpscope._interpreters.torch.places import common_parent
 from ulpscope._interpreters.torch.runs import labelled
 from ulpscope._interpreters.version import RunPart
+from ulpscope._references.formula import Formula
 from ulpscope._sides.side import Inputs, Local, Stored
 from ulpscope._sides.state import keeping_modules
 from ulpscope._trace import thresholds as limits
@@ -154,7 +155,8 @@ class _EditTrials:
         """An edit of one of the module's operations, as `diagnose` finds for a kernel."""
         value, reference = to_array(self.theirs), Local("torch", function=self.function, backend="torch")
         stored = Stored(self.run.name, result=value)
-        if self.inputs and (edit := find_edit(reference, stored, Inputs.of(tuple(self.inputs)), value)):
+        formula = Formula(reference, Inputs.of(tuple(self.inputs)), value) if self.inputs else None
+        if formula and (edit := find_edit(formula, stored, value)):
             return NamedDifference(culprit, "different code", f"they match if, in torch, {edit.condition}")
         return None
 
