@@ -23,7 +23,6 @@ from .side import Computed, Exact, Local, Runnable, Side, Stored
 from .source import standalone
 from .tensors import library, read_result
 
-GIVEN = "given result"
 _DEVICE = re.compile(r"(.*?)(?::(cpu|mps|cuda(?::[0-9]{1,3})?))?", re.S)
 _IMPORTABLE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)")
 # Usual names for the gradient of the output.
@@ -198,6 +197,32 @@ def _with_operator(side: Runnable, op: Operator) -> Side:
     return dataclasses.replace(side, op=op, wrt=None if backward else op.wrt, keywords=keywords)
 
 
+@dataclasses.dataclass(frozen=True)
+class FromFile:
+    """A result that was computed elsewhere, with what to call it."""
+
+    name: str
+    result: Any
+
+
+def named_by_files(sides: Sequence[Any], files: Sequence[str]) -> list[Any]:
+    """Each stored result is called by its file. Folders are left out unless only they tell two apart."""
+    names = [os.path.basename(each.rstrip(os.sep)) or each for each in files]
+    labels = names if len(set(names)) == len(set(files)) else files
+    return [
+        side if callable(side) or isinstance(side, str | Side | Recording) else FromFile(label, side)
+        for side, label in zip(sides, labels, strict=True)
+    ]
+
+
+def _stored(given: Any, op: Operator | None, bits: np.dtype | None) -> Side:
+    name, result = (given.name, given.result) if isinstance(given, FromFile) else ("given result", given)
+    if op is not None:
+        return Stored(name, result=read_result(result, bits))
+    first = next((value for _, value in outputs_of(result)), result)
+    return Stored(name, result=read_result(first, bits), nested=result)
+
+
 def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, results: bool = False) -> Side:
     """Any way of naming a side, as a Side. `results` allows one that was computed elsewhere."""
     if isinstance(side, str):
@@ -211,13 +236,7 @@ def resolve(side: Any, op: Operator | None, bits: np.dtype | None = None, result
     elif not isinstance(side, Side):
         if not callable(side) and not results:
             raise UlpscopeError("Here a side has to run on new inputs: give a backend's name or a function.")
-        if callable(side):
-            side = Local(_name(side), function=side)
-        elif op is None:
-            first = next((value for _, value in outputs_of(side)), side)
-            side = Stored(GIVEN, result=read_result(first, bits), nested=side)
-        else:
-            side = Stored(GIVEN, result=read_result(side, bits))
+        side = Local(_name(side), function=side) if callable(side) else _stored(side, op, bits)
     if isinstance(side, Runnable) and side.function is not None and side.source is None:
         return _with_operator(side, op) if op else side
     if not isinstance(side, Computed):

@@ -10,7 +10,7 @@ from ulpscope._common import progress
 from ulpscope._common.errors import UlpscopeError, whole_number
 from ulpscope._interpreters.spares import reusing_memory
 from ulpscope._operators.lookup import find
-from ulpscope._sides.resolve import told_apart
+from ulpscope._sides.resolve import FromFile, told_apart
 from ulpscope._sides.side import Inputs
 from ulpscope._sides.state import keeping_random_state
 
@@ -62,7 +62,7 @@ def diagnose(
             )
         # Sides that run here get the very inputs that the reference gets, printed or not.
         for what, values in (("actual", actual), ("expected", expected), ("An input", given.given)):
-            for _, value in outputs_of(values):
+            for _, value in outputs_of(values.result if isinstance(values, FromFile) else values):
                 refuse_printed(value, what)
     trial = Trial(spec, told_apart(sides), case)
     with progress.working("diagnose"), reusing_memory():

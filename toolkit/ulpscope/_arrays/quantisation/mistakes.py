@@ -20,6 +20,8 @@ class Mistake:
     condition: str
     advice: str
     changes: dict[str, Any]
+    # Made in both factors of a product, it changes nothing.
+    cancels_in_pairs: bool = False
 
 
 def _moved_scales(axis: int, shift: int, wraps: bool, _: Element, codes: Codes) -> Codes:
@@ -149,6 +151,7 @@ def mistakes(precision: Precision) -> Iterator[Mistake]:
     yield Mistake("a missing clamp", "the codes of {} are not clamped", step, {"overflow": _unclamped})
     if element.bits == 4:
         step = "Unpack the two halves of each byte in the order in which they were packed."
-        yield Mistake("swapped nibbles", "the nibbles of {} are swapped", step, {"misread": _swapped_pairs})
+        swap = {"misread": _swapped_pairs}
+        yield Mistake("swapped nibbles", "the nibbles of {} are swapped", step, swap, cancels_in_pairs=True)
     yield from _on_zero_points(element) if isinstance(element, Integers) else _on_encoding(element)
     yield from _on_scales(precision)

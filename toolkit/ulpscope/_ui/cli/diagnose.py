@@ -20,6 +20,7 @@ from ulpscope._operators.lookup import find
 from ulpscope._operators.operator import Operator
 from ulpscope._readers.arrays import by_name
 from ulpscope._references.enclosed import MAX_WORK
+from ulpscope._sides.resolve import named_by_files
 from ulpscope._verdict.diagnose import diagnose as judge
 from ulpscope._verdict.operator_spec import OperatorSpec
 
@@ -154,9 +155,9 @@ def diagnose(actual: str | None, expected: str, op: str | None, **given: Any) ->
         sample = {} if given["sample"] is None else {"sample": given["sample"]}
         declared = {"precision": given["precision"]} if given["precision"] else {}
         assumed += declared.items()
-        verdict = judge(pair[0], pair[1], arrays, meant, **params, **sample, **declared)
         files = [actual, actual if saved else expected]
-        verdict = sides.with_file_names(verdict, [Source.of(each).name for each in files])
+        first, second = named_by_files(pair, [Source.of(each).name for each in files])
+        verdict = judge(first, second, arrays, meant, **params, **sample, **declared)
         results: list[Result] = [verdict]
         data, code = verdict.to_dict(), ""
         if given["export"]:

@@ -1,13 +1,11 @@
 """Sides as the shell can name them: backends, files and functions."""
 
-import dataclasses
 import importlib
 import operator
 import os
 import re
 import runpy
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +16,9 @@ from ulpscope._compare.pair import Pair, looks_like_pair, read_pair
 from ulpscope._readers.arrays import bits_doubt, described, maybe_bits, source_of, warn_unread
 from ulpscope._sides import environments
 from ulpscope._sides.recording import Recording
-from ulpscope._sides.resolve import GIVEN, on
+from ulpscope._sides.resolve import on
 from ulpscope._ui.compare_files import contents_of
 from ulpscope._ui.load import saved_result
-from ulpscope._verdict.terms import ROLES
-from ulpscope._verdict.verdict import Verdict
 
 from . import output
 
@@ -80,22 +76,6 @@ def side(text: str, dtype: str | None = None) -> Any:
         return saved
     found = arrays(text, dtype, None)
     return next(iter(found.values())) if isinstance(found, dict) and len(found) == 1 else found
-
-
-def with_file_names(verdict: Verdict, files: Sequence[str]) -> Verdict:
-    """Call each stored result by its file. Folders are left out unless only they tell the two apart."""
-    names = [Path(each).name or each for each in files]
-    labels = names if len(set(names)) == len(set(files)) else files
-    changes: dict[str, Any] = {}
-    notes = verdict.notes
-    for role, label in zip(ROLES, labels, strict=True):
-        accuracy = getattr(verdict, role)
-        if accuracy.side.startswith(GIVEN):
-            changes[role] = dataclasses.replace(accuracy, side=label)
-            # Notes repeat the headlines of the other outputs.
-            notes = tuple(note.replace(f"{role} ({accuracy.side})", f"{role} ({label})") for note in notes)
-    outputs = {path: with_file_names(each, files) for path, each in verdict.outputs.items()}
-    return dataclasses.replace(verdict, notes=notes, outputs=outputs, **changes)
 
 
 def paths(texts: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ from ulpscope._compare.comparison import Comparison
 from ulpscope._experiments.paddleapitest import diagnose_cases
 from ulpscope._readers.arrays import source_of
 from ulpscope._readers.logs import Failure, triage
-from ulpscope._ui.cli.sides import with_file_names
+from ulpscope._sides.resolve import named_by_files
 from ulpscope._ui.compare_files import compare_files
 from ulpscope._ui.report import FORMATS, Facts, rendered, section
 from ulpscope._verdict.verdict import Verdict
@@ -213,9 +213,9 @@ class Investigator(Panel):
         first, *others = _without_advice(compared)
         try:
             if verdict is None:
-                actual, expected = (values_in(source, dtype, shape) for source in sources)
+                values = [values_in(source, dtype, shape) for source in sources]
+                actual, expected = named_by_files(values, [source.name for source in sources])
                 verdict = self._judging.verdict(actual, expected, dtype)
-                verdict = with_file_names(verdict, [source.name for source in sources])
         except UlpscopeError as error:
             return self._show([compared], [first, *others], no_verdict(error))
         first = beside(verdict, first, compared)

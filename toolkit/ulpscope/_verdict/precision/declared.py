@@ -133,7 +133,7 @@ class Declared:
         if len({x.name for x in made.values()}) != 1 or search.value.size < FEWEST_RESULTS:
             return None
         # In both factors a swap cancels, but for an odd last term, which it drops as other faults do.
-        products = [search.operands[i].product for i, x in made.items() if x.name == "swapped nibbles"]
+        products = [search.operands[i].product for i, x in made.items() if x.cancels_in_pairs]
         if any(at and products.count(at) > 1 for at in products):
             return None
         mended = search.fit(tuple(OperandChoice(x.sound) for x in fit.recipe), fit)
