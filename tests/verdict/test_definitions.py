@@ -245,3 +245,20 @@ def test_probes_that_run_out_of_memory_blame_nobody():
 
     with pytest.raises(us.UlpscopeError, match="Memory ran out while probing reference"):
         us.diagnose(lambda x: x[:, ::-1].cumsum(-1)[:, -1], "exact", x, op=reference)
+
+
+def test_an_autograd_function_gets_tensors_though_its_forward_takes_arrays():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x * x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return ctx.x * dy
+
+    verdict = us.diagnose(
+        Square.apply, "exact", np.linspace(1, 2, 20, dtype="f4"), op=torch.square, grad=True
+    )
+    assert verdict.culprit == "actual"

@@ -34,8 +34,11 @@ def _on(side: Local, backend: str, tensors: Sequence[Any] = ()) -> Local:
 
 
 def _as_module(side: Local, inputs: Inputs) -> Local:
-    """A module gets its own framework's tensors."""
+    """A module gets its own framework's tensors, and so does the `apply` of an `autograd.Function`."""
     module: Any = side.function
+    owner, torch = getattr(module, "__self__", None), sys.modules.get("torch")
+    if torch and isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        return side if side.backend or _owner(inputs.given) == "torch" else _on(side, "torch")
     for backend, adapter in FRAMEWORKS.items():
         if adapter.is_module(module) and side.backend is None and _owner(inputs.given) != backend:
             return _on(side, backend, list(module.parameters()))
