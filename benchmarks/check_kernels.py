@@ -196,6 +196,17 @@ def scan(bug: str, x: Any) -> Any:
     return function(x)
 
 
+def plain_layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    centred = x - x.mean(-1, keepdims=True)
+    return centred * jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + 1e-5) * weight + bias
+
+
+@jax.jit
+def jitted_layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    centred = x - x.sum(-1, keepdims=True) / x.shape[-1]
+    return centred / jnp.sqrt((centred * centred).sum(-1, keepdims=True) / x.shape[-1] + 1e-5) * weight + bias
+
+
 class Convolution(torch.nn.Conv1d):
     """In tiles of 64 positions."""
 
@@ -322,6 +333,17 @@ PROBLEMS = [
         lambda x: jnp.cumsum(x),
         _normal((128,), kind=jnp.array),
         _shown_by("lost carry", "", "forward scan of dy"),
+    ),
+    *(
+        Problem(
+            f"layer norm, against {kind} reference",
+            "jax.jit",
+            lambda bug: jitted_layer_norm,
+            reference,
+            _normal((8, 64), (64,), (64,), kind=jnp.array),
+            {},
+        )
+        for kind, reference in (("a jitted", jax.jit(plain_layer_norm)), ("an eager", plain_layer_norm))
     ),
     Problem(
         "conv1d",

@@ -304,6 +304,7 @@ def running_sum(x):
         (running_sum, 1, "undecided, since the kernel and the reference both lose digits"),
         (lambda x: x.astype("f4").sum(-1).astype(x.dtype), 1, "1 fault found"),
         (running_sum, 40, "1 fault found"),
+        (running_sum, np.inf, "1 fault found"),
     ],
 )
 def test_a_reference_that_loses_digits_does_not_clear_the_kernel(reference, factor, answer):
@@ -584,3 +585,19 @@ def test_a_fork_offers_a_refusing_kernel_no_framework_that_lost_its_threads():
 
     found = us.check(forked(kernel), lambda x: -x, X, dtypes="float16", sizes=[2], timeout=20)
     assert set(found.frame.outcome) == {"refused"}
+
+
+def test_a_running_maximum_that_starts_at_zero_shows_on_deep_values():
+    def softmax(x, initial=-np.inf):
+        powers = np.exp(x - x.max(-1, keepdims=True, initial=initial))
+        return powers / powers.sum(-1, keepdims=True)
+
+    found = us.check(forked(lambda x: softmax(x, 0)), softmax, X, sizes=[], layouts=[])
+    assert [failure.pattern for failure in found.failures] == ["fails when x has deep values"]
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda dtype="float32", n=8: X[:, :n].astype(dtype), lambda device="cpu": X]
+)
+def test_a_function_of_options_gets_no_generator(draw):
+    assert Example(draw).inputs.arrays[0].shape == X.shape

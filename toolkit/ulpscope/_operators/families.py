@@ -45,6 +45,11 @@ def far(x: Any, rng: Any) -> Any:
     return x + 100 * x.std()
 
 
+def deep(x: Any, rng: Any) -> Any:
+    """So far below 0 that an exponential underflows, unless the true maximum is subtracted."""
+    return x - 128 * x.std()
+
+
 def constant(x: Any, rng: Any) -> Any:
     return np.full_like(x, x.flat[0])
 
@@ -76,7 +81,7 @@ def nan(x: Any, rng: Any) -> Any:
 
 
 # Each takes ordinary values in float64 and a random generator, and gives others in the same shape.
-FINITE = (tiny, small, large, positive, negative, offset, far, constant, tied, sparse, spike)
+FINITE = (tiny, small, large, positive, negative, offset, far, deep, constant, tied, sparse, spike)
 VALUES: dict[str, Callable[[Any, Any], Any]] = {each.__name__: each for each in (*FINITE, infinite, nan)}
 
 

@@ -86,16 +86,24 @@ class Example:
         """Whether that is the dtype that the user's modules were given for."""
         return "dtype" not in self.takes and self.default("dtype").name == dtype
 
+    @property
+    def _takes_rng_first(self) -> bool:
+        """It does unless its first parameter is a size, its shape or dtype, or a name such as a device's."""
+        if (first := next(iter(self._parameters.values()), None)) is None:
+            return True
+        return not (first.name in self.sizes or first.name in self.takes or isinstance(first.default, str))
+
     def call(self, rng: np.random.Generator, keywords: Mapping[str, Any]) -> Inputs:
         try:
-            if next(iter(self._parameters), "") not in self.sizes:
+            if self._takes_rng_first:
                 given = self.given(rng, **keywords)
             else:
                 with seeded(int(rng.integers(2**32))):
                     given = self.given(**keywords, **({"rng": rng} if "rng" in self._parameters else {}))
         except Exception as error:
-            shown = "".join(f", {name}={value!r}" for name, value in keywords.items())
-            raise UlpscopeError(f"draw(rng{shown}) raised {type(error).__name__}: {error}") from error
+            first = ["rng"] if self._takes_rng_first else []
+            shown = ", ".join([*first, *(f"{name}={value!r}" for name, value in keywords.items())])
+            raise UlpscopeError(f"draw({shown}) raised {type(error).__name__}: {error}") from error
         return Inputs.of(given, self.bits)
 
     def shapes(self, wanted: Any) -> tuple[Shape, ...]:

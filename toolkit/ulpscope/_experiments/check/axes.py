@@ -169,6 +169,5 @@ def takes_values(x: Array, family: str) -> bool:
         return True
     is_probability = values.min() >= 0 and values.max() <= 1
     grows = family in ("large", "offset", "far", "spike", "infinite")
-    return not (
-        family in ("positive", "negative", "sparse") or (grows and (is_probability or values.max() <= 0))
-    )
+    changes_signs = family in ("positive", "negative", "deep", "sparse")
+    return not (changes_signs or (grows and (is_probability or values.max() <= 0)))

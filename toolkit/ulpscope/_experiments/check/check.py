@@ -24,9 +24,14 @@ from .case import Case, Space
 from .failures import failures_of
 from .outcomes import REFUSED, SOUND, UNDEFINED, Judged
 from .plan import CheckPlan
-from .process import Hung, Process, can_fork
+from .process import Hung, Process, can_fork, uses_jax
 from .result import Check, doubt_about, frame_of
 from .runner import Runner
+
+_FEWER_LENGTHS = (
+    "JAX compiles for each shape, so fewer lengths were tried. sizes= asks for others, and a reference "
+    "under jax.jit saves time"
+)
 
 
 def _names(what: str, given: Any, usual: Sequence[str], known: Collection[str]) -> list[str]:
@@ -180,7 +185,9 @@ def check(
         contextlib.closing(bar(None, "check", progress, unit=" cases")) as shown,
         _started(job, space, first, timeout, shown) as runner,
     ):
-        plan = CheckPlan(runner, chosen_lengths(runner.space, sizes), families, layouts)
+        plan = CheckPlan(runner, chosen_lengths(runner.space, sizes), families, layouts, uses_jax(job))
+        if plan.compiles and sizes is None:
+            notes.append(_FEWER_LENGTHS)
         for dtype in dtypes:
             start, is_full = Case(dtype, runner.space.sizes, seed=seed), dtype == dtypes[0]
             if (base := plan.run(start, is_full)) and grad:

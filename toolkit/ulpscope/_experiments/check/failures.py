@@ -151,9 +151,8 @@ def _with_cause(runner: Runner, failure: KernelFailure) -> KernelFailure:
         case, verdict = typical, runner.verdict(typical)
     if not verdict or verdict.culprit != "actual":
         return failure
-    return replace(
-        failure, _cause=f"on {shape_text(per_input(space.shapes(case)))}, {verdict._message().answer}"
-    )
+    where = " ".join(filter(None, [shape_text(per_input(space.shapes(case))), twist_of(space, case)]))
+    return replace(failure, _cause=f"on {where}, {verdict._message().answer}")
 
 
 def _explanation(verdict: Verdict | None) -> str:

@@ -166,4 +166,6 @@ def _loses_far_more(kernel: Accuracy, reference: Accuracy) -> bool:
     """A reference that loses some digits does not excuse every error."""
     if kernel.grade != "faulty" or reference.nonfinite_mismatches:
         return False
+    if kernel.nonfinite_mismatches:
+        return True
     return kernel.max_abs > thresholds.AVOIDABLE_LOSS * reference.max_abs > 0

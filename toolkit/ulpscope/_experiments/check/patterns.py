@@ -12,6 +12,8 @@ from .outcomes import FAILURES, SOUND, UNDECIDED, Judged
 _TILES = (2, 4, 8, 16, 32, 64, 128, 256)
 # In choosing a condition, a case that meets it and passes outweighs this many that fail.
 _EXCEPTION = 2
+# A pattern has at most this many clauses about sizes.
+_MOST_CLAUSES = 2
 # These have causes of their own. The others go together, as a read outside a buffer gives any of them.
 _APART = ("overwrites", "misshapen", "narrowed", "hung")
 
@@ -191,6 +193,17 @@ def _either(words: Sequence[str]) -> str:
     return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
+def _is_on_sizes(condition: Condition) -> bool:
+    return isinstance(condition.subject, tuple) or condition.second is not None
+
+
+def _clauses(conditions: Sequence[Condition]) -> str:
+    clauses: dict[tuple[str, str], list[str]] = {}
+    for each in conditions:
+        clauses.setdefault((each.before, each.after), []).append(each.word)
+    return ", or ".join(f"{before}{_either(words)}{after}" for (before, after), words in clauses.items())
+
+
 def pattern_of(fault: FaultyCases, judged: Mapping[Case, Judged]) -> str:
     """It gives a count if any judged case meets the conditions and does not fail."""
     outcomes = {judged[case].outcome for case in fault.cases}
@@ -204,8 +217,12 @@ def pattern_of(fault: FaultyCases, judged: Mapping[Case, Judged]) -> str:
         return (
             f"{does} on {share} cases" if others or len(fault.cases) > 1 else f"{does} on the one case judged"
         )
-    clauses: dict[tuple[str, str], list[str]] = {}
-    for each in fault.conditions:
-        clauses.setdefault((each.before, each.after), []).append(each.word)
-    text = ", or ".join(f"{before}{_either(words)}{after}" for (before, after), words in clauses.items())
-    return f"{does} when {text} ({share} such cases)" if others else f"{does} when {text}"
+    if len({(x.before, x.after) for x in fault.conditions if _is_on_sizes(x)}) <= _MOST_CLAUSES:
+        text = f"{does} when {_clauses(fault.conditions)}"
+        return f"{text} ({share} such cases)" if others else text
+    # So many conditions fit by chance, as when an error is near its limit on every shape.
+    peers = _peers(fault.cases, judged, UNDECIDED)
+    sure = [x for x in fault.conditions if not _is_on_sizes(x) and not any(map(x.holds, peers))]
+    rest = sum(not any(x.holds(case) for x in sure) for case in fault.cases)
+    text = f"on {rest:,} of {rest + len(peers):,}{' other' if sure else ''} cases, with no simple pattern"
+    return f"{does} when {_clauses(sure)}, and {text}" if sure else f"{does} {text}"

@@ -21,6 +21,8 @@ _ALL_LENGTHS = tuple(n for n in LENGTHS if n != 1024)
 _FEW_LENGTHS = (1, 2, 7, 32, 33, 129, 1025)
 # Axes that a kernel takes apart get only these together. A path for whole, square tiles needs 128.
 _JOINT_LENGTHS = (1, 2, 7, 32, 33, 128, 129)
+# By whether gradients are judged, all the lengths for a framework that compiles for each shape.
+_COMPILED_LENGTHS = {False: (1, 3, 32, 33, 129, 1025), True: (1, 33, 1025)}
 # Where the example itself fails, these look for a shape that passes.
 _ROUND_LENGTHS = (1, 2, 8, 16, 17, 32, 33, 48, 64, 128)
 _TILED_AXES = 3
@@ -50,6 +52,8 @@ class CheckPlan:
     chosen: Mapping[int, Sequence[int]]
     values: Sequence[str]
     layouts: Sequence[str]
+    # Each new shape costs a compilation, as in JAX.
+    compiles: bool = False
     # What each case was tried for: the positions of some axes, or "mixed", "layout" or "values".
     topics: dict[Case, Topic] = field(default_factory=dict)
 
@@ -92,14 +96,14 @@ class CheckPlan:
     def run(self, start: Case, is_full: bool) -> Case | None:
         """Varies `start` in every way. Gives a sound case with ordinary values, if there is one."""
         fails = self.runner.visit(start).fails
-        usual = _ROUND_LENGTHS if fails else _ALL_LENGTHS if is_full and not start.grad else _FEW_LENGTHS
+        few = _COMPILED_LENGTHS[start.grad] if self.compiles else _FEW_LENGTHS
+        takes_all = is_full and not start.grad and not self.compiles
+        usual = _ROUND_LENGTHS if fails else _ALL_LENGTHS if takes_all else few
         # Tiles lie along the last axes, so with many axes the leading ones get fewer lengths.
         steps = sorted(
             (n, move)
             for move in self.moves
-            for n in self.lengths(
-                move, usual if fails or move[-1] >= len(start.sizes) - _TILED_AXES else _FEW_LENGTHS
-            )
+            for n in self.lengths(move, usual if fails or move[-1] >= len(start.sizes) - _TILED_AXES else few)
         )
         for length, move in steps:
             case = self._fitted(start.resized(move, length), move)
@@ -146,7 +150,8 @@ class CheckPlan:
 
     def _mixed(self, base: Case) -> Iterator[Case]:
         rng, axes = np.random.default_rng(base.seed), range(len(base.sizes))
-        for usual in [(1,), *[_MIXED_LENGTHS] * _MIXED] if len(axes) > 1 else ():
+        count = 1 if self.compiles else _MIXED
+        for usual in [(1,), *[_MIXED_LENGTHS] * count] if len(axes) > 1 else ():
             case = base
             for axis in map(int, rng.permutation(axes)):
                 lengths = self.lengths((axis,), usual) or [case.sizes[axis]]

@@ -86,11 +86,14 @@ class _Forked(Worker):
                 raise UlpscopeError(f"A child process does not start: {reply['reason']}.")
 
 
+def uses_jax(job: Job) -> bool:
+    return not {"jax", "jaxlib"}.isdisjoint(Identity(job).libraries)
+
+
 def can_fork(job: Job) -> bool:
     """A copy of a process cannot use the GPU that the original has opened, and JAX waits for its threads."""
-    used = Identity(job).libraries
     uses_gpu = "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized()
-    return hasattr(os, "fork") and not (uses_gpu or "jax" in used or "jaxlib" in used)
+    return hasattr(os, "fork") and not (uses_gpu or uses_jax(job))
 
 
 class Process:

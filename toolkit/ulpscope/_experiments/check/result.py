@@ -108,7 +108,10 @@ class Check(Result):
             remarks.append("note: for a kernel that is only for inference, give grad=False or --no-grad")
         if any(failure.verdict and failure.verdict._may_quantise for failure in self.failures):
             remarks.append("note: for a kernel that quantises its operands, give precision= or --precision")
-        advice = 'Debug with .failures[0].inputs, and save a test with .export("pytest", "test_kernel.py").'
+        given = ".failures[0].inputs"
+        if self.failures and self.failures[0].grad:
+            given += " and .failures[0].dy, giving diagnose() grad=True"
+        advice = f'Debug with {given}, and save a test with .export("pytest", "test_kernel.py").'
         return Message(
             f"{self.kernel} against {self.reference}: {answer}",
             remarks=remarks,

@@ -11,7 +11,7 @@ from ulpscope._experiments.check.failures import KernelFailure
 from ulpscope._experiments.check.outcomes import SOUND, UNDECIDED
 from ulpscope._experiments.check.runner import Runner
 
-from .candidates import CandidateCases, elements
+from .candidates import REPEATING, CandidateCases, elements
 from .mutants import Key
 from .quantised import QuantisedStudy
 from .study import Entry, MutationStudy
@@ -86,7 +86,10 @@ class Choice:
         return found
 
     def add_failure(self, failure: KernelFailure, most_elements: int) -> list[Case]:
-        """One case for each way in which it fails: the smallest, unless only a larger one stands out."""
+        """One case for each way in which it fails: the smallest, unless only a larger one stands out.
+
+        If that fails narrowly, another form of the bug could pass it, so the clearest case is added.
+        """
         study, first, by_outcome = self.study, failure._case, dict[str, dict[Case, int]]()
         for case in (x for x in (first, *failure._cases) if (x.dtype, x.grad) == (first.dtype, first.grad)):
             if (size := elements(study.runner.space, case)) <= most_elements or case == first:
@@ -97,9 +100,21 @@ class Choice:
             if outcome == "faulty" and not study.catches_kernel(entry):
                 others = (study.fitted(max(sizes, key=sizes.__getitem__), strict) for strict in (False, True))
                 entry = next((x for x in others if not x.fresh_failures and study.catches_kernel(x)), entry)
-            self._add(entry)
-            added.append(entry.case)
+            entries = [entry]
+            if outcome == "faulty" and study.kernel_margin(entry) < _CLEAR:
+                entries += self._clearer(sizes, entry)
+            for each in entries:
+                self._add(each)
+                added.append(each.case)
         return added
+
+    def _clearer(self, sizes: Mapping[Case, int], than: Entry) -> list[Entry]:
+        """Among the smallest failing cases of each family and layout, one that fails far more clearly."""
+        ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
+        smallest = {(x.values, x.layout): x for x in ranked if x.values not in REPEATING}
+        entries = (x for x in map(self._usable, smallest.values()) if x)
+        best = max(entries, key=self.study.kernel_margin, default=than)
+        return [best] if self.study.kernel_margin(best) > 2 * max(self.study.kernel_margin(than), 1) else []
 
     def add_best(self, candidates: CandidateCases) -> None:
         room, anchors = len(self.entries), candidates.anchors()

@@ -1,6 +1,7 @@
 """Measures the cases of one dtype and pass: how clearly each shows each mutant, and the limits it needs."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -217,9 +218,13 @@ class MutationStudy:
                 break
         return dataclasses.replace(entry, limits=limits, fresh_draws=len(fresh), fresh_failures=failures)
 
-    def catches_kernel(self, entry: Entry) -> bool:
+    def kernel_margin(self, entry: Entry) -> float:
+        """The kernel's error over the limit."""
         (results,) = self.kernel_results(entry.case, [0])[1]
-        return any(
-            own not in results or entry.outputs[path].sizes(results[own]).over(entry.limits[path]) > 1
+        return max(
+            entry.outputs[path].sizes(results[own]).over(entry.limits[path]) if own in results else math.inf
             for path, own in self.kernel_paths.items()
         )
+
+    def catches_kernel(self, entry: Entry) -> bool:
+        return self.kernel_margin(entry) > 1
