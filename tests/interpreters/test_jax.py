@@ -97,6 +97,8 @@ def test_each_primitive_on_the_host_agrees_with_xla():
         y = jax.lax.stop_gradient(jax.lax.cumsum(x, 1, reverse=True) - x.cumsum(0)[::-1].copy())
         y = jnp.pad(y.T[1::2], ((1, 0), (0, 2)), constant_values=3.0) / x.sum(0, keepdims=True)
         y = jnp.concatenate([-y, jnp.square(y)]).reshape(5, 1, 6).squeeze(1) * x.max(0)[:, None]
+        y = jnp.minimum(jnp.maximum(abs(y) ** -3, jnp.tanh(y)), 9.0)
+        y = y.sum() * jax.lax.broadcast_in_dim(x, (5, 2, 3), (2, 0))
         z = jax.lax.pad(x, 1.0, [(-1, 1, 0), (0, 0, 1)]), jax.lax.reshape(x, (15,), (1, 0)), x.astype("f4")
         return y, *z, jax.grad(lambda x: (jnp.log(x) + jnp.exp(x) * jnp.sqrt(x) + jax.lax.rsqrt(x)).sum())(x)
 
@@ -112,3 +114,9 @@ def test_each_primitive_on_the_host_agrees_with_xla():
     with FRAMEWORKS["jax"].settings(True, True):
         evaluate(jax.make_jaxpr(function)(x), [jnp.asarray(x)], jnp.asarray, step)
     assert seen == set(on_host._FORMS)
+
+
+def test_a_gradient_that_needs_a_donated_input_says_why_it_fails():
+    kernel, x = jax.jit(lambda x: x * x, donate_argnums=0), jnp.asarray(X, "f4")
+    assert us.diagnose(kernel, jnp.square, x).culprit == "neither"
+    assert "has been deleted" in str(us.diagnose(kernel, jnp.square, x, grad=True))

@@ -359,3 +359,44 @@ def test_a_hermitian_solver_reads_one_triangle(seed):
     x = randn(4, 5, 5, dtype=torch.float32, seed=seed)
     assert answer(torch.linalg.eigh, "exact", (x,))[0] == "neither"
     assert answer(torch.linalg.eigh, lambda x: torch.linalg.eigh(x, "U"), (x,))[1] == "different_formula"
+
+
+@pytest.mark.parametrize("op", [None, torch.exp])
+def test_a_row_that_plain_torch_code_leaves_unwritten_is_blamed(op):
+    def kernel(x, rows):
+        y = torch.empty_like(x)
+        y[:rows] = x[:rows].exp()
+        return y
+
+    x = torch.linspace(-1, 1, 40).reshape(5, 8)
+    verdict = us.diagnose(lambda x: kernel(x, 4), torch.exp, x, op=op)
+    assert (verdict.culprit, verdict.detail) == ("actual", "unwritten results")
+    verdict = us.diagnose(lambda x: kernel(x, 5), torch.exp, x, op=op)
+    assert verdict.culprit == "neither" and "black box" not in str(verdict)
+
+
+def test_an_ignored_stride_is_named_on_a_large_input():
+    def kernel(x):
+        return torch.from_numpy(x.as_strided(x.shape, (x.shape[1], 1)).numpy()).softmax(-1)
+
+    x = torch.randn(100, 1024, generator=torch.Generator().manual_seed(0))[:, :512]
+    assert us.diagnose(kernel, "exact", x, op=lambda x: x.softmax(-1)).edit == "x's rows were dense"
+
+
+def test_a_sample_names_the_row_of_the_whole_and_no_wrong_factor_for_a_running_sum():
+    def reference(x):
+        return torch.rms_norm(x, x.shape[1:], eps=1e-6)
+
+    def one_row(x):
+        y = reference(torch.from_numpy(x.float().numpy()))
+        y[150] *= 1.03
+        return y.to(x.dtype)
+
+    def running_sum(x):
+        h = x.float().numpy()
+        total = np.add.accumulate(np.square(h).astype("bfloat16"), 1)[:, -1:].astype("f4")
+        return torch.from_numpy(h / np.sqrt(total / h.shape[1] + 1e-6)).to(x.dtype)
+
+    x = torch.randn(200, 4096, generator=torch.Generator().manual_seed(0)).bfloat16()
+    assert "in row 150 " in str(us.diagnose(one_row, reference, x, op=reference, sample=20_000))
+    assert us.diagnose(running_sum, reference, x, op=reference, sample=20_000).detail == "narrow accumulator"

@@ -13,6 +13,7 @@ from typing import Any
 
 from ulpscope._arrays.blocks import same_bits
 from ulpscope._arrays.convert import framework_of
+from ulpscope._arrays.formats import is_integer
 from ulpscope._common.errors import NoReference
 from ulpscope._sides.side import Inputs, Local, Outcome, Side
 
@@ -119,7 +120,7 @@ def _observe_jaxpr(side: Local, arguments: Sequence[Any]) -> Opacity:
 def _observe_run(side: Local, inputs: Inputs, arguments: list[Any]) -> Opacity:
     owners = set(map(framework_of, arguments))
     calls = ForeignCalls(side.function, not owners & {"torch", "paddle"}, "paddle" in owners)
-    apply, reason = functools.partial(calls.follow, side.apply), ""
+    apply, reason, makes_blanks = functools.partial(calls.follow, side.apply), "", False
     with contextlib.ExitStack() as stack:
         if "jax" in sys.modules:
             stack.enter_context(sys.modules["jax"].disable_jit())
@@ -127,7 +128,7 @@ def _observe_run(side: Local, inputs: Inputs, arguments: list[Any]) -> Opacity:
             from .torch.escapes import Escapes
 
             result = (escapes := Escapes()).follow(apply, arguments)
-            reason = escapes.reason
+            reason, makes_blanks = escapes.reason, escapes.makes_blanks
         else:
             result = apply(arguments)
     # Compiled code was switched off, so this run does not repeat it.
@@ -137,4 +138,16 @@ def _observe_run(side: Local, inputs: Inputs, arguments: list[Any]) -> Opacity:
         return Opacity(reason)
     if calls.uses_torch_compile:
         return Opacity("it runs code compiled by torch.compile", has_eager_source=side.framework == "torch")
+    if makes_blanks and _returns_blanks(side, inputs, result):
+        return Opacity("it returns values that no torch operation wrote")
     return Opacity()
+
+
+def _returns_blanks(side: Local, inputs: Inputs, result: Any) -> bool:
+    from .torch.blanks import Marking, still_marked
+
+    plain, arguments = side.read_all(result, inputs).outputs, side.arguments(inputs)
+    with Marking():
+        again = side.apply(arguments)
+    pairs = zip(side.read_all(again, inputs).outputs.values(), plain.values(), strict=False)
+    return any(x.size == y.size and not is_integer(x.dtype) and still_marked(x, y).any() for x, y in pairs)

@@ -92,7 +92,7 @@ class Formula:
                 # Beside floats, integers may be indices or sizes.
                 keep = is_integer(x.dtype) and (not self.all_integers or type(self.inputs.given[i]) is int)
                 if keep or nudges is None:
-                    exact.append(x if keep else self.inputs.widened(i))
+                    exact.append(x if keep else widen(x))
                 else:
                     exact.append(blockwise(lambda part, step: widen(part) + step, x, as_array(nudges[i])))
         watch = watch or self.new_watch()

@@ -17,6 +17,7 @@ from ulpscope._arrays.formats import FLOATS, Array, Format, format_of, is_intege
 from ulpscope._arrays.on_device import as_array, beside
 from ulpscope._common.errors import NoReference, UlpscopeError
 from ulpscope._interpreters.exact_arithmetic import Budget, finished
+from ulpscope._interpreters.opacity import refuse_black_box
 from ulpscope._interpreters.replay import replay
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import is_quantised
@@ -251,6 +252,7 @@ class Replayed(Inferred, Enclosed):
     def __init__(self, formula: Formula) -> None:
         super().__init__(formula)
         self._work = 0.0
+        refuse_black_box(formula.side, formula.inputs)
         Budget().spend(6 * sum(x.size for x in self.inputs))
         with ieee():
             self._balls = [Budget().constant(x) for x in self.inputs]

@@ -1,6 +1,7 @@
 """Errors taken together. Their 2-norm varies far less than their maximum, and so shows a smaller fault."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +27,21 @@ class Norms(NamedTuple):
     # In the whole result or in the part that stands out most: the ratio, and how much of that may be chance.
     worst_ratio: float = 0.0
     chance: float = 1.0
-    # That part, in words and as an index into the result's rows and columns.
-    place: str = ""
+    # That part: "row", "column" or "tile", and an index into the result's rows and columns.
+    kind: str = ""
     part: tuple[slice, slice] = (slice(None), slice(None))
 
     @property
     def excess(self) -> float:
         return self.worst_ratio / self.chance
+
+    def place(self, indices: Sequence[Sequence[int]]) -> str:
+        """That part in words. `indices` are those that the result holds along each axis."""
+        row = np.unravel_index(self.part[0].start, tuple(map(len, indices[:-1]))) if len(indices) > 1 else ()
+        *lead, column = (int(own[i]) for own, i in zip(indices, (*row, self.part[1].start), strict=True))
+        if self.kind == "row":
+            return f"row {lead[0] if len(lead) == 1 else lead}"
+        return f"column {column}" if self.kind == "column" else f"the tile from {[*lead, column]}"
 
     def mask(self, shape: tuple[int, ...]) -> Array:
         mask = np.zeros(shape, bool)
@@ -89,13 +98,6 @@ def _summed(value: Array, noise: Noise, scale: float, height: int) -> _Sums:
     return _Sums(widen(np.concatenate(rows, 1))[..., None], columns[:, None], np.concatenate(tiles, 1), once)
 
 
-def _place(kind: str, row: int, column: int, shape: tuple[int, ...]) -> str:
-    lead = [int(i) for i in np.unravel_index(row, shape[:-1])] if len(shape) > 1 else []
-    if kind == "row":
-        return f"row {lead[0] if len(lead) == 1 else lead}"
-    return f"column {column}" if kind == "column" else f"the tile from {[*lead, column]}"
-
-
 def norms_of(value: Array, noise: Noise, scale: float) -> Norms:
     """`scale` is the largest noise. Nothing is found where errors need not follow each element's noise."""
     if noise.unrounded or noise.truth.normwise_axes is not None or not scale:
@@ -122,7 +124,7 @@ def norms_of(value: Array, noise: Noise, scale: float) -> Norms:
             found = found._replace(
                 worst_ratio=float(ratios[i, j]),
                 chance=float(chances[i, j]),
-                place=_place(kind, i * height, j * width, value.shape),
+                kind=kind,
                 part=(slice(i * height, (i + 1) * height), slice(j * width, (j + 1) * width)),
             )
     return found

@@ -54,6 +54,10 @@ def _returning(function: Callable[..., Any], changed: tuple[int, ...]) -> Callab
     return in_place
 
 
+def _is_donated(x: Any) -> bool:
+    return FRAMEWORKS["jax"].owns(x) and bool(x.is_deleted())
+
+
 def _after_trial(side: Local, inputs: Inputs) -> Local | None:
     """The side with what one run shows, or None if that raises."""
     try:
@@ -65,7 +69,10 @@ def _after_trial(side: Local, inputs: Inputs) -> Local | None:
             # A costly run is kept, so that it need not be made again.
             if weights + sum(math.prod(getattr(x, "shape", ())) for x in outputs) > LARGE:
                 inputs.trial_runs[side.key] = side.read_all(result, inputs)
-        after = [to_array(x, inputs.bits) for x in arguments]
+        after = [
+            own if _is_donated(x) else to_array(x, inputs.bits)
+            for x, own in zip(arguments, inputs.arrays, strict=True)
+        ]
     except Exception:
         return None
     changed = tuple(i for i, x in enumerate(inputs.arrays) if not same_bits(x, after[i]))

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ulpscope._arrays.blocks import LARGE
 from ulpscope._arrays.convert import arrays_within, is_array, to_array, to_inputs
 from ulpscope._arrays.flush_to_zero import ieee
-from ulpscope._arrays.formats import Array, as_dtype, widen
+from ulpscope._arrays.formats import Array, as_dtype
 from ulpscope._arrays.frameworks import FRAMEWORKS
 from ulpscope._arrays.frameworks.base import adapter_of
 from ulpscope._arrays.on_device import as_array, kept_on_device
@@ -97,14 +96,6 @@ class Inputs:
         """`arrays`, but for the large tensors on a GPU, which are read where they are."""
         held = (kept_on_device(given, x.dtype) for given, x in zip(self.given, self.arrays, strict=True))
         return tuple(x if own is None else own for own, x in zip(held, self.arrays, strict=True))
-
-    def widened(self, index: int) -> Array:
-        """One input in float64. torch widens a large tensor of its own, on all its threads."""
-        given, x, torch = self.given[index], self.resident[index], FRAMEWORKS["torch"]
-        is_own = torch.owns(given) and x.size > LARGE and x.dtype.name in ("float32", "float16", "bfloat16")
-        if is_own and given.is_cpu and torch.storage_of(given) and torch.dtype_of(given) == x.dtype.name:
-            return to_array(given.detach().double())
-        return widen(x)
 
     @property
     def quantised(self) -> list[int]:

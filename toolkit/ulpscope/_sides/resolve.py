@@ -102,6 +102,8 @@ def lacks_spelling(side: Any, op: Operator) -> bool:
 
 def _name(function: Callable[..., Any]) -> str:
     name = str(getattr(function, "__name__", type(function).__name__))
+    if name == "apply" and isinstance(owner := getattr(function, "__self__", None), type):
+        return f"{owner.__name__}.apply"
     return "lambda" if name == "<lambda>" else name
 
 

@@ -244,9 +244,11 @@ class Local(Runnable):
         torch = FRAMEWORKS["torch"]
         if not (self.is_promoted and torch.owns(result) and torch.storage_of(result)):
             return super()._copy_of(result, bits)
-        own = result.detach().clone(memory_format=library("torch").contiguous_format)
-        held = kept_on_device(own, np.dtype(float))
-        return read_result(own, bits) if held is None else held
+        if (held := kept_on_device(result, np.dtype(float))) is not None:
+            return held.copy()
+        if not result.is_cpu:
+            return super()._copy_of(result, bits)
+        return read_result(result.detach().clone(memory_format=library("torch").contiguous_format), bits)
 
     @property
     def key(self) -> tuple[Any, ...]:

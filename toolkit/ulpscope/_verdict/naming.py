@@ -167,11 +167,14 @@ class _EditSearch:
         self.form = FLOATS["float32"] if own else form
         self.rerun = lambda x: own.result_on(x.arrays, {}) if own else side.run(x).value
         self.side, self.inputs, self.value = side, inputs, own.result_on(inputs.arrays, {}) if own else value
+        is_large = max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART
+        # A part is dense, and a strided input can add a step that copies it.
+        recorded = inputs.dense() if is_large and not inputs.is_dense else inputs
         self.tape = self.whole_tape = (
-            reference if isinstance(reference, Tape) else record(reference.side, inputs, form)
+            reference if isinstance(reference, Tape) else record(reference.side, recorded, form)
         )
         self.axes, self.part = {}, None
-        if isinstance(reference, Formula) and max(value.size, *(x.size for x in inputs.arrays)) > 4 * _PART:
+        if isinstance(reference, Formula) and is_large:
             if inputs.quantised:
                 raise NoReference("a quantised input cannot be cut to a part")
             self.axes = dict(repeating_axes(reference))

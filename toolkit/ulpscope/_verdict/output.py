@@ -177,6 +177,7 @@ class Output:
             peer.formula if peer else None,
             self.definition is not None,
             lambda value: self.measured(value, truth),
+            self.sampling.part.of_result if self.sampling else list(map(range, truth.shape)),
         )
 
     def _graded_side(self, index: int, truth: Truth, seeks_edit: bool = True) -> Accuracy:

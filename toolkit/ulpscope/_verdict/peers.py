@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ulpscope._arrays.formats import FLOATS, Array, Format
 from ulpscope._common.result import figure
@@ -27,6 +28,8 @@ class Peers:
     formula: Formula | None
     is_definition: bool
     measure: Callable[[Array], Accuracy]
+    # Along each axis, the indices of the whole result that are judged.
+    indices: Sequence[Any]
 
     @functools.cached_property
     def native(self) -> Accuracy | None:
@@ -96,7 +99,7 @@ class Peers:
         for limit in (room * each for each in itertools.accumulate(self._ratios(form), max, initial=least)):
             if norms.excess <= limit:
                 return None
-        where = f" in {norms.place}" if norms.place else ""
+        where = f" in {norms.place(self.indices)}" if norms.kind else ""
         finding = (
             f"its 2-norm error{where} is {figure(norms.worst_ratio)} times a plain implementation's, "
             f"where sound ones stay within {figure(limit * norms.chance)}"

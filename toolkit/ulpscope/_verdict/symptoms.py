@@ -7,13 +7,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ulpscope._arrays.blocks import blockwise
+from ulpscope._arrays.blocks import LARGE, blockwise
 from ulpscope._arrays.flush_to_zero import ieee
 from ulpscope._arrays.formats import FLOATS, Array, format_of, is_integer, keep_bits, round_to, widen
 from ulpscope._common.errors import UlpscopeError
 from ulpscope._common.result import percent
 from ulpscope._interpreters.traits import Trait, traits_of
 from ulpscope._references.inferred import Inferred
+from ulpscope._references.sample import Part, part_of, repeating_axes
 from ulpscope._references.truth import Truth
 from ulpscope._sides.draws import main_input
 from ulpscope._sides.side import Inputs, Side
@@ -145,7 +146,8 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
             # Every term has to be in some part, or a part could shrink just by leaving out a mishandled one.
             parts = [slice(first, None, thresholds.INTERLEAVED) for first in range(thresholds.INTERLEAVED)]
         with contextlib.suppress(UlpscopeError):
-            shorter = (_error_with_terms(fault, length, part) for part in parts)
+            rows = _some_rows(fault, length)
+            shorter = (_error_with_terms(fault, length, part, rows) for part in parts)
             found = list(
                 itertools.takewhile(lambda short: short < full / thresholds.ACCUMULATOR_SHRINK, shorter)
             )
@@ -171,14 +173,27 @@ def _scales_along(fault: Fault) -> bool:
         arrays[main] = round_to(widen(arrays[main]) * thresholds.OFF_BINADE, arrays[main].dtype)
     if (value := fault.rerun(arrays).value) is None or value.size != fault.value.size:
         return False
-    runs = (fault.value, fault.truth), (value, fault.truth.at(arrays))
     with ieee():
-        before, after = (_some(x) / np.linalg.norm(_some(truth.values())) for x, truth in runs)
-        size = min(_relative_error(fault.value, fault.truth), float(np.linalg.norm(before)))
-        return bool(np.linalg.norm(after - before) < thresholds.SCALED_ALONG * size)
+        exact = [_some(truth.values()) for truth in (fault.truth, fault.truth.at(arrays))]
+        norms = [np.linalg.norm(x) for x in exact]
+        before, after = (_some(x) / norm for x, norm in zip((fault.value, value), norms, strict=True))
+        size = min(_relative_error(fault.value, fault.truth), own := float(np.linalg.norm(before)))
+        # The scaled input is rounded anew, and so is the result.
+        noise = np.linalg.norm(exact[1] / norms[1] - exact[0] / norms[0]) + fault.form.eps * own
+        limit = min(thresholds.SCALED_ALONG * size, thresholds.SCALED_ROUNDINGS * noise)
+        return bool(np.linalg.norm(after - before) < limit)
 
 
-def _error_with_terms(fault: Fault, length: int, part: slice) -> float:
+def _some_rows(fault: Fault, length: int) -> Part | None:
+    """Of a large black box's result, a part that is enough to grade a rerun, with all `length` terms."""
+    truth = fault.truth
+    if fault.takes_other_layouts or fault.value.size <= LARGE or not isinstance(truth, Inferred):
+        return None
+    axes = {axis: x for axis, x in repeating_axes(truth.formula).items() if truth.shape[axis] != length}
+    return part_of([x.shape for x in truth.inputs], truth.shape, axes, thresholds.MOST_RERUN_ELEMENTS)
+
+
+def _error_with_terms(fault: Fault, length: int, part: slice, rows: Part | None) -> float:
     """With only a part of each axis of that length. A black box keeps its shapes, and gets zeros instead."""
     arrays = []
     for x in fault.inputs.arrays:
@@ -190,7 +205,10 @@ def _error_with_terms(fault: Fault, length: int, part: slice) -> float:
         else:
             arrays.append(np.zeros_like(x))
             arrays[-1][index] = x[index]
-    return _relative_error(fault.rerun(arrays).value, fault.truth.at(arrays))
+    value = fault.rerun(arrays).value
+    if rows and value is not None and value.size == fault.value.size:
+        value, arrays = rows.result(value.reshape(fault.value.shape)), rows.inputs(arrays)
+    return _relative_error(value, fault.truth.at(arrays))
 
 
 def _relative_error(value: Array | None, truth: Truth) -> float:

@@ -110,6 +110,8 @@ INTERLEAVED = 16
 ACCUMULATOR_SHRINK = 3
 # A formula's error changes by less than the second when the input is scaled by the first.
 OFF_BINADE, SCALED_ALONG = 1.25, 0.15
+# Nor does it change by more than this many times what rounding the input and the result does.
+SCALED_ROUNDINGS = 2
 # A constant factor needs this many distinct results, and has to shrink the error by this factor.
 LEAST_SCALED_VALUES, SCALE_SHRINK = 4, 8
 # A tail needs an axis of this length, and errors this many times those elsewhere, unlike a running sum.

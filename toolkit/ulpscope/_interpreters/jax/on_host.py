@@ -11,6 +11,7 @@ from ulpscope._arrays.formats import Array
 
 def _broadcast(x: Array, shape: Any, broadcast_dimensions: Any, **_: Any) -> Array:
     lengths = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    x = x.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(x.reshape([lengths.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
@@ -37,6 +38,11 @@ _FORMS: dict[str, Callable[..., Array | None]] = {
     "div": lambda x, y: x / y,
     "neg": lambda x: -x,
     "square": lambda x: x * x,
+    "integer_pow": lambda x, y: x**y,
+    "abs": np.abs,
+    "max": np.maximum,
+    "min": np.minimum,
+    "tanh": lambda x, **_: np.tanh(x),
     "sqrt": lambda x, **_: np.sqrt(x),
     "rsqrt": lambda x, **_: 1 / np.sqrt(x),
     "exp": lambda x, **_: np.exp(x),

@@ -10,6 +10,7 @@ from ulpscope._arrays.convert import outputs_of, to_array
 from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import unprofiled
 
+from .blanks import BLANK_FUNCTIONS
 from .calls import Call, tensors
 from .interpreter import Handler, unwatched
 from .shadows import Shadow, is_float
@@ -34,6 +35,8 @@ class Escapes(Handler):
         super().__init__()
         # The first sign that the function is a black box.
         self.reason = ""
+        # It asks for uninitialized tensors, and so may leave a part of one unwritten.
+        self.makes_blanks = False
         # By the ids of their shadows, the tensors that hold one constant as far as torch knows.
         self._filled: dict[int, Shadow] = {}
 
@@ -54,6 +57,7 @@ class Escapes(Handler):
                 self._note("it uses values that no torch operation wrote")
 
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.makes_blanks |= name in BLANK_FUNCTIONS
         if (name == "numpy" or name in _POINTERS) and tensors(args[:1]):
             with unwatched():
                 shadow = self.shadows.of(args[0])
