@@ -80,6 +80,8 @@ class Watch:
     keys: list[Array] = field(default_factory=list)
     # If it is a list, it gets the least and the greatest magnitude in each step's result.
     sizes: list[float] | None = None
+    # What the interpreter has traced, if later runs of the function on the same shapes may reuse that.
+    traces: dict[str, Any] | None = None
     # The last values whose bits were read.
     _origin: Array | None = None
     _reads_calls: bool = False

@@ -33,6 +33,8 @@ class Formula:
         self.quantises = quantises
         self._integer_inputs = all(is_integer(x.dtype) for x in inputs.arrays)
         self.watch = self.new_watch()
+        # Those of the base run, for the probes.
+        self.watch.traces = {}
         # Float64 is no reference for itself.
         self.dtype = coarsest(value.dtype, *(x.dtype for x in inputs.arrays))
         self.is_narrow = self.dtype is not None and format_of(self.dtype) is not FLOATS["float64"]

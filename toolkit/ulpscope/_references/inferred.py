@@ -113,6 +113,7 @@ class Inferred(Truth):
 
     def _difference(self, nudges: Sequence[Array], seed: int | None, amount: float) -> Array:
         watch = self.formula.new_watch()
+        watch.traces = self.formula.watch.traces
         watch.amount, watch.rng = amount, None if seed is None else np.random.default_rng([1, seed])
         try:
             base, moved = self.formula.base, self.formula.wide(nudges, watch)

@@ -21,6 +21,10 @@ def run_on_jax(forward: Any, inputs: Any) -> Any:
         return forward(*[jax.numpy.asarray(x.copy()) for x in inputs])
 
 
+def _conjugate(x: Any) -> Any:
+    return x.conj() if x.dtype.kind == "c" else x
+
+
 def jax_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
     import jax
 
@@ -30,7 +34,8 @@ def jax_vjp(forward: Any, inputs: Any, wrt: Any, dys: Any) -> Any:
 
     outputs, pull = jax.vjp(of_wanted, *[inputs[i] for i in wrt])
     # The conjugates give torch's convention for complex gradients.
-    return [found.conj() for found in pull([dy.conj().astype(y.dtype) for y, dy in zip(outputs, dys)])]
+    found = pull([_conjugate(dy).astype(y.dtype) for y, dy in zip(outputs, dys)])
+    return list(map(_conjugate, found))
 
 
 class Jax(Framework):

@@ -117,7 +117,8 @@ class CheckPlan:
                     self._visit(case.resized(move, length - 1), move)
         if not (base := self._sound_case(start)):
             return None
-        for case in itertools.chain(self._mixed(base), self._corners(base) if is_full else ()):
+        mixed = itertools.chain(self._mixed(base), self._corners(base) if is_full else ())
+        for case in () if self.compiles and start.grad else mixed:
             self._visit(case, "mixed")
         for case in self._laid_out(base, is_full):
             self._visit(case, "layout")

@@ -58,8 +58,12 @@ def call_wide(
     function: Callable[..., Any], inputs: Sequence[Any], keywords: Mapping[str, Any], watch: Watch
 ) -> Any:
     try:
-        traced, layout = jax.make_jaxpr(lambda *x: function(*x, **keywords), return_shape=True)(*inputs)
-        if "bitcast" not in str(traced):
+        known = {} if watch.traces is None else watch.traces
+        if not known:
+            traced, layout = jax.make_jaxpr(lambda *x: function(*x, **keywords), return_shape=True)(*inputs)
+            known.update(traced=traced, layout=layout, reads_bits="bitcast" in str(traced))
+        traced, layout = known["traced"], known["layout"]
+        if not known["reads_bits"]:
             for x in traced.consts:
                 if wide_dtype(x.dtype) != x.dtype:
                     watch.add_weight(jax.numpy.finfo(x.dtype).eps, abs(np.asarray(x).astype(complex)).sum())
