@@ -78,3 +78,24 @@ def test_values_that_leave_torch_in_a_custom_backward_are_noticed():
     verdict = us.diagnose(us.on("torch", gradient_outside), "exact", X.astype(float))
     assert verdict.culprit == "undecided"
     assert "out of torch with numpy" in str(verdict)
+
+
+@pytest.mark.parametrize("use", ["read", "view", "write", "tied", "gradient"])
+def test_large_weights_share_buffers_only_where_no_later_step_needs_them(use):
+    torch.manual_seed(0)
+    first, second = (torch.nn.Linear(300, 300, bias=False) for _ in range(2))
+
+    def function(x, a=first.weight, b=second.weight):
+        kept = a.T if use == "view" else None
+        if use == "write":
+            with torch.no_grad():
+                a.neg_()
+        y = torch.nn.functional.linear(torch.nn.functional.linear(x.requires_grad_(), a).tanh(), b)
+        if use == "gradient":
+            return torch.autograd.grad(y.sum(), x)[0]
+        return y @ kept if use == "view" else y if use == "read" else torch.nn.functional.linear(y, a)
+
+    x, weights = torch.randn(3, 300), [each.weight.detach().double() for each in (first, second)]
+    wanted = function(x.double(), *weights).detach().float()
+    verdict = us.diagnose(lambda x, _=(first, second): function(x), wanted, x)
+    assert verdict.culprit == "neither" and verdict.expected.max_ulp <= 0.501, str(verdict)

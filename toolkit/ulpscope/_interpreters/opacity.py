@@ -28,6 +28,8 @@ class Opacity:
     reason: str = ""
     # Only torch.compile hides it, so its Python source can still be interpreted.
     has_eager_source: bool = False
+    # It is torch code, and was seen to run no backward pass.
+    is_forward_only: bool = False
 
 
 def why_opaque(side: Side, inputs: Inputs) -> str:
@@ -46,6 +48,11 @@ def refuse_black_box(side: Side, inputs: Inputs) -> None:
     # Only a function that is interpreted here has its compiled code switched off.
     if found.reason and not (found.has_eager_source and isinstance(side, Local)):
         raise NoReference(f"it is a black box ({found.reason})")
+
+
+def is_forward_only(side: Side, inputs: Inputs) -> bool:
+    inner, given = side.underlying(inputs)
+    return isinstance(inner, Local) and _opacity(inner, given).is_forward_only
 
 
 def runs_kernels_directly(side: Local, inputs: Inputs) -> bool:
@@ -120,7 +127,7 @@ def _observe_jaxpr(side: Local, arguments: Sequence[Any]) -> Opacity:
 def _observe_run(side: Local, inputs: Inputs, arguments: list[Any]) -> Opacity:
     owners = set(map(framework_of, arguments))
     calls = ForeignCalls(side.function, not owners & {"torch", "paddle"}, "paddle" in owners)
-    apply, reason, makes_blanks = functools.partial(calls.follow, side.apply), "", False
+    apply, escapes = functools.partial(calls.follow, side.apply), None
     with contextlib.ExitStack() as stack:
         if "jax" in sys.modules:
             stack.enter_context(sys.modules["jax"].disable_jit())
@@ -128,19 +135,18 @@ def _observe_run(side: Local, inputs: Inputs, arguments: list[Any]) -> Opacity:
             from .torch.escapes import Escapes
 
             result = (escapes := Escapes()).follow(apply, arguments)
-            reason, makes_blanks = escapes.reason, escapes.makes_blanks
         else:
             result = apply(arguments)
     # Compiled code was switched off, so this run does not repeat it.
     if not calls.uses_torch_compile and side.framework != "jax":
         _compare_with_trial(side, inputs, result)
-    if reason := calls.reason or reason:
+    if reason := calls.reason or (escapes and escapes.reason):
         return Opacity(reason)
     if calls.uses_torch_compile:
         return Opacity("it runs code compiled by torch.compile", has_eager_source=side.framework == "torch")
-    if makes_blanks and _returns_blanks(side, inputs, result):
+    if escapes and escapes.makes_blanks and _returns_blanks(side, inputs, result):
         return Opacity("it returns values that no torch operation wrote")
-    return Opacity()
+    return Opacity(is_forward_only=escapes is not None and not escapes.differentiates)
 
 
 def _returns_blanks(side: Local, inputs: Inputs, result: Any) -> bool:

@@ -15,7 +15,7 @@ from ulpscope._sides.side import Inputs, Local, Side
 
 from .devices import with_float64
 from .lookup import entry_point
-from .opacity import refuse_black_box
+from .opacity import is_forward_only, refuse_black_box
 from .watch import Watch
 
 # The elements of promoted results that one case may keep for its other outputs.
@@ -41,6 +41,7 @@ def promote(side: Side, inputs: Inputs, arrays: Sequence[Array], watch: Watch) -
     A run with several outputs is kept with `inputs`, since each of those outputs will ask for the same run.
     """
     refuse_black_box(side, inputs)
+    watch.is_forward_only = is_forward_only(side, inputs)
     function, settings, kept = side.function, watch.settings(), inputs.promoted_runs
 
     def key() -> tuple[object, ...]:

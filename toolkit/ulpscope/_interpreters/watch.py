@@ -65,6 +65,8 @@ class Watch:
     amount: float = 0.0
     # Casts to 8 bits are part of the formula, and stay.
     quantises: bool = False
+    # No backward pass will read a weight again, so its float64 copy can go after each use.
+    is_forward_only: bool = False
     # The names of the narrow formats that the function asks for, and of those that autocast does.
     formats: set[str] = field(default_factory=set)
     autocast: set[str] = field(default_factory=set)

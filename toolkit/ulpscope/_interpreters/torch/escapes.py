@@ -37,6 +37,7 @@ class Escapes(Handler):
         self.reason = ""
         # It asks for uninitialized tensors, and so may leave a part of one unwritten.
         self.makes_blanks = False
+        self.differentiates = False
         # By the ids of their shadows, the tensors that hold one constant as far as torch knows.
         self._filled: dict[int, Shadow] = {}
 
@@ -58,6 +59,7 @@ class Escapes(Handler):
 
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.makes_blanks |= name in BLANK_FUNCTIONS
+        self.differentiates |= name in ("grad", "backward")
         if (name == "numpy" or name in _POINTERS) and tensors(args[:1]):
             with unwatched():
                 shadow = self.shadows.of(args[0])

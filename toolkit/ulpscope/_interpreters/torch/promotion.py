@@ -24,6 +24,8 @@ from .shadows import is_dense, wide_dtype
 _TABLE_ERROR = 2.0**-24
 # A weight is known by about this many of its elements.
 _CHECKED = 2048
+# The copy of a weight with more elements is not held for the whole run, unless that needs it.
+_MOST_HELD = 2**16
 
 
 def _is_narrow(value: Any) -> bool:
@@ -37,7 +39,9 @@ class Promotion(Handler):
         self.watch = watch
         # Autograd must meet one copy of each weight. The original is kept so that its id is not reused.
         self._copies: dict[int, tuple[Any, Any]] = {}
-        self._buffers: list[Any] = []
+        # By the id of a parameter, the kind of buffer that holds its copy, and that buffer.
+        self._buffers: dict[int, tuple[Any, Any]] = {}
+        self._released: set[int] = set()
 
     def _wide(self, value: Any) -> Any:
         if type(value) is torch.dtype:
@@ -56,12 +60,28 @@ class Promotion(Handler):
     def _widened_parameter(self, value: Any) -> Any:
         kind = value.shape, wide_dtype(value.dtype), value.device
         buffer = unused.pop() if (unused := spares(kind)) else value.new_empty(kind[0], dtype=kind[1])
-        self._buffers.append((kind, buffer))
+        self._buffers[id(value)] = kind, buffer
         return buffer.detach().copy_(value.detach())
 
     def release(self) -> None:
-        for kind, buffer in self._buffers:
+        for kind, buffer in self._buffers.values():
             spares(kind).append(buffer)
+
+    def _release_used(self, arguments: Any, result: Any) -> None:
+        """Lets the next layer have the buffers of large weights that this call has only read."""
+        with unwatched():
+            # Any other result, such as a sparse tensor or a NumPy array, may hold a weight unseen.
+            found = tensors(result)
+            results = list(map(self.shadows.of, found)) if all(map(is_dense, found)) else []
+            for key in {id(x) for x in tensors(arguments)} & self._buffers.keys() if results else ():
+                kind, buffer = self._buffers[key]
+                shadow = self.shadows.of(buffer)
+                shadow.made |= any(shadow is each for each in results)  # a view of it lives on
+                # A weight that is used again, as in a recurrent layer, is not widened a third time.
+                if buffer.numel() > _MOST_HELD and not shadow.made and key not in self._released:
+                    spares(kind).append(buffer)
+                    del self._buffers[key], self._copies[key]
+                    self._released.add(key)
 
     def _weight(self, value: Any, exact: Any) -> Any:
         if exact is not None:
@@ -125,6 +145,8 @@ class Promotion(Handler):
             with torch._C._DisableTorchDispatch():
                 kwargs = {**kwargs, "dtype": func(*args).dtype}
         result = func(*mapped(args, self._wide), **mapped(kwargs, self._wide))
+        if self.watch.is_forward_only and self._buffers:
+            self._release_used([args, kwargs], result)
         for dtype in self._kept_casts([*args, *kwargs.values()]):
             with unwatched():
                 rounding = result.to(dtype).to(result.dtype) - result
@@ -142,6 +164,8 @@ class Promotion(Handler):
         watch.names.update([call.name, "random_numbers"] if call.is_random else [call.name])
         watch.thorough &= not call.is_custom
         self._kept_casts([call.kwargs.get("dtype")])
+        for x in call.written if call.is_mutable else ():
+            self.shadows.of(x).made = True
         is_fresh = not (call.func.is_view or call.is_mutable)
         if call.func is torch.ops.aten.view.dtype:
             result = self._reinterpreted(*call.args)
