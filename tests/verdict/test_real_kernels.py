@@ -394,9 +394,13 @@ def test_a_sample_names_the_row_of_the_whole_and_no_wrong_factor_for_a_running_s
 
     def running_sum(x):
         h = x.float().numpy()
-        total = np.add.accumulate(np.square(h).astype("bfloat16"), 1)[:, -1:].astype("f4")
+        total = np.zeros((len(h), 1), "f4")
+        for column in np.square(h).T:
+            total = (total + column[:, None]).astype("bfloat16").astype("f4")
         return torch.from_numpy(h / np.sqrt(total / h.shape[1] + 1e-6)).to(x.dtype)
 
     x = torch.randn(200, 4096, generator=torch.Generator().manual_seed(0)).bfloat16()
     assert "in row 150 " in str(us.diagnose(one_row, reference, x, op=reference, sample=20_000))
     assert us.diagnose(running_sum, reference, x, op=reference, sample=20_000).detail == "narrow accumulator"
+    whole = us.diagnose(running_sum, reference, x.repeat(2, 1), op=reference)
+    assert whole.detail == "narrow accumulator" and "the running sum is rounded to bfloat16" in str(whole)

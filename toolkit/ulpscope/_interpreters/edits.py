@@ -73,6 +73,8 @@ class Change:
     read: Callable[[Any], Sequence[Array]] | None = None
     # Where the result is not written, and the value that stays there.
     unwritten: tuple[Array, float] | None = None
+    # It rounds a running sum.
+    is_accumulator: bool = False
 
 
 class Family(NamedTuple):
@@ -449,9 +451,9 @@ class Edits:
                     steps = {i: replace(self.steps[i], run=partial(running_sum, self.steps[i], form, tile))}
                     text = f"the running sum is rounded to {form.name}"
                     if tile == 1:
-                        yield narrowing(text, steps, is_slight=False)
+                        yield narrowing(text, steps, is_slight=False, is_accumulator=True)
                     else:
-                        yield narrowing(f"{text} after every {tile} terms", steps)
+                        yield narrowing(f"{text} after every {tile} terms", steps, is_accumulator=True)
 
     def _overflows(self) -> Iterator[Change]:
         for i, form in itertools.product(self.computed, (self.tape.form, FLOATS["float32"])):

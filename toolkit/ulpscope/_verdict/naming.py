@@ -246,7 +246,8 @@ class _EditSearch:
         places = [self.tape.steps[min(x.steps)].place if x.steps else "" for x in tied]
         condition = ", or ".join(dict.fromkeys(x.condition for x in tied))
         is_of_jump = any(Trait.JUMPS in traits_of("torch", self.tape.steps[i].name) for i in tied[0].steps)
-        return Edit(condition, places[0], tied[0].kind == Kind.NARROWING, is_of_jump)
+        is_accumulator = all(x.is_accumulator for x in tied)
+        return Edit(condition, places[0], tied[0].kind == Kind.NARROWING, is_of_jump, is_accumulator)
 
     def _draw(self) -> bool:
         """Run the kernel on fresh inputs, the first time. Return whether there are enough results."""

@@ -158,9 +158,13 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
                     f"its relative error grows with the number of terms, from {found[0]:.2g} for "
                     f"{len(range(length)[parts[0]])} to {full:.2g} for {length:,}"
                 )
-                step = "Accumulate in a wider format, or in blocks or pairs, and round once at the end."
-                return Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
+                return narrow_accumulator(evidence)
     return None
+
+
+def narrow_accumulator(evidence: str) -> Symptom:
+    step = "Accumulate in a wider format, or in blocks or pairs, and round once at the end."
+    return Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
 
 
 def _scales_along(fault: Fault) -> bool:

@@ -43,3 +43,5 @@ class Edit(NamedTuple):
     is_narrowing: bool
     # It changes a step that jumps, such as a rounding to integers.
     is_of_jump: bool = False
+    # It rounds a running sum.
+    is_accumulator: bool = False
