@@ -14,7 +14,7 @@ from ulpscope._arrays.formats import DTYPES, Array, format_of, integer_range, is
 from ulpscope._common.errors import UlpscopeError
 
 from .distributions import Cell
-from .families import FINITE, LENGTHS
+from .families import FINITE, LENGTHS, deep
 from .lookup import find
 from .operator import Operator, Shape
 from .shapes import laid_out, letters, patterns
@@ -27,6 +27,8 @@ _LENGTHS = sorted({*range(1, 10), *LENGTHS})
 _MOST_ELEMENTS = 2**12
 # Small inputs show an eps, and large ones an exponential that overflows.
 _SCALES = (1.0, 1.0, 1.0, 2.0**-10, 2.0**7, 2.0**-20)
+# A search reaches values far below 0 through its scales and edge values.
+_FAMILIES = [each.__name__ for each in FINITE if each is not deep]
 
 
 class Drawn(NamedTuple):
@@ -184,7 +186,7 @@ def recipes(draw: Any, cells: Sequence[Cell], reshape: bool, revalue: bool) -> R
         cell = dataclasses.replace(cell, shape=tuple(shape))
     dtype, edges = DTYPES[cell.dtype], None
     if revalue and draw(st.integers(0, 2)):
-        family = draw(st.sampled_from([cell.distribution] * len(FINITE) + [each.__name__ for each in FINITE]))
+        family = draw(st.sampled_from([cell.distribution] * len(_FAMILIES) + _FAMILIES))
         scale = draw(st.sampled_from(_SCALES)) if family == cell.distribution else 1.0
         cell = dataclasses.replace(cell, distribution=family, scale=scale)
     elif revalue:
