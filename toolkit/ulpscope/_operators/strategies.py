@@ -27,7 +27,7 @@ _LENGTHS = sorted({*range(1, 10), *LENGTHS})
 _MOST_ELEMENTS = 2**12
 # Small inputs show an eps, and large ones an exponential that overflows.
 _SCALES = (1.0, 1.0, 1.0, 2.0**-10, 2.0**7, 2.0**-20)
-# A search reaches values far below 0 through its scales and edge values.
+# Another family would change what every seed draws, and scales and edge values reach far below 0 already.
 _FAMILIES = [each.__name__ for each in FINITE if each is not deep]
 
 

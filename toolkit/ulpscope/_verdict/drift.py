@@ -28,9 +28,6 @@ def _outwards(value: Array, exact: Array, form: Format) -> tuple[Array, Array]:
 def truncation(value: Array, exact: Array, form: Format) -> str:
     """The evidence that `value` was cut towards zero instead of rounded, if there is any."""
     errors, usable = _outwards(value, exact, form)
-    # Both kinds of evidence need many results that lie over half a ULP inwards.
-    if np.count_nonzero(usable & (errors < -0.5)) < thresholds.LEAST_ROUNDING_UP:
-        return ""
     exact, distinct = np.unique(np.abs(exact)[usable], return_index=True)
     errors = errors[usable][distinct]
     # Only a result that is not the nearest value is evidence: sin(x) is x for small x, by any rounding.

@@ -29,8 +29,8 @@ _WHOLE_ULP = 1 / 16
 
 def _is_mask(x: Array, are_all_tiny: bool = False) -> bool:
     has_few_values = len(np.unique(widen(x.flat[:: x.size // 997 + 1]))) <= _MASK_VALUES
-    has_blanks = any((widen(part) == -np.inf).any() for (part,) in pieces(x))
-    return has_blanks or (has_few_values and not are_all_tiny)
+    has_minus_infinity = any((widen(part) == -np.inf).any() for (part,) in pieces(x))
+    return has_minus_infinity or (has_few_values and not are_all_tiny)
 
 
 def dithered(inputs: Inputs, amount: float, rng: np.random.Generator) -> Inputs:

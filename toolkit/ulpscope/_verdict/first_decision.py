@@ -22,7 +22,7 @@ from .decision import Advice, Culprit, Decision
 from .fault import Fault
 from .grade import is_surprising
 from .output import Output
-from .symptoms import narrow_accumulator, symptom_of
+from .symptoms import accumulator_symptom, symptom_of
 from .terms import ROLES, Cause
 
 
@@ -53,7 +53,7 @@ def with_cause(output: Output, decision: Decision) -> Decision:
         is_costly = value.size > LARGE and not accuracy._summary
         edit = output.edit(index) if is_costly and not output.candidate(index).promoted else None
         if edit and edit.is_accumulator and not accuracy._symptom:
-            named = narrow_accumulator(f"it gives the result of the reference if {edit.condition}")
+            named = accumulator_symptom(f"it gives the result of the reference if {edit.condition}")
             accuracy = dataclasses.replace(accuracy, _cause=named.cause, _symptom=named)
         fault = Fault(
             output.sides[index],

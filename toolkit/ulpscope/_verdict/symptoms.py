@@ -146,7 +146,7 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
             # Every term has to be in some part, or a part could shrink just by leaving out a mishandled one.
             parts = [slice(first, None, thresholds.INTERLEAVED) for first in range(thresholds.INTERLEAVED)]
         with contextlib.suppress(UlpscopeError):
-            rows = _some_rows(fault, length)
+            rows = _part_for_reruns(fault, length)
             shorter = (_error_with_terms(fault, length, part, rows) for part in parts)
             found = list(
                 itertools.takewhile(lambda short: short < full / thresholds.ACCUMULATOR_SHRINK, shorter)
@@ -158,11 +158,11 @@ def _accumulator(fault: Fault, cause: Cause) -> Symptom | None:
                     f"its relative error grows with the number of terms, from {found[0]:.2g} for "
                     f"{len(range(length)[parts[0]])} to {full:.2g} for {length:,}"
                 )
-                return narrow_accumulator(evidence)
+                return accumulator_symptom(evidence)
     return None
 
 
-def narrow_accumulator(evidence: str) -> Symptom:
+def accumulator_symptom(evidence: str) -> Symptom:
     step = "Accumulate in a wider format, or in blocks or pairs, and round once at the end."
     return Symptom("narrow accumulator", evidence, step, Cause.PRECISION_LOSS)
 
@@ -188,7 +188,7 @@ def _scales_along(fault: Fault) -> bool:
         return bool(np.linalg.norm(after - before) < limit)
 
 
-def _some_rows(fault: Fault, length: int) -> Part | None:
+def _part_for_reruns(fault: Fault, length: int) -> Part | None:
     """Of a large black box's result, a part that is enough to grade a rerun, with all `length` terms."""
     truth = fault.truth
     if fault.takes_other_layouts or fault.value.size <= LARGE or not isinstance(truth, Inferred):

@@ -12,7 +12,7 @@ from ulpscope._interpreters.watch import unprofiled
 
 from .blanks import BLANK_FUNCTIONS
 from .calls import Call, tensors
-from .interpreter import Handler, unwatched
+from .interpreter import BACKWARD_NAMES, Handler, unwatched
 from .shadows import Shadow, is_float
 
 _POINTERS = {"data_ptr", "const_data_ptr", "untyped_storage", "storage", "__dlpack__"}
@@ -59,7 +59,7 @@ class Escapes(Handler):
 
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self.makes_blanks |= name in BLANK_FUNCTIONS
-        self.differentiates |= name in ("grad", "backward")
+        self.differentiates |= name in BACKWARD_NAMES
         if (name == "numpy" or name in _POINTERS) and tensors(args[:1]):
             with unwatched():
                 shadow = self.shadows.of(args[0])

@@ -17,6 +17,7 @@ from .shadows import Shadows
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+BACKWARD_NAMES = {each.__name__ for each in _BACKWARD_PASSES}
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ulpscope._interpreters.traits import Trait
 from ulpscope._interpreters.watch import MOST_KEYS, Watch, unprofiled
 
 from .calls import Call, mapped, tensors
-from .interpreter import Handler, unwatched
+from .interpreter import BACKWARD_NAMES, Handler, unwatched
 from .quantised import is_code_dtype, wide_values
 from .shadows import is_dense, wide_dtype
 
@@ -125,7 +125,7 @@ class Promotion(Handler):
         return tensor
 
     def function(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name in ("grad", "backward"):  # these run the user's code
+        if name in BACKWARD_NAMES:  # these run the user's code
             return self._widened_call(name, func, args, kwargs)
         return unprofiled(self._widened_call, name, func, args, kwargs)
 

@@ -101,20 +101,20 @@ class Choice:
                 others = (study.fitted(max(sizes, key=sizes.__getitem__), strict) for strict in (False, True))
                 entry = next((x for x in others if not x.fresh_failures and study.catches_kernel(x)), entry)
             entries = [entry]
-            if outcome == "faulty" and study.kernel_margin(entry) < _CLEAR:
-                entries += self._clearer(sizes, entry)
+            if outcome == "faulty" and (margin := study.kernel_margin(entry)) < _CLEAR:
+                entries += self._clearer(sizes, margin)
             for each in entries:
                 self._add(each)
                 added.append(each.case)
         return added
 
-    def _clearer(self, sizes: Mapping[Case, int], than: Entry) -> list[Entry]:
+    def _clearer(self, sizes: Mapping[Case, int], than: float) -> list[Entry]:
         """Among the smallest failing cases of each family and layout, one that fails far more clearly."""
         ranked = sorted(sizes, key=sizes.__getitem__, reverse=True)
         smallest = {(x.values, x.layout): x for x in ranked if x.values not in REPEATING}
-        entries = (x for x in map(self._usable, smallest.values()) if x)
-        best = max(entries, key=self.study.kernel_margin, default=than)
-        return [best] if self.study.kernel_margin(best) > 2 * max(self.study.kernel_margin(than), 1) else []
+        margins = [(self.study.kernel_margin(x), x) for x in map(self._usable, smallest.values()) if x]
+        margin, best = max(margins, key=lambda pair: pair[0], default=(0, None))
+        return [best] if best and margin > 2 * max(than, 1) else []
 
     def add_best(self, candidates: CandidateCases) -> None:
         room, anchors = len(self.entries), candidates.anchors()
